@@ -1,0 +1,62 @@
+"""Groups of agents that survive hangs, loops and crashes."""
+
+import importlib
+import logging
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from covey._agents.function import agent
+from covey._agents.llm import Agent
+from covey._agents.model import Model
+from covey._checks.contract import Contract
+from covey._errors import CoveyError, Failure, NotDone, UsageError
+from covey._patterns.dynamic import Dynamic
+from covey._patterns.handoff import Handoff
+from covey._patterns.pipeline import Pipeline
+from covey._patterns.round_robin import RoundRobin
+from covey._patterns.supervisor import Supervisor
+from covey._patterns.voting import Voting
+from covey._runtime.context import Context
+from covey._runtime.group import Group
+from covey._runtime.limits import Limits
+from covey._runtime.member import Member
+from covey._runtime.result import Response, Result
+from covey._runtime.tool import tool
+from covey._trace.graph import Trace
+
+__all__ = [
+    "Agent",
+    "Context",
+    "Contract",
+    "CoveyError",
+    "Dynamic",
+    "Failure",
+    "Group",
+    "Handoff",
+    "Limits",
+    "Member",
+    "Model",
+    "NotDone",
+    "Pipeline",
+    "Response",
+    "Result",
+    "RoundRobin",
+    "Supervisor",
+    "Trace",
+    "UsageError",
+    "Voting",
+    "agent",
+    "tool",
+]
+
+logging.getLogger("covey").addHandler(logging.NullHandler())
+
+_SUBMODULES = ("audit", "events", "lab", "liveness", "notebook", "sim", "testing")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> ModuleType:
+        """Public submodules load at first use, so that `import covey` stays quick."""
+        if name in _SUBMODULES:
+            return importlib.import_module(f"covey.{name}")
+        raise AttributeError(f"module 'covey' has no attribute {name!r}")

@@ -1,0 +1,86 @@
+"""A stand-in for a language model that says what its script says."""
+
+import asyncio
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from covey._errors import UsageError, require_number
+from covey._runtime.codec import ANY, as_text
+from covey._runtime.limits import Usage
+from covey._runtime.messages import (
+    Message,
+    ModelError,
+    ModelReply,
+    ModelRequest,
+    OnChunk,
+    ToolRequest,
+)
+
+
+def call(tool: str, /, **arguments: Any) -> ToolRequest:
+    """A scripted reply that calls a tool."""
+    return ToolRequest(tool, as_text(ANY.dump(arguments)))
+
+
+class ScriptedModel:
+    """Not a language model: it gives the replies that it was handed.
+
+    `script` is a list of replies, which each agent starts afresh in each run, or a function from
+    the `ModelRequest` to a reply. A reply is text, a `call(...)`, a list of calls and text, a
+    `ModelError` to raise, or any other value as structured output. Each reply takes `delay`
+    seconds, and is streamed word by word. Tokens are counted as four characters each.
+    """
+
+    def __init__(
+        self,
+        script: Sequence[Any] | Callable[[ModelRequest], Any],
+        *,
+        delay: float = 0,
+        name: str = "model",
+    ) -> None:
+        if isinstance(script, str):
+            raise UsageError(f'A script is a list of replies. Write ["{script}"].')
+        require_number("delay", delay)
+        self.name = f"scripted:{name}"
+        self._script = script
+        self._delay = delay
+
+    def __repr__(self) -> str:
+        return f"<ScriptedModel {self.name}>"
+
+    async def complete(self, request: ModelRequest, on_chunk: OnChunk) -> ModelReply:
+        if callable(self._script):
+            reply = self._script(request)
+            if inspect.isawaitable(reply):
+                reply = await reply
+        elif request.index < len(self._script):
+            reply = self._script[request.index]
+        else:
+            count = len(self._script)
+            raise ModelError(f"the script has only {count} replies, and all are used", status=400)
+        if isinstance(reply, ModelError):
+            await asyncio.sleep(self._delay)
+            raise ModelError(str(reply), status=reply.status, retry_after=reply.retry_after)
+        message = as_message(reply)
+        pieces = re.findall(r"\s*\S+\s*", message.text) if self._delay else None
+        for piece in pieces or [message.text]:
+            await asyncio.sleep(self._delay / len(pieces or [piece]))
+            on_chunk(piece, False)
+        return ModelReply(message, estimate_usage(request, message))
+
+
+def as_message(reply: Any) -> Message:
+    parts = reply if isinstance(reply, list | tuple) else [reply]
+    calls = tuple(part for part in parts if isinstance(part, ToolRequest))
+    if not calls:
+        return Message("assistant", as_text(ANY.dump(reply)))
+    text = " ".join(part for part in parts if isinstance(part, str))
+    return Message("assistant", text, calls=calls)
+
+
+def estimate_usage(request: ModelRequest, reply: Message) -> Usage:
+    read = len(request.instructions) + sum(len(message.text) for message in request.messages)
+    written = len(reply.text) + sum(len(each.arguments) for each in reply.calls)
+    return Usage(0, 1, (read + 3) // 4, (written + 3) // 4)

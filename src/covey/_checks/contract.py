@@ -1,0 +1,229 @@
+"""What a correct run is, said once: reported on, enforced, and the oracle in simulation."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from covey._errors import UsageError, describe, require_choice, require_names, suggest
+from covey._trace.graph import Event, Trace, ancestors, canonical
+
+Check = Callable[[Trace], bool | str | Iterable[str] | None]
+Scope = Literal["run", "conversation", "store"]
+
+
+class Violation(msgspec.Struct, frozen=True):
+    """A broken rule. `check` names the rule, and `event_id` the event that broke it, if one did."""
+
+    check: str
+    message: str
+    event_id: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.check}: {self.message}"
+
+
+class Order(NamedTuple):
+    before: str
+    after: str
+    matching: tuple[str, ...] = ()
+
+
+class Once(NamedTuple):
+    arguments: tuple[str, ...]
+    scope: Scope = "run"
+
+
+class Contract:
+    """Rules that a run's trace must keep.
+
+    `required` names tools that a completed run must have called with success. `order` holds
+    `(before, after)` or `(before, after, [arguments that must match])`. `at_most_once` maps a
+    tool to the arguments that identify one use, or to `{"arguments": [...], "scope": ...}` with
+    the scope "run", "conversation" or "store". `checks` are functions of the `Trace` that return
+    `False` or messages for what is wrong. With `enforce`, a call that would break a rule is
+    refused before it runs.
+    """
+
+    def __init__(
+        self,
+        *,
+        required: Sequence[str] = (),
+        order: Sequence[Sequence[str | Sequence[str]]] = (),
+        at_most_once: Mapping[str, Sequence[str] | Mapping[str, Any]] | None = None,
+        checks: Sequence[Check] = (),
+        enforce: bool = False,
+    ) -> None:
+        if not isinstance(at_most_once, Mapping | None):
+            raise UsageError('at_most_once maps tools to arguments: {"refund": ["charge_id"]}.')
+        if callable(checks) or not all(map(callable, checks)):
+            raise UsageError("checks must be a list of functions that take the trace.")
+        self.required = require_names("required", required)
+        self.order = tuple(map(_order, order))
+        self.at_most_once = {tool: _once(tool, rule) for tool, rule in (at_most_once or {}).items()}
+        self.checks = tuple(checks)
+        self.enforce = enforce
+
+    def check(self, trace: Trace, *, completed: bool = True) -> list[Violation]:
+        """Every rule that `trace` breaks. `required` applies only if the run `completed`."""
+        return violations(self, trace, completed=completed)
+
+
+def _order(rule: Any) -> Order:
+    if isinstance(rule, Sequence) and not isinstance(rule, str) and len(rule) in (2, 3):
+        before, after = require_names("order", rule[:2])
+        if before == after:
+            raise UsageError(f'order: "{before}" cannot come before itself.')
+        matching = require_names("order: the arguments to match", rule[2]) if rule[2:] else ()
+        return Order(before, after, matching)
+    raise UsageError(
+        f'order holds pairs, such as [["assess_risk", "refund"]], but one entry is {rule!r}.'
+    )
+
+
+def _once(tool: str, rule: Any) -> Once:
+    place = f"at_most_once.{tool}"
+    if isinstance(rule, Once):
+        return rule
+    if not isinstance(rule, Mapping):
+        return Once(require_names(place, rule))
+    for key in rule:
+        if key not in Once._fields:
+            raise UsageError(f'{place}: no key "{key}". {suggest(key, Once._fields)}')
+    scope = rule.get("scope", "run")
+    require_choice(f"{place}.scope", scope, ("run", "conversation", "store"))
+    return Once(require_names(f"{place}.arguments", rule.get("arguments", ())), scope)
+
+
+def violations(
+    contract: Contract, trace: Trace, *, completed: bool, actors: Collection[str] | None = None
+) -> list[Violation]:
+    """`actors` narrows the rules to one group's own calls, for a group inside another."""
+    events = {event.event_id: event for event in trace.events}
+    calls = [
+        event
+        for event in trace.events
+        if event.tool_call and event.status != "failed" and (not actors or event.actor_id in actors)
+    ]
+    found: list[Violation] = []
+    uses: dict[tuple[str, bytes], str] = {}
+    for call in calls:
+        if not call.detail("reused"):
+            found += _out_of_order(contract, call, events)
+            found += _repeated(contract, call, uses)
+    if completed:
+        succeeded = {_name(call) for call in calls if call.status == "ok"}
+        found += [
+            Violation("required", f"the run completed without a successful call to {tool}")
+            for tool in contract.required
+            if tool not in succeeded
+        ]
+    for check in contract.checks:
+        try:
+            found += _run_check(check, trace)
+        except Exception as error:  # a check that crashes has not shown the run to be correct
+            found.append(Violation(_check_name(check), f"the check raised {describe(error)}"))
+    return found
+
+
+def objection(
+    contract: Contract, call: Event, events: Mapping[str, Event], actors: Collection[str] | None
+) -> Violation | None:
+    """The rule that making `call` now would break. Calls still under way are among `events`."""
+    for violation in _out_of_order(contract, call, events):
+        return violation
+    tool = _name(call)
+    if tool in contract.at_most_once:
+        uses: dict[tuple[str, bytes], str] = {}
+        for event in events.values():
+            if _name(event) == tool and event.status != "failed":
+                if not actors or event.actor_id in actors:
+                    _repeated(contract, event, uses)
+        for violation in _repeated(contract, call, uses):
+            return violation
+    if not contract.checks:
+        return None
+    so_far = Trace(tuple(events.values()))
+    with_call = Trace((*so_far.events, msgspec.structs.replace(call, payload={"status": "ok"})))
+    for check in contract.checks:
+        try:
+            # What is already wrong, or not yet right, is not this call's doing.
+            known = _run_check(check, so_far)
+            new = [found for found in _run_check(check, with_call) if found not in known]
+        except Exception:  # it may need the call's output; it runs again when the run ends
+            continue
+        if new:
+            return new[0]
+    return None
+
+
+def _out_of_order(
+    contract: Contract, call: Event, events: Mapping[str, Event]
+) -> Iterator[Violation]:
+    for rule in contract.order:
+        if rule.after != _name(call):
+            continue
+        wanted = _values(call, rule.matching)
+        if not any(
+            _name(earlier) == rule.before
+            and earlier.status == "ok"
+            and _values(earlier, rule.matching) == wanted
+            for earlier in ancestors(call.depends_on, events)
+        ):
+            same = f" for {_spell(call, rule.matching)}" if rule.matching else ""
+            message = f"{rule.after} was called with no successful {rule.before}{same} before it"
+            yield Violation("order", message, call.event_id)
+
+
+def _repeated(
+    contract: Contract, call: Event, uses: dict[tuple[str, bytes], str]
+) -> list[Violation]:
+    tool = _name(call)
+    rule = contract.at_most_once.get(tool)
+    if rule is None:
+        return []
+    key = str(call.detail("key", call.event_id))
+    earlier_run = call.detail("earlier_run")
+    if uses.setdefault((tool, use_of(call, rule)), key) == key and earlier_run is None:
+        return []
+    return [repeat_of(call, rule, earlier_run)]
+
+
+def repeat_of(call: Event, rule: Once, earlier_run: str | None) -> Violation:
+    same = f" for {_spell(call, rule.arguments)}" if rule.arguments else ""
+    first = f' (first in run "{earlier_run}")' if earlier_run else ""
+    message = f"{_name(call)} was called more than once{same}{first}"
+    return Violation("at_most_once", message, call.event_id)
+
+
+def use_of(call: Event, rule: Once) -> bytes:
+    """What makes two calls the same use of a tool."""
+    return canonical(_values(call, rule.arguments))
+
+
+def _run_check(check: Check, trace: Trace) -> list[Violation]:
+    verdict = check(trace)
+    if verdict is None or verdict is True:
+        return []
+    if verdict is False:
+        verdict = "the check returned False"
+    messages = [verdict] if isinstance(verdict, str) else verdict
+    return [Violation(_check_name(check), str(message)) for message in messages if message]
+
+
+def _check_name(check: Check) -> str:
+    return str(getattr(check, "__name__", type(check).__name__))
+
+
+def _name(event: Event) -> str:
+    return event.tool_call.name if event.tool_call else ""
+
+
+def _values(event: Event, names: Sequence[str]) -> list[Any]:
+    arguments = event.tool_call.input_parameters if event.tool_call else {}
+    return [arguments.get(name) for name in names]
+
+
+def _spell(event: Event, names: Sequence[str]) -> str:
+    values = _values(event, names)
+    return ", ".join(f"{name}={value!r}" for name, value in zip(names, values, strict=True))

@@ -1,0 +1,1 @@
+"""The `covey` command: it parses arguments, wires parts together and prints."""

@@ -1,0 +1,80 @@
+"""The entry point: it gathers the commands, and turns errors into messages and exit codes."""
+
+import importlib
+import logging
+import os
+import pkgutil
+import sys
+from typing import Annotated
+
+import typer
+
+from covey._cli import commands
+from covey._cli.output import BAD_USAGE, FOUND_SOMETHING, say
+from covey._errors import CoveyError, Failure
+
+_INTERRUPTED = 130
+# The order of the help page. Commands that are not named here follow.
+_FIRST = ("demo", "init", "run", "chat", "runs", "sim", "check", "audit")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"covey {version('covey')}")
+        raise typer.Exit
+
+
+def _options(
+    verbose: Annotated[bool, typer.Option("--verbose", help="Log what covey does.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Groups of agents that survive hangs, loops and crashes.
+
+    Exit 0: all well. 1: a run failed, or a check found something. 2: bad usage or input.
+    3: a run is waiting for a person.
+    """
+    handler = logging.StreamHandler()
+    layout = "%(asctime)s %(name)s: %(message)s" if verbose else "warning: %(message)s"
+    handler.setFormatter(logging.Formatter(layout))
+    if not verbose:
+        handler.addFilter(logging.Filter("covey"))
+    logging.getLogger().addHandler(handler)
+    logging.getLogger("covey").setLevel(logging.DEBUG if verbose else logging.WARNING)
+
+
+def make_app() -> typer.Typer:
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,  # rich help alone would double the time to start
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    for name in sorted(names, key=lambda n: _FIRST.index(n) if n in _FIRST else len(_FIRST)):
+        importlib.import_module(f"{commands.__name__}.{name}").register(app)
+    return app
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    options = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    if "--verbose" in options:  # it is accepted anywhere on the line
+        arguments.remove("--verbose")
+        arguments.insert(0, "--verbose")
+    try:
+        make_app()(arguments, prog_name="covey")
+    except CoveyError as error:
+        logging.getLogger("covey").debug("the command failed", exc_info=error)
+        say(f"error: {error}", "red", stderr=True)
+        sys.exit(FOUND_SOMETHING if isinstance(error, Failure) else BAD_USAGE)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(FOUND_SOMETHING)

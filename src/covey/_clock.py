@@ -1,0 +1,285 @@
+"""Virtual time: a small event loop that jumps to the next timer instead of waiting for it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import heapq
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+
+from covey._errors import CoveyError
+
+T = TypeVar("T")
+
+# Where virtual wall time starts: 2030-01-01 00:00 UTC.
+EPOCH = 1_893_456_000.0
+
+# Rounds of cancelling before a task that keeps swallowing its cancellation is left behind.
+_CANCEL_ROUNDS = 4
+_STEPS_PER_ROUND = 100_000
+
+_log = logging.getLogger("covey")
+
+
+class Deadlock(CoveyError):
+    """Every task is waiting and no timer is set."""
+
+
+class Spinning(CoveyError):
+    """Tasks keep running without ever letting virtual time pass."""
+
+
+class RealIO(CoveyError):
+    """Code on virtual time reached for a socket, a subprocess or a thread."""
+
+
+class _Handle:
+    __slots__ = ("args", "callback", "context")
+
+    def __init__(
+        self,
+        callback: Callable[..., object],
+        args: tuple[Any, ...],
+        context: contextvars.Context | None,
+    ) -> None:
+        self.callback: Callable[..., object] | None = callback
+        self.args = args
+        self.context = contextvars.copy_context() if context is None else context
+
+    def cancel(self) -> None:
+        self.callback = None
+        self.args = ()
+
+    def cancelled(self) -> bool:
+        return self.callback is None
+
+
+if TYPE_CHECKING:
+    # Only the scheduling half of the loop interface exists here, with lighter handles.
+    _LoopBase = object
+else:
+    _LoopBase = asyncio.AbstractEventLoop
+
+
+class VirtualLoop(_LoopBase):
+    """Runs ready callbacks in order, then moves the clock to the earliest timer.
+
+    Timers that tie fire in the order they were set, so a run repeats exactly in any process.
+    """
+
+    def __init__(self, now: float = 0.0, *, max_steps_at_once: int = 5_000_000) -> None:
+        self.now = now
+        self.tasks: dict[asyncio.Task[Any], None] = {}
+        self._max_steps_at_once = max_steps_at_once
+        self._ready: deque[_Handle] = deque()
+        self._timers: list[tuple[float, int, _Handle]] = []
+        self._timers_set = 0
+        self._sweep_at = 64
+        self._closed = False
+
+    def run(self, main: Coroutine[Any, Any, T]) -> T:
+        """Run `main` to its end, then cancel whatever it left behind."""
+        outer = asyncio._get_running_loop()
+        asyncio._set_running_loop(cast(asyncio.AbstractEventLoop, self))
+        try:
+            task = self.create_task(main)
+            self._run_until(task)
+            return task.result()
+        finally:
+            try:
+                self._cancel_leftovers()
+            finally:
+                self._closed = True
+                asyncio._set_running_loop(outer)
+
+    def _run_until(self, task: asyncio.Task[Any]) -> None:
+        ready, timers = self._ready, self._timers
+        steps_left = self._max_steps_at_once
+        while not task.done():
+            steps_left -= self._run_ready(min(steps_left, 1000))
+            if steps_left <= 0:
+                raise Spinning(
+                    f"{self._max_steps_at_once:,} steps ran while no virtual time passed. "
+                    "Something polls in a loop; make it sleep."
+                )
+            if ready or task.done():
+                continue
+            while timers and timers[0][2].callback is None:
+                heapq.heappop(timers)
+            if not timers:
+                self.on_deadlock()
+                continue
+            if timers[0][0] > self.now:
+                self.now = timers[0][0]
+                steps_left = self._max_steps_at_once
+            while timers and timers[0][0] <= self.now:
+                ready.append(heapq.heappop(timers)[2])
+
+    def _run_ready(self, most: int) -> int:
+        ready = self._ready
+        for step in range(most):
+            if not ready:
+                return step
+            handle = ready.popleft()
+            if handle.callback is not None:
+                handle.context.run(handle.callback, *handle.args)
+        return most
+
+    def on_deadlock(self) -> None:
+        raise Deadlock("Every task is waiting, and no timer is set that could wake one.")
+
+    def _cancel_leftovers(self) -> None:
+        for _ in range(_CANCEL_ROUNDS):
+            left = [task for task in self.tasks if not task.done()]
+            if not left:
+                break
+            for task in left:
+                task.cancel()
+            self._run_ready(_STEPS_PER_ROUND)
+        self.tasks.clear()
+        self._ready.clear()
+        self._timers.clear()
+
+    def time(self) -> float:
+        return self.now
+
+    def call_soon(
+        self,
+        callback: Callable[..., object],
+        *args: Any,
+        context: contextvars.Context | None = None,
+    ) -> _Handle:
+        handle = _Handle(callback, args, context)
+        self._ready.append(handle)
+        return handle
+
+    call_soon_threadsafe = call_soon
+
+    def call_at(
+        self,
+        when: float,
+        callback: Callable[..., object],
+        *args: Any,
+        context: contextvars.Context | None = None,
+    ) -> _Handle:
+        handle = _Handle(callback, args, context)
+        if when != math.inf:
+            self._timers_set += 1
+            heapq.heappush(self._timers, (when, self._timers_set, handle))
+        return handle
+
+    def call_later(
+        self,
+        delay: float,
+        callback: Callable[..., object],
+        *args: Any,
+        context: contextvars.Context | None = None,
+    ) -> _Handle:
+        return self.call_at(self.now + delay, callback, *args, context=context)
+
+    def create_future(self) -> asyncio.Future[Any]:
+        return asyncio.Future(loop=self)  # type: ignore[arg-type]
+
+    def create_task(self, coro: Coroutine[Any, Any, T], **options: Any) -> asyncio.Task[T]:
+        task = asyncio.Task(coro, loop=self, **options)  # type: ignore[arg-type]
+        if len(self.tasks) >= self._sweep_at:
+            self.tasks = {kept: None for kept in self.tasks if not kept.done()}
+            self._sweep_at = 64 + 2 * len(self.tasks)
+        self.tasks[task] = None
+        return task
+
+    def get_debug(self) -> bool:
+        return False
+
+    def is_running(self) -> bool:
+        return not self._closed
+
+    def is_closed(self) -> bool:
+        return self._closed
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        _log.debug("%s", context["message"], exc_info=context.get("exception"))
+
+    def refuse(self, what: str) -> NoReturn:
+        raise RealIO(f"{what} cannot run on virtual time. Move it into a tool, and fake that.")
+
+    def run_in_executor(self, *_: Any) -> NoReturn:
+        self.refuse("A thread")
+
+    def _socket(self, *_: Any, **__: Any) -> NoReturn:
+        self.refuse("A socket")
+
+    def _subprocess(self, *_: Any, **__: Any) -> NoReturn:
+        self.refuse("A subprocess")
+
+    getaddrinfo = create_connection = create_server = create_datagram_endpoint = _socket
+    create_unix_connection = create_unix_server = sock_connect = add_reader = add_writer = _socket
+    subprocess_exec = subprocess_shell = _subprocess
+
+
+class VirtualClock:
+    """Runs async code on virtual time, so that an hour of timeouts takes a millisecond."""
+
+    def __init__(self) -> None:
+        self._elapsed = 0.0
+
+    @property
+    def elapsed(self) -> float:
+        """Virtual seconds that have passed, over all calls of `run`."""
+        return self._elapsed
+
+    def run(self, main: Coroutine[Any, Any, T]) -> T:
+        """Like `asyncio.run`. Raises instead of hanging if nothing can ever wake `main`."""
+        loop = VirtualLoop(self._elapsed)
+        try:
+            return loop.run(main)
+        finally:
+            self._elapsed = loop.now
+
+
+def is_virtual() -> bool:
+    return isinstance(asyncio._get_running_loop(), VirtualLoop)
+
+
+def now() -> float:
+    """Seconds since 1970, on whichever clock is running."""
+    loop: object = asyncio._get_running_loop()
+    return EPOCH + loop.now if isinstance(loop, VirtualLoop) else time.time()
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Run blocking code off the loop; on virtual time, run it in place.
+
+    The thread is a daemon, unlike an executor's, so a call that hangs cannot hold up exit.
+    """
+    if is_virtual():
+        return function()
+    loop = asyncio.get_running_loop()
+    finished: asyncio.Future[None] = loop.create_future()
+    values: list[T] = []
+    errors: list[BaseException] = []
+
+    def wake() -> None:
+        if not finished.done():
+            finished.set_result(None)
+
+    def work() -> None:
+        try:
+            values.append(function())
+        except BaseException as error:
+            errors.append(error)
+        with contextlib.suppress(RuntimeError):  # the loop closed while this was abandoned
+            loop.call_soon_threadsafe(wake)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    await finished
+    if errors:
+        raise errors[0]
+    return values[0]

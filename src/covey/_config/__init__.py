@@ -1,0 +1,1 @@
+"""Group files: TOML in, `Group` out."""

@@ -1,0 +1,1 @@
+"""The refund desk that `covey demo` runs."""

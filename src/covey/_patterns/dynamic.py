@@ -1,0 +1,71 @@
+"""Each message goes to whoever it addresses, or whoever a selector picks."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from covey._errors import Failure, UsageError
+from covey._patterns.common import active, combined, named, require_member
+from covey._patterns.selectors import BySupervisor, Selector, make_selector
+from covey._runtime.context import Context
+from covey._runtime.member import Member
+from covey._runtime.result import Response
+
+
+@dataclasses.dataclass
+class Dynamic:
+    """`@all`, `@name` anywhere, or an opening `name:` addresses members. Else `selector` picks.
+
+    It is "capability", "random", "load_balancing" or "supervisor", set up by `selector_config`,
+    or an async function of `(ctx, message, members)` that returns names. If it picks nobody,
+    `fallback` is asked; without one, the run fails.
+    """
+
+    selector: str | Selector = "capability"
+    _: dataclasses.KW_ONLY
+    selector_config: Mapping[str, Any] | None = None
+    fallback: str | None = None
+
+    def __post_init__(self) -> None:
+        self._select = make_selector(self.selector, self.selector_config or {})
+
+    def validate(self, members: Sequence[Member]) -> None:
+        if self.fallback:
+            require_member(self.fallback, members)
+        if isinstance(self._select, BySupervisor) and all(m.role != "supervisor" for m in members):
+            raise UsageError('the "supervisor" selector needs a member with role = "supervisor".')
+
+    async def run(self, ctx: Context, message: str) -> Response | str:
+        chosen = _addressed(message, ctx.members) or await self._selected(ctx, message)
+        asks = (ctx.ask(name, message) for name in chosen)
+        return combined(await ctx.gather(*asks, keep_failures=True))
+
+    async def _selected(self, ctx: Context, message: str) -> list[str]:
+        members = active(ctx.members)
+        if not members:
+            raise Failure("no member is active", "NO_MEMBER")
+        picked = await self._select(ctx, message, members)
+        names = [picked] if isinstance(picked, str) else list(picked or ())
+        if not names and not self.fallback:
+            raise Failure(
+                "the selector picked nobody for this message. Address a member with @name, or "
+                'give the pattern a fallback = "name".',
+                "NO_MEMBER",
+            )
+        spelled = (found.name if (found := named(name, members)) else name for name in names)
+        return list(dict.fromkeys(spelled)) or [self.fallback or ""]
+
+
+def _addressed(message: str, members: Sequence[Member]) -> list[str]:
+    if "@" not in message and ":" not in message:
+        return []
+    by_folded = {member.name.casefold(): member.name for member in members}
+    # The longest first, so that "@ann lee" is not taken for "@ann".
+    names = "|".join(map(re.escape, sorted([*by_folded, "all"], key=len, reverse=True)))
+    text = message.casefold()
+    mentioned = re.findall(rf"(?<![\w@/])@({names})(?![\w@]|[-.]\w)", text)
+    if "all" in mentioned:
+        return [member.name for member in active(members)]
+    opening = re.findall(rf"\A\s*({names}):(?!//)", text)
+    return list(dict.fromkeys(by_folded[n] for n in (*opening, *mentioned) if n in by_folded))

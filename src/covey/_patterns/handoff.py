@@ -1,0 +1,68 @@
+"""One agent is in charge of the conversation, until it passes it on."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+
+from covey._errors import Failure, suggest
+from covey._patterns.common import active, named, require_member, roster
+from covey._runtime.context import Context
+from covey._runtime.member import Member
+from covey._runtime.result import Response
+from covey._runtime.tool import tool
+
+_BRIEF = """If a colleague is better placed to answer, pass the conversation to them with the \
+handoff tool.
+{roster}"""
+
+
+@dataclasses.dataclass
+class Handoff:
+    """Members get a `handoff` tool. Whoever answers stays in charge for the next message."""
+
+    start: str
+
+    def validate(self, members: Sequence[Member]) -> None:
+        require_member(self.start, members)
+
+    async def run(self, ctx: Context, message: str) -> Response:
+        members = active(ctx.members)
+        stored = named(await ctx.get_state("in_charge", "", scope="conversation"), members)
+        path = [stored.name if stored else self.start]
+        passes: Counter[tuple[str, ...]] = Counter()
+        notes: list[Response] = []
+        while True:
+            colleagues = _Colleagues([member for member in members if member.name != path[-1]])
+            answer = await ctx.ask(
+                path[-1],
+                message,
+                instructions=_BRIEF.format(roster=roster(colleagues.members)),
+                tools=[tool(colleagues.handoff, pure=True, ends_turn=True)],
+                seen=notes,
+            )
+            if answer.action is None or answer.action.name != "handoff":
+                return answer
+            path.append(colleagues.find(answer.action.arguments["to"]).name)
+            passes[tuple(path[-2:])] += 1
+            if passes[tuple(path[-2:])] > ctx.limits.max_repeats:
+                reason = f"hand-offs are going in a loop (max_repeats): {' -> '.join(path)}"
+                raise Failure(reason, "LOOP")
+            why = answer.action.arguments["reason"]
+            said = answer.text if why in answer.text else f"{answer.text} ({why})".strip()
+            notes.append(Response(answer.agent, said))
+            await ctx.set_state("in_charge", path[-1], scope="conversation")
+
+
+class _Colleagues:
+    def __init__(self, members: list[Member]) -> None:
+        self.members = members
+
+    def find(self, name: str) -> Member:
+        if found := named(name, self.members):
+            return found
+        hint = suggest(name, (member.name for member in self.members))
+        raise Failure(f'no colleague "{name}". {hint}', "UNKNOWN_MEMBER")
+
+    async def handoff(self, to: str, reason: str = "") -> str:
+        """Pass the conversation to a colleague, who answers instead of you."""
+        return f"Passing this to {self.find(to).name}. {reason}".strip()

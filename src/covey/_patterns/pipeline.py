@@ -1,0 +1,117 @@
+"""Stages, each working on what the last one made."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, get_args
+
+from covey._errors import (
+    Failure,
+    UsageError,
+    require_choice,
+    require_number,
+    require_seconds,
+    suggest,
+)
+from covey._patterns.common import combined, require_member
+from covey._runtime.context import Context
+from covey._runtime.member import Member
+from covey._runtime.result import Response
+
+OnFailure = Literal["abort", "skip", "retry", "fallback"]
+
+
+@dataclasses.dataclass
+class _Stage:
+    agent: str
+    timeout: float | None
+    on_failure: OnFailure
+    max_attempts: int
+    fallback: str | None
+
+    def __post_init__(self) -> None:
+        require_choice("on_failure", self.on_failure, get_args(OnFailure))
+        require_number("max_attempts", self.max_attempts, least=1, whole=True)
+        if self.timeout is not None:
+            require_seconds("a stage's timeout", self.timeout)
+        if self.on_failure == "fallback" and not self.fallback:
+            raise UsageError('on_failure = "fallback" needs fallback = "a member\'s name".')
+
+    def attempts(self) -> list[str]:
+        if self.on_failure == "fallback" and self.fallback:
+            return [self.agent, self.fallback]
+        return [self.agent] * (self.max_attempts if self.on_failure == "retry" else 1)
+
+
+@dataclasses.dataclass
+class Pipeline:
+    """Each stage gets the last stage's output, and can see the original as `ctx.message`.
+
+    With `parallel_stages` all start at once, on the original. When a stage fails, `on_failure`
+    aborts the run, skips the stage, retries it up to `max_attempts`, or asks `fallback`. A stage
+    is a member's name, or a table with `agent` and its own `timeout`, `on_failure`,
+    `max_attempts` or `fallback`.
+    """
+
+    stages: Sequence[str | Mapping[str, Any]]
+    _: dataclasses.KW_ONLY
+    parallel_stages: bool = False
+    stage_timeout: float | None = None
+    on_failure: OnFailure = "abort"
+    max_attempts: int = 3
+    fallback: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.stages, str) or not self.stages:
+            raise UsageError("stages must be a list of at least one member's name.")
+        self._stages = [self._stage(given) for given in self.stages]
+        for stage in self._stages:
+            unused = stage.on_failure != "fallback" and stage.fallback != self.fallback
+            if unused or (self.fallback and all(s.on_failure != "fallback" for s in self._stages)):
+                raise UsageError('A fallback is asked only with on_failure = "fallback".')
+
+    def _stage(self, given: str | Mapping[str, Any]) -> _Stage:
+        own = dict(given) if isinstance(given, Mapping) else {"agent": given}
+        stage = {
+            "agent": None,
+            "timeout": self.stage_timeout,
+            "on_failure": self.on_failure,
+            "max_attempts": self.max_attempts,
+            "fallback": self.fallback,
+        }
+        for key in own:
+            if key not in stage:
+                raise UsageError(f'A stage has no key "{key}". {suggest(key, stage)}')
+        if not isinstance(own.get("agent"), str):
+            raise UsageError(f"A stage needs a member's name, but one is {given!r}.")
+        return _Stage(**{**stage, **own})
+
+    def validate(self, members: Sequence[Member]) -> None:
+        for stage in self._stages:
+            for name in set(stage.attempts()):
+                require_member(name, members)
+
+    async def run(self, ctx: Context, message: str) -> Response | str:
+        if self.parallel_stages:
+            stages = (self._run_stage(ctx, n, message, []) for n in range(len(self._stages)))
+            return combined(await ctx.gather(*stages))
+        last: list[Response] = []
+        for number in range(len(self._stages)):
+            outcome = await self._run_stage(ctx, number, last[0].text if last else message, last)
+            if isinstance(outcome, Response):
+                last = [outcome]
+        return combined(last or [outcome])
+
+    async def _run_stage(
+        self, ctx: Context, number: int, message: str, seen: list[Response]
+    ) -> Response | Failure:
+        stage = self._stages[number]
+        for member in stage.attempts():
+            try:
+                return await ctx.ask(
+                    member, message, task=f"stage {number + 1}", timeout=stage.timeout, seen=seen
+                )
+            except Failure as error:
+                failure = error
+        if stage.on_failure != "skip":
+            raise failure
+        return failure

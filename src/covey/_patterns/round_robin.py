@@ -1,0 +1,72 @@
+"""Members take turns."""
+
+import dataclasses
+
+from covey._errors import Failure, require_number
+from covey._runtime.context import Context
+from covey._runtime.member import Member
+from covey._runtime.result import Response
+
+_UNAVAILABLE = ("SUSPECTED", "CIRCUIT_BREAKER_OPEN")
+
+
+@dataclasses.dataclass
+class RoundRobin:
+    """Each message gets `turns` replies, and the next message goes on from the next member.
+
+    Each member sees the replies before its own, and the last is the answer. With
+    `skip_unavailable`, a member that is inactive or cannot be reached is passed over; without,
+    its turn fails. The rotation first starts at `current_index`.
+    """
+
+    turns: int = 1
+    _: dataclasses.KW_ONLY
+    skip_unavailable: bool = True
+    current_index: int = 0
+
+    def __post_init__(self) -> None:
+        require_number("turns", self.turns, least=1, whole=True)
+        require_number("current_index", self.current_index, whole=True)
+
+    async def run(self, ctx: Context, message: str) -> Response:
+        members = ctx.members
+        seats = [
+            n for n, member in enumerate(members) if member.active or not self.skip_unavailable
+        ]
+        if not seats:
+            raise Failure("no member is active", "NO_MEMBER")
+
+        def after_these_turns(index: int) -> int:
+            first = sum(seat < index % len(members) for seat in seats)
+            return (seats[(first + self.turns - 1) % len(seats)] + 1) % len(members)
+
+        # All the turns are booked at once, so that runs in other processes take the ones after.
+        following = await ctx.update_state("current_index", after_these_turns, self.current_index)
+        position = sum(seat < following for seat in seats) - self.turns
+        rotation = [members[seat] for seat in seats]
+        replies: list[Response] = []
+        while len(replies) < self.turns:
+            position += await self._take_turn(ctx, message, rotation, position, replies)
+        return replies[-1]
+
+    async def _take_turn(
+        self,
+        ctx: Context,
+        message: str,
+        rotation: list[Member],
+        position: int,
+        replies: list[Response],
+    ) -> int:
+        """Add one reply, and return how many members it took."""
+        tried = 0
+        while True:
+            member = rotation[(position + tried) % len(rotation)]
+            tried += 1
+            try:
+                replies.append(await ctx.ask(member, message, seen=replies))
+            except Failure as failure:
+                passable = self.skip_unavailable and failure.code in _UNAVAILABLE
+                if not passable or tried == len(rotation):
+                    raise
+            else:
+                return tried

@@ -1,0 +1,1 @@
+"""Runs a group: turns, calls, limits and the journal that lets a run survive a crash."""

@@ -1,0 +1,194 @@
+"""`Group`: a definition together with the means to run it and to answer what it waits for."""
+
+import asyncio
+import contextlib
+import functools
+import os
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from covey._checks.contract import Contract
+from covey._errors import UsageError
+from covey._runtime import people, records
+from covey._runtime.driver import Request, check_same_run, drive
+from covey._runtime.journal import Journal
+from covey._runtime.limits import Limits
+from covey._runtime.member import Member, Participant
+from covey._runtime.reading import result_of
+from covey._runtime.result import Result
+from covey._runtime.store import Store
+from covey._runtime.stream import GroupEvent
+from covey._runtime.team import Pattern, Team
+from covey._runtime.world import World
+
+
+class Group(Team):
+    """Members, and the pattern by which they answer a message.
+
+    `store` is the SQLite file that runs are kept in; left out, they are kept in memory. A group
+    that is a member of another uses that one's store, and its limits unless it has its own.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        pattern: Pattern,
+        members: Sequence[Participant | Member],
+        *,
+        description: str = "",
+        capabilities: Sequence[str] = (),
+        contract: Contract | None = None,
+        limits: Limits | None = None,
+        store: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__(
+            name,
+            pattern,
+            members,
+            description=description,
+            capabilities=capabilities,
+            contract=contract,
+            limits=limits,
+        )
+        self.store = None if store in (None, ":memory:") else Path(store or "").absolute()
+
+    @functools.cached_property
+    def _world(self) -> World:
+        return World(Store(self.store))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_world"}
+
+    async def run(
+        self,
+        message: str,
+        *,
+        run_id: str | None = None,
+        conversation: str | None = None,
+        facts: Mapping[str, Any] | None = None,
+        deps: Any = None,
+        allow_changed: bool = False,
+    ) -> Result:
+        """Answer a message. A failure is in the result; only a mistake in the call is raised.
+
+        - `run_id`: the same id again resumes the run, or gives the result that it came to.
+        - `conversation`: whose history this is. Left out, none is kept.
+        - `facts`: trusted data, journaled, which tools see without the model's help.
+        - `deps`: live objects for tools. They are not journaled, so give them again to resume.
+        - `allow_changed`: resume even though the group's definition is no longer the same.
+        """
+        request = _request(message, run_id, conversation, facts, deps, allow_changed)
+        return await drive(self, self._world, request)
+
+    def stream(
+        self,
+        message: str,
+        *,
+        run_id: str | None = None,
+        conversation: str | None = None,
+        facts: Mapping[str, Any] | None = None,
+        deps: Any = None,
+        allow_changed: bool = False,
+    ) -> AsyncGenerator[GroupEvent]:
+        """`run`, as events. The last is `Complete`. Closing the stream early stops the run."""
+        return self._stream(_request(message, run_id, conversation, facts, deps, allow_changed))
+
+    async def _stream(self, request: Request) -> AsyncGenerator[GroupEvent]:
+        # The run's limits bound this queue, and a slow reader must not use up members' time.
+        events: asyncio.Queue[GroupEvent | None] = asyncio.Queue()
+        running = asyncio.ensure_future(drive(self, self._world, request, events.put_nowait))
+        running.add_done_callback(lambda _: events.put_nowait(None))
+        try:
+            while (event := await events.get()) is not None:
+                yield event
+        finally:
+            if running.cancel():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await running
+        running.result()
+
+    async def resume(self, run_id: str, *, deps: Any = None, allow_changed: bool = False) -> Result:
+        """Carry on with a run that was interrupted or is waiting, or try a failed one again."""
+        request = Request(run_id=run_id, deps=deps, allow_changed=allow_changed)
+        return await drive(self, self._world, request)
+
+    async def approve(
+        self,
+        run_id: str,
+        request: str | None = None,
+        *,
+        deps: Any = None,
+        allow_changed: bool = False,
+    ) -> Result:
+        """Let a call go ahead, and resume. `request` is a `Pending.id`, if there are several."""
+        people.approve(self._store_of(run_id, allow_changed), run_id, request)
+        return await self.resume(run_id, deps=deps, allow_changed=allow_changed)
+
+    async def deny(
+        self,
+        run_id: str,
+        request: str | None = None,
+        *,
+        reason: str = "",
+        deps: Any = None,
+        allow_changed: bool = False,
+    ) -> Result:
+        """Refuse a call or a question, and resume. The agent is told the reason."""
+        people.deny(self._store_of(run_id, allow_changed), run_id, request, reason)
+        return await self.resume(run_id, deps=deps, allow_changed=allow_changed)
+
+    async def resolve(
+        self,
+        run_id: str,
+        request: str | None = None,
+        *,
+        answer: str | None = None,
+        done: bool | None = None,
+        result: Any = None,
+        deps: Any = None,
+        allow_changed: bool = False,
+    ) -> Result:
+        """Give the `answer` to a question, or say whether a call in doubt was `done`, and resume.
+
+        A call that was done returns `result` to its agent. One that was not is made now.
+        """
+        store = self._store_of(run_id, allow_changed)
+        people.resolve(store, run_id, request, answer=answer, done=done, result=result)
+        return await self.resume(run_id, deps=deps, allow_changed=allow_changed)
+
+    async def cancel(self, run_id: str) -> Result:
+        """End a run for good, wherever it is running. Calls in doubt stay in `pending`."""
+        people.cancel(self._store_of(run_id, True), run_id)
+        return await self.result(run_id)
+
+    async def result(self, run_id: str) -> Result:
+        """What a run has come to, without running it. If it is unfinished, `error` says so."""
+        store = self._store_of(run_id, True)
+        record = records.get_run(store, run_id)
+        return result_of(record, Journal.read(store, record.number), self)
+
+    def _store_of(self, run_id: str, allow_changed: bool) -> Store:
+        store = self._world.store
+        check_same_run(self, records.get_run(store, run_id), Request(allow_changed=allow_changed))
+        return store
+
+
+def _request(
+    message: str,
+    run_id: str | None,
+    conversation: str | None,
+    facts: Mapping[str, Any] | None,
+    deps: Any,
+    allow_changed: bool,
+) -> Request:
+    if message is None:
+        raise UsageError("message must be text. To carry on with a run, use resume(run_id).")
+    return Request(
+        message=message,
+        run_id=run_id,
+        conversation=conversation,
+        facts=facts,
+        deps=deps,
+        allow_changed=allow_changed,
+    )

@@ -1,0 +1,114 @@
+"""The bounds on a run, and the count of what it has used."""
+
+import asyncio
+import dataclasses
+from collections import deque
+
+import msgspec
+
+from covey._errors import require_number, require_seconds
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Bounds on one run. Times are seconds and costs are US dollars."""
+
+    turn_timeout: float = 300
+    """A member's own time in one turn. Time spent waiting for other members does not count."""
+    max_turns: int = 100
+    max_depth: int = 8
+    """How deeply members may ask members."""
+    max_repeats: int = 3
+    """How often, in one turn, a member may ask another the same thing or make one hand-off."""
+    max_concurrency: int = 32
+    max_tokens: int = 2_000_000
+    max_cost: float = 10
+    max_steps: int = 25
+    """Model replies in one turn."""
+    max_messages: int = 40
+    """The window of history that an agent is shown."""
+    retries: int = 3
+    """Further tries after a model's error or unusable reply, or an idempotent call in doubt."""
+    grace: float = 1
+    """How long a side effect under way may take to finish once its turn is over."""
+    model_timeout: float = 120
+    """How long a model may stay silent before the request is given up and tried again."""
+    requests_per_minute: float | None = None
+    """For each model, over all of the group's runs in this process."""
+    breaker_failures: int = 5
+    """Errors in a row after which a model is left alone for `breaker_cooldown`."""
+    breaker_cooldown: float = 30
+
+    def __post_init__(self) -> None:
+        for name in ("turn_timeout", "model_timeout", "breaker_cooldown"):
+            require_seconds(name, getattr(self, name))
+        counts = "max_turns max_depth max_repeats max_concurrency max_tokens max_steps"
+        for name in (*counts.split(), "max_messages", "breaker_failures"):
+            require_number(name, getattr(self, name), least=1, whole=True)
+        require_number("retries", self.retries, whole=True)
+        require_number("max_cost", self.max_cost)
+        require_number("grace", self.grace)
+        if self.requests_per_minute is not None:
+            require_number("requests_per_minute", self.requests_per_minute, least=0.001)
+
+
+def backoff(tries: int) -> float:
+    """Seconds to wait after this many failed tries."""
+    return min(0.5 * 2.0 ** min(tries - 1, 6), 30.0)
+
+
+class Usage(msgspec.Struct, omit_defaults=True):
+    """What was used. `cost` is in US dollars, and leaves out models whose price is unknown."""
+
+    turns: int = 0
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float = 0.0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.turns + other.turns,
+            self.requests + other.requests,
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cost + other.cost,
+        )
+
+
+class Slots:
+    """A first-come, first-served semaphore that costs nothing while a slot is free."""
+
+    __slots__ = ("_free", "_waiting")
+
+    def __init__(self, count: int) -> None:
+        self._free = count
+        self._waiting: deque[asyncio.Future[None]] = deque()
+
+    def take_now(self) -> bool:
+        if self._free == 0:
+            return False
+        self._free -= 1
+        return True
+
+    async def wait(self) -> None:
+        given = asyncio.get_running_loop().create_future()
+        self._waiting.append(given)
+        try:
+            await given
+        except asyncio.CancelledError:
+            if given.done() and not given.cancelled():
+                self.give_back()
+            raise
+
+    def give_back(self) -> None:
+        while self._waiting:
+            given = self._waiting.popleft()
+            if not given.done():
+                given.set_result(None)
+                return
+        self._free += 1

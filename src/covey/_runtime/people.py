@@ -1,0 +1,91 @@
+"""What a person can do about a run that waits for them, from any process."""
+
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+
+from covey import _clock
+from covey._errors import UsageError
+from covey._runtime import records
+from covey._runtime.codec import ANY, Misfit
+from covey._runtime.driver import sole_driver
+from covey._runtime.entries import Resolved
+from covey._runtime.journal import Journal
+from covey._runtime.result import Pending
+from covey._runtime.store import Store
+
+_HOW = {
+    "approval": "approve or deny",
+    "question": "resolve with an answer, or deny",
+    "doubt": "resolve as done or not done",
+}
+
+
+def approve(store: Store, run_id: str, request: str | None) -> None:
+    _record(store, run_id, request, ["approval"], True, None)
+
+
+def deny(store: Store, run_id: str, request: str | None, reason: str) -> None:
+    _record(store, run_id, request, ["approval", "question"], False, reason)
+
+
+def resolve(
+    store: Store,
+    run_id: str,
+    request: str | None,
+    *,
+    answer: str | None,
+    done: bool | None,
+    result: Any,
+) -> None:
+    if (answer is None) == (done is None) or (result is not None and not done):
+        raise UsageError(
+            "Give one of: the answer to a question; that a call in doubt was done, with its "
+            "result if that matters; or that it was not done."
+        )
+    if done is None:
+        _record(store, run_id, request, ["question"], True, answer)
+    else:
+        _record(store, run_id, request, ["doubt"], done, result)
+
+
+def cancel(store: Store, run_id: str) -> None:
+    """End a run for good. One that is running stops within a second, and starts no more effects."""
+    with store.transaction():
+        record = records.get_run(store, run_id)
+        if record.status == "completed":
+            raise UsageError(f'Run "{run_id}" has completed, so there is nothing to cancel.')
+        record.status = "cancelled"
+        records.save_run(store, record, _clock.now())
+
+
+def _record(
+    store: Store, run_id: str, request: str | None, kinds: Collection[str], yes: bool, value: Any
+) -> None:
+    try:
+        value = ANY.dump(value)
+    except Misfit as error:
+        raise UsageError(f"That cannot be stored: {error}") from None
+    with sole_driver(store, run_id), store.transaction(synced=True):
+        record = records.get_run(store, run_id)
+        if record.status != "waiting" or record.outcome is None:
+            state = "unfinished; resume it" if record.status == "running" else record.status
+            raise UsageError(f'Run "{run_id}" is not waiting for anyone: it is {state}.')
+        chosen = _choose(run_id, record.outcome.pending, request, kinds)
+        Journal(store, record.number).write(Resolved(chosen.id, yes, value))
+        rest = tuple(other for other in record.outcome.pending if other is not chosen)
+        record.outcome = msgspec.structs.replace(record.outcome, pending=rest)
+        record.status = "waiting" if rest else "running"
+        records.save_run(store, record, _clock.now())
+
+
+def _choose(
+    run_id: str, pending: Collection[Pending], request: str | None, kinds: Collection[str]
+) -> Pending:
+    fitting = [each for each in pending if each.kind in kinds and request in (None, each.id)]
+    if len(fitting) == 1:
+        return fitting[0]
+    problem = "Say which request you mean" if fitting else "That fits none of its requests"
+    listed = "".join(f"\n  {each.id}  {each.text} ({_HOW[each.kind]})" for each in pending)
+    raise UsageError(f'{problem}. Run "{run_id}" is waiting for:{listed}')

@@ -1,0 +1,124 @@
+"""The table of runs."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from covey._errors import UsageError, suggest
+from covey._runtime.result import Outcome
+from covey._runtime.store import Store
+
+State = Literal["running", "waiting", "completed", "failed", "cancelled"]
+
+
+class Opening(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a run was started with."""
+
+    message: str
+    definition: str
+    facts: dict[str, Any] = {}
+    # The last message of the conversation that this run may see.
+    history_until: int = 0
+    # Whether the caller chose the id, and so may come back with it.
+    named: bool = True
+    # How the command found the group, so that another process can find it again.
+    origin: dict[str, str] = {}
+
+
+class RunRecord(msgspec.Struct):
+    number: int
+    id: str
+    team: str
+    conversation: str | None
+    status: State
+    created: float
+    updated: float
+    opening: Opening
+    outcome: Outcome | None = None
+
+
+_decode_opening = msgspec.json.Decoder(Opening).decode
+_decode_outcome = msgspec.json.Decoder(Outcome).decode
+
+
+def _from_row(row: Any) -> RunRecord:
+    number, run_id, team, conversation, status, created, updated, opening, outcome = row
+    return RunRecord(
+        *(number, run_id, team, conversation, status, created, updated),
+        opening=_decode_opening(opening),
+        outcome=_decode_outcome(outcome) if outcome else None,
+    )
+
+
+def find_run(store: Store, run_id: str) -> RunRecord | None:
+    rows = store.query("SELECT * FROM runs WHERE id = ?", run_id)
+    return _from_row(rows[0]) if rows else None
+
+
+def get_run(store: Store, run_id: str) -> RunRecord:
+    record = find_run(store, run_id)
+    if record is None:
+        known = [row[0] for row in store.query("SELECT id FROM runs ORDER BY number DESC LIMIT 99")]
+        place = f"{store.path}: " if store.path else ""
+        raise UsageError(f'{place}no run "{run_id}". {suggest(run_id, known)}')
+    return record
+
+
+def list_runs(
+    store: Store, *, team: str | None = None, status: State | None = None, limit: int = -1
+) -> list[RunRecord]:
+    """The newest first."""
+    rows = store.query(
+        "SELECT * FROM runs WHERE coalesce(? = team, 1) AND coalesce(? = status, 1) "
+        "ORDER BY number DESC LIMIT ?",
+        *(team, status, limit),
+    )
+    return [_from_row(row) for row in rows]
+
+
+def create_run(
+    store: Store, run_id: str, team: str, conversation: str | None, opening: Opening, now: float
+) -> RunRecord:
+    [(number,)] = store.query(
+        "INSERT INTO runs (id, team, conversation, status, created, updated, opening) "
+        "VALUES (?, ?, ?, 'running', ?, ?, ?) RETURNING number",
+        *(run_id, team, conversation, now, now, msgspec.json.encode(opening)),
+    )
+    return RunRecord(number, run_id, team, conversation, "running", now, now, opening)
+
+
+def save_run(store: Store, record: RunRecord, now: float) -> bool:
+    """Write the record back, unless the run was cancelled meanwhile."""
+    record.updated = now
+    outcome = record.outcome and msgspec.json.encode(record.outcome)
+    return bool(
+        store.query(
+            "UPDATE runs SET status = ?, updated = ?, opening = ?, outcome = ? "
+            "WHERE number = ? AND status != 'cancelled' RETURNING 1",
+            *(record.status, now, msgspec.json.encode(record.opening), outcome, record.number),
+        )
+    )
+
+
+def is_cancelled(store: Store, number: int) -> bool:
+    return store.query("SELECT status FROM runs WHERE number = ?", number) == [("cancelled",)]
+
+
+def delete_run(store: Store, record: RunRecord) -> None:
+    """Its claims stay: deleting a run must not allow its side effects a second time."""
+    with store.transaction():
+        store.query("DELETE FROM journal WHERE run = ?", record.number)
+        store.query("DELETE FROM state WHERE holder = ?", f"run:{record.id}")
+        store.query("DELETE FROM runs WHERE number = ?", record.number)
+
+
+def forget_unnamed(store: Store, *, before: int) -> None:
+    """Delete the finished runs that nobody can come back to by an id of their own."""
+    finished = "SELECT * FROM runs WHERE number < ? AND status IN ('completed', 'failed')"
+    for record in map(_from_row, store.query(finished, before)):
+        if not record.opening.named:
+            delete_run(store, record)
+
+
+def run_lock(run_id: str) -> str:
+    return f"run:{run_id}"

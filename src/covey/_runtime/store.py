@@ -1,0 +1,160 @@
+"""The SQLite file that holds runs, their journals, conversations and pattern state."""
+
+import contextlib
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from covey._errors import CoveyError, UsageError
+from covey._runtime.locks import Locks, locks_at
+
+FORMAT_VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"covy")
+_BUSY_SECONDS = 60
+
+_SCHEMA = """
+CREATE TABLE runs (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    team TEXT NOT NULL,
+    conversation TEXT,
+    status TEXT NOT NULL,
+    created REAL NOT NULL,
+    updated REAL NOT NULL,
+    opening BLOB NOT NULL,
+    outcome BLOB
+);
+CREATE TABLE journal (
+    number INTEGER PRIMARY KEY,
+    run INTEGER NOT NULL,
+    entries BLOB NOT NULL
+);
+CREATE INDEX journal_by_run ON journal (run);
+CREATE TABLE messages (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    team TEXT NOT NULL,
+    conversation TEXT NOT NULL,
+    private_to TEXT,
+    run TEXT NOT NULL,
+    messages BLOB NOT NULL
+);
+CREATE INDEX messages_by_conversation ON messages (team, conversation);
+CREATE TABLE state (
+    team TEXT NOT NULL,
+    holder TEXT NOT NULL,
+    name TEXT NOT NULL,
+    revision INTEGER NOT NULL,
+    value BLOB NOT NULL,
+    PRIMARY KEY (team, holder, name)
+) WITHOUT ROWID;
+CREATE TABLE claims (
+    holder TEXT NOT NULL,
+    tool TEXT NOT NULL,
+    use TEXT NOT NULL,
+    effect TEXT NOT NULL,
+    run TEXT NOT NULL,
+    PRIMARY KEY (holder, tool, use, effect)
+) WITHOUT ROWID;
+CREATE INDEX claims_by_effect ON claims (effect)
+"""
+
+
+class StoreError(CoveyError):
+    """The store cannot be read or written. What was recorded before is safe."""
+
+
+class Store:
+    """One connection, to a file or to memory."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = path
+        self._mutex = threading.RLock()
+        try:
+            if path is not None:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            self._db = sqlite3.connect(
+                path or ":memory:", _BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            )
+            self.close = weakref.finalize(self, self._db.close)
+            self._prepare()
+            self.locks = Locks() if path is None else locks_at(Path(f"{path.resolve()}-locks"))
+        except (OSError, sqlite3.Error, StoreError) as error:
+            raise UsageError(f"{path}: cannot be opened as a covey store: {error}") from None
+
+    def _prepare(self) -> None:
+        if self._is_empty():
+            if self.path is not None:
+                self._switch_to_wal()
+            with self.transaction():
+                if self._is_empty():
+                    for statement in _SCHEMA.split(";\n"):
+                        self._db.execute(statement)
+                    self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                    self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        if self._db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+            raise UsageError(f"{self.path}: is another program's database. Choose another file.")
+        version = self._db.execute("PRAGMA user_version").fetchone()[0]
+        if version > FORMAT_VERSION:
+            raise UsageError(
+                f"{self.path}: was written by a newer covey (store format {version}; this one "
+                f"reads up to {FORMAT_VERSION}). Upgrade covey. The file was not changed."
+            )
+        # A commit then survives the process's death without an fsync. Only the start of a side
+        # effect must also survive the machine's, and asks for that.
+        self._db.execute("PRAGMA synchronous = NORMAL")
+        self._db.execute("PRAGMA wal_autocheckpoint = 200")
+        self._db.execute("PRAGMA secure_delete = ON")
+
+    def _is_empty(self) -> bool:
+        return self._db.execute("SELECT 1 FROM sqlite_schema").fetchone() is None
+
+    def _switch_to_wal(self) -> None:
+        # This pragma ignores the busy timeout when two processes create the store at once.
+        give_up = time.monotonic() + _BUSY_SECONDS
+        while True:
+            try:
+                self._db.execute("PRAGMA journal_mode = WAL")
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+                    raise
+                time.sleep(0.01)
+            else:
+                return
+
+    def query(self, sql: str, *values: Any) -> list[Any]:
+        """Run one statement and return its rows. Outside a transaction it commits at once."""
+        with self._mutex:
+            try:
+                return self._db.execute(sql, values).fetchall()
+            except sqlite3.Error as error:
+                raise StoreError(f"{self.path or 'The store'}: {error}") from error
+
+    @contextlib.contextmanager
+    def transaction(self, *, synced: bool = False) -> Iterator[None]:
+        """All or nothing. With `synced`, it is on the disk when this returns."""
+        with self._mutex:
+            if self._db.in_transaction:
+                yield
+                return
+            synced = synced and self.path is not None
+            if synced:
+                self.query("PRAGMA synchronous = FULL")
+            try:
+                self.query("BEGIN IMMEDIATE")
+                yield
+                self.query("COMMIT")
+            finally:
+                self._db.rollback()
+                if synced:
+                    self.query("PRAGMA synchronous = NORMAL")
+
+    def append_journal(self, run: int, entries: bytes) -> None:
+        self.query("INSERT INTO journal (run, entries) VALUES (?, ?)", run, entries)
+
+    def read_journal(self, run: int) -> Sequence[bytes]:
+        rows = self.query("SELECT entries FROM journal WHERE run = ? ORDER BY number", run)
+        return [row[0] for row in rows]
