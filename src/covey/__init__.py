@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 from covey._agents.function import agent
 from covey._agents.llm import Agent
+from covey._agents.mcp import MCPServer
 from covey._agents.model import Model
 from covey._checks.contract import Contract
+from covey._config.project import load
 from covey._errors import CoveyError, Failure, NotDone, UsageError
 from covey._patterns.dynamic import Dynamic
 from covey._patterns.handoff import Handoff
@@ -34,6 +36,7 @@ __all__ = [
     "Group",
     "Handoff",
     "Limits",
+    "MCPServer",
     "Member",
     "Model",
     "NotDone",
@@ -46,6 +49,7 @@ __all__ = [
     "UsageError",
     "Voting",
     "agent",
+    "load",
     "tool",
 ]
 

@@ -5,6 +5,8 @@ import logging
 import os
 import pkgutil
 import sys
+import threading
+import time
 from typing import Annotated
 
 import typer
@@ -14,6 +16,7 @@ from covey._cli.output import BAD_USAGE, FOUND_SOMETHING, say
 from covey._errors import CoveyError, Failure
 
 _INTERRUPTED = 130
+_THREAD_SECONDS = 1
 # The order of the help page. Commands that are not named here follow.
 _FIRST = ("demo", "init", "run", "chat", "runs", "sim", "check", "audit")
 
@@ -62,6 +65,26 @@ def make_app() -> typer.Typer:
 
 
 def main() -> None:
+    try:
+        _run_command()
+    except SystemExit as stop:
+        _abandon_stuck_threads(stop.code)
+        raise
+
+
+def _abandon_stuck_threads(code: object) -> None:
+    """Python waits at exit for every thread, also one that a member left hanging."""
+    give_up = time.monotonic() + _THREAD_SECONDS
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join(max(0, give_up - time.monotonic()))
+            if thread.is_alive():
+                sys.stdout.flush()
+                sys.stderr.flush()
+                os._exit(code if isinstance(code, int) else 0)
+
+
+def _run_command() -> None:
     arguments = sys.argv[1:]
     options = arguments[: arguments.index("--")] if "--" in arguments else arguments
     if "--verbose" in options:  # it is accepted anywhere on the line

@@ -46,7 +46,7 @@ class Request:
 @contextlib.contextmanager
 def sole_driver(store: Store, run_id: str) -> Iterator[None]:
     lock = records.run_lock(run_id)
-    if not store.locks.try_take(lock):
+    if not store.locks.try_take(lock, patient=True):
         raise UsageError(
             f'Run "{run_id}" is already running, here or in another process. '
             "Wait for it, or cancel it."

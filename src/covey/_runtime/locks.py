@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 import threading
+import time
 from collections import deque
 from pathlib import Path
 
@@ -19,7 +20,13 @@ class Locks:
         self._queues: dict[str, deque[object]] = {}
         self._mutex = threading.Lock()
 
-    def try_take(self, name: str) -> bool:
+    def try_take(self, name: str, *, patient: bool = False) -> bool:
+        """`patient` outwaits another process that only takes the lock to see if it is free."""
+        if patient and self._file is not None and name not in self._held:
+            for _ in range(5):
+                if self.try_take(name):
+                    return True
+                time.sleep(0.002)
         with self._mutex:
             if name in self._held:
                 return False

@@ -64,16 +64,24 @@ def get_run(store: Store, run_id: str) -> RunRecord:
     return record
 
 
+def status_of(store: Store, record: RunRecord) -> str:
+    """Its state, with "interrupted" for an unfinished run that no process is driving."""
+    idle = record.status == "running" and not store.locks.is_held(run_lock(record.id))
+    return "interrupted" if idle else record.status
+
+
 def list_runs(
-    store: Store, *, team: str | None = None, status: State | None = None, limit: int = -1
+    store: Store, *, team: str | None = None, status: str | None = None, limit: int = -1
 ) -> list[RunRecord]:
-    """The newest first."""
+    """The newest first. `status` is as `status_of` gives it."""
+    unfinished = status in ("running", "interrupted")
     rows = store.query(
         "SELECT * FROM runs WHERE coalesce(? = team, 1) AND coalesce(? = status, 1) "
         "ORDER BY number DESC LIMIT ?",
-        *(team, status, limit),
+        *(team, "running" if unfinished else status, -1 if unfinished else limit),
     )
-    return [_from_row(row) for row in rows]
+    found = [r for r in map(_from_row, rows) if not unfinished or status_of(store, r) == status]
+    return found if limit < 0 else found[:limit]
 
 
 def create_run(

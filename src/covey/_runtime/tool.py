@@ -91,7 +91,7 @@ class Tool(Generic[T]):
         """The JSON Schema of the arguments."""
         return self._parameters.schema
 
-    def _read_signature(self) -> _Reading:
+    def _read_signature(self) -> Reading:
         method = getattr(self.function, "__func__", None)
         # Patterns make tools of their methods on every run, and reading a signature is slow.
         if (known := _method_readings.get(method) if method else None) is not None:
@@ -149,7 +149,7 @@ class Toolset(Protocol):
     def connect(self) -> AbstractAsyncContextManager[Sequence[Tool[Any]]]: ...
 
 
-class _Reading(typing.NamedTuple):
+class Reading(typing.NamedTuple):
     parameters: Parameters
     returns: Codec
     context_parameter: str | None
@@ -157,10 +157,10 @@ class _Reading(typing.NamedTuple):
     docstring: str
 
 
-_method_readings: weakref.WeakKeyDictionary[object, _Reading] = weakref.WeakKeyDictionary()
+_method_readings: weakref.WeakKeyDictionary[object, Reading] = weakref.WeakKeyDictionary()
 
 
-def _read(function: Callable[..., Any]) -> _Reading:
+def _read(function: Callable[..., Any]) -> Reading:
     hints = hints_of(function)
     fields: dict[str, _Field] = {}
     context_parameter = None
@@ -178,7 +178,7 @@ def _read(function: Callable[..., Any]) -> _Reading:
     parameters, returns = _Signature(fields), codec_for(hints.get("return", Any))
     _ = parameters.schema, returns.schema  # a type that JSON cannot hold is refused now
     docstring = inspect.getdoc(function) or ""
-    return _Reading(parameters, returns, context_parameter, is_async(function), docstring)
+    return Reading(parameters, returns, context_parameter, is_async(function), docstring)
 
 
 class _Field(typing.NamedTuple):

@@ -1,0 +1,83 @@
+import contextlib
+import secrets
+import sys
+from typing import Annotated
+
+import typer
+
+from covey._cli.locating import (
+    BaseUrlOption,
+    ConfigOption,
+    FactOption,
+    GroupArgument,
+    ModelOption,
+    StoreOption,
+    locate_group,
+    read_facts,
+)
+from covey._cli.output import say
+from covey._cli.running import exit_for, watch_run
+from covey._runtime import people
+from covey._runtime.driver import Request
+from covey._runtime.group import Group
+from covey._runtime.result import Result
+
+
+def chat(
+    group: GroupArgument,
+    conversation: Annotated[str | None, typer.Option(help="One to carry on with.")] = None,
+    fact: FactOption = None,
+    model: ModelOption = None,
+    base_url: BaseUrlOption = None,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+) -> None:
+    """Talk with a group. End with /quit or Ctrl-D."""
+    found = locate_group(group, config, store, model, base_url)
+    facts = read_facts(fact)
+    conversation = conversation or f"chat-{secrets.token_hex(4)}"
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (it gives `input` editing and history)
+    say(f"To carry on later, pass --conversation {conversation}", "dim")
+    result = None
+    with contextlib.suppress(EOFError):
+        while (message := input("you> ").strip()) not in ("/quit", "/exit"):
+            if message:
+                request = Request(
+                    message=message, conversation=conversation, facts=facts, origin=found.origin
+                )
+                result = watch_run(found.group, request)
+                while result.status == "waiting" and _settle(found.group, result):
+                    result = watch_run(found.group, Request(run_id=result.run_id))
+    say()
+    if result is not None:
+        raise exit_for(result)
+
+
+def _settle(group: Group, result: Result) -> bool:
+    """Put what the run waits for to the person at the terminal. False if they leave it."""
+    if not sys.stdin.isatty():  # the next line of a script is a message, not an approval
+        return False
+    store, request = group._world.store, result.pending[0]
+    say(request.text, "bold")
+    if request.kind == "question":
+        if answer := input("answer, or Enter to leave it> ").strip():
+            people.resolve(store, result.run_id, request.id, answer=answer, done=None, result=None)
+        return bool(answer)
+    question = "approve?" if request.kind == "approval" else "was it done?"
+    reply = input(f"{question} y, n, or Enter to leave it> ").strip().casefold()
+    if reply not in ("y", "yes", "n", "no"):
+        return False
+    yes = reply.startswith("y")
+    if request.kind == "doubt":
+        people.resolve(store, result.run_id, request.id, answer=None, done=yes, result=None)
+    elif yes:
+        people.approve(store, result.run_id, request.id)
+    else:
+        people.deny(store, result.run_id, request.id, "")
+    return True
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(chat)

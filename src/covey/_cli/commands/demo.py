@@ -1,0 +1,75 @@
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from covey._agents.model import Model
+from covey._cli.live import LiveView
+from covey._cli.locating import BaseUrlOption, ModelOption
+from covey._cli.output import say
+from covey._cli.running import exit_for, run_async, watch_run
+from covey._demo.desk import MESSAGE, Ledger, refund_desk
+from covey._errors import UsageError
+from covey._runtime import stream
+from covey._runtime.driver import Request
+from covey._runtime.group import Group
+
+_RUN_ID = "order-104"
+
+
+def demo(
+    keep: Annotated[
+        Path | None, typer.Option(help="A new folder for the ledger and store.")
+    ] = None,
+    model: ModelOption = None,
+    base_url: BaseUrlOption = None,
+) -> None:
+    """Watch a refund desk survive a stop. It needs no key."""
+    if base_url and not model:
+        raise UsageError("--base-url needs --model.")
+    real = Model(model, base_url=base_url) if model else None
+    with tempfile.TemporaryDirectory(prefix="covey-demo-") as scratch:
+        folder = _new_folder(keep) if keep else Path(scratch)
+        ledger = Ledger(folder / "ledger.csv")
+        desk = refund_desk(real, store=folder / "state.db")
+
+        _heading("1. A refund desk is stopped just after it pays")
+        say(f"Model: {real.name if real else 'scripted, so no key is needed'}. The tools are real.")
+        say(f"Customer: {MESSAGE}")
+        if run_async(_stop_after_refund(desk, ledger)):
+            say("Stopped here, before the customer had an answer.", "red")
+
+        _heading("2. The same run id again: it carries on, and pays nothing twice")
+        result = watch_run(desk, Request(message=MESSAGE, run_id=_RUN_ID, deps=ledger))
+        say(f"\n{ledger.path.name}:\n{ledger.path.read_text().strip()}")
+    raise exit_for(result)
+
+
+async def _stop_after_refund(desk: Group, ledger: Ledger) -> bool:
+    view = LiveView()
+    async with contextlib.aclosing(desk.stream(MESSAGE, run_id=_RUN_ID, deps=ledger)) as events:
+        async for event in events:
+            view(event)
+            if isinstance(event, stream.ToolCallCompleted) and event.tool == "refund":
+                return True
+    return False
+
+
+def _new_folder(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise UsageError(
+            f"{folder}: cannot be made: {error.strerror}. Name a new folder."
+        ) from None
+    return folder
+
+
+def _heading(text: str) -> None:
+    say(f"\n{text}", "bold underline")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(demo)

@@ -1,0 +1,51 @@
+from typing import Annotated
+
+import typer
+
+from covey._cli.locating import (
+    BaseUrlOption,
+    ConfigOption,
+    FactOption,
+    GroupArgument,
+    ModelOption,
+    StoreOption,
+    locate_group,
+    read_facts,
+    read_message,
+)
+from covey._cli.output import JsonFlag, stdout_reserved
+from covey._cli.running import exit_for, watch_run
+from covey._runtime.driver import Request
+
+
+def run(
+    group: GroupArgument,
+    message: Annotated[str, typer.Argument(metavar="MESSAGE", help="Or - for standard input.")],
+    run_id: Annotated[str | None, typer.Option(help="The same id again resumes the run.")] = None,
+    conversation: Annotated[str | None, typer.Option(help="Whose history this is.")] = None,
+    fact: FactOption = None,
+    allow_changed: Annotated[
+        bool, typer.Option("--allow-changed", help="Resume though the group has changed.")
+    ] = False,
+    model: ModelOption = None,
+    base_url: BaseUrlOption = None,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Send a message to a group, and watch it answer."""
+    with stdout_reserved(as_json):
+        found = locate_group(group, config, store, model, base_url)
+    request = Request(
+        message=read_message(message),
+        run_id=run_id,
+        conversation=conversation,
+        facts=read_facts(fact),
+        allow_changed=allow_changed,
+        origin=found.origin,
+    )
+    raise exit_for(watch_run(found.group, request, as_json=as_json))
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(run)

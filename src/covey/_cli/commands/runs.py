@@ -1,0 +1,269 @@
+import datetime
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from covey._cli.live import brief
+from covey._cli.locating import (
+    ConfigOption,
+    GroupOption,
+    RunArgument,
+    StoreOption,
+    group_of_run,
+    open_store,
+)
+from covey._cli.output import JsonFlag, print_json, print_table, say, stdout_reserved
+from covey._cli.running import exit_for, summarise, watch_run
+from covey._errors import require_choice
+from covey._runtime import people, records
+from covey._runtime.driver import Request, check_same_run
+from covey._runtime.effects import spell
+from covey._runtime.journal import Journal
+from covey._runtime.reading import result_of
+from covey._runtime.store import Store
+from covey._trace.graph import Event
+
+runs_app = typer.Typer(
+    help="Look at recorded runs, and answer those that wait.", no_args_is_help=True
+)
+
+RequestArgument = Annotated[
+    str | None, typer.Argument(metavar="[REQUEST]", help="Which request, if there are several.")
+]
+AllowChangedFlag = Annotated[
+    bool, typer.Option("--allow-changed", help="Resume though the group has changed.")
+]
+NoResumeFlag = Annotated[
+    bool, typer.Option("--no-resume", help="Only record it, for a program to resume the run.")
+]
+
+_STATUSES = ("running", "interrupted", "waiting", "completed", "failed", "cancelled")
+
+
+@runs_app.command("list")
+def list_runs(
+    group: Annotated[str | None, typer.Option(help="Only this group's.")] = None,
+    status: Annotated[str | None, typer.Option(help=f"Only: {', '.join(_STATUSES)}.")] = None,
+    limit: Annotated[int, typer.Option(min=1)] = 50,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List runs, the newest first."""
+    if status is not None:
+        require_choice("--status", status, _STATUSES)
+    opened = open_store(config, store)
+    listed = [
+        {
+            "run_id": record.id,
+            "group": record.team,
+            "status": records.status_of(opened, record),
+            "started": _time(record.created),
+            "conversation": record.conversation,
+            "message": record.opening.message,
+        }
+        for record in records.list_runs(opened, team=group, status=status, limit=limit)
+    ]
+    if as_json:
+        print_json(listed)
+        return
+    rows = (
+        [brief(value)[:60] if key == "message" else value or "" for key, value in row.items()]
+        for row in listed
+    )
+    print_table(["run", "group", "status", "started", "conversation", "message"], rows)
+
+
+@runs_app.command()
+def show(
+    run_id: RunArgument,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show what a run did, what it used, and what it waits for."""
+    opened = open_store(config, store)
+    record = records.get_run(opened, run_id)
+    result = result_of(record, Journal.read(opened, record.number))
+    status = records.status_of(opened, record)
+    if as_json:
+        about = {"group": record.team, "message": record.opening.message, "status": status}
+        events = [event.to_dict() for event in result.trace.events]
+        print_json({**result.to_dict(), **about, "events": events})
+        return
+    say(f"{record.team}, run {record.id}, started {_time(record.created)}", "bold")
+    number = {event.event_id: n for n, event in enumerate(result.trace.events, 1)}
+    print_table(
+        ["#", "after", "who", "what"],
+        (
+            [
+                n,
+                brief(" ".join(str(number[e]) for e in event.depends_on)),
+                event.actor_id,
+                _what(event),
+            ]
+            for n, event in enumerate(result.trace.events, 1)
+        ),
+    )
+    say()
+    print_table(
+        ["agent", "turns", "requests", "tokens in", "tokens out", "cost"],
+        (
+            [
+                name,
+                used.turns,
+                used.requests,
+                used.input_tokens,
+                used.output_tokens,
+                f"${used.cost:.4f}",
+            ]
+            for name, used in result.usage.items()
+        ),
+    )
+    say()
+    summarise(result, opened.path, status=status)
+
+
+def _what(event: Event) -> str:
+    if event.tool_call is not None:
+        outcome = event.detail("error") or brief(event.tool_call.output)
+        again = " (recorded, not run again)" if event.detail("reused") else ""
+        outcome = "in doubt" if event.status == "in_doubt" else outcome
+        return f"{brief(spell(event.tool_call))} -> {outcome}{again}"
+    if event.status == "failed":
+        return f"{event.detail('code')}: {brief(event.detail('error'))}"
+    if event.kind == "state_update":
+        return f"sets {event.detail('key')} to {brief(event.detail('value'))}"
+    if event.kind == "delegation":
+        return f"asks {event.target_agent_id}: {brief(event.detail('message'))}"
+    if event.detail("joined"):
+        return f"joins {event.detail('joined')} branches"
+    verb = "is told" if "message" in event.payload else "answers"
+    return f"{verb}: {brief(event.detail('message', event.detail('output')))}"
+
+
+def _time(seconds: float) -> str:
+    return datetime.datetime.fromtimestamp(seconds).astimezone().isoformat(" ", "seconds")
+
+
+def _carry_on(
+    run_id: str,
+    answer: Callable[[Store], None] | None,
+    no_resume: bool,
+    allow_changed: bool,
+    group: str | None,
+    config: Path | None,
+    store: Path | None,
+    as_json: bool,
+) -> None:
+    opened = open_store(config, store)
+    record = records.get_run(opened, run_id)
+    in_a_program = not (record.opening.origin or group or config)
+    if answer is not None and (no_resume or in_a_program):
+        answer(opened)
+        if as_json:
+            status = records.status_of(opened, records.get_run(opened, run_id))
+            print_json({"run_id": run_id, "status": status})
+        else:
+            say(f"Recorded. Run {run_id} will use it when it is resumed.")
+        return
+    with stdout_reserved(as_json):
+        found = group_of_run(opened, record, config, group)
+    request = Request(run_id=run_id, allow_changed=allow_changed)
+    check_same_run(found, record, request)
+    if answer is not None:
+        answer(opened)
+    raise exit_for(watch_run(found, request, as_json=as_json))
+
+
+@runs_app.command()
+def resume(
+    run_id: RunArgument,
+    allow_changed: AllowChangedFlag = False,
+    group: GroupOption = None,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Carry on with a run that was interrupted, or try a failed one again."""
+    _carry_on(run_id, None, False, allow_changed, group, config, store, as_json)
+
+
+@runs_app.command()
+def approve(
+    run_id: RunArgument,
+    request: RequestArgument = None,
+    no_resume: NoResumeFlag = False,
+    allow_changed: AllowChangedFlag = False,
+    group: GroupOption = None,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Let a call go ahead, and resume the run."""
+
+    def answer(opened: Store) -> None:
+        people.approve(opened, run_id, request)
+
+    _carry_on(run_id, answer, no_resume, allow_changed, group, config, store, as_json)
+
+
+@runs_app.command()
+def deny(
+    run_id: RunArgument,
+    request: RequestArgument = None,
+    reason: Annotated[str, typer.Option(help="What the agent is told.")] = "",
+    no_resume: NoResumeFlag = False,
+    allow_changed: AllowChangedFlag = False,
+    group: GroupOption = None,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Refuse a call or a question, and resume the run."""
+
+    def answer(opened: Store) -> None:
+        people.deny(opened, run_id, request, reason)
+
+    _carry_on(run_id, answer, no_resume, allow_changed, group, config, store, as_json)
+
+
+@runs_app.command()
+def resolve(
+    run_id: RunArgument,
+    request: RequestArgument = None,
+    text: Annotated[str | None, typer.Option("--answer", help="The answer to a question.")] = None,
+    done: Annotated[
+        bool | None, typer.Option("--done/--not-done", help="Whether a call in doubt happened.")
+    ] = None,
+    result: Annotated[str | None, typer.Option(help="What it returned: text, or JSON.")] = None,
+    no_resume: NoResumeFlag = False,
+    allow_changed: AllowChangedFlag = False,
+    group: GroupOption = None,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Answer a question or settle a call in doubt, and resume the run."""
+
+    def answer(opened: Store) -> None:
+        people.resolve(opened, run_id, request, answer=text, done=done, result=result)
+
+    _carry_on(run_id, answer, no_resume, allow_changed, group, config, store, as_json)
+
+
+@runs_app.command()
+def cancel(run_id: RunArgument, config: ConfigOption = None, store: StoreOption = None) -> None:
+    """End a run for good, wherever it is running."""
+    opened = open_store(config, store)
+    people.cancel(opened, run_id)
+    record = records.get_run(opened, run_id)
+    say(f"Run {run_id} is cancelled.")
+    for doubt in result_of(record, Journal.read(opened, record.number)).pending:
+        say(f"Still in doubt: {doubt.text}", "yellow")
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(runs_app, name="runs")

@@ -1,0 +1,151 @@
+"""The options that say which group, store and model a command means, and what they lead to."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from covey._agents.llm import Agent
+from covey._config.models import Override, overridden
+from covey._config.project import DEFAULT_STORE, Project, find_config, store_of
+from covey._config.table import Table, shown
+from covey._errors import UsageError
+from covey._importing import import_object
+from covey._runtime.group import Group
+from covey._runtime.store import Store
+
+if TYPE_CHECKING:
+    from covey._runtime.records import RunRecord
+
+GroupArgument = Annotated[
+    str, typer.Argument(metavar="GROUP", help="A group's name, or module:name for one in Python.")
+]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN_ID")]
+ConfigOption = Annotated[
+    Path | None, typer.Option("--config", help="The group file. [default: the nearest covey.toml]")
+]
+StoreOption = Annotated[
+    Path | None, typer.Option("--store", help="The SQLite file. [default: .covey/state.db]")
+]
+ModelOption = Annotated[
+    str | None, typer.Option("--model", help="A model for every agent, as provider:name.")
+]
+BaseUrlOption = Annotated[str | None, typer.Option("--base-url", help="Where the model is served.")]
+FactOption = Annotated[
+    list[str] | None,
+    typer.Option("--fact", metavar="NAME=TEXT", help="A trusted fact. NAME:=JSON for other data."),
+]
+GroupOption = Annotated[
+    str | None,
+    typer.Option("--group", help="The run's group as module:name, if it began in a program."),
+]
+
+
+@dataclasses.dataclass
+class Located:
+    group: Group
+    # What it takes to find the group again, with paths relative to the store so both can move.
+    origin: dict[str, str]
+
+
+def read_message(given: str) -> str:
+    message = sys.stdin.read() if given == "-" else given
+    if not message.strip():
+        raise UsageError("The message is empty.")
+    return message
+
+
+def read_facts(given: list[str] | None) -> dict[str, Any] | None:
+    """A value stays text unless asked otherwise, so that an account "007" keeps its zeros."""
+    facts: dict[str, Any] = {}
+    for fact in given or ():
+        name, equals, value = fact.partition("=")
+        if not equals or not name.removesuffix(":"):
+            raise UsageError(f'--fact takes NAME=TEXT, such as account=a-104, not "{fact}".')
+        try:
+            facts[name.removesuffix(":")] = json.loads(value) if name.endswith(":") else value
+        except ValueError as error:
+            raise UsageError(f"--fact {name}= takes JSON: {error}") from None
+    return facts or None
+
+
+def store_path(config: Path | None = None, store: Path | None = None) -> Path:
+    if store is not None:
+        return store.absolute()
+    file = find_config(config)
+    return store_of(Table.read(file)) if file else DEFAULT_STORE.absolute()
+
+
+def open_store(config: Path | None = None, store: Path | None = None) -> Store:
+    """A store that exists. Looking at runs never makes one."""
+    path = store_path(config, store)
+    if not path.is_file():
+        raise UsageError(
+            f"{shown(path)}: there is no store yet. Run a group first, or name one with --store."
+        )
+    return Store(path)
+
+
+def locate_group(
+    name: str,
+    config: Path | None = None,
+    store: Path | None = None,
+    model: str | None = None,
+    base_url: str | None = None,
+    *,
+    folder: Path | None = None,
+) -> Located:
+    override = Override(model, base_url)
+    if ":" in name and " " not in name:
+        folder = folder or Path.cwd()
+        group = _python_group(name, folder, override)
+        if store is not None or group.store is None:
+            group.store = store_path(config, store)
+        source = {"folder": folder}
+    else:
+        project = Project.read(config, override=override, store=store and store.absolute())
+        group, source = project.group(name), {"config": project.file}
+    home = (group.store or Path.cwd()).parent.resolve()
+    origin = {key: os.path.relpath(path.resolve(), home) for key, path in source.items()}
+    chosen = {"group": name, "model": model, "base_url": base_url}
+    return Located(group, origin | {key: value for key, value in chosen.items() if value})
+
+
+def _python_group(reference: str, folder: Path, override: Override) -> Group:
+    group = import_object(reference, folder)
+    if callable(group):
+        group = group()
+    if not isinstance(group, Group):
+        raise UsageError(f"{reference} is {group!r:.80}, not a covey.Group.")
+    for agent in group._everyone.values():
+        if isinstance(agent, Agent):
+            agent._models = (overridden(agent.model, override) or agent.model, *agent._models[1:])
+    return group
+
+
+def group_of_run(
+    store: Store, record: RunRecord, config: Path | None = None, group: str | None = None
+) -> Group:
+    """The group that a recorded run belongs to, found the way it was found then."""
+    origin = record.opening.origin
+    home = (store.path or Path.cwd()).parent.resolve()
+    if not (group or origin or find_config(config)):
+        raise UsageError(
+            f'Run "{record.id}" began in a program. Resume it there, or pass --group module:name.'
+        )
+    if config is None and "config" in origin:
+        config = (home / origin["config"]).resolve()
+    return locate_group(
+        group or origin.get("group", record.team),
+        config,
+        store.path,
+        origin.get("model"),
+        origin.get("base_url"),
+        folder=home / origin["folder"] if "folder" in origin and not group else None,
+    ).group

@@ -1,0 +1,135 @@
+"""Driving a run from a command: the loop, the live view, the summary and the exit code."""
+
+import asyncio
+import contextlib
+import logging
+import shlex
+import signal
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any, TypeVar
+
+import typer
+
+from covey._cli.live import LiveView
+from covey._cli.locating import store_path
+from covey._cli.output import FOUND_SOMETHING, WAITING, print_json, say, stdout_reserved
+from covey._config.table import shown
+from covey._errors import UsageError
+from covey._runtime import stream
+from covey._runtime.driver import Request, drive
+from covey._runtime.group import Group
+from covey._runtime.result import Result
+
+T = TypeVar("T")
+
+_CLEANUP_SECONDS = 0.2
+_HOW_TO_ANSWER = {
+    "approval": ["approve {}", "deny {} --reason TEXT"],
+    "question": ["resolve {} --answer TEXT"],
+    "doubt": ["resolve {} --done [--result VALUE]", "resolve {} --not-done"],
+}
+
+
+def run_async(main: Coroutine[Any, Any, T]) -> T:
+    """Like `asyncio.run`, but it abandons what will not stop, and SIGTERM is as Ctrl-C."""
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda _, context: logging.getLogger("covey").debug("%s", context))
+    task = loop.create_task(main)
+
+    def interrupt(*_: object) -> None:
+        if task.cancelling():  # the second time, do not wait for the loop to be free
+            raise KeyboardInterrupt
+        task.cancel()
+        loop.call_soon_threadsafe(lambda: None)
+
+    earlier = {each: signal.signal(each, interrupt) for each in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        return loop.run_until_complete(task)
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
+    finally:
+        for each, handler in earlier.items():
+            signal.signal(each, handler)
+        for _ in range(2):  # at its second cancellation, a body that swallows them is dropped
+            if left := asyncio.all_tasks(loop):
+                for straggler in left:
+                    straggler.cancel()
+                loop.run_until_complete(asyncio.wait(left, timeout=_CLEANUP_SECONDS))
+        loop.close()
+
+
+def watch_run(group: Group, request: Request, *, as_json: bool = False) -> Result:
+    """Drive a run in view of the user, and print how it ended."""
+    view = LiveView()
+    run_ids: list[str] = []
+
+    def listen(event: stream.GroupEvent) -> None:
+        if isinstance(event, stream.Started):
+            run_ids.append(event.run_id)
+            if not as_json:
+                _introduce(group, event)
+        elif not as_json:
+            view(event)
+
+    try:
+        with stdout_reserved(as_json):
+            result = run_async(drive(group, group._world, request, listen))
+    except KeyboardInterrupt:
+        for run_id in run_ids:
+            again = _command(group.store, "resume {}", run_id)
+            say(f"\nStopped. Nothing is lost; carry on with: {again}", stderr=True)
+        raise
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        summarise(result, group.store, already_shown=view.last_text)
+    return result
+
+
+def _introduce(group: Group, event: stream.Started) -> None:
+    verb = "resuming" if event.resumed else "run"
+    say(f"{event.group} ({event.pattern}), {verb} {event.run_id}", "dim")
+    models = (model for agent in group._everyone.values() for model in agent._models)
+    if any(model.name.startswith("scripted:") for model in models):
+        say("The model here is scripted: its replies are written beforehand.", "dim")
+
+
+def summarise(
+    result: Result, store: Path | None, *, already_shown: str | None = None, status: str = ""
+) -> None:
+    if result.status == "completed" and result.text != already_shown:
+        say(result.text)
+    for violation in result.violations:
+        say(f"contract broken: {violation}", "red")
+    for request in result.pending:
+        say(f"{request.agent}: {request.text}", "yellow")
+        which = [request.id] if len(result.pending) > 1 else []
+        for how in _HOW_TO_ANSWER[request.kind] if result.status == "waiting" else ():
+            say(f"  {_command(store, how, result.run_id, *which)}")
+    if result.error is not None and result.error.code != "UNFINISHED":
+        say(f"error: {result.error} [{result.error.code}]", "red", stderr=True)
+        if result.error.code != "CANCELLED":
+            again = _command(store, "resume {}", result.run_id)
+            say(f"What was done is kept. To try the rest again: {again}", stderr=True)
+    used = result.total_usage
+    figures = [f"{used.turns} turn{'s' * (used.turns != 1)}"]
+    figures += [f"{used.tokens:,} tokens"] * bool(used.tokens)
+    figures += [f"${used.cost:.4f}"] * bool(used.cost)
+    say(f"{status or result.status}: {', '.join(figures)}", "dim")
+
+
+def _command(store: Path | None, template: str, *ids: str) -> str:
+    line = "covey runs " + template.replace("{}", shlex.join(ids))
+    if store is not None:
+        with contextlib.suppress(UsageError):
+            if store.resolve() == store_path().resolve():
+                return line
+        line += f" --store {shlex.quote(shown(store))}"
+    return line
+
+
+def exit_for(result: Result) -> typer.Exit:
+    if result.status == "waiting":
+        return typer.Exit(WAITING)
+    return typer.Exit(FOUND_SOMETHING if result.error or result.violations else 0)

@@ -1,0 +1,156 @@
+"""An agent's keys, wherever they stand: in `[[agents]]`, in a member, or in a file of their own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from covey._agents.function import FunctionAgent
+from covey._agents.llm import Agent
+from covey._agents.mcp import MCPServer
+from covey._config.models import Override, make_model, model_table, overridden
+from covey._config.table import Table
+from covey._importing import import_object
+from covey._runtime.member import Participant
+
+_MODEL_KEYS = (
+    *("instructions", "instructions_path", "system_prompt", "system_prompt_path"),
+    *("persona", "persona_path", "model", "fallback_models", "output", "max_messages", "context"),
+)
+AGENT_KEYS = ("name", "id", "description", "capabilities", "function", "tools", "mcp", *_MODEL_KEYS)
+
+NOT_USED = "is not used by covey"
+UNUSED_AGENT_KEYS = {
+    "tool_rules": "restricts this agent, but covey does not enforce it. Use a contract instead",
+    "memory": NOT_USED,
+    "data_sources": NOT_USED,
+    "bluesky_handle": NOT_USED,
+}
+_MCP_KEYS: dict[str, Any] = {
+    "command": list,
+    "url": str,
+    "env": dict,
+    "headers": dict,
+    "only": list,
+    "prefix": str,
+    "options": dict,
+}
+
+
+def read_agent_file(member: Table) -> Table:
+    with member.blaming():
+        file = Table.read(member.path("config_path"))
+    if "agent" not in file:
+        file.allow(AGENT_KEYS, UNUSED_AGENT_KEYS)
+        return file
+    file.allow(["agent", "model"], dict.fromkeys(["user", "database", "context"], NOT_USED))
+    agent = file.table("agent")
+    agent.allow(AGENT_KEYS, UNUSED_AGENT_KEYS)
+    beside = {"model": file.data["model"]} if "model" in file else {}
+    return Table({**beside, **agent.data}, file.file, agent.place)
+
+
+class AgentSource:
+    """Tables that together define one agent. Later ones win, and each keeps its own folder."""
+
+    def __init__(self, name: str, layers: Sequence[Table]) -> None:
+        self.name = name
+        self.layers = layers
+
+    def _with(self, *keys: str) -> Table:
+        holders = (table for table in reversed(self.layers) if any(key in table for key in keys))
+        return next(holders, self.layers[-1])
+
+    def build(self, default_model: Table | None, override: Override) -> Participant:
+        options: dict[str, Any] = {
+            "description": self._with("description").get("description", str, ""),
+            "capabilities": self._with("capabilities").texts("capabilities"),
+            "tools": [*self._tools(), *self._mcp_servers()],
+        }
+        if "function" in self._with("function"):
+            return self._function_agent(options)
+        table = self._with("model")
+        chosen = default_model
+        for layer in self.layers:
+            chosen = model_table(layer, layer.data.get("model"), chosen)
+        if chosen is not None and override.model and chosen.data.get("provider") == "scripted":
+            chosen = None
+        model = overridden(make_model(chosen, self.name) if chosen else None, override)
+        if model is None:
+            raise table.error(
+                'has no model. Add model = "provider:name" here or at the top of the file.'
+            )
+        fallbacks = self._with("fallback_models")
+        options["fallback_models"] = [
+            make_model(model_table(fallbacks, each, chosen) or fallbacks, self.name)
+            for each in fallbacks.get("fallback_models", list, [])
+        ]
+        if "output" in (output := self._with("output")):
+            options["output"] = self._import(output, output.text("output"))
+        with self.layers[-1].blaming():
+            return Agent(
+                self.name,
+                model=model,
+                instructions=self._instructions(),
+                max_messages=self._max_messages(),
+                **options,
+            )
+
+    def _import(self, table: Table, reference: str) -> Any:
+        with table.blaming():
+            # Modules are beside the file that names them, or else beside the main one.
+            top = reference.partition(":")[0].partition(".")[0]
+            beside = any((table.file.parent / name).exists() for name in (f"{top}.py", top))
+            return import_object(reference, (table if beside else self.layers[-1]).file.parent)
+
+    def _function_agent(self, options: dict[str, Any]) -> Participant:
+        for key in _MODEL_KEYS:
+            if key in (holder := self._with(key)):
+                raise holder.error(f"an agent that is a function has no use for {key}.")
+        table = self._with("function")
+        found = self._import(table, table.text("function"))
+        if isinstance(found, FunctionAgent):
+            options["description"] = options["description"] or found.description
+            options["capabilities"] = [*found.capabilities, *options["capabilities"]]
+            options["tools"] = [*found._tools.values(), *found._toolsets, *options["tools"]]
+            found = found.function
+        elif isinstance(found, Participant):
+            if found.name != self.name or options["tools"]:
+                raise table.error(f'{found!r} is complete: name it "{found.name}", with no tools.')
+            return found
+        with table.blaming():
+            return FunctionAgent(found, name=self.name, **options)
+
+    def _instructions(self) -> str:
+        keys = ("system_prompt", "persona", "instructions")
+        parts = (self._with(key, f"{key}_path").text_or_file(key) for key in keys)
+        return "\n\n".join(filter(None, parts))
+
+    def _max_messages(self) -> int | None:
+        table = self._with("max_messages", "context")
+        if "max_messages" not in table:
+            table = table.table("context")
+            others = (key for key in table.data if key != "max_messages")
+            table.allow(["max_messages"], dict.fromkeys(others, NOT_USED))
+        return table.get("max_messages", int, 0) if "max_messages" in table else None
+
+    def _tools(self) -> list[Any]:
+        table = self._with("tools")
+        references = table.texts("tools")
+        for bare in (reference for reference in references if ":" not in reference):
+            table.warn(
+                f'the tool "{bare}" is left out: covey has none built in by that name. '
+                f'For a function of your own, write "module:{bare}".'
+            )
+        return [self._import(table, reference) for reference in references if ":" in reference]
+
+    def _mcp_servers(self) -> list[MCPServer]:
+        servers = []
+        for table in self._with("mcp").tables("mcp", "mcp"):
+            table.allow(_MCP_KEYS)
+            given: dict[str, Any] = {
+                key: table.get(key, _MCP_KEYS[key], None) for key in table.data
+            }
+            with table.blaming():
+                servers.append(
+                    MCPServer(**given, cwd=None if "url" in given else table.file.parent)
+                )
+        return servers

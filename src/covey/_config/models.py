@@ -1,0 +1,102 @@
+"""The `model` key."""
+
+import dataclasses
+from typing import Any
+
+from covey._agents.model import Model, provider_named
+from covey._agents.scripted import ScriptedModel, call
+from covey._config.table import Table
+from covey._runtime.messages import LanguageModel
+
+_SETTINGS = {
+    "base_url": str,
+    "api_key_env": str,
+    "temperature": float,
+    "max_tokens": int,
+    "input_price": float,
+    "output_price": float,
+    "settings": dict,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Override:
+    """A model for every agent, whatever the file says."""
+
+    model: str | None = None
+    base_url: str | None = None
+
+
+def model_table(owner: Table, value: Any, default: Table | None) -> Table | None:
+    """One form for "provider:name" and for a table, with what it leaves out from `default`."""
+    if value is None:
+        return default
+    if not isinstance(value, str | dict):
+        raise owner.error(f'a model is "provider:name" or a table, not {value!r:.80}.')
+    table = owner.inside({"model": value} if isinstance(value, str) else value, "model")
+    if "api_key" in table:
+        raise table.error('keep keys out of this file. Name a variable: api_key_env = "MY_KEY".')
+    table.allow(["provider", "model", "replies", "delay", *_SETTINGS])
+    data = dict(table.data)
+    provider, colon, name = table.get("model", str, "").partition(":")
+    if "provider" not in data and colon and (provider_named(provider) or default is None):
+        data.update(provider=provider, model=name)
+    if "provider" in data:
+        given = Table(data, table.file, table.place).text("provider")
+        data["provider"] = provider_named(given) or given.casefold()
+    inherits = default is not None and data.get("provider") in (None, default.data.get("provider"))
+    return Table(
+        {**default.data, **data} if default and inherits else data, table.file, table.place
+    )
+
+
+def make_model(table: Table, agent: str) -> LanguageModel:
+    if table.data.get("provider") == "scripted":
+        return _scripted(table, agent)
+    table.allow(["provider", "model", *_SETTINGS])
+    name = table.text("model")
+    settings: dict[str, Any] = {
+        key: table.get(key, kind, None) for key, kind in _SETTINGS.items() if key in table
+    }
+    with table.blaming():
+        return Model(
+            f"{table.data['provider']}:{name}" if "provider" in table else name, **settings
+        )
+
+
+def overridden(model: LanguageModel | None, override: Override) -> LanguageModel | None:
+    """The address and the key stay as they were if the provider does."""
+    if override.model is not None:
+        wanted = Model(override.model)
+        provider = wanted.name.partition(":")[0]
+        if isinstance(model, Model) and model.name.startswith(f"{provider}:"):
+            prices = (
+                {} if wanted.name == model.name else {"input_price": None, "output_price": None}
+            )
+            wanted = dataclasses.replace(model, name=wanted.name, **prices)  # type: ignore[arg-type]
+        model = wanted
+    if override.base_url is not None and isinstance(model, Model):
+        return dataclasses.replace(model, base_url=override.base_url)
+    return model
+
+
+def _scripted(table: Table, agent: str) -> ScriptedModel:
+    table.allow(["provider", "replies", "delay"])
+    by_agent = isinstance(table.data.get("replies"), dict)
+    replies = (
+        table.table("replies").get(agent, list, []) if by_agent else table.get("replies", list, [])
+    )
+    if not replies:
+        raise table.error(f'a scripted model needs replies for "{agent}".')
+
+    def reply(given: Any) -> Any:
+        if isinstance(given, list):
+            return [reply(part) for part in given]
+        if isinstance(given, dict) and "tool" in given:
+            request = table.inside(given, "replies")
+            request.allow(["tool", "arguments"])
+            return call(request.text("tool"), **request.get("arguments", dict, {}))
+        return given
+
+    with table.blaming():
+        return ScriptedModel(list(map(reply, replies)), delay=table.get("delay", float, 0))

@@ -1,0 +1,211 @@
+"""A covey.toml: its agents, its groups and where their state is kept."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from covey._config.agents import (
+    AGENT_KEYS,
+    NOT_USED,
+    UNUSED_AGENT_KEYS,
+    AgentSource,
+    read_agent_file,
+)
+from covey._config.models import Override, model_table
+from covey._config.patterns import make_contract, make_limits, make_pattern
+from covey._config.table import Table
+from covey._errors import UsageError, suggest
+from covey._runtime.group import Group
+from covey._runtime.member import Member, Participant
+
+FILE_NAME = "covey.toml"
+DEFAULT_STORE = Path(".covey", "state.db")
+
+_TOP_KEYS = ("model", "limits", "store", "agents", "agent", "groups")
+_UNUSED_TOP_KEYS = dict.fromkeys(["user", "database", "context", "bluesky", "discord"], NOT_USED)
+_GROUP_KEYS = ("name", "description", "capabilities", "pattern", "members", "contract", "limits")
+_UNUSED_GROUP_KEYS = dict.fromkeys(["id", "shared_memory", "data_sources"], NOT_USED)
+_PLACE_KEYS = ("name", "role", "domain", "active", "is_active", "capabilities")
+_SOURCE_KEYS = ("agent_id", "config_path", "agent_config", "group")
+
+
+def find_config(given: str | os.PathLike[str] | None = None) -> Path | None:
+    """The file that was named, or else the nearest covey.toml from here upwards."""
+    if given is not None:
+        path = Path(given).absolute()
+        return path / FILE_NAME if path.is_dir() else path
+    nearby = (folder / FILE_NAME for folder in (Path.cwd(), *Path.cwd().parents))
+    return next((path for path in nearby if path.is_file()), None)
+
+
+def store_of(top: Table) -> Path:
+    return top.path("store") if "store" in top else top.file.parent / DEFAULT_STORE
+
+
+class Project:
+    """The whole file is checked, so that a slip in any group is found before it is needed."""
+
+    def __init__(
+        self, top: Table, *, override: Override | None = None, store: Path | None = None
+    ) -> None:
+        top.allow(_TOP_KEYS, _UNUSED_TOP_KEYS)
+        self._top = top
+        self._override = override or Override()
+        self._default_model = model_table(top, top.data.get("model"), None)
+        self.store = store or store_of(top)
+        older = [top.table("agent")] if "agent" in top else []
+        self._agent_tables = _by_name([*top.tables("agents", "agent"), *older], "agents")
+        self._group_tables = _by_name(top.tables("groups", "group"), "groups")
+        self._built: dict[str, Participant] = {}
+        self._building: list[str] = []
+        self._files: dict[Path, Table] = {}
+        self.groups: dict[str, Group] = {}
+        for table in self._agent_tables.values():
+            table.allow([*AGENT_KEYS, "config_path"], UNUSED_AGENT_KEYS)
+        self.agents = {
+            name: self._agent(name, self._layers(table))
+            for name, table in self._agent_tables.items()
+        }
+        self.groups = {name: self._group(name) for name in self._group_tables}
+
+    @classmethod
+    def read(
+        cls,
+        config: str | os.PathLike[str] | None = None,
+        *,
+        override: Override | None = None,
+        store: Path | None = None,
+    ) -> "Project":
+        path = find_config(config)
+        if path is None:
+            raise UsageError(
+                f"There is no {FILE_NAME} here or in a folder above. "
+                "Make one with `covey init`, or name one with --config."
+            )
+        return cls(Table.read(path), override=override, store=store)
+
+    @property
+    def file(self) -> Path:
+        return self._top.file
+
+    def group(self, name: str) -> Group:
+        if name not in self.groups:
+            raise self._top.error(f'no group "{name}". {suggest(name, self.groups)}')
+        return self.groups[name]
+
+    def _group(self, name: str) -> Group:
+        if name in self.groups:
+            return self.groups[name]
+        table = self._group_tables[name]
+        if name in self._building:
+            raise table.error(f"contains itself: {' -> '.join([*self._building, name])}.")
+        self._building.append(name)
+        table.allow(_GROUP_KEYS, _UNUSED_GROUP_KEYS)
+        members = [self._member(member) for member in table.tables("members", "member")]
+        self._building.pop()
+        if not members:
+            raise table.error("has no members. Add a [[groups.members]] table with a name.")
+        pattern = make_pattern(table, members)
+        with self._top.blaming():
+            self.groups[name] = Group(
+                name,
+                pattern,
+                members,
+                description=table.get("description", str, ""),
+                capabilities=table.texts("capabilities"),
+                contract=make_contract(table),
+                limits=make_limits(self._top, table),
+                store=self.store,
+            )
+        return self.groups[name]
+
+    def _member(self, table: Table) -> Member:
+        table.allow([*_PLACE_KEYS, *_SOURCE_KEYS, *AGENT_KEYS], UNUSED_AGENT_KEYS)
+        role, domain = _role(table)
+        agent = self._participant(table)
+        with table.blaming():
+            return Member(
+                agent,
+                role=role,
+                domain=domain,
+                capabilities=table.texts("capabilities"),
+                active=table.get("active", bool, table.get("is_active", bool, True)),
+            )
+
+    def _participant(self, member: Table) -> Participant:
+        if "group" in member:
+            inner = member.text("group")
+            member.allow([*_PLACE_KEYS, "group"])
+            if inner not in self._group_tables:
+                raise member.error(f'no group "{inner}". {suggest(inner, self._group_tables)}')
+            if member.get("name", str, inner) != inner:
+                raise member.error(f'a group keeps its own name. Write name = "{inner}".')
+            return self._group(inner)
+        name = member.text("name")
+        listed = self._listed_agent(member, name)
+        own = {key: value for key, value in member.data.items() if key not in _PLACE_KEYS}
+        own.pop("agent_id", None)
+        if listed is None and not own:
+            if name in self._group_tables and name != self._building[-1]:
+                return self._group(name)
+            if self._agent_tables and not member.data.keys() - {"name"}:
+                known = [*self._agent_tables, *self._group_tables]
+                raise member.error(f"no agent has that name. {suggest(name, known)}")
+        layers = self._layers(listed) if listed else []
+        if own or not layers:
+            layers += self._layers(Table(own, member.file, member.place))
+        return self._agent(name, layers)
+
+    def _listed_agent(self, member: Table, name: str) -> Table | None:
+        wanted = member.get("agent_id", str, "")
+        for listed_name, table in self._agent_tables.items():
+            if wanted and wanted in (listed_name, table.data.get("id")):
+                return table
+        if wanted and name not in self._agent_tables:
+            member.warn(f'"agent_id" {NOT_USED}: no entry of [[agents]] has the id "{wanted}".')
+        return self._agent_tables.get(name)
+
+    def _layers(self, table: Table) -> list[Table]:
+        layers = []
+        if "config_path" in table:
+            path = table.path("config_path")
+            if path not in self._files:
+                self._files[path] = read_agent_file(table)
+            layers.append(self._files[path])
+        if "agent_config" in table:
+            layers.append(table.table("agent_config"))
+            layers[-1].allow(AGENT_KEYS, UNUSED_AGENT_KEYS)
+        return [*layers, table]
+
+    def _agent(self, name: str, layers: list[Table]) -> Participant:
+        """An agent that several groups define alike is one agent."""
+        identity = repr([name, *((layer.file, layer.data) for layer in layers)])
+        if identity not in self._built:
+            source = AgentSource(name, layers)
+            self._built[identity] = source.build(self._default_model, self._override)
+        return self._built[identity]
+
+
+def _by_name(tables: list[Table], what: str) -> dict[str, Table]:
+    named: dict[str, Table] = {}
+    for table in tables:
+        if "name" not in table:  # a misspelt key is the likelier cause
+            table.allow([*AGENT_KEYS, *_GROUP_KEYS, *UNUSED_AGENT_KEYS, "config_path"])
+        if named.setdefault(table.text("name"), table) is not table:
+            raise table.error(f"two {what} have this name. Rename one.")
+    return named
+
+
+def _role(member: Table) -> tuple[Any, str | None]:
+    role, domain = member.data.get("role", "regular"), member.get("domain", str, "")
+    if isinstance(role, dict) and len(role) == 1:
+        [role] = role
+        details = member.table("role").table(role)
+        details.allow(["domain"])
+        domain = details.get("domain", str, "")
+    return role.casefold() if isinstance(role, str) else role, domain or None
+
+
+def load(group: str, config: str | os.PathLike[str] | None = None) -> Group:
+    """A group from `config`, or from the nearest covey.toml."""
+    return Project.read(config).group(group)
