@@ -15,6 +15,7 @@ from covey._errors import CoveyError, Failure, NotDone, UsageError
 from covey._patterns.dynamic import Dynamic
 from covey._patterns.handoff import Handoff
 from covey._patterns.pipeline import Pipeline
+from covey._patterns.role_ports.pattern import RolePorts
 from covey._patterns.round_robin import RoundRobin
 from covey._patterns.supervisor import Supervisor
 from covey._patterns.voting import Voting
@@ -43,6 +44,7 @@ __all__ = [
     "Pipeline",
     "Response",
     "Result",
+    "RolePorts",
     "RoundRobin",
     "Supervisor",
     "Trace",

@@ -11,6 +11,7 @@ from covey._importing import import_object
 from covey._patterns.dynamic import Dynamic
 from covey._patterns.handoff import Handoff
 from covey._patterns.pipeline import Pipeline
+from covey._patterns.role_ports.pattern import RolePorts
 from covey._patterns.round_robin import RoundRobin
 from covey._patterns.supervisor import Supervisor
 from covey._patterns.voting import Voting
@@ -24,6 +25,7 @@ PATTERNS: dict[str, Any] = {
     "voting": Voting,
     "dynamic": Dynamic,
     "handoff": Handoff,
+    "role_ports": RolePorts,
 }
 _RULE_TABLES = ("delegation_rules", "voting_rules")
 
