@@ -1,0 +1,80 @@
+import socket
+
+import pytest
+
+import covey
+from covey.testing import call
+
+TRIALS = """\
+import os, socket
+
+def outcome(action):
+    try:
+        action()
+    except (OSError, MemoryError) as error:
+        return getattr(error, "strerror", None) or type(error).__name__
+    return "allowed"
+
+print("own folder:", outcome(lambda: open("mine.txt", "w").close()))
+print("outside:", outcome(lambda: open({outside!r}, "w").close()))
+print("data:", outcome(lambda: open("../sales.csv", "a").close()))
+print("neighbour:", outcome(lambda: open({neighbour!r}).close()))
+print("loopback:", outcome(lambda: socket.create_connection({address!r}, 2).close()))
+print("memory:", outcome(lambda: bytes(3 * 2**30)))
+print("key:", os.environ.get("OPENAI_API_KEY"))
+os.symlink({neighbour!r}, "link.txt")
+answer = 1"""
+
+
+def test_the_sandbox_refuses_writes_outside_the_network_and_keys(analysis, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "dummy")
+    outside, neighbour = tmp_path / "outside.txt", tmp_path / "private.txt"
+    neighbour.write_text("private")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = server.getsockname()
+        trials = TRIALS.format(outside=str(outside), neighbour=str(neighbour), address=address)
+        result = analysis.run(
+            worker=[call("exec_code", code=trials), call("comment_result", text="Walled in.")],
+            reflector=[call("complete_reflection")],
+            memory_mb=2048,
+        )
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+    assert result.status == "completed"
+    assert result.trace.calls("run_cell")[-1].tool_call.output["text"].splitlines() == [
+        "own folder: allowed",
+        "outside: Read-only file system",
+        "data: Read-only file system",
+        "neighbour: No such file or directory",
+        "loopback: Connection refused",
+        "memory: MemoryError",
+        "key: None",
+    ]
+    assert not outside.exists()
+    assert [file.name for file in (analysis.out.parent / "result_files").iterdir()] == ["mine.txt"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "error", "seconds"),
+    [
+        ("import time; time.sleep(600)", "It ran past the limit of 6 s", 6),
+        ("import os; os._exit(7)", "The kernel died with status 7", 60),
+        ("while True: print('x' * 100_000, flush=True)", "Its output passed the limit", 60),
+    ],
+)
+def test_a_kernel_that_hangs_dies_or_floods_is_rebuilt(analysis, cell, error, seconds):
+    result = analysis.run(
+        worker=[call("exec_code", code="kept = df.amount.sum()"), call("exec_code", code=cell)],
+        reflector=[call("update_code", code="print(kept)"), call("exec_new_version")],
+        cell_timeout=seconds,
+    )
+    assert error in analysis.seen["reflector"][0]
+    assert result.trace.calls("run_cell")[-1].tool_call.output["text"] == "4.0"
+
+
+def test_without_bubblewrap_it_says_so(analysis, tmp_path, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: str(tmp_path / name))
+    with pytest.raises(covey.UsageError, match=r"bubblewrap is not installed.*--no-sandbox"):
+        analysis.run()
+    assert not analysis.seen
