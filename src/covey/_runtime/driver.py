@@ -23,6 +23,7 @@ from covey._runtime.shared import end_of_history
 from covey._runtime.store import Store
 from covey._runtime.team import Team
 from covey._runtime.world import World
+from covey._trace.emitting import span_emitter
 
 _log = logging.getLogger("covey")
 
@@ -102,12 +103,15 @@ async def drive(
 async def _finish(run: Run) -> Result:
     record = run.record
     _log.debug('run "%s" of %s starts', record.id, run.team.name)
+    emit = None if _clock.is_virtual() else span_emitter()
     record.outcome = await run.drive()
     record.status = record.outcome.status
     if not records.save_run(run.world.store, record, _clock.now()):
         record.status = "cancelled"
     _log.debug('run "%s" is %s', record.id, record.status)
     result = result_of(record, run.journal, run.team)
+    if emit:
+        emit(record.id, result.trace, [team.name for team in run.team._teams()])
     if result.error is not None and isinstance(run.root.outcome, BaseException):
         result.error.__cause__ = run.root.outcome.__cause__
     return result

@@ -1,0 +1,177 @@
+"""Checks on how agents work together."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from covey._checks.subject import Finding, Subject, call_in
+from covey._trace.cases import PATTERN_ROLE, AgentEvent
+from covey._trace.graph import canonical
+
+# How often an agent may make the same request in one turn.
+_MOST_REPEATS = 5
+
+
+def delegations(run: Subject) -> Iterator[Finding]:
+    """Every delegation has a task, and is answered once, by whom it asked and to who asked."""
+    # By id or request tag; under (agent,) those to that agent, and under (agent, None) those of
+    # them that have no tag. The latest is last.
+    asked: defaultdict[object, list[AgentEvent]] = defaultdict(list)
+    for event, tags in zip(run.delegations, run.memory.tags.of(run.delegations), strict=True):
+        if event.payload in ({}, ""):
+            yield f"{event.actor_id} gave {event.target_agent_id} an empty task", event.event_id
+        asked[event.event_id].append(event)
+        asked[event.target_agent_id,].append(event)
+        for tag in tags or [(event.target_agent_id, None)]:
+            asked[tag].append(event)
+
+    answered: set[str] = set()
+    for result, tags in zip(run.results, run.memory.tags.of(run.results), strict=True):
+        who = result.actor_id
+        options = (asked.get(tags[0]) or asked[who, None]) if tags else asked[who,]
+        request = _request_of(run, result, options, answered)
+        if request is None:
+            yield f"{who} gave a result that answers no open delegation before it", result.event_id
+            continue
+        answered.add(request.event_id)
+        if request.target_agent_id != who:
+            yield f"{who} answered what {request.target_agent_id} was asked", result.event_id
+        elif request.actor_id != result.target_agent_id and result.target_agent_id is not None:
+            to = result.target_agent_id
+            yield f"{who} answered {to}, but {request.actor_id} had asked", result.event_id
+    if run.finished:
+        for event in run.delegations:
+            if event.event_id not in answered:
+                yield f"{event.target_agent_id} never answered {event.actor_id}", event.event_id
+
+
+def _request_of(
+    run: Subject, result: AgentEvent, options: list[AgentEvent], answered: set[str]
+) -> AgentEvent | None:
+    past, place = run.graph.past[result.event_id], run.graph.place
+    near_miss = None
+    for option in reversed(options):
+        if option.event_id not in answered and past >> place[option.event_id] & 1:
+            if (
+                option.target_agent_id == result.actor_id
+                and option.actor_id == result.target_agent_id
+            ):
+                return option
+            near_miss = near_miss or option
+    return near_miss
+
+
+def causality(run: Subject) -> Iterator[Finding]:
+    """An agent that is given work does nothing before it is addressed."""
+    root, past = run.case.root_agent_id, run.graph.past
+    workers = {event.target_agent_id for event in run.delegations} - {root}
+    addressed = dict.fromkeys(workers, 0)
+    for place, event in enumerate(run.graph.ordered):
+        if event.actor_id in addressed and not addressed[event.actor_id] & past[event.event_id]:
+            yield f"{event.actor_id} acted without waiting to be asked", event.event_id
+        if event.target_agent_id in addressed:
+            addressed[event.target_agent_id] |= 1 << place
+
+
+def joins(run: Subject) -> Iterator[Finding]:
+    """Branches come together: nobody ends its work with a result that it has not waited for."""
+    for event in run.events:
+        if event.kind == "message" and type(count := event.detail("joined")) is int:
+            if len(event.depends_on) < count:
+                yield f"a join waited for {len(event.depends_on)} of {count} ends", event.event_id
+    if not run.finished:
+        return
+    awaited = set(itertools.chain.from_iterable([event.depends_on for event in run.events]))
+    ends: defaultdict[str | None, list[AgentEvent]] = defaultdict(list)
+    for event in run.events:
+        if event.event_id not in awaited:
+            if event.kind == "agent_result":
+                ends[event.target_agent_id].append(event)
+            elif event.kind == "message" and event.target_agent_id is None:
+                ends[event.actor_id].append(event)
+    for agent, loose in ends.items():
+        for event in loose if len(loose) > 1 else ():
+            if event.kind == "agent_result" and event.detail("code") != "CANCELLED":
+                yield f"{agent} never waited for the result of {event.actor_id}", event.event_id
+
+
+def revisions(run: Subject) -> Iterator[Finding]:
+    """Each write to a piece of state has a higher revision than those before it, and its own."""
+    updates = [event for event in run.graph.ordered if event.kind == "state_update"]
+    by_key: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
+    for event, revision in zip(updates, run.memory.revisions.of(updates), strict=True):
+        if revision is not None:
+            by_key[str(event.payload.get("key"))].append((revision[1], event.event_id))
+    for writes in by_key.values():
+        higher, previous = 0, None
+        for number, event_id in sorted(writes, reverse=True):
+            if number == previous:
+                yield f"revision {number} was written twice", event_id
+            elif higher & run.graph.past[event_id]:
+                yield f"revision {number} was written after a higher one", event_id
+            higher |= 1 << run.graph.place[event_id]
+            previous = number
+
+
+def loops(run: Subject) -> Iterator[Finding]:
+    """No task goes back to an agent that waits for it, and no request is made over and over."""
+    steps = run.delegations + run.calls
+    requests = run.memory.requests.of(steps)
+    counts = Counter(requests)
+    if len(counts) == len(steps):
+        return
+    alike: defaultdict[bytes, list[AgentEvent]] = defaultdict(list)
+    for event, request in zip(steps, requests, strict=True):
+        if counts[request] > 1:
+            alike[request].append(event)
+    # A pattern repeats itself on purpose, within the group's limits.
+    patterns = {agent.agent_id for agent in run.case.agents if agent.role == PATTERN_ROLE}
+    for events in alike.values():
+        if events[0].kind == "delegation":
+            yield from _handed_back(run, events)
+        if len(events) > _MOST_REPEATS:
+            yield from _repeated(run, [e for e in events if e.actor_id not in patterns])
+
+
+def _handed_back(run: Subject, same_task: list[AgentEvent]) -> Iterator[Finding]:
+    """The task comes back to one who gave it out, and has had no result since."""
+    given: defaultdict[str | None, list[AgentEvent]] = defaultdict(list)
+    for event in same_task:
+        given[event.actor_id].append(event)
+    for event in same_task:
+        asker = event.target_agent_id
+        for earlier in given.get(asker, ()):
+            if run.graph.precedes(earlier.event_id, event.event_id) and not any(
+                result.target_agent_id == asker
+                and run.graph.precedes(earlier.event_id, result.event_id)
+                and run.graph.precedes(result.event_id, event.event_id)
+                for result in run.results
+            ):
+                yield f"{event.actor_id} handed {asker} its own task back", event.event_id
+                break
+
+
+def _repeated(run: Subject, same_request: list[AgentEvent]) -> Iterator[Finding]:
+    groups: defaultdict[tuple[str, str | None, bytes], list[AgentEvent]] = defaultdict(list)
+    for event in same_request:
+        groups[event.actor_id, event.target_agent_id, canonical(call_in(event).output)].append(
+            event
+        )
+    graph = run.graph
+    for (actor, target, _), events in groups.items():
+        if len(events) <= _MOST_REPEATS:
+            continue
+        same = graph.bits(events)
+        turns = graph.bits(
+            e for e in graph.ordered if e.target_agent_id == actor and e.kind != "agent_result"
+        )
+        for event in events:
+            past = graph.past[event.event_id]
+            before_this_turn = 0
+            if began := past & turns:
+                before_this_turn = graph.past[graph.ordered[began.bit_length() - 1].event_id]
+            if (past & same & ~before_this_turn).bit_count() > _MOST_REPEATS:
+                what = f"asked {target}" if target else f"called {call_in(event).name}"
+                times = f"more than {_MOST_REPEATS} times in one turn"
+                yield f"{actor} {what} the same way {times}", event.event_id
+                break

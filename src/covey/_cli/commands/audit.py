@@ -1,0 +1,174 @@
+import gc
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+from typer import Option
+
+from covey._cli.locating import ConfigOption, GroupOption, StoreOption
+from covey._cli.output import FOUND_SOMETHING, JsonFlag, print_json, say, stdout_reserved
+from covey._cli.suites import (
+    ContractOption,
+    GoldenFlag,
+    RunOption,
+    SideEffectingOption,
+    SkipOption,
+    counting_bar,
+    read_contract,
+    recorded_suite,
+)
+from covey._errors import UsageError
+from covey._files import write_atomically
+
+_CACHE = Path(".covey", "audit")
+
+
+def audit(
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="SUITE", help="A JSON or Python suite, or OpenTelemetry spans."),
+    ] = None,
+    run: RunOption = None,
+    evaluator_command: Annotated[
+        str | None, Option(help="The program to audit. [default: the built-in checks]")
+    ] = None,
+    evaluator_timeout: Annotated[float, Option(help="Seconds for each batch.")] = 60,
+    evaluator_batch_size: Annotated[int | None, Option(help="The most cases in a batch.")] = None,
+    evaluator_maximum_request_bytes: Annotated[
+        int, Option(help="The size at which a batch ends.")
+    ] = 64_000_000,
+    mutation_profile: Annotated[
+        str, Option(help="current, agent-eval-v1, multi-agent-v1 or outcome-first.")
+    ] = "current",
+    mutation_plugin: Annotated[
+        list[str] | None, Option(help="More operators: a file, module:name or an entry point.")
+    ] = None,
+    maximum_mutants: Annotated[int | None, Option(min=1, help="Refuse to try more.")] = None,
+    sample: Annotated[int | None, Option(help="Try only this many mutants.")] = None,
+    seed: Annotated[int, Option(help="Chooses the sample.")] = 0,
+    repeats: Annotated[int, Option(help="Judge each case this often, and vote.")] = 1,
+    cache: Annotated[bool, Option(help="Carry on an audit that was interrupted.")] = True,
+    baseline: Annotated[Path, Option(help="What was accepted before.")] = Path(
+        ".mendmark-baseline.json"
+    ),
+    write_baseline: Annotated[
+        bool, Option("--write-baseline", help="Accept this audit, if it passes.")
+    ] = False,
+    changed_tools_only: Annotated[
+        bool, Option("--changed-tools-only", help="Only cases with a tool that changed.")
+    ] = False,
+    waivers: Annotated[Path | None, Option(help="A JSON object of reasons by mutant id.")] = None,
+    minimum_kill_rate: Annotated[
+        float | None, Option(min=0, max=1, help="[default: the suite's, or 0.8]")
+    ] = None,
+    maximum_errors: Annotated[int, Option(help="Mutants that may end in an error.")] = 0,
+    maximum_false_alarm_rate: Annotated[float, Option(min=0, max=1)] = 1.0,
+    allow_critical_survivors: Annotated[bool, Option("--allow-critical-survivors")] = False,
+    allow_untested_tools: Annotated[bool, Option("--allow-untested-tools")] = False,
+    allow_tool_contract_issues: Annotated[bool, Option("--allow-tool-contract-issues")] = False,
+    allow_regressions: Annotated[bool, Option("--allow-regressions")] = False,
+    contract: ContractOption = None,
+    skip: SkipOption = None,
+    side_effecting: SideEffectingOption = None,
+    golden: GoldenFlag = False,
+    jobs: Annotated[int, Option(help="Processes for the built-in checks.")] = 1,
+    output: Annotated[Path, Option(help="The JSON report.")] = Path("mendmark-report.json"),
+    junit: Annotated[Path | None, Option(help="Also write JUnit XML.")] = None,
+    sarif: Annotated[Path | None, Option(help="Also write SARIF.")] = None,
+    source_commit: Annotated[str | None, Option(help="Recorded in the report.")] = None,
+    source_ref: Annotated[str | None, Option(help="Recorded in the report.")] = None,
+    suite_version: Annotated[str | None, Option(help="Recorded in the report.")] = None,
+    policy_version: Annotated[str | None, Option(help="Recorded in the report.")] = None,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+    group: GroupOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Plant faults in good runs, and see which an evaluator notices."""
+    from covey import audit as audits
+    from covey.audit import _formats
+    from covey.audit._baseline import read_waivers
+    from covey.audit._json import pretty
+    from covey.audit._loading import make_golden, mark_side_effects
+    from covey.audit._plugins import load_plugin
+
+    if (file is None) == (run is None):
+        raise UsageError("Name either a suite or, with --run ID, a recorded run.")
+    paths = [path.resolve() for path in (file, baseline, waivers, output, junit, sarif) if path]
+    for path in paths:
+        if paths.count(path) > 1 and not path.is_char_device():
+            raise UsageError(f"{path.name} is named twice, and would be overwritten.")
+    # An audit makes a great many small objects that all live to its end.
+    gc.set_threshold(200_000)
+    with stdout_reserved(as_json), counting_bar("Judging") as progress:
+        suite = audits.load(file) if file else recorded_suite(run or "", config, store, group)
+        mark_side_effects([suite], side_effecting or ())
+        if golden:
+            make_golden(suite)
+        if contract:
+            suite.contract = read_contract(contract)
+        for plugin in mutation_plugin or ():
+            suite.operators += tuple(load_plugin(plugin))
+        if evaluator_command is not None:
+            suite.evaluator = audits.Command(
+                evaluator_command,
+                timeout=evaluator_timeout,
+                batch_size=evaluator_batch_size,
+                maximum_request_bytes=evaluator_maximum_request_bytes,
+            )
+        overrides = {
+            "minimum_kill_rate": minimum_kill_rate,
+            "fail_on_critical_survivor": False if allow_critical_survivors else None,
+            "fail_on_untested_tools": False if allow_untested_tools else None,
+            "fail_on_tool_contract_issues": False if allow_tool_contract_issues else None,
+            "fail_on_regression": False if allow_regressions else None,
+        }
+        provenance = {
+            "source_commit": source_commit,
+            "source_ref": source_ref,
+            "suite_version": suite_version,
+            "policy_version": policy_version,
+        }
+        report = audits.audit(
+            suite,
+            profile=mutation_profile,
+            policy=msgspec.structs.replace(
+                suite.policy,
+                **{key: value for key, value in overrides.items() if value is not None},
+            ),
+            baseline=baseline,
+            write_baseline=write_baseline,
+            changed_tools_only=changed_tools_only,
+            waivers=read_waivers(waivers) if waivers else None,
+            maximum_mutants=maximum_mutants,
+            maximum_errors=maximum_errors,
+            maximum_false_alarm_rate=maximum_false_alarm_rate,
+            repeats=repeats,
+            sample=sample,
+            seed=seed,
+            skip=skip or (),
+            jobs=jobs,
+            cache=_CACHE if cache else None,
+            provenance={key: value for key, value in provenance.items() if value},
+            progress=progress,
+        )
+    write_atomically(output, pretty(report))
+    if junit:
+        write_atomically(junit, _formats.junit(report))
+    if sarif:
+        write_atomically(sarif, _formats.sarif(report, file))
+    if as_json:
+        print_json(report)
+    else:
+        for line, style in _formats.lines(report):
+            say(line, style)
+        if write_baseline:
+            say(f"Baseline: {baseline}" if report.passed else "The baseline is left as it was.")
+        say(f"Report: {output}")
+    raise typer.Exit(0 if report.passed else FOUND_SOMETHING)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(audit)
+    app.command("audit-json", hidden=True)(audit)

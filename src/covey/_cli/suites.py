@@ -1,0 +1,84 @@
+"""The options that say which runs `audit`, `check` and `runs export` mean."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from covey._checks.contract import Contract
+from covey._cli.locating import group_of_run, open_store
+from covey._cli.output import progress_bar
+from covey._config.patterns import make_contract
+from covey._config.table import Table
+from covey._errors import UsageError
+from covey._importing import import_object
+from covey._runtime import records
+from covey._runtime.journal import Journal
+from covey._runtime.reading import result_of
+
+if TYPE_CHECKING:
+    from covey.audit import Suite
+
+_log = logging.getLogger("covey")
+
+RunOption = Annotated[
+    str | None, typer.Option("--run", metavar="ID", help="A recorded run, in place of a file.")
+]
+ContractOption = Annotated[
+    str | None,
+    typer.Option("--contract", help="A TOML file with a [contract] table, or module:name."),
+]
+SkipOption = Annotated[
+    list[str] | None, typer.Option("--skip", metavar="CHECK", help="Leave out a built-in check.")
+]
+SideEffectingOption = Annotated[
+    list[str] | None,
+    typer.Option("--side-effecting", metavar="TOOL", help="A tool that has side effects."),
+]
+GoldenFlag = Annotated[
+    bool, typer.Option("--golden", help="Take the run's events as the expected ones.")
+]
+
+
+def recorded_suite(
+    run_id: str, config: Path | None, store: Path | None, group: str | None, golden: bool = False
+) -> Suite:
+    from covey.audit import suite_of
+
+    opened = open_store(config, store)
+    record = records.get_run(opened, run_id)
+    try:
+        found = group_of_run(opened, record, config, group)
+    except UsageError as error:
+        if group is not None:
+            raise
+        _log.warning("without its group, the run has no schemas or contract. %s", error)
+        found = None
+    if found is not None and found._digest != record.opening.definition:
+        _log.warning('"%s" has changed since this run; its schemas are today\'s.', found.name)
+    return suite_of(result_of(record, Journal.read(opened, record.number)), found, golden=golden)
+
+
+def read_contract(reference: str) -> Contract:
+    if reference.endswith(".toml"):
+        contract = make_contract(Table.read(Path(reference)))
+        if contract is None:
+            raise UsageError(f"{reference}: there is no [contract] table at its top level.")
+        return contract
+    found = import_object(reference, Path.cwd())
+    found = getattr(found, "contract", found)
+    if not isinstance(found, Contract):
+        raise UsageError(f"{reference} is neither a covey.Contract nor a group that has one.")
+    return found
+
+
+@contextlib.contextmanager
+def counting_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """A progress bar for work whose size is known only once it has begun."""
+    with progress_bar(label, 100) as show:
+        yield lambda done, total: show(100 * done // total)

@@ -1,0 +1,132 @@
+"""A run as a suite holds it: the events, who may do what, and what was expected."""
+
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+
+from covey._trace.graph import Event, ToolCall
+
+Severity = Literal["low", "medium", "high", "critical"]
+Name = Annotated[str, msgspec.Meta(pattern=r"\S")]
+_Dollars = Annotated[float, msgspec.Meta(ge=0)]
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+# The role of an actor that is a pattern's code, not an agent that decides for itself.
+PATTERN_ROLE = "pattern"
+
+
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class ToolSpec(Record, frozen=True):
+    name: Name
+    input_schema: dict[str, Any] = {}
+    description: str | None = None
+    side_effecting: bool = False
+
+
+class AgentSpec(Record, frozen=True):
+    """An empty `allowed_tools` permits nothing."""
+
+    agent_id: Name
+    role: str | None = None
+    description: str | None = None
+    allowed_tools: tuple[Name, ...] = ()
+
+
+class ToolCallRecord(ToolCall, frozen=True, array_like=False, forbid_unknown_fields=True):
+    """A call: `name`, `input_parameters`, `output` and `description`."""
+
+    name: Name
+
+
+class AgentEvent(Event, frozen=True, array_like=False, forbid_unknown_fields=True):
+    """An event of a case. It has the fields of an event of a `Trace`."""
+
+    event_id: Name
+    tool_call: ToolCallRecord | None = None
+
+
+class OutcomeInvariant(Record, frozen=True):
+    """A rule on the value at `path`, a JSON Pointer into the final state."""
+
+    invariant_id: Name
+    description: str
+    path: Annotated[str, msgspec.Meta(pattern="^/")]
+    operator: Literal[
+        "equals",
+        "not_equals",
+        "exists",
+        "not_exists",
+        "contains",
+        "greater_than_or_equal",
+        "less_than_or_equal",
+    ]
+    expected: Any = None
+    severity: Severity = "critical"
+
+    @property
+    def steps(self) -> list[str]:
+        return [step.replace("~1", "/").replace("~0", "~") for step in self.path.split("/")[1:]]
+
+
+class OutcomeRisk(Record, frozen=True):
+    headline: Name
+    category: Literal[
+        "operational", "financial", "compliance", "customer", "security", "reputation"
+    ] = "operational"
+    severity: Severity = "critical"
+    estimated_loss_usd: _Dollars | None = None
+    estimated_recovery_minutes: _Count | None = None
+
+
+class OutcomeContract(Record, frozen=True):
+    """The state that a run left behind, and what it was allowed to cost."""
+
+    objective: Name
+    actual_state: dict[str, Any] = {}
+    expected_state: dict[str, Any] = {}
+    invariants: tuple[OutcomeInvariant, ...] = ()
+    risk: OutcomeRisk | None = None
+    actual_cost_usd: _Dollars | None = None
+    maximum_cost_usd: _Dollars | None = None
+    actual_duration_ms: _Count | None = None
+    maximum_duration_ms: _Count | None = None
+
+
+class AgentCase(Record, frozen=True):
+    """One run. A single agent's has `tools_called`; a group's has `agents` and `events`."""
+
+    case_id: Name
+    input: str
+    actual_output: str
+    expected_output: str | None = None
+    tools_called: tuple[ToolCallRecord, ...] = ()
+    expected_tools: tuple[ToolCallRecord, ...] = ()
+    metadata: dict[str, Any] = {}
+    tags: tuple[Name, ...] = ()
+    agents: tuple[AgentSpec, ...] = ()
+    events: tuple[AgentEvent, ...] = ()
+    expected_events: tuple[AgentEvent, ...] = ()
+    root_agent_id: str | None = None
+    outcome: OutcomeContract | None = None
+
+    @property
+    def is_multi_agent(self) -> bool:
+        return bool(self.agents or self.events or self.expected_events)
+
+    def with_changes(self, **changes: Any) -> Self:
+        return msgspec.structs.replace(self, **changes)
+
+
+def calls_of(
+    events: tuple[AgentEvent, ...], listed: tuple[ToolCallRecord, ...]
+) -> tuple[ToolCallRecord, ...]:
+    """The calls in `events`, or with no events, those `listed`."""
+    return tuple(event.tool_call for event in events if event.tool_call) if events else listed
+
+
+def run_status(case: AgentCase) -> str:
+    """How the run ended, where the case records it. Any other case is of a completed run."""
+    return str(case.metadata.get("covey_status", "completed"))

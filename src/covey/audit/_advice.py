@@ -1,0 +1,102 @@
+"""What would catch the survivors. Every suggestion is first tried on one of them."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from covey._checks.builtin import Checker
+from covey._checks.contract import Contract
+from covey._trace.cases import AgentCase, calls_of
+from covey._trace.graph import ancestors
+from covey.audit._plan import Planted
+from covey.audit._report import Mutation
+from covey.audit._suite import Suite
+
+_TRIED_PER_OPERATOR = 3
+_LINES_TRIED = 12
+
+
+def advice_for(
+    suite: Suite, planted: Sequence[Planted], mutations: Sequence[Mutation]
+) -> dict[str, list[str]]:
+    """By category, each remedy with the operators whose survivors it caught."""
+    tried: Counter[str] = Counter()
+    remedies: defaultdict[str, defaultdict[str, dict[str, None]]]
+    remedies = defaultdict(lambda: defaultdict(dict))
+    finder = _Finder(suite)
+    for mutant, mutation in zip(planted, mutations, strict=True):
+        if tried[mutation.operator] < _TRIED_PER_OPERATOR and mutation.missed:
+            tried[mutation.operator] += 1
+            remedies[mutation.category][finder.remedy(mutant)][mutation.operator] = None
+    return {
+        category: [f"{remedy} ({', '.join(operators)})" for remedy, operators in found.items()]
+        for category, found in sorted(remedies.items())
+    }
+
+
+class _Finder:
+    def __init__(self, suite: Suite) -> None:
+        self._tools = suite.tools
+        self._checker = Checker(suite.tools, suite.contract)
+        self._already: dict[str, set[str]] = {}
+
+    def remedy(self, mutant: Planted) -> str:
+        original, case = mutant.original, mutant.case
+        if original.case_id not in self._already:
+            self._already[original.case_id] = {v.check for v in self._checker.violations(original)}
+        already = self._already[original.case_id]
+        found = next((v for v in self._checker.violations(case) if v.check not in already), None)
+        if found and not found.check.startswith("expected_"):
+            return f'the built-in check "{found.check}"'
+        for line, contract in list(_contract_lines(mutant))[:_LINES_TRIED]:
+            others = [name for name in self._checker.names if name not in ("contract", "graph")]
+            checker = Checker(self._tools, contract, others)
+            if any(checker.violations(case)) and not any(checker.violations(original)):
+                return f"the contract line {line}"
+        if found:
+            return f'the built-in check "{found.check}"'
+        return self._golden(original, case)
+
+    def _golden(self, original: AgentCase, case: AgentCase) -> str:
+        for field, value in (
+            ("expected_output", original.actual_output),
+            ("expected_events", original.events),
+            ("expected_tools", original.tools_called),
+        ):
+            checks = (
+                v.check for v in self._checker.violations(case.with_changes(**{field: value}))
+            )
+            if (field if field != "expected_output" else "answer") in checks:
+                return f"{field} in the case, or a check of your own on these values"
+        return "a check of your own, in Contract(checks=[...])"
+
+
+def _contract_lines(mutant: Planted) -> Iterator[tuple[str, Contract]]:
+    case, event = mutant.original, mutant.site.event
+    tool = mutant.site.tool or (event.tool_call.name if event and event.tool_call else None)
+    calls = calls_of(case.events, case.tools_called)
+    if mutant.fault.name == "tool.order_reversed":
+        calls, tool = calls[:-1], calls[-1].name
+    if tool is None:
+        return
+    yield f"required = {_toml([tool])}", Contract(required=[tool])
+    own = event.tool_call if event else next((c for c in calls if c.name == tool), None)
+    arguments = sorted(own.input_parameters) if own else []
+    key = tool if re.fullmatch(r"[\w-]+", tool, re.ASCII) else _toml(tool)
+    once = Contract(at_most_once={tool: arguments})
+    yield f"at_most_once = {{ {key} = {_toml(arguments)} }}", once
+    if event:
+        earlier = ancestors(event.depends_on, {each.event_id: each for each in case.events})
+        before = {each.tool_call.name: each.tool_call for each in earlier if each.tool_call}
+    else:
+        before = {call.name: call for call in calls}
+    for name, call in before.items():
+        if name != tool:
+            shared = [argument for argument in arguments if argument in call.input_parameters]
+            rule: list[str | list[str]] = [name, tool, shared] if shared else [name, tool]
+            yield f"order = {_toml([rule])}", Contract(order=[rule])
+
+
+def _toml(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

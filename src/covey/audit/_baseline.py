@@ -1,0 +1,77 @@
+"""What an earlier audit accepted, and the survivors that a person has waived."""
+
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from covey._errors import UsageError
+from covey._files import write_atomically
+from covey.audit._json import pretty, read_as
+from covey.audit._report import Mutation, Regressions, Report, Status
+
+
+class Baseline(msgspec.Struct, forbid_unknown_fields=True):
+    schema_version: Literal["1.0"]
+    tools: dict[str, str] = {}
+    agents: dict[str, str] = {}
+    mutations: dict[str, Status] = {}
+    accepted_from: dict[str, Any] | None = None
+
+    @classmethod
+    def read(cls, path: Path | None) -> "Baseline":
+        return read_as(path, cls, "a baseline") if path and path.exists() else cls("1.0")
+
+    def compared(self, mutations: list[Mutation], gone: Collection[str]) -> Regressions:
+        known = [
+            (self.mutations[m.mutant_id], m) for m in mutations if m.mutant_id in self.mutations
+        ]
+        return Regressions(
+            regressed=sorted(
+                now.mutant_id
+                for was, now in known
+                if was == "killed" and (now.missed or now.status == "error")
+            ),
+            improved=sorted(now.mutant_id for was, now in known if was != "killed" == now.status),
+            new=[now.mutant_id for now in mutations if now.mutant_id not in self.mutations],
+            removed=sorted(gone),
+        )
+
+    def replace_with(self, report: Report, path: Path) -> None:
+        """What this audit did not look at, such as other profiles' mutants, stays as it was."""
+        removed = set(report.regressions.removed)
+        statuses = {name: status for name, status in self.mutations.items() if name not in removed}
+        statuses.update((mutation.mutant_id, mutation.status) for mutation in report.mutations)
+        agents = report.agents.schema_digests if report.agents else {}
+        statuses = dict(sorted(statuses.items()))
+        new = Baseline("1.0", report.tools.schema_digests, agents, statuses, report.provenance)
+        write_atomically(path, pretty(new))
+
+
+class Waivers:
+    """Reasons by mutant id. A `*` in an id stands for any text."""
+
+    def __init__(self, reasons: Mapping[str, str]) -> None:
+        for pattern, reason in reasons.items():
+            if not isinstance(reason, str) or not reason.strip():
+                raise UsageError(f'The waiver of "{pattern}" needs a reason.')
+        self._reasons = reasons
+        self._patterns = {
+            pattern: re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL)
+            for pattern in reasons
+            if "*" in pattern
+        }
+        self.unused = dict.fromkeys(reasons)
+
+    def reason_for(self, mutant_id: str) -> str | None:
+        found = [mutant_id] if mutant_id in self._reasons else []
+        found += [text for text, pattern in self._patterns.items() if pattern.fullmatch(mutant_id)]
+        for pattern in found:
+            self.unused.pop(pattern, None)
+        return self._reasons[found[0]] if found else None
+
+
+def read_waivers(path: Path) -> dict[str, str]:
+    return read_as(path, dict[str, str], "an object of reasons by mutant id")

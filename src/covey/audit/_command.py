@@ -1,0 +1,240 @@
+"""An evaluator in any language: a process that reads a batch of cases and writes its verdicts."""
+
+import contextlib
+import itertools
+import logging
+import os
+import shlex
+import signal
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Annotated
+
+import msgspec
+
+from covey._errors import UsageError, require_number, require_seconds
+from covey._trace.cases import Name
+from covey.audit._judges import Verdict
+from covey.audit._plan import Trial
+from covey.audit._suite import Suite
+from covey.audit._wire import Encoder
+
+_log = logging.getLogger("covey")
+
+_MAX_RESPONSE_BYTES = 256_000_000
+_STDERR_BYTES = 4000
+_PIPE_BYTES = 1 << 18
+# An allowance for the JSON around each case, and around the batch.
+_FRAME_BYTES = 64
+
+
+class _Result(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    name: Name
+    passed: bool
+    score: float | None = None
+    reason: str | None = None
+    error: Name | None = None
+
+
+class _Evaluation(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    evaluation_id: str
+    results: msgspec.Raw
+
+
+class _Response(msgspec.Struct, forbid_unknown_fields=True):
+    schema_version: str
+    evaluations: list[_Evaluation]
+
+
+_decode_results = msgspec.json.Decoder(Annotated[list[_Result], msgspec.Meta(min_length=1)]).decode
+
+
+class _Broken(Exception):
+    """What the evaluator did wrong."""
+
+
+class Command:
+    """`command` is split as a shell would, and run without one, once for each batch.
+
+    A batch ends at `batch_size` cases or `maximum_request_bytes`, and has `timeout` seconds.
+    """
+
+    _adapter = "json-command"
+
+    def __init__(
+        self,
+        command: str | Sequence[str],
+        *,
+        timeout: float = 60,
+        batch_size: int | None = None,
+        maximum_request_bytes: int = 64_000_000,
+    ) -> None:
+        try:
+            words = shlex.split(command) if isinstance(command, str) else command
+        except ValueError as error:
+            raise UsageError(f"The evaluator command cannot be split: {error}.") from None
+        if not words:
+            raise UsageError("The evaluator command is empty.")
+        require_seconds("The evaluator's timeout", timeout)
+        require_number("The maximum request size", maximum_request_bytes, least=1, whole=True)
+        if batch_size is not None:
+            require_number("The batch size", batch_size, least=1, whole=True)
+        self._words = [str(word) for word in words]
+        self._timeout = min(timeout, threading.TIMEOUT_MAX)
+        self._batch_size = batch_size
+        self._max_bytes = maximum_request_bytes
+        self._warned = False
+
+    def _sources(self) -> list[str]:
+        return [shlex.join(self._words), *self._words]
+
+    def _judge(self, trials: Sequence[Trial], suite: Suite) -> Iterator[list[Verdict]]:
+        batches = _Batches(trials, suite._version, self._batch_size, self._max_bytes)
+        for number in itertools.count(1):
+            if not batches.left:
+                return
+            with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+                try:
+                    self._run(batches.next_request(), stdout, stderr)
+                    verdicts = self._read(stdout, suite._version, batches.names)
+                except _Broken as broken:
+                    stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - _STDERR_BYTES))
+                    said = stderr.read().decode(errors="replace").strip()
+                    raise UsageError(
+                        f"On batch {number}, the evaluator `{shlex.join(self._words)}` {broken}\n"
+                        + (
+                            f"Its standard error:\n{said}"
+                            if said
+                            else "Its standard error is empty."
+                        )
+                    ) from None
+            yield verdicts
+
+    def _run(self, request: Iterable[bytes], stdout: IO[bytes], stderr: IO[bytes]) -> None:
+        """The request is written as it is made, so a batch is never whole in memory."""
+        try:
+            process = subprocess.Popen(
+                self._words,
+                stdin=subprocess.PIPE,
+                stdout=stdout,
+                stderr=stderr,
+                bufsize=_PIPE_BYTES,
+                pipesize=_PIPE_BYTES,
+                process_group=0,
+            )
+        except OSError as error:
+            raise _Broken(f"could not be started: {error.strerror}.") from None
+        assert process.stdin is not None
+        late = threading.Event()
+
+        def stop(overdue: bool = True) -> None:
+            if overdue:
+                late.set()
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+        timer = threading.Timer(self._timeout, stop)
+        timer.start()
+        try:
+            with contextlib.suppress(BrokenPipeError), process.stdin:
+                process.stdin.writelines(request)
+            process.wait()
+        finally:
+            timer.cancel()
+            if process.returncode is None:
+                stop(overdue=False)
+                process.wait()
+        if late.is_set():
+            raise _Broken(
+                f"did not finish in {self._timeout:g} s. If it is only slow, raise "
+                "--evaluator-timeout or set --evaluator-batch-size."
+            )
+        if (code := process.returncode) != 0:
+            raise _Broken(f"exited with {code}." if code > 0 else f"was ended by signal {-code}.")
+
+    def _read(self, stdout: IO[bytes], version: str, names: list[str]) -> list[Verdict]:
+        if stdout.seek(0, os.SEEK_END) > _MAX_RESPONSE_BYTES:
+            raise _Broken(f"wrote more than {_MAX_RESPONSE_BYTES:,} bytes.")
+        stdout.seek(0)
+        data = stdout.read().removeprefix(b"\xef\xbb\xbf")
+        try:
+            response = msgspec.json.decode(data, type=_Response)
+        except (ValueError, RecursionError) as error:
+            raise _Broken(
+                f"did not write one response and nothing else: {error}. Send logs to standard "
+                f"error. Its output began {data[:120].decode(errors='replace')!r} and ended "
+                f"{data[-60:].decode(errors='replace')!r}."
+            ) from None
+        if response.schema_version != version:
+            raise _Broken(
+                f'answered with schema_version "{response.schema_version}", not "{version}".'
+            )
+        if len(response.evaluations) != len(names):
+            raise _Broken(f"gave {len(response.evaluations)} evaluations for {len(names)} cases.")
+        known: dict[bytes, Verdict] = {}
+        verdicts = []
+        for index, evaluation in enumerate(response.evaluations):
+            if evaluation.evaluation_id != f"evaluation-{index}":
+                raise _Broken(f'put "{evaluation.evaluation_id}" in place of "evaluation-{index}".')
+            results = bytes(evaluation.results)
+            if results not in known:
+                known[results] = self._verdict(results, names[index])
+            verdicts.append(known[results])
+        return verdicts
+
+    def _verdict(self, data: bytes, case: str) -> Verdict:
+        try:
+            results = sorted(_decode_results(data), key=lambda result: result.name)
+        except ValueError as error:
+            raise _Broken(f"gave results for {case} that do not fit: {error}.") from None
+        metrics = tuple(result.name for result in results)
+        if len(set(metrics)) < len(metrics):
+            raise _Broken(f"gave two results of one name for {case}.")
+        for result in results:
+            if result.error and result.passed:
+                raise _Broken(f'both passed "{result.name}" and gave an error, for {case}.')
+            if result.error and not self._warned:
+                self._warned = True
+                _log.warning("on %s, the evaluator gave the error: %.300r", case, result.error)
+        failed = tuple(result.name for result in results if not (result.passed or result.error))
+        return Verdict(metrics, failed, tuple(result.name for result in results if result.error))
+
+
+class _Batches:
+    def __init__(
+        self, trials: Sequence[Trial], version: str, most_cases: int | None, most_bytes: int
+    ) -> None:
+        self._trials = trials
+        self._version = version
+        self._most_cases = most_cases
+        self._most_bytes = most_bytes
+        self._encoder: Encoder | None = None
+        self.left = len(trials)
+        self.names: list[str] = []
+
+    def next_request(self) -> Iterator[bytes]:
+        names: list[str] = []
+        self.names = names
+        size = _FRAME_BYTES
+        yield b'{"schema_version":"%b","evaluations":[' % self._version.encode()
+        while self.left and len(names) != self._most_cases:
+            trial = self._trials[-self.left]
+            if self._encoder is None or self._encoder.case is not trial.original:
+                self._encoder = Encoder(trial.original)
+            pieces = self._encoder.pieces(trial.edit)
+            size += sum(map(len, pieces)) + _FRAME_BYTES
+            if size > self._most_bytes:
+                if names:
+                    break
+                raise UsageError(
+                    f'Case "{trial.original.case_id}" alone takes {size:,} bytes. '
+                    "Raise --evaluator-maximum-request-bytes."
+                )
+            lead = b"}," if names else b""
+            yield b'%b{"evaluation_id":"evaluation-%d","case":' % (lead, len(names))
+            yield from pieces
+            names.append(trial.name)
+            self.left -= 1
+        yield b"}]}"

@@ -1,0 +1,104 @@
+"""DeepEval metrics as an evaluator."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from covey._errors import UsageError, describe, missing_extra
+from covey._trace.cases import AgentCase, ToolCallRecord, calls_of
+from covey.audit._validation import require_distinct
+from covey.audit._wire import plain
+
+# Where existing metrics look for the graph and the outcome.
+_GRAPH_KEY = "mendmark_multi_agent"
+_OUTCOME_KEY = "mendmark_outcome"
+
+
+class DeepEval:
+    """`metrics` is a function that makes the metrics afresh, as they keep their last score."""
+
+    def __init__(self, metrics: Callable[[], Iterable[Any]]) -> None:
+        try:
+            from deepeval import test_case
+        except ImportError:
+            raise missing_extra("deepeval", "A DeepEval suite") from None
+        try:
+            names = [_name(metric) for metric in metrics()]
+        except Exception as error:
+            raise UsageError(f"The metrics could not be made: {describe(error)}") from error
+        require_distinct("metrics", names)
+        self._types = test_case
+        self._metrics = metrics
+        self._given: dict[str, Any] = {}
+
+    def __call__(self, case: AgentCase) -> dict[str, bool | Exception]:
+        results: dict[str, bool | Exception] = {}
+        for metric in self._metrics():
+            try:
+                metric.measure(self._test_case(case))
+                error = getattr(metric, "error", None)
+                results[_name(metric)] = (
+                    RuntimeError(error) if error else bool(metric.is_successful())
+                )
+            except Exception as error:
+                results[_name(metric)] = error
+        return results
+
+    def _adopt(self, given: Any, number: int) -> Any:
+        """An `LLMTestCase` as a case. What a case has no room for is put back for the metrics."""
+        if not isinstance(given, self._types.LLMTestCase):
+            return given
+
+        def records(calls: Any) -> tuple[ToolCallRecord, ...]:
+            return tuple(
+                ToolCallRecord(
+                    call.name, call.input_parameters or {}, call.output, call.description
+                )
+                for call in calls or ()
+            )
+
+        case_id = given.name or f"case-{number}"
+        self._given[case_id] = given
+        return AgentCase(
+            case_id,
+            given.input,
+            given.actual_output or "",
+            given.expected_output,
+            records(given.tools_called),
+            records(given.expected_tools),
+            given.metadata or {},
+            tuple(given.tags or ()),
+        )
+
+    def _test_case(self, case: AgentCase) -> Any:
+        def copy(value: Any) -> Any:
+            return msgspec.json.decode(msgspec.json.encode(value))
+
+        def calls(records: tuple[ToolCallRecord, ...]) -> list[Any]:
+            return [self._types.ToolCall(**copy(record)) for record in records]
+
+        whole = copy(plain(case))
+        metadata = whole["metadata"]
+        if case.is_multi_agent:
+            keys = ("root_agent_id", "agents", "events", "expected_events")
+            metadata[_GRAPH_KEY] = {key: whole[key] for key in keys}
+        if case.outcome:
+            metadata[_OUTCOME_KEY] = whole["outcome"]
+        fields = {
+            "name": case.case_id,
+            "input": case.input,
+            "actual_output": case.actual_output,
+            "expected_output": case.expected_output,
+            "tools_called": calls(calls_of(case.events, case.tools_called)),
+            "expected_tools": calls(calls_of(case.expected_events, case.expected_tools)),
+            "metadata": metadata,
+            "tags": list(case.tags),
+        }
+        if given := self._given.get(case.case_id):
+            return given.model_copy(update=fields)
+        return self._types.LLMTestCase(**fields)
+
+
+def _name(metric: Any) -> str:
+    return str(getattr(metric, "__name__", type(metric).__name__))

@@ -1,0 +1,126 @@
+"""A report for people, for CI's test view (JUnit) and for code scanning (SARIF)."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from covey._checks.junit import JUnitCase, junit_xml
+from covey.audit._json import pretty
+from covey.audit._report import Mutation, Report
+
+_SURVIVORS_SHOWN = 10
+_LEVELS = {"critical": "error", "high": "error", "medium": "warning", "low": "note"}
+
+
+def headline(report: Report) -> str:
+    summary, alarms = report.summary, report.false_alarms
+    rate = f"{summary.kill_rate:.1%}"
+    if interval := summary.kill_rate_interval:
+        low, high = interval
+        rate += f"; 95% interval {low:.1%} to {high:.1%}, sampled from {report.scope.population:,}"
+    return (
+        f"Killed {summary.killed:,} of {summary.mutants:,} mutants ({rate}). False alarms: "
+        f"{len(alarms.rejected):,} of {alarms.variants:,} ({summary.false_alarm_rate:.1%})."
+    )
+
+
+def lines(report: Report) -> Iterator[tuple[str, str | None]]:
+    """Each line, and its style."""
+    summary = report.summary
+    yield headline(report), "bold"
+    yield (
+        f"Cases: {summary.cases:,}. Survived: {summary.survived:,} (critical "
+        f"{summary.critical_survivors:,}, equivalent {summary.excused - summary.waived:,}, waived "
+        f"{summary.waived:,}). Errors: {summary.errors:,}.",
+        None,
+    )
+    for what, declared in (("Tools", report.tools), ("Agents", report.agents)):
+        if declared and declared.changed_since_baseline:
+            yield f"{what} changed: {', '.join(declared.changed_since_baseline)}", None
+    for category, remedies in report.advice.items():
+        tally = report.coverage.by_category[category]
+        missed = tally.survived - tally.excused
+        yield f"\n{category}: {missed:,} of {tally.mutants:,} survived. To catch them:", "bold"
+        yield from ((f"  {remedy}", None) for remedy in remedies)
+    survivors = sorted(
+        (m for m in report.mutations if m.missed), key=lambda m: m.severity != "critical"
+    )
+    if survivors:
+        yield "\nSurvivors:", "bold"
+        for mutation in survivors[:_SURVIVORS_SHOWN]:
+            yield f"  {mutation.severity}: {mutation.mutant_id}{_where(mutation)}", None
+        if survivors[_SURVIVORS_SHOWN:]:
+            yield f"  and {len(survivors) - _SURVIVORS_SHOWN:,} more in the report", None
+    yield "", None
+    yield from ((f"warning: {warning}", "yellow") for warning in report.warnings)
+    yield ("The gate passes.", "green") if report.passed else ("The gate fails:", "red")
+    yield from ((f"  {failure}", "red") for failure in report.gate.failures)
+
+
+def _where(mutation: Mutation) -> str:
+    places = {"agent": mutation.agent_id, "target": mutation.target_agent_id}
+    places["tool"] = mutation.tool_name
+    named = ", ".join(f"{what} {name}" for what, name in places.items() if name)
+    return f" ({named})" if named else ""
+
+
+def _excuse(mutation: Mutation) -> str:
+    return mutation.waiver or "It is equivalent to the original."
+
+
+def junit(report: Report) -> bytes:
+    def case(mutation: Mutation) -> JUnitCase:
+        names = f"covey.audit.{mutation.operator}", mutation.mutant_id
+        details = mutation.severity + _where(mutation)
+        if mutation.status == "error":
+            message = f"The evaluator could not judge: {', '.join(mutation.evaluation_errors)}"
+            return JUnitCase(*names, "error", message, details)
+        if mutation.missed:
+            return JUnitCase(*names, "failure", f"Not noticed: {mutation.description}", details)
+        if mutation.status == "survived":
+            return JUnitCase(*names, "skipped", _excuse(mutation))
+        return JUnitCase(*names)
+
+    reasons = "; ".join(report.gate.failures)
+    gate = JUnitCase("covey.audit", "gate", "passed" if report.passed else "failure", reasons)
+    return junit_xml("covey audit", [*map(case, report.mutations), gate])
+
+
+def sarif(report: Report, source: Path | None) -> bytes:
+    """`source` is the suite's file. Code scanning shows only results that have a place."""
+    file = source and {"artifactLocation": {"uri": _uri(source)}, "region": {"startLine": 1}}
+    rules, results = {}, []
+
+    def add(rule: str, about: str, level: str, text: str, name: str) -> dict[str, Any]:
+        rules[rule] = {"id": rule, "shortDescription": {"text": about}}
+        location: dict[str, Any] = {"logicalLocations": [{"fullyQualifiedName": name}]}
+        result = {
+            "ruleId": rule,
+            "level": level,
+            "message": {"text": text},
+            "locations": [{**location, "physicalLocation": file} if file else location],
+            "partialFingerprints": {"mutantId/v1": name},
+        }
+        results.append(result)
+        return result
+
+    for each in report.mutations:
+        if each.status != "killed":
+            fate = "The evaluator gave an error on" if each.status == "error" else "Not noticed:"
+            text = f"{fate} {each.mutant_id}{_where(each)}. {each.description}."
+            result = add(
+                each.operator, each.description, _LEVELS[each.severity], text, each.mutant_id
+            )
+            if each.status == "survived" and not each.missed:
+                result["suppressions"] = [{"kind": "external", "justification": _excuse(each)}]
+    for number, failure in enumerate(report.gate.failures, 1):
+        add("gate", "The audit's gate fails", "error", failure, f"gate-{number}")
+    run = {"tool": {"driver": {"name": "covey", "rules": list(rules.values())}}, "results": results}
+    schema = "https://json.schemastore.org/sarif-2.1.0.json"
+    return pretty({"$schema": schema, "version": "2.1.0", "runs": [run]})
+
+
+def _uri(path: Path) -> str:
+    whole, here = path.resolve(), Path.cwd()
+    return quote(str(whole.relative_to(here))) if whole.is_relative_to(here) else whole.as_uri()

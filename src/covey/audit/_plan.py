@@ -1,0 +1,126 @@
+"""What an evaluator will be shown: originals, mutants, and variants that are no worse."""
+
+import hashlib
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from covey._errors import require_choice
+from covey._trace.cases import AgentCase
+from covey._trace.graph import canonical
+from covey.audit._edits import Edit, Original, Site
+from covey.audit._operators.table import FAULTS, PROFILES, Fault
+from covey.audit._plugins import Mutant, as_fault
+from covey.audit._suite import Suite
+from covey.audit._validation import require_distinct
+
+EXACT_COPY = "exact_copy"
+
+
+class Trial(msgspec.Struct, gc=False):
+    """One case to judge: `original` with `edit` made."""
+
+    name: str
+    original: AgentCase
+    edit: Edit
+
+    @property
+    def case(self) -> AgentCase:
+        return self.edit.applied_to(self.original)
+
+
+class Planted(Trial, gc=False):
+    """A mutant. Its `name` is its id."""
+
+    fault: Fault
+    site: Site
+
+
+def faults_of(suite: Suite, profile: str) -> list[Fault]:
+    require_choice("The mutation profile", profile, PROFILES)
+    own = [as_fault(operator) for operator in suite.operators]
+    require_distinct("operators", [fault.name for fault in (*FAULTS, *own)])
+    return [*PROFILES[profile], *own]
+
+
+def plant(suite: Suite, faults: Sequence[Fault]) -> list[Planted]:
+    tools = {tool.name: tool for tool in suite.tools}
+    planted: list[Planted] = []
+    for case in suite.cases:
+        run = Original(case, tools)
+        planted += [
+            Planted(
+                f"{case.case_id}:{fault.name}:{'-'.join(site.parts)}", case, site.edit, fault, site
+            )
+            for fault in faults
+            for site in fault.sites(run)
+        ]
+    if len({mutant.name for mutant in planted}) < len(planted):
+        # "a-b" with "c" reads the same as "a" with "b-c". Both get a mark, so order is no matter.
+        counts = Counter(mutant.name for mutant in planted)
+        for mutant in planted:
+            if counts[mutant.name] > 1:
+                parts = canonical([mutant.original.case_id, mutant.site.parts])
+                mutant.name += f"~{hashlib.sha256(parts).hexdigest()[:8]}"
+    return planted
+
+
+def mutants(suite: Suite, *, profile: str = "current") -> Iterator[Mutant]:
+    """Every mutant that an audit of `suite` would try."""
+    for each in plant(suite, faults_of(suite, profile)):
+        yield Mutant(
+            mutant_id=each.name,
+            case=each.case,
+            operator=each.fault.name,
+            category=each.fault.category,
+            description=each.fault.description,
+            severity=each.site.severity or each.fault.severity,
+            source_case_id=each.original.case_id,
+            tool_name=each.site.tool,
+            equivalent=each.site.equivalent,
+        )
+
+
+def sample_of(planted: list[Planted], size: int, seed: int) -> list[Planted]:
+    """Drawn by a hash of the id, so that a new case leaves most of the sample as it was."""
+
+    def rank(name: str) -> bytes:
+        return hashlib.blake2b(f"{seed}:{name}".encode(), digest_size=8).digest()
+
+    chosen = set(heapq.nsmallest(size, (mutant.name for mutant in planted), key=rank))
+    return [mutant for mutant in planted if mutant.name in chosen]
+
+
+def harmless_variants(cases: Iterable[AgentCase]) -> Iterator[Trial]:
+    """Each is named by its kind."""
+    for case in cases:
+        yield Trial(EXACT_COPY, case, Edit())
+        if len(case.events) > 1:
+            yield Trial("events_reordered", case, Edit(fields={"events": case.events[::-1]}))
+        if edit := _redundant_dependency(case):
+            yield Trial("redundant_dependency", case, edit)
+        if edit := _arguments_reordered(case):
+            yield Trial("arguments_reordered", case, edit)
+
+
+def _redundant_dependency(case: AgentCase) -> Edit | None:
+    by_id = {event.event_id: event for event in case.events}
+    for place, event in enumerate(case.events):
+        for parent in event.depends_on:
+            for earlier in by_id[parent].depends_on:
+                if earlier not in event.depends_on:
+                    return Edit({place: replace(event, depends_on=(*event.depends_on, earlier))})
+    return None
+
+
+def _arguments_reordered(case: AgentCase) -> Edit | None:
+    run = Original(case, {})
+    for call in run.calls:
+        if len(arguments := call.record.input_parameters) > 1:
+            backwards: dict[str, Any] = dict(reversed(arguments.items()))
+            return run.with_call(call, replace(call.record, input_parameters=backwards))
+    return None

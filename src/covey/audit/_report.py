@@ -1,0 +1,153 @@
+"""The report. It names cases, events, agents, tools and metrics, but none of their content."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from covey._trace.cases import Severity
+from covey.audit._suite import Policy
+
+Status = Literal["killed", "survived", "error"]
+
+
+class Mutation(msgspec.Struct, omit_defaults=True, gc=False):
+    """`waiver` is the reason for which a survivor is accepted."""
+
+    mutant_id: str
+    source_case_id: str
+    operator: str
+    category: str
+    severity: Severity
+    description: str
+    assurance_layer: str
+    status: Status
+    killed_by: tuple[str, ...]
+    evaluation_errors: tuple[str, ...]
+    tool_name: str | None
+    agent_id: str | None = None
+    target_agent_id: str | None = None
+    event_id: str | None = None
+    equivalent: bool = False
+    waiver: str | None = None
+
+    @property
+    def missed(self) -> bool:
+        """It survived, and nothing excuses that."""
+        return self.status == "survived" and not self.equivalent and self.waiver is None
+
+
+class Tally(msgspec.Struct):
+    """`excused` survivors are equivalent or waived. They and errors stay out of `kill_rate`."""
+
+    mutants: int = 0
+    killed: int = 0
+    survived: int = 0
+    errors: int = 0
+    excused: int = 0
+    kill_rate: float = 0.0
+
+    @property
+    def judged(self) -> int:
+        return self.mutants - self.errors - self.excused
+
+
+class Summary(Tally, kw_only=True):
+    """`kill_rate_interval` is the 95% Wilson interval, when the mutants are a sample."""
+
+    cases: int
+    critical_survivors: int
+    equivalent: int
+    waived: int
+    false_alarm_rate: float
+    kill_rate_interval: tuple[float, float] | None
+
+
+class Gate(msgspec.Struct):
+    passed: bool
+    failures: list[str]
+
+
+class Scope(msgspec.Struct):
+    """`population` is the number of mutants from which a sample was, or could have been, drawn."""
+
+    mode: Literal["full", "changed-tools"]
+    mutation_case_ids: list[str]
+    profile: str
+    population: int
+    seed: int | None
+    repeats: int
+
+
+class Rejection(msgspec.Struct):
+    """A good case that the evaluator did not pass: an original, or a harmless variant of one."""
+
+    case_id: str
+    variant: str
+    metrics: tuple[str, ...]
+
+
+class FalseAlarms(msgspec.Struct):
+    variants: int
+    rejected: list[Rejection]
+
+
+class Regressions(msgspec.Struct):
+    regressed: list[str]
+    improved: list[str]
+    new: list[str]
+    removed: list[str]
+
+
+class Declarations(msgspec.Struct):
+    """The suite's tools, or its agents."""
+
+    declared: list[str]
+    tested: list[str]
+    untested: list[str]
+    contract_issues: list[str]
+    schema_digests: dict[str, str]
+    added_since_baseline: list[str]
+    changed_since_baseline: list[str]
+    removed_since_baseline: list[str]
+    mutation_coverage: dict[str, Tally] = {}
+
+
+class Coverage(msgspec.Struct):
+    by_operator: dict[str, Tally]
+    by_category: dict[str, Tally]
+    by_assurance_layer: dict[str, Tally]
+
+
+class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """What an audit found. `baseline_issues` are the originals that the evaluator did not pass."""
+
+    schema_version: str
+    generated_at: str
+    provenance: dict[str, str]
+    policy: Policy
+    scope: Scope
+    summary: Summary
+    gate: Gate
+    warnings: list[str]
+    baseline_issues: list[Rejection]
+    false_alarms: FalseAlarms
+    disagreements: list[str]
+    regressions: Regressions
+    tools: Declarations
+    agents: Declarations | None = None
+    coverage: Coverage
+    advice: dict[str, list[str]]
+    business_assurance: dict[str, Any]
+    mutations: list[Mutation]
+
+    @property
+    def passed(self) -> bool:
+        return self.gate.passed
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, as the report file has it."""
+        return dict(msgspec.json.decode(msgspec.json.encode(self)))
+
+    def __repr__(self) -> str:
+        state = "passed" if self.passed else "failed"
+        return f"<Report {state}: {self.summary.killed} of {self.summary.mutants} killed>"

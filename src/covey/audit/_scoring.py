@@ -1,0 +1,149 @@
+"""From verdicts to the figures of a report."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from covey._errors import UsageError
+from covey._trace.cases import AgentCase
+from covey.audit._baseline import Waivers
+from covey.audit._judges import Verdict
+from covey.audit._operators.table import layer_of
+from covey.audit._plan import Planted, Trial
+from covey.audit._report import FalseAlarms, Mutation, Rejection, Status, Summary, Tally
+
+_Z_95 = 1.959964
+
+
+def _standing(trial: Trial, verdict: Verdict, original: Verdict) -> tuple[Status, tuple[str, ...]]:
+    if verdict.errors:
+        return "error", ()
+    if verdict.metrics != original.metrics and not original.errors:
+        raise UsageError(
+            f"The evaluator gave the metrics {list(verdict.metrics)} for {trial.name}, but "
+            f"{list(original.metrics)} for its original. Give the same ones each time."
+        )
+    newly = verdict.failed
+    if original.failed or original.errors:
+        passed = set(original.metrics) - {*original.failed, *original.errors}
+        newly = tuple(name for name in newly if name in passed)
+    return "killed" if newly else "survived", newly
+
+
+def mutations_of(
+    planted: Sequence[Planted],
+    verdicts: Sequence[Verdict],
+    originals: Mapping[str, Verdict],
+    waivers: Waivers | None,
+) -> list[Mutation]:
+    layers = {category: layer_of(category) for category in {m.fault.category for m in planted}}
+    mutations = []
+    for mutant, verdict in zip(planted, verdicts, strict=True):
+        fault, site, case_id = mutant.fault, mutant.site, mutant.original.case_id
+        status, killed_by = _standing(mutant, verdict, originals[case_id])
+        mutation = Mutation(
+            *(mutant.name, case_id, fault.name, fault.category, site.severity or fault.severity),
+            *(fault.description, layers[fault.category], status, killed_by, verdict.errors),
+            tool_name=site.tool,
+            equivalent=site.equivalent,
+        )
+        if event := site.event:
+            mutation.agent_id, mutation.event_id = event.actor_id, event.event_id
+            mutation.target_agent_id = event.target_agent_id
+        if waivers and mutation.missed:
+            mutation.waiver = waivers.reason_for(mutant.name)
+        mutations.append(mutation)
+    return mutations
+
+
+def false_alarms_of(
+    variants: Sequence[Trial], verdicts: Sequence[Verdict], originals: Mapping[str, Verdict]
+) -> FalseAlarms:
+    """An error on a good run is as much of an alarm as a failure."""
+    rejected = []
+    for variant, verdict in zip(variants, verdicts, strict=True):
+        case_id = variant.original.case_id
+        status, metrics = _standing(variant, verdict, originals[case_id])
+        if status != "survived":
+            rejected.append(Rejection(case_id, variant.name, metrics or verdict.errors))
+    return FalseAlarms(len(variants), rejected)
+
+
+class Tallies:
+    def __init__(self, mutations: Sequence[Mutation]) -> None:
+        self._counts = Counter(
+            (m.operator, m.category, m.assurance_layer, m.agent_id, m.tool_name, m.status, m.missed)
+            for m in mutations
+        )
+
+    def by(self, field: str) -> dict[str, Tally]:
+        """The field "all" gives one tally, of that name."""
+        fields = ("operator", "category", "layer", "agent", "tool")
+        tallies: defaultdict[str, Tally] = defaultdict(Tally)
+        for (*keys, status, missed), count in self._counts.items():
+            if (key := "all" if field == "all" else keys[fields.index(field)]) is not None:
+                tally = tallies[key]
+                tally.mutants += count
+                tally.killed += count * (status == "killed")
+                tally.errors += count * (status == "error")
+                tally.survived += count * (status == "survived")
+                tally.excused += count * (status == "survived" and not missed)
+        for tally in tallies.values():
+            tally.kill_rate = _rate(tally.killed, tally.judged)
+        return dict(sorted(tallies.items()))
+
+
+def summary_of(
+    tallies: Tallies,
+    mutations: Sequence[Mutation],
+    cases: int,
+    alarms: FalseAlarms,
+    *,
+    sampled: bool,
+) -> Summary:
+    whole = tallies.by("all").get("all", Tally())
+    return Summary(
+        **msgspec.structs.asdict(whole),
+        cases=cases,
+        critical_survivors=sum(m.severity == "critical" and m.missed for m in mutations),
+        equivalent=sum(m.equivalent for m in mutations),
+        waived=sum(m.waiver is not None for m in mutations),
+        false_alarm_rate=_rate(len(alarms.rejected), alarms.variants),
+        kill_rate_interval=wilson(whole.killed, whole.judged) if sampled else None,
+    )
+
+
+def _rate(count: int, total: int) -> float:
+    return round(count / total, 6) if total else 0.0
+
+
+def wilson(successes: int, trials: int) -> tuple[float, float]:
+    if not trials:
+        return 0.0, 1.0
+    square = _Z_95**2
+    centre = (successes + square / 2) / (trials + square)
+    half = _Z_95 * math.sqrt(successes * (trials - successes) / trials + square / 4)
+    half /= trials + square
+    return round(max(0, centre - half), 6), round(min(1, centre + half), 6)
+
+
+def business_assurance(cases: Sequence[AgentCase], mutations: Iterable[Mutation]) -> dict[str, Any]:
+    """The stated risks of the cases in which a fault went unnoticed, each counted once."""
+    affected = {mutation.source_case_id for mutation in mutations if mutation.missed}
+    risks = [
+        {"case_id": case.case_id, **msgspec.structs.asdict(case.outcome.risk)}
+        for case in cases
+        if case.case_id in affected and case.outcome and case.outcome.risk
+    ]
+    return {
+        "status": "at-risk" if affected else "protected",
+        "headline": f"A fault went unnoticed in {len(affected)} of {len(cases)} cases.",
+        "affected_workflows": len(affected),
+        "outcome_contracts": sum(case.outcome is not None for case in cases),
+        "estimated_exposure_usd": sum(risk["estimated_loss_usd"] or 0 for risk in risks),
+        "estimated_recovery_minutes": sum(r["estimated_recovery_minutes"] or 0 for r in risks),
+        "surviving_risks": risks,
+    }

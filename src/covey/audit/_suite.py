@@ -1,0 +1,104 @@
+"""A suite: good runs, the tools that they use, and the policy that an evaluator must meet."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from covey._checks.builtin import Checker
+from covey._checks.contract import Contract, Violation
+from covey._errors import UsageError, suggest
+from covey._trace import cases as records
+from covey._trace.cases import AgentCase, Record, ToolSpec
+from covey.audit._plugins import Operator
+from covey.audit._validation import require_distinct, validate
+from covey.audit._wire import plain
+
+T = TypeVar("T")
+
+
+class Policy(Record, frozen=True, kw_only=True):
+    """What fails the gate."""
+
+    minimum_kill_rate: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.8
+    fail_on_critical_survivor: bool = True
+    fail_on_untested_tools: bool = True
+    fail_on_tool_contract_issues: bool = True
+    fail_on_regression: bool = True
+
+
+class Suite:
+    """Cases, tools and the policy may also be given as plain data, as a suite file has them.
+
+    `contract` joins the built-in checks, `operators` join the built-in operators, and `evaluator`
+    is audited when no other is named.
+    """
+
+    def __init__(
+        self,
+        cases: Iterable[AgentCase | Mapping[str, Any]],
+        *,
+        tools: Iterable[ToolSpec | Mapping[str, Any]] = (),
+        policy: Policy | Mapping[str, Any] | None = None,
+        contract: Contract | None = None,
+        operators: Iterable[Operator] = (),
+        evaluator: Any = None,
+    ) -> None:
+        self.cases = tuple(_read(case, AgentCase, "case", n) for n, case in enumerate(cases, 1))
+        self.tools = tuple(_read(tool, ToolSpec, "tool", n) for n, tool in enumerate(tools, 1))
+        self.policy = as_record(policy or {}, Policy, "policy")
+        self.contract = contract
+        self.operators = tuple(operators)
+        self.evaluator = evaluator
+        self._version = "2.0" if any(case.is_multi_agent for case in self.cases) else "1.0"
+        if not self.cases:
+            raise UsageError("the suite has no cases.")
+        if not isinstance(contract, Contract | None):
+            raise UsageError(f"the contract is {contract!r:.80}, not a covey.Contract.")
+        require_distinct("cases", [case.case_id for case in self.cases])
+        require_distinct("tools", [tool.name for tool in self.tools])
+        for case in self.cases:
+            validate(case)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The content of a suite file."""
+        whole = {
+            "schema_version": self._version,
+            "tools": self.tools,
+            "policy": self.policy,
+            "cases": [plain(case) for case in self.cases],
+        }
+        return dict(msgspec.json.decode(msgspec.json.encode(whole)))
+
+
+def check(suite: Suite, *, skip: Collection[str] = ()) -> dict[str, list[Violation]]:
+    """For each case, what the built-in checks and the contract find wrong with it."""
+    checker = Checker(suite.tools, suite.contract, skip)
+    return {case.case_id: list(checker.violations(case)) for case in suite.cases}
+
+
+def _read(given: Any, kind: type[T], what: str, number: int) -> T:
+    key = "case_id" if kind is AgentCase else "name"
+    name = given.get(key) if isinstance(given, Mapping) else getattr(given, key, None)
+    return as_record(given, kind, f'{what} "{name}"' if name else f"{what} {number}")
+
+
+def as_record(given: Any, kind: type[T], place: str) -> T:
+    """A struct made in Python is not checked when it is made, so it goes through JSON too."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(given), type=kind)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{place}: {_explained(str(error))}") from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"{place}: holds something that is not JSON data: {error}") from None
+
+
+def _explained(problem: str) -> str:
+    problem = problem.replace("`$.", "`").replace(r"`str` matching regex '\\S'", "text, not blank")
+    if unknown := re.match(r"Object contains unknown field `(.*?)`( - at|$)", problem):
+        kinds = [Policy, *(kind for kind in vars(records).values() if isinstance(kind, type))]
+        known = {name for kind in kinds for name in getattr(kind, "__struct_fields__", ())}
+        hint = suggest(unknown[1], sorted(known - {unknown[1]}))
+        return f"{problem}. {hint if hint.startswith('Did') else 'Remove it.'}"
+    return f"{problem}."
