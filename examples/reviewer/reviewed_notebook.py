@@ -1,6 +1,6 @@
 """A notebook in which a Reviewer must pass each step.
 
-python reviewed_notebook.py DATA GOAL provider:model
+Usage: python reviewed_notebook.py DATA GOAL provider:model
 """
 
 import asyncio

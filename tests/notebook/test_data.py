@@ -10,7 +10,8 @@ TABLE = pd.DataFrame({"city": ["Köln", "Zürich"], "price": [1234.5, 2.25], "un
 def test_three_kinds_of_file_reach_the_model_correctly_described(analysis, tmp_path):
     files = [tmp_path / name for name in ("it's 2024.csv", "book.xlsx", "lake.parquet")]
     files[0].write_bytes("\ufeffcity;price;units\r\nKöln;1.234,5;3\r\nZürich;2,25;4\r\n".encode())
-    TABLE.to_excel(files[1], index=False, startrow=2, startcol=1)
+    with_total = pd.DataFrame([*TABLE.values, ["Total", 1236.75, 7]], columns=TABLE.columns)
+    with_total.to_excel(files[1], index=False, startrow=2, startcol=1)
     TABLE.to_parquet(files[2])
     analysis.run(data=files, planner=["Nothing."])
     described = "DataFrame, 2 rows, 3 columns: 'city' str, 'price' float64, 'units' int64"
@@ -31,6 +32,8 @@ def loaded(path, text, decimal=None):
         "city, price, units\nKöln, 1234.5, 3\nZürich, 2.25, 4\n",
         'city,price,units\nKöln,"1,234.5",3\nZürich,2.25,4\n',
         "city\tprice\tunits\rKöln\t1234,5\t3\rZürich\t2,25\t4\r",
+        "city;price;units\nKöln;1 234,5;3\nZürich;2,25;4\n",
+        "city;price;units\nKöln;1\u202f234,5;3\nZürich;2,25;4\n",
         "sep=;\ncity;price;units\nKöln;1234,5;3\nZürich;2,25;4\n",
         "Sales, in euros;;\n;;\ncity;price;units\nKöln;1234,5;3\n;;\nZürich;2,25;4\n;;\n",
         "Sales\n\ncity,price,units,,\nKöln,1234.5,3,,\n\nZürich,2.25,4,,\n",

@@ -55,21 +55,22 @@ def test_the_sandbox_refuses_writes_outside_the_network_and_keys(analysis, tmp_p
     assert [file.name for file in (analysis.out.parent / "result_files").iterdir()] == ["mine.txt"]
 
 
-@pytest.mark.parametrize(
-    ("cell", "error", "seconds"),
-    [
-        ("import time; time.sleep(600)", "It ran past the limit of 6 s", 6),
-        ("import os; os._exit(7)", "The kernel died with status 7", 60),
-        ("while True: print('x' * 100_000, flush=True)", "Its output passed the limit", 60),
-    ],
-)
-def test_a_kernel_that_hangs_dies_or_floods_is_rebuilt(analysis, cell, error, seconds):
+def test_a_kernel_that_hangs_dies_or_floods_is_rebuilt(analysis):
+    versions = ["import os; os._exit(7)", "while True: print('x' * 10**5, flush=True)", "print(n)"]
+    cells = ["n = df.amount.sum()", "import time; time.sleep(600)"]
     result = analysis.run(
-        worker=[call("exec_code", code="kept = df.amount.sum()"), call("exec_code", code=cell)],
-        reflector=[call("update_code", code="print(kept)"), call("exec_new_version")],
-        cell_timeout=seconds,
+        worker=[call("exec_code", code=cell) for cell in cells],
+        reflector=[
+            action
+            for version in versions
+            for action in (call("update_code", code=version), call("exec_new_version"))
+        ],
+        cell_timeout=10,
     )
-    assert error in analysis.seen["reflector"][0]
+    hung, died, flooded = analysis.seen["reflector"][0:6:2]
+    assert "It ran past the limit of 10 s" in hung
+    assert "The kernel died with status 7" in died
+    assert "Its output passed the limit" in flooded
     assert result.trace.calls("run_cell")[-1].tool_call.output["text"] == "4.0"
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from covey._patterns.role_ports.pattern import State
 from covey._runtime.context import Context
-from covey.notebook._bench import Cell, headline
+from covey.notebook._bench import MAX_CELL_CHARACTERS, Cell, headline
 from covey.notebook._plan import Behaviour, Kind, Stage, Step, default_plan, kind_of
 from covey.notebook._work import Bug, Work
 
@@ -14,7 +14,6 @@ MAX_STEPS_IN_A_STAGE = 6
 MAX_BEHAVIOURS_IN_A_STEP = 5
 MAX_ACTIONS_IN_A_BEHAVIOUR = 8
 _MAX_OUTPUTS = 10
-_MAX_CELL_CHARACTERS = 20_000
 
 _Outputs = Annotated[
     list[str],
@@ -94,8 +93,7 @@ def comment_result(state: State, text: str) -> str:
     work: Work = state.data
     if not any(cell.effect for cell in work.step_cells):
         state.refuse("this step has no result yet. Call exec_code first.")
-    work.conclusion = _content(state, text)
-    work.bench.cells.append(Cell(work.conclusion))
+    work.bench.cells.append(Cell(_content(state, text)))
     return "BEHAVIOR_COMPLETED"
 
 
@@ -196,8 +194,8 @@ def _bug(state: State) -> Bug:
 
 
 def _content(state: State, text: str) -> str:
-    if not 0 < len(text.strip()) <= _MAX_CELL_CHARACTERS:
-        state.refuse(f"give from 1 to {_MAX_CELL_CHARACTERS:,} characters.")
+    if not 0 < len(text.strip()) <= MAX_CELL_CHARACTERS:
+        state.refuse(f"give from 1 to {MAX_CELL_CHARACTERS:,} characters.")
     return text.strip()
 
 

@@ -6,7 +6,6 @@ cell, a dropped step, a crash or a resume, a new one is built from them.
 
 import hashlib
 import re
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,8 @@ from covey.notebook._data import digest_of
 from covey.notebook._job import Job
 from covey.notebook._kernel import Execution, Kernel
 
+MAX_CELL_CHARACTERS = 8000
 _TEXT_KEPT = 2000
-_MAX_FILES = 200
 _START_ALLOWANCE = 120
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}|covey-\w{8}|ipykernel_\d+")
 
@@ -143,14 +142,8 @@ class Bench:
                 changed.append(count)
             ran = {"cell_type": "code", "execution_count": count, "outputs": done.outputs}
             cells.append(made | ran)
-        kernel.stop()  # so that nothing can swap a file for a link while it is copied
         write_atomically(Path(out), _notebook(cells))
-        files = list(kernel.artifacts())[:_MAX_FILES]
-        for name in files:
-            target = files_folder(Path(out)) / name
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(kernel.work / name, target, follow_symlinks=False)
-        return Saved(None, changed, len(files))
+        return Saved(None, changed, kernel.export(files_folder(Path(out))))
 
 
 def files_folder(out: Path) -> Path:

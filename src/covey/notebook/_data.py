@@ -24,10 +24,12 @@ _SAMPLE_ROWS = 5000
 # The comma is last: it loses a tie, as it may be part of the numbers.
 _SEPARATORS = ";\t|,"
 _OTHER_MARK = {".": ",", ",": "."}
+_SPACES = " \u00a0\u202f"
 _MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "None"])
 _NUMBER = {
     mark: re.compile(
-        rf"[-+]?(\d+|[1-9]\d{{0,2}}([{other}]\d{{3}})+|(?=[{mark}]\d))([{mark}]\d*)?([eE][-+]?\d+)?"
+        rf"[-+]?(\d+|[1-9]\d{{0,2}}([{other}{_SPACES}]\d{{3}})+|(?=[{mark}]\d))"
+        rf"([{mark}]\d*)?([eE][-+]?\d+)?"
     )
     for mark, other in _OTHER_MARK.items()
 }
@@ -183,13 +185,14 @@ def _number_options(
                     "Name the decimal mark: --decimal . or --decimal ,"
                 )
     mark = decimal or max(".,", key=lambda mark: len(readable[mark]))
-    other = _OTHER_MARK[mark]
+    numbers = "".join(cell for name in readable[mark] for cell in columns[name])
+    thousands = next((each for each in _OTHER_MARK[mark] + _SPACES if each in numbers), None)
     options: dict[str, Any] = {"decimal": ","} if mark == "," else {}
-    grouped = [name for name, cells in columns.items() if any(other in cell for cell in cells)]
     # pandas would make numbers of codes such as 007 and, told of thousands, of 01.02.2024.
     text = [n for n in readable[mark] if any(re.fullmatch(r"0\d+", cell) for cell in columns[n])]
-    if any(name in readable[mark] for name in grouped):
-        options["thousands"] = other
+    if thousands:
+        options |= {"thousands": thousands} | ({} if thousands.isascii() else {"engine": "python"})
+        grouped = [name for name, cells in columns.items() if any(thousands in c for c in cells)]
         text += [name for name in grouped if name not in readable[mark]]
     return options | ({"dtype": dict.fromkeys(text, "str")} if text else {})
 

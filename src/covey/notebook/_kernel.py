@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import queue
 import re
 import secrets
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,7 @@ from covey.notebook._sandbox import confined, environment
 MAX_OUTPUT_BYTES = 4_000_000
 MAX_DISK_BYTES = 1_000_000_000
 _MAX_MESSAGE_BYTES = 64_000_000
+_MAX_EXPORTED = 200
 _START_SECONDS = 60
 _POLL_SECONDS = 0.2
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -63,6 +66,7 @@ class Kernel:
         self.work = self._root.joinpath(*["covey-work"] * (climbs + 1))
         self._process: subprocess.Popen[bytes] | None = None
         self._client: AsyncKernelClient | None = None
+        self._began = self._checked = 0.0
 
     async def start(self) -> None:
         job, home = self._job, self._home
@@ -166,14 +170,40 @@ class Kernel:
             raise _Overrun(f"The kernel died with status {status}.")
         if time.monotonic() > began + seconds:
             raise _Overrun(f"It ran past the limit of {seconds:g} s.")
-        if sum(_files_in(self._root).values()) > MAX_DISK_BYTES:
+        if sum(size for _, size, _ in self._files(self._root)) > MAX_DISK_BYTES:
             raise _Overrun(f"Its files passed the limit of {MAX_DISK_BYTES:,} bytes.")
 
     def artifacts(self) -> dict[str, int]:
         """The files that cells have written in their folder, with their sizes."""
-        return _files_in(self.work) if self.work.resolve() == self.work else {}
+        return dict(sorted((str(path), size) for path, size, _ in self._files(self.work)))
 
-    def stop(self) -> None:
+    def export(self, folder: Path) -> int:
+        """Copy those files out, and count them."""
+        count = 0
+        for path, _, inside in itertools.islice(self._files(self.work), _MAX_EXPORTED):
+            opened = os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=inside)
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            with os.fdopen(opened, "rb") as source, (folder / path).open("wb") as target:
+                shutil.copyfileobj(source, target)
+            count += 1
+        return count
+
+    def _files(self, under: Path) -> Iterator[tuple[Path, int, int]]:
+        """Each plain file, its size, and a descriptor of its folder.
+
+        Out here a link could lead to anything of the user's, and a cell's thread could put one
+        in at any moment. So the walk goes by descriptors, from the one folder that cannot move.
+        """
+        for folder, _, names, inside in os.fwalk(self._root):
+            for name in names if Path(folder).is_relative_to(under) else ():
+                try:
+                    found = os.stat(name, dir_fd=inside, follow_symlinks=False)
+                except OSError:  # a running cell has removed it
+                    continue
+                if stat.S_ISREG(found.st_mode):
+                    yield Path(folder, name).relative_to(under), found.st_size, inside
+
+    def close(self) -> None:
         if self._process is not None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -184,9 +214,6 @@ class Kernel:
             self._client.iopub_channel.stop()
             self._client.context.destroy(linger=0)
             self._client = None
-
-    def close(self) -> None:
-        self.stop()
         self._folder.cleanup()
 
 
@@ -197,14 +224,3 @@ def _collect(outputs: list[dict[str, Any]], kind: str, content: dict[str, Any]) 
         outputs[-1]["text"] += content["text"]
     elif kind in _OUTPUT_FIELDS:
         outputs.append({"output_type": kind} | {key: content[key] for key in _OUTPUT_FIELDS[kind]})
-
-
-def _files_in(folder: Path) -> dict[str, int]:
-    """Links are never followed: out here they could lead to anything of the user's."""
-    sizes = {}
-    for inside, _, names in os.walk(folder):
-        for path in (Path(inside, name) for name in names):
-            with contextlib.suppress(OSError):  # a running cell may have removed it
-                if not path.is_symlink() and path.is_file():
-                    sizes[str(path.relative_to(folder))] = path.lstat().st_size
-    return dict(sorted(sizes.items()))

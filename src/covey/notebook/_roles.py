@@ -13,6 +13,7 @@ from covey._patterns.role_ports.pattern import RolePorts, State
 from covey._runtime.context import Context
 from covey.notebook import _actions as actions
 from covey.notebook._bench import Bench, Cell, clip, files_folder, headline
+from covey.notebook._inside import ENDS_IN_A_TOTAL
 from covey.notebook._job import Job
 from covey.notebook._work import Work, features, observe
 
@@ -102,6 +103,9 @@ async def _open(ctx: Context, state: State) -> AsyncIterator[Work]:
         for source in job.sources:
             for name, call in source.tables.items():
                 effect = await bench.run(ctx, f"{name} = {call}\n{name}.head()", [name])
+                if effect.variables.get(name, "").endswith(ENDS_IN_A_TOTAL):
+                    drop = f"{name} = {name}.iloc[:-1]  # the last row is a total, not data"
+                    effect = await bench.run(ctx, f"{drop}\n{name}.head()", [name])
                 if effect.error:
                     reason = f"{source.relative}: cannot be read: {headline(effect.error)}"
                     raise Failure(reason, "BAD_DATA")
@@ -126,7 +130,7 @@ async def _next_stage(ctx: Context, state: State) -> str:
         state.reason = saved.error
         return "STOPPED"
     lines = [
-        work.conclusion,
+        work.bench.cells[-1].source,  # a step always ends in prose
         f"Wrote {out}. Its {len(work.bench.code)} code cells ran from top to bottom in a fresh "
         f"kernel. Cells repaired: {work.repairs}. Steps planned again: {work.replans}.",
     ]
@@ -137,7 +141,7 @@ async def _next_stage(ctx: Context, state: State) -> str:
             f"Warning: code cells {', '.join(map(str, saved.changed))} gave other output the "
             "second time, so numbers in the prose may not match."
         )
-    work.report = "\n\n".join(filter(None, lines))
+    work.report = "\n\n".join(lines)
     return "DONE"
 
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from covey._errors import UsageError
 from covey._patterns.role_ports.pattern import State
-from covey.notebook._bench import Bench, Cell, Effect, clip
+from covey.notebook._bench import MAX_CELL_CHARACTERS, Bench, Cell, Effect, clip
 from covey.notebook._plan import PLOT, Stage, Step, default_plan, kind_of
 
 Part = TypeVar("Part", Stage, Step)
@@ -32,7 +32,6 @@ class Work:
     setback: str = ""
     replans: int = 0
     repairs: int = 0
-    conclusion: str = ""
     report: str = ""
 
     @property
@@ -98,7 +97,7 @@ def observe(state: State) -> str:
     ]
     if bug := work.bug:
         parts += [
-            ("This cell failed, and its effects were undone", bug.code, 4000),
+            ("This cell failed, and its effects were undone", bug.code, MAX_CELL_CHARACTERS),
             ("Error", bug.error, 2100),
             ("Analysis", bug.analysis, 600),
             ("New version, not yet run", bug.new_version, 2000),

@@ -71,8 +71,10 @@ def notebook(
         max_repairs=max_repairs,
         max_replans=max_replans,
     )
-    resuming = run_id is not None and records.find_run(found.group._world.store, run_id)
-    if out.exists() and not (force or resuming):
+    earlier = records.find_run(found.group._world.store, run_id) if run_id else None
+    if earlier and earlier.status == "completed" and not out.exists():
+        raise UsageError(f'Run "{run_id}" is complete, and {out} is not there. Use a new run id.')
+    if out.exists() and not (force or earlier):
         raise UsageError(f"{out}: exists already. Choose another name, or pass --force.")
     if no_sandbox:
         say("warning: the model's code runs with your files and network.", "yellow", stderr=True)
