@@ -1,7 +1,9 @@
 import json
+import os
 import runpy
 import signal
 import subprocess
+import tempfile
 from pathlib import Path
 
 import nbclient
@@ -175,7 +177,16 @@ def test_a_killed_command_resumes_without_asking_again(analysis, tmp_path):
 
     configure([PLANNED, PLANNED, DELEGATED], code("total = df.amount.sum()"))
     line = ["notebook", "sales.csv", "--goal", "Total?", "--out", "n.ipynb", "--run-id", "n"]
-    with subprocess.Popen([*COVEY, *line], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as live:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as left_behind,
+        subprocess.Popen(
+            [*COVEY, *line],
+            cwd=tmp_path,
+            env={**os.environ, "TMPDIR": left_behind},
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as live,
+    ):
         assert any("run_cell(code=import time" in shown for shown in live.stdout)
         live.send_signal(signal.SIGKILL)
     assert not (tmp_path / "n.ipynb").exists()
