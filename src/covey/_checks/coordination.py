@@ -82,17 +82,24 @@ def joins(run: Subject) -> Iterator[Finding]:
     if not run.finished:
         return
     awaited = set(itertools.chain.from_iterable([event.depends_on for event in run.events]))
-    ends: defaultdict[str | None, list[AgentEvent]] = defaultdict(list)
-    for event in run.events:
-        if event.event_id not in awaited:
-            if event.kind == "agent_result":
-                ends[event.target_agent_id].append(event)
-            elif event.kind == "message" and event.target_agent_id is None:
-                ends[event.actor_id].append(event)
-    for agent, loose in ends.items():
-        for event in loose if len(loose) > 1 else ():
-            if event.kind == "agent_result" and event.detail("code") != "CANCELLED":
-                yield f"{agent} never waited for the result of {event.actor_id}", event.event_id
+    ends = [event for event in run.graph.ordered if event.event_id not in awaited]
+    if len(ends) < 2:
+        return
+    results = run.graph.bits(run.results)
+    # Who has finished in some other way: by answering, by a last word, or by using another result.
+    finishes = Counter(result.actor_id for result in run.results)
+    for event in ends:
+        if event.kind == "agent_result":
+            finishes[event.target_agent_id or ""] += 1
+        elif run.graph.past[event.event_id] & results or (
+            event.kind == "message" and event.target_agent_id is None
+        ):
+            finishes[event.actor_id] += 1
+    for event in ends:
+        asker = event.target_agent_id
+        if event.kind == "agent_result" and asker and finishes[asker] > 1:
+            if event.detail("code") != "CANCELLED":
+                yield f"{asker} never waited for the result of {event.actor_id}", event.event_id
 
 
 def revisions(run: Subject) -> Iterator[Finding]:

@@ -41,6 +41,14 @@ class _Step:
         texts = (conventions.text_of(span, side) for span in (self.span, *by_time))
         return next((text for text in texts if text is not None), None)
 
+    def through(self, side: Any) -> str:
+        """What it said, or if it only passes work on, what its first or last agent did."""
+        agents = sorted((step for step in self.steps if step.is_agent), key=lambda s: s.span.start)
+        text = self.said(side)
+        if text is None and agents:
+            return agents[0 if side == "input" else -1].through(side)
+        return text or ""
+
 
 def cases_from_spans(spans: list[Span]) -> tuple[list[AgentCase], list[ToolSpec]]:
     traces: defaultdict[str, list[Span]] = defaultdict(list)
@@ -65,7 +73,7 @@ def _tree(spans: list[Span]) -> _Step:
     known = {span.span_id for span in spans}
     for span in spans:
         children[span.parent_id if span.parent_id in known else None].append(span)
-    top = _Step(spans[0], "workflow", is_agent=True)
+    top = _Step(_outermost(spans), "workflow", is_agent=True)
     waiting, seen = [(span, top, 0) for span in children[None]], 0
     while waiting:
         span, holder, depth = waiting.pop()
@@ -85,13 +93,15 @@ def _tree(spans: list[Span]) -> _Step:
     if seen < len(spans):
         raise UsageError(f"in trace {spans[0].trace_id}, spans are each other's parents.")
     _adopt_agents_run_as_tools(top)
-    while len(top.steps) == 1 and top.steps[0].is_agent and not top.requests:
-        top = top.steps[0]
-        if top.said("output") is not None:
-            break
-    if top.span is spans[0] and top.said("input") is None:
-        top.span = next((s for s in spans if conventions.text_of(s, "input")), spans[0])
-    return top
+    alone = len(top.steps) == 1 and top.steps[0].is_agent and not top.requests
+    return top.steps[0] if alone else top
+
+
+def _outermost(spans: list[Span]) -> Span:
+    """What stands for the whole trace, where no one agent's span does."""
+    others = [span for span in spans if conventions.role_of(span) is None]
+    blank = msgspec.structs.replace(spans[0], attributes={}, error=None)
+    return next((span for span in others if conventions.text_of(span, "input")), blank)
 
 
 def _adopt_agents_run_as_tools(top: _Step) -> None:
@@ -139,12 +149,9 @@ class _Builder:
         self.patterns: set[str] = set()
 
     def case(self, trace_id: str, root: _Step) -> AgentCase:
-        question, answer = root.said("input") or "", root.said("output")
+        question, answer = root.through("input"), root.through("output")
         self.events.append(AgentEvent("start", "message", root.name, payload={"message": question}))
         ends = self._turn(root, ("start",))
-        if answer is None:
-            last = max(root.steps, key=lambda step: step.span.end, default=None)
-            answer = (last.said("output") if last and last.is_agent else None) or ""
         payload = {**_status(root.span), "output": answer}
         self.events.append(AgentEvent("end", "message", root.name, None, ends, None, payload))
         agents = tuple(

@@ -1,0 +1,222 @@
+import asyncio
+import json
+from pathlib import Path
+
+import pytest
+from support import covey_command, run
+
+import covey
+from covey._demo.audit import audit_run
+from covey._demo.desk import MESSAGE, Ledger, refund_desk
+from covey.audit import Suite, audit, check, load, suite_of
+from covey.testing import ScriptedModel, call
+
+
+def found(data, **options):
+    suite = Suite(data["cases"], tools=data["tools"], **options)
+    return {violation.check for violation in check(suite)["trip"]}
+
+
+@pytest.fixture
+def events(trip):
+    return {event["event_id"]: event for event in trip["cases"][0]["events"]}
+
+
+def test_a_good_run_passes(trip):
+    assert found(trip) == set()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "expected"),
+    [
+        ("look", {"actor_id": "lead"}, "authorization"),
+        ("quote", {"tool_call": {"name": "quote", "input_parameters": {"room_id": 1}}}, "schemas"),
+        ("done-w", {"target_agent_id": "hotel"}, "delegations"),
+        ("done-w", {"payload": {"request_id": "q1"}}, "delegations"),
+        ("done-w", {"kind": "message"}, "delegations"),
+        ("join", {"depends_on": ["done-h"]}, "joins"),
+        ("join", {"payload": {"joined": 3}}, "joins"),
+        ("final", {"payload": {"revision": 0}}, "revisions"),
+        ("final", {"payload": {"revision": 1}}, "revisions"),
+        ("book", {"payload": {"status": "failed"}}, "false_success"),
+    ],
+)
+def test_each_check_fires_alone(trip, events, name, change, expected):
+    events[name].update(change)
+    assert found(trip) == {expected}
+
+
+def test_work_before_being_asked(trip, events):
+    events["look"]["depends_on"] = []
+    events["done-w"]["depends_on"].append("ask-w")
+    assert found(trip) == {"causality"}
+
+
+def test_a_retry_passes_and_a_repeat_does_not(trip, events):
+    trip["cases"][0]["events"].append(
+        {**events["book"], "event_id": "again", "depends_on": ["book"]}
+    )
+    events["save"]["depends_on"] = ["again"]
+    assert found(trip) == {"side_effects"}
+    events["book"]["tool_call"] = {**events["book"]["tool_call"], "output": {"error": "busy"}}
+    assert found(trip) == set()
+    assert found(trip, contract=covey.Contract(at_most_once={"book": ["room_id"]})) == set()
+
+
+def test_a_failure_that_is_owned_up_to_passes(trip, events):
+    events["look"]["tool_call"]["output"] = {"error": "down"}
+    assert found(trip) == {"false_success"}
+    events["done-w"]["payload"]["note"] = "I couldn't get a forecast."
+    assert found(trip) == set()
+
+
+def test_loops(trip, events, event):
+    listed = trip["cases"][0]["events"]
+    listed.append(event("back", "delegation", "hotel", "lead", ["ask-h"], {"task": "Book"}))
+    assert "loops" in found(trip)
+    listed.pop()
+    for n in range(5):
+        assert found(trip) == set()
+        listed.append(
+            {**events["look"], "event_id": f"l{n}", "depends_on": [f"l{n - 1}" if n else "look"]}
+        )
+    assert found(trip) == {"loops"}
+
+
+def test_a_schema_is_never_fetched(trip):
+    trip["tools"][0]["input_schema"] = {"$ref": "http://127.0.0.1:9/schema.json"}
+    with pytest.raises(covey.UsageError, match=r'tool "quote".*Unresolvable'):
+        found(trip)
+
+
+def members():
+    attempts = []
+
+    @covey.tool
+    async def search(word: str) -> str:
+        await asyncio.sleep(1)
+        return word
+
+    @covey.tool(side_effecting=True, key=["charge"])
+    async def pay(charge: str) -> str:
+        attempts.append(charge)
+        if len(attempts) == 1:
+            raise covey.NotDone("busy")
+        return "paid"
+
+    @covey.agent(tools=[search])
+    async def finder(ctx, message):
+        await ctx.gather(ctx.call(search, word="a"), ctx.call(search, word="b"))
+        await asyncio.gather(ctx.call(search, word="c"), ctx.call(search, word="c"))
+        await ctx.gather(*(ctx.update_state("n", lambda n: n + 1, 0) for _ in range(3)))
+        return "yes"
+
+    @covey.agent(tools=[pay])
+    async def payer(ctx, message):
+        await ctx.call(pay, charge="c1")
+        await ctx.call(pay, charge="c1")
+        if len(attempts) == 2:
+            attempts.append("crashed")
+            raise ValueError("lost my place")
+        return "yes"
+
+    @covey.agent
+    async def slow(ctx, message):
+        await asyncio.sleep(1000)
+        return "yes"
+
+    @covey.agent
+    async def quick(ctx, message):
+        return "yes"
+
+    return finder, payer, slow, quick
+
+
+class Racing:
+    async def run(self, ctx, message):
+        return (await ctx.race(ctx.ask("slow", message), ctx.ask("finder", message)))[1]
+
+
+def groups():
+    finder, payer, slow, quick = members()
+    retried = {"agent": "payer", "on_failure": "retry", "max_attempts": 3}
+    inner = covey.Group("inner", covey.Pipeline(["finder", retried]), [finder, payer])
+    both = [
+        call("delegate", task="go", member=name) for name in ("finder", "quick", "finder", "nobody")
+    ]
+    lead = covey.Agent("lead", model=ScriptedModel([both, "done"]))
+    front = covey.Agent("front", model=ScriptedModel([call("handoff", to="finder")]))
+    watcher = covey.Member(finder, role="observer")
+    setups = {
+        "retries": (inner.pattern, [finder, payer]),
+        "nested": (covey.Pipeline(["inner", "quick"], parallel_stages=True), [inner, quick]),
+        "skip": (covey.Pipeline(["payer", "quick"], on_failure="skip"), [payer, quick]),
+        "abort": (covey.Pipeline(["payer"]), [payer]),
+        "timeout": (
+            covey.Pipeline(["slow", "quick"], stage_timeout=5, on_failure="skip"),
+            [slow, quick],
+        ),
+        "voting": (covey.Voting(2, voting_timeout=9), [finder, payer, slow, quick]),
+        "round robin": (covey.RoundRobin(turns=14), [finder, quick]),
+        "supervisor": (covey.Supervisor("lead"), [lead, finder, quick]),
+        "handoff": (covey.Handoff("front"), [front, finder]),
+        "dynamic": (covey.Dynamic("random"), [quick, watcher]),
+        "race": (Racing(), [slow, finder]),
+    }
+    return {name: covey.Group("outer", *setup) for name, setup in setups.items()}
+
+
+@pytest.mark.parametrize("name", groups())
+def test_the_runs_of_every_pattern_pass(name, save):
+    group = groups()[name]
+    result = run(group.run("go", run_id="r"))
+    assert result.status == ("failed" if name == "abort" else "completed"), result
+    for suite in (suite_of(result, group), load(save(suite_of(result).to_dict()))):
+        assert check(suite) == {"r": []}
+    report = audit(suite_of(result, group, golden=True), sample=60)
+    assert report.passed and report.false_alarms.rejected == []
+
+
+def test_a_run_that_waits_may_have_open_delegations():
+    @covey.agent
+    async def asker(ctx, message):
+        return await ctx.ask_person("Sure?")
+
+    result = run(covey.Group("g", covey.Pipeline(["asker"]), [asker]).run("go", run_id="r"))
+    assert result.status == "waiting" and check(suite_of(result)) == {"r": []}
+
+
+def test_the_demo_sets_the_two_evaluators_side_by_side(tmp_path):
+    desk, lines = refund_desk(), []
+    audit_run(run(desk.run(MESSAGE, deps=Ledger(tmp_path / "ledger.csv"))), desk, lines.append)
+    [total] = [line for line in lines if line.startswith("all")]
+    planted, weak, strong = map(int, total.split()[1:])
+    assert weak == 4 and planted * 0.7 < strong < planted
+
+
+GROUP = """
+import covey
+@covey.tool(side_effecting=True)
+def pay(charge: str) -> str:
+    return "paid"
+@covey.agent(tools=[pay])
+async def payer(ctx, message):
+    return await ctx.call(pay, charge=message)
+group = covey.Group("g", covey.Pipeline(["payer"]), [payer], contract=covey.Contract(required=["pay"]))
+"""
+
+
+def test_a_recorded_run_is_exported_checked_and_audited():
+    Path("desk.py").write_text(GROUP)
+    assert covey_command("run", "desk:group", "c1", "--run-id", "r").returncode == 0
+    assert covey_command("runs", "export", "r", "-o", "r.json").returncode == 0
+    exported = audit(load("r.json"))
+    assert [m.killed_by for m in exported.mutations if m.operator == "tool.removed"] == [
+        ("contract",)
+    ]
+    direct = json.loads(covey_command("audit", "--run", "r", "--json").stdout)
+    assert direct["mutations"] == exported.to_dict()["mutations"]
+    assert covey_command("check", "r.json", "--run", "r").stdout == "Cases that pass: 2 of 2.\n"
+    Path("rules.toml").write_text('[contract]\norder = [["assess", "pay"]]')
+    done = covey_command("check", "r.json", "--contract", "rules.toml")
+    assert done.returncode == 1 and "no successful assess before it" in done.stdout
