@@ -45,9 +45,10 @@ request = msgspec.json.decode(sys.stdin.buffer.read(), type=Request)
 evaluations = [
     {
         "evaluation_id": each.evaluation_id,
-        "results": [{"name": "answer", "passed": each.case.actual_output == each.case.expected_output}],
+        "results": [{"name": "answer", "passed": case.actual_output == case.expected_output}],
     }
     for each in request.evaluations
+    for case in [each.case]
 ]
 response = {"schema_version": request.schema_version, "evaluations": evaluations}
 sys.stdout.buffer.write(msgspec.json.encode(response))

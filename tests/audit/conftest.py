@@ -70,8 +70,8 @@ def judge(case, index):
     return {{"passed": case["actual_output"] == case["expected_output"]}}
 {change}
 evaluations = [
-    {{"evaluation_id": each["evaluation_id"], "results": [{{"name": "m", **judge(each["case"], n)}}]}}
-    for n, each in enumerate(request["evaluations"])
+    {{"evaluation_id": e["evaluation_id"], "results": [{{"name": "m", **judge(e["case"], n)}}]}}
+    for n, e in enumerate(request["evaluations"])
 ]
 print(json.dumps({{"schema_version": request["schema_version"], "evaluations": evaluations}}))
 """

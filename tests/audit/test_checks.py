@@ -202,7 +202,8 @@ def pay(charge: str) -> str:
 @covey.agent(tools=[pay])
 async def payer(ctx, message):
     return await ctx.call(pay, charge=message)
-group = covey.Group("g", covey.Pipeline(["payer"]), [payer], contract=covey.Contract(required=["pay"]))
+contract = covey.Contract(required=["pay"])
+group = covey.Group("g", covey.Pipeline(["payer"]), [payer], contract=contract)
 """
 
 

@@ -156,7 +156,8 @@ def get_metrics():
 def get_cases():
     calls = [ToolCall(name="pay", input_parameters={"sum": 3})]
     given = dict(tools_called=calls, expected_tools=calls, context=["kept"])
-    return [LLMTestCase(name="one", input="Pay.", actual_output="Paid.", **given), *load("suite.json").cases]
+    one = LLMTestCase(name="one", input="Pay.", actual_output="Paid.", **given)
+    return [one, *load("suite.json").cases]
 """
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -78,7 +79,10 @@ def read_contract(reference: str) -> Contract:
 
 
 @contextlib.contextmanager
-def counting_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+def counting_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
     """A progress bar for work whose size is known only once it has begun."""
+    if not sys.stderr.isatty():  # importing what draws it takes longer than a small audit
+        yield None
+        return
     with progress_bar(label, 100) as show:
         yield lambda done, total: show(100 * done // total)

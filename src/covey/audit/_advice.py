@@ -13,6 +13,7 @@ from covey.audit._plan import Planted
 from covey.audit._report import Mutation
 from covey.audit._suite import Suite
 
+# Survivors of each operator to try, where a large case counts as several.
 _TRIED_PER_OPERATOR = 3
 _LINES_TRIED = 12
 
@@ -27,7 +28,7 @@ def advice_for(
     finder = _Finder(suite)
     for mutant, mutation in zip(planted, mutations, strict=True):
         if tried[mutation.operator] < _TRIED_PER_OPERATOR and mutation.missed:
-            tried[mutation.operator] += 1
+            tried[mutation.operator] += 1 + len(mutant.original.events) // 100
             remedies[mutation.category][finder.remedy(mutant)][mutation.operator] = None
     return {
         category: [f"{remedy} ({', '.join(operators)})" for remedy, operators in found.items()]

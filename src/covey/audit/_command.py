@@ -25,7 +25,8 @@ _log = logging.getLogger("covey")
 
 _MAX_RESPONSE_BYTES = 256_000_000
 _STDERR_BYTES = 4000
-_PIPE_BYTES = 1 << 18
+# Small pieces are gathered in the buffer, and large ones go to the pipe without a copy.
+_BUFFER_BYTES, _PIPE_BYTES = 1 << 15, 1 << 20
 # An allowance for the JSON around each case, and around the batch.
 _FRAME_BYTES = 64
 
@@ -120,7 +121,7 @@ class Command:
                 stdin=subprocess.PIPE,
                 stdout=stdout,
                 stderr=stderr,
-                bufsize=_PIPE_BYTES,
+                bufsize=_BUFFER_BYTES,
                 pipesize=_PIPE_BYTES,
                 process_group=0,
             )
@@ -234,7 +235,7 @@ class _Batches:
                 )
             lead = b"}," if names else b""
             yield b'%b{"evaluation_id":"evaluation-%d","case":' % (lead, len(names))
-            yield from pieces
             names.append(trial.name)
             self.left -= 1
+            yield from pieces
         yield b"}]}"

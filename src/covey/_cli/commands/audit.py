@@ -86,6 +86,8 @@ def audit(
     as_json: JsonFlag = False,
 ) -> None:
     """Plant faults in good runs, and see which an evaluator notices."""
+    # An audit makes a great many small objects that all live to its end.
+    gc.set_threshold(200_000)
     from covey import audit as audits
     from covey.audit import _formats
     from covey.audit._baseline import read_waivers
@@ -99,8 +101,6 @@ def audit(
     for path in paths:
         if paths.count(path) > 1 and not path.is_char_device():
             raise UsageError(f"{path.name} is named twice, and would be overwritten.")
-    # An audit makes a great many small objects that all live to its end.
-    gc.set_threshold(200_000)
     with stdout_reserved(as_json), counting_bar("Judging") as progress:
         suite = audits.load(file) if file else recorded_suite(run or "", config, store, group)
         mark_side_effects([suite], side_effecting or ())
@@ -166,6 +166,7 @@ def audit(
         if write_baseline:
             say(f"Baseline: {baseline}" if report.passed else "The baseline is left as it was.")
         say(f"Report: {output}")
+    gc.freeze()
     raise typer.Exit(0 if report.passed else FOUND_SOMETHING)
 
 
