@@ -1,10 +1,14 @@
 """What tests of any part share."""
 
+import asyncio
 import os
+import socket
 import subprocess
 import sys
+import time
 
-from covey.testing import VirtualClock
+import covey
+from covey.testing import ScriptedModel, VirtualClock
 
 COVEY = [sys.executable, "-m", "covey"]
 
@@ -25,3 +29,62 @@ def covey_command(*arguments, cwd=None, env=None, input="", timeout=120):
 def run(coroutine):
     """Run on virtual time."""
     return VirtualClock().run(coroutine)
+
+
+def says(name, text=None, *, after=0, **options):
+    """A function agent that answers `text`, or else its name and the message."""
+
+    async def respond(ctx, message):
+        if after:
+            await ctx.sleep(after)
+        return f"{name}({message})" if text is None else text
+
+    return covey.agent(respond, name=name, **options)
+
+
+def fails(name, **options):
+    async def respond(ctx, message):
+        raise RuntimeError(f"{name} broke")
+
+    return covey.agent(respond, name=name, **options)
+
+
+def hangs(name, **options):
+    async def respond(ctx, message):
+        await asyncio.Event().wait()
+
+    return covey.agent(respond, name=name, **options)
+
+
+def scripted(name, *replies, heard=None, delay=0, **options):
+    """An agent on a scripted model that repeats its last reply. `heard` collects its requests."""
+
+    def reply(request):
+        if heard is not None:
+            heard.append(request)
+        return replies[min(request.index, len(replies) - 1)]
+
+    return covey.Agent(name, model=ScriptedModel(reply, delay=delay, name=name), **options)
+
+
+class Own:
+    """A user's pattern, from a function."""
+
+    def __init__(self, function):
+        self.function = function
+
+    async def run(self, ctx, message):
+        return await self.function(ctx, message)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, seconds=60):
+    give_up = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < give_up, "the condition never came true"
+        time.sleep(0.01)
+    return value

@@ -12,6 +12,7 @@ from covey._agents.model import Model
 from covey._checks.contract import Contract
 from covey._config.project import load
 from covey._errors import CoveyError, Failure, NotDone, UsageError
+from covey._patterns.contract_net import ContractNet
 from covey._patterns.dynamic import Dynamic
 from covey._patterns.handoff import Handoff
 from covey._patterns.pipeline import Pipeline
@@ -31,6 +32,7 @@ __all__ = [
     "Agent",
     "Context",
     "Contract",
+    "ContractNet",
     "CoveyError",
     "Dynamic",
     "Failure",

@@ -113,9 +113,7 @@ class VirtualLoop(_LoopBase):
                 continue
             while timers and timers[0][2].callback is None:
                 heapq.heappop(timers)
-            if not timers:
-                self.on_deadlock()
-                continue
+            self.on_idle()
             if timers[0][0] > self.now:
                 self.now = timers[0][0]
                 steps_left = self._max_steps_at_once
@@ -132,8 +130,10 @@ class VirtualLoop(_LoopBase):
                 handle.context.run(handle.callback, *handle.args)
         return most
 
-    def on_deadlock(self) -> None:
-        raise Deadlock("Every task is waiting, and no timer is set that could wake one.")
+    def on_idle(self) -> None:
+        """Nothing is ready, so the clock is about to move to the first timer."""
+        if not self._timers:
+            raise Deadlock("Every task is waiting, and no timer is set that could wake one.")
 
     def _cancel_leftovers(self) -> None:
         for _ in range(_CANCEL_ROUNDS):
@@ -252,6 +252,12 @@ def now() -> float:
     """Seconds since 1970, on whichever clock is running."""
     loop: object = asyncio._get_running_loop()
     return EPOCH + loop.now if isinstance(loop, VirtualLoop) else time.time()
+
+
+def wall_clock() -> Callable[[], float]:
+    """`now`, for many readings on the running loop."""
+    loop: object = asyncio._get_running_loop()
+    return (lambda: EPOCH + loop.now) if isinstance(loop, VirtualLoop) else time.time
 
 
 async def in_thread(function: Callable[[], T]) -> T:

@@ -167,6 +167,9 @@ class _SchemaParameters:
         # An empty registry, so that a `$ref` can never make the validator fetch a URL.
         self._validator = jsonschema.Draft202012Validator(schema, registry=referencing.Registry())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.schema,)
+
     def check(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         data: dict[str, Any] = ANY.dump(dict(arguments), in_order=True)
         for error in self._validator.iter_errors(data):

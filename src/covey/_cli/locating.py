@@ -41,6 +41,9 @@ FactOption = Annotated[
     list[str] | None,
     typer.Option("--fact", metavar="NAME=TEXT", help="A trusted fact. NAME:=JSON for other data."),
 ]
+ParamOption = Annotated[
+    list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="Repeat for more.")
+]
 GroupOption = Annotated[
     str | None,
     typer.Option("--group", help="The run's group as module:name, if it began in a program."),
@@ -52,6 +55,8 @@ class Located:
     group: Group
     # What it takes to find the group again, with paths relative to the store so both can move.
     origin: dict[str, str]
+    # Where its modules are looked for.
+    folder: Path
 
 
 def read_message(given: str) -> str:
@@ -73,6 +78,20 @@ def read_facts(given: list[str] | None) -> dict[str, Any] | None:
         except ValueError as error:
             raise UsageError(f"--fact {name}= takes JSON: {error}") from None
     return facts or None
+
+
+def read_params(given: list[str] | None) -> dict[str, Any]:
+    """A value is a number, true, false or other JSON if it can be, and otherwise text."""
+    params: dict[str, Any] = {}
+    for param in given or ():
+        name, equals, value = param.partition("=")
+        if not (name and equals):
+            raise UsageError(f'--param takes NAME=VALUE, not "{param}".')
+        try:
+            params[name] = json.loads(value)
+        except ValueError:
+            params[name] = value
+    return params
 
 
 def store_path(config: Path | None = None, store: Path | None = None) -> Path:
@@ -111,10 +130,11 @@ def locate_group(
     else:
         project = Project.read(config, override=override, store=store and store.absolute())
         group, source = project.group(name), {"config": project.file}
+        folder = project.file.parent
     home = (group.store or Path.cwd()).parent.resolve()
     origin = {key: os.path.relpath(path.resolve(), home) for key, path in source.items()}
     chosen = {"group": name, "model": model, "base_url": base_url}
-    return Located(group, origin | {key: value for key, value in chosen.items() if value})
+    return Located(group, origin | {key: value for key, value in chosen.items() if value}, folder)
 
 
 def _python_group(reference: str, folder: Path, override: Override) -> Group:

@@ -109,7 +109,7 @@ def summarise(
             say(f"  {_command(store, how, result.run_id, *which)}")
     if result.error is not None and result.error.code != "UNFINISHED":
         say(f"error: {result.error} [{result.error.code}]", "red", stderr=True)
-        if result.error.code != "CANCELLED":
+        if result.error.code != "CANCELLED" and _has_more_to_try(result):
             again = _command(store, "resume {}", result.run_id)
             say(f"What was done is kept. To try the rest again: {again}", stderr=True)
     used = result.total_usage
@@ -117,6 +117,11 @@ def summarise(
     figures += [f"{used.tokens:,} tokens"] * bool(used.tokens)
     figures += [f"${used.cost:.4f}"] * bool(used.cost)
     say(f"{status or result.status}: {', '.join(figures)}", "dim")
+
+
+def _has_more_to_try(result: Result) -> bool:
+    """Where no turn or call failed, a resumed run would only come to the same end."""
+    return any(e.status == "failed" and e.event_id != "end" for e in result.trace.events)
 
 
 def _command(store: Path | None, template: str, *ids: str) -> str:

@@ -6,8 +6,10 @@ from typing import Any
 
 from covey._checks.contract import Contract
 from covey._config.table import Table
+from covey._detectors.monitor import Liveness
 from covey._errors import suggest
 from covey._importing import import_object
+from covey._patterns.contract_net import ContractNet
 from covey._patterns.dynamic import Dynamic
 from covey._patterns.handoff import Handoff
 from covey._patterns.pipeline import Pipeline
@@ -25,6 +27,7 @@ PATTERNS: dict[str, Any] = {
     "voting": Voting,
     "dynamic": Dynamic,
     "handoff": Handoff,
+    "contract_net": ContractNet,
     "role_ports": RolePorts,
 }
 _RULE_TABLES = ("delegation_rules", "voting_rules")
@@ -72,6 +75,17 @@ def make_contract(group: Table) -> Contract | None:
         Contract, Table({**table.data, "checks": checks}, table.file, table.place)
     )
     return contract
+
+
+def make_liveness(group: Table) -> Liveness | bool | None:
+    if not isinstance(group.data.get("liveness"), dict):
+        return group.get("liveness", bool, False) if "liveness" in group else None
+    table = group.table("liveness")
+    data = dict(table.data)
+    if ":" in table.get("detector", str, ""):
+        data["detector"] = _import(table, data["detector"])
+    liveness: Liveness = construct(Liveness, Table(data, table.file, table.place))
+    return liveness
 
 
 def make_limits(*owners: Table) -> Limits | None:

@@ -12,7 +12,7 @@ from covey._config.agents import (
     read_agent_file,
 )
 from covey._config.models import Override, model_table
-from covey._config.patterns import make_contract, make_limits, make_pattern
+from covey._config.patterns import make_contract, make_limits, make_liveness, make_pattern
 from covey._config.table import Table
 from covey._errors import UsageError, suggest
 from covey._runtime.group import Group
@@ -23,7 +23,16 @@ DEFAULT_STORE = Path(".covey", "state.db")
 
 _TOP_KEYS = ("model", "limits", "store", "agents", "agent", "groups")
 _UNUSED_TOP_KEYS = dict.fromkeys(["user", "database", "context", "bluesky", "discord"], NOT_USED)
-_GROUP_KEYS = ("name", "description", "capabilities", "pattern", "members", "contract", "limits")
+_GROUP_KEYS = (
+    "name",
+    "description",
+    "capabilities",
+    "pattern",
+    "members",
+    "contract",
+    "limits",
+    "liveness",
+)
 _UNUSED_GROUP_KEYS = dict.fromkeys(["id", "shared_memory", "data_sources"], NOT_USED)
 _PLACE_KEYS = ("name", "role", "domain", "active", "is_active", "capabilities")
 _SOURCE_KEYS = ("agent_id", "config_path", "agent_config", "group")
@@ -115,6 +124,7 @@ class Project:
                 capabilities=table.texts("capabilities"),
                 contract=make_contract(table),
                 limits=make_limits(self._top, table),
+                liveness=make_liveness(table),
                 store=self.store,
             )
         return self.groups[name]

@@ -31,7 +31,8 @@ class Supervisor:
 
     `delegation_strategy` picks who gets each task; under "capability" the leader may also name
     someone. A member works on at most `max_delegations_per_agent` tasks at once. When nobody can
-    take a task, `fallback_behavior` has the leader do it, queues it, or fails the run.
+    take a task, `fallback_behavior` has the leader do it, queues it, or fails the run. The
+    task of a member that is suspected goes to another who is suited to it and has its tools.
     """
 
     leader: str
@@ -76,6 +77,25 @@ class _Desk:
     async def delegate(self, ctx: Context, task: _Task, member: _Who = None) -> str:
         """Give a task to a member of your team, and get its result."""
         able = await self._able(ctx, task, member)
+        gone: list[Member] = []
+        while True:
+            try:
+                return await self._give(ctx, task, able)
+            except Failure as failure:
+                lost = named(failure.agent or "", self.workers)
+                if failure.code != "SUSPECTED" or lost is None or lost in gone:
+                    raise
+                gone.append(lost)
+                suited = await self._able(ctx, task, None)
+                able = [
+                    worker
+                    for worker in dict.fromkeys([*suited, *_sharing_a_skill(gone[0], self.workers)])
+                    if worker not in gone and worker.tool_names >= gone[0].tool_names
+                ]
+                if not able:
+                    raise
+
+    async def _give(self, ctx: Context, task: str, able: list[Member]) -> str:
         if able and self.rules.fallback_behavior == "queue":
             while self._pick(able) is None:
                 self.freed.clear()
@@ -122,3 +142,8 @@ class _Desk:
         if self.rules.delegation_strategy == "least_busy":
             free.sort(key=lambda name: (self.busy[name], self.given[name]))
         return free[0] if free else None
+
+
+def _sharing_a_skill(member: Member, workers: Sequence[Member]) -> list[Member]:
+    skills = {*member.capabilities, member.domain} - {None}
+    return [w for w in active(workers) if skills & {*w.capabilities, w.domain}]

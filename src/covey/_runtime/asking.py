@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import asyncio
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from covey._detectors.monitor import Liveness
 from covey._errors import Failure, UsageError, suggest
 from covey._runtime import history, stream
 from covey._runtime.codec import ANY, TEXT, Codec, Misfit, as_text
 from covey._runtime.entries import Answered, Asked
 from covey._runtime.member import Member
 from covey._runtime.result import Problem, Response
+from covey._runtime.team import Team
 from covey._runtime.tool import as_tools
 from covey._runtime.turn import Branch, Suspended, Turn
 from covey._trace.graph import Event
 
 if TYPE_CHECKING:
     from covey._runtime.run import Run
+
+# Members that answer without waiting would otherwise keep the loop from everything else.
+_TURNS_AT_A_STRETCH = 64
+_usual_liveness = functools.cache(Liveness)
 
 
 def find_member(turn: Turn, name: str) -> Member:
@@ -44,6 +52,8 @@ async def ask(
     tools: Sequence[Any] = (),
     seen: Sequence[Response] = (),
     output: Codec | None = None,
+    own_tools: bool = True,
+    watch: bool = False,
 ) -> Response:
     run, scene, name = turn.run, turn.scene, member.name
     branch = turn.enter()
@@ -81,8 +91,9 @@ async def ask(
         streamed = False
     else:
         child = Turn(run, member.agent, message, key, event_id, task, turn)
-        child.hard_timeout = timeout
-        child.instructions = instructions
+        child.hard_timeout, child.instructions, child.own_tools = timeout, instructions, own_tools
+        if scene.liveness or watch or member.agent._is_remote:
+            child.liveness = _liveness(scene.liveness, member)
         if tools:
             child.lent = as_tools(name, tools)[0]
         if seen:
@@ -93,6 +104,9 @@ async def ask(
         if isinstance(child.outcome, Failure):
             cause = child.outcome.__cause__
         streamed = bool(member.agent._models) or child.scene.turn is child
+        run.turns_played += 1
+        if run.turns_played % _TURNS_AT_A_STRETCH == 0:
+            await asyncio.sleep(0)
 
     branch.returned(answered.event, asked.event.depends_on)
     if answered.event.payload["status"] != "ok":
@@ -109,6 +123,13 @@ async def ask(
             listener(stream.TextChunk(name, event_id, response.text, True))
         listener(stream.AgentCompleted(name, event_id, response))
     return response
+
+
+def _liveness(chosen: Liveness | bool | None, member: Member) -> Liveness | None:
+    """A group that is a member is not watched as a whole: its own members are."""
+    if chosen is False or isinstance(member.agent, Team):
+        return None
+    return chosen if isinstance(chosen, Liveness) else _usual_liveness()
 
 
 async def _attempt(child: Turn, branch: Branch, delegation: Event, *, declared: bool) -> Answered:

@@ -41,7 +41,8 @@ class _Fork:
     def start(self, index: int, on_end: Callable[[int], None]) -> None:
         branch = self.branches[index] = Branch(self.turn, self.after, f"{self.path}{index}:")
         branch.failed_tasks = self.failed_before
-        self.tasks.append(self.turn.run.loop.create_task(self._work(index, branch, on_end)))
+        if task := self.turn.run.start(self._work(index, branch, on_end)):
+            self.tasks.append(task)
 
     async def _work(self, index: int, branch: Branch, on_end: Callable[[int], None]) -> None:
         PLACE.set((branch, f"{self.key}.{index}", f"{self.event_id}.{index}"))
@@ -59,7 +60,9 @@ class _Fork:
         for task in self.tasks:
             task.cancel()
         for awaitable in self.awaitables:
-            if inspect.iscoroutine(awaitable) and not awaitable.cr_suspended:
+            if inspect.iscoroutine(awaitable) and not (
+                awaitable.cr_suspended or awaitable.cr_running
+            ):
                 awaitable.close()
 
     def join(self, branches: Sequence[Branch]) -> None:
@@ -101,14 +104,14 @@ async def gather(turn: Turn, awaitables: Sequence[Awaitable[Any]], keep: bool) -
             all_ended.set_result(None)
 
     try:
-        for index in range(len(awaitables)):
+        for index in turn.run.world.starting_order(turn, len(awaitables)):
             fork.start(index, on_end)
         if awaitables:
             await all_ended
     except BaseException:
         fork.close()
         raise
-    fork.join(list(fork.branches.values()))
+    fork.join([fork.branches[index] for index in range(len(awaitables))])
     results = [fork.outcomes[index] for index in range(len(awaitables))]
     for index, result in enumerate(results):
         if type(result) is _Raised:
@@ -141,13 +144,14 @@ async def race(turn: Turn, awaitables: Sequence[Awaitable[Any]]) -> tuple[int, A
             decided.set_result(None)
 
     try:
-        for index in runners:
-            fork.start(index, on_end)
+        for place in run.world.starting_order(turn, len(runners)):
+            if not decided.done():
+                fork.start(runners[place], on_end)
         winner = await decided
     finally:
         fork.close()
     if winner is None:
-        fork.join(list(fork.branches.values()))
+        fork.join([fork.branches[index] for index in runners])
         raise fork.outcomes[runners[0]].error
     if recorded is None:
         turn.enter()

@@ -26,6 +26,8 @@ _log = logging.getLogger("covey")
 
 
 def tools_of(turn: Turn) -> Mapping[str, Tool[Any]]:
+    if not turn.own_tools:
+        return turn.lent
     own = turn.run.tools_of(turn.agent)
     return {**own, **turn.lent} if turn.lent else own
 
@@ -115,9 +117,8 @@ class _Call:
             if effect := run.effects.all.get(entry.effect or ""):
                 effect.unclaimed = False
         else:
-            turn.doing = name
-            event = await (self._make_effect() if self.tool.side_effecting else self._read())
-            turn.doing = ""
+            with turn.waiting_for(name, self.tool.timeout):
+                event = await (self._make_effect() if self.tool.side_effecting else self._read())
             turn.enter()
         self.branch.returned(event, event.depends_on)
         replayed = entry is not None or "reused" in event.payload

@@ -62,6 +62,9 @@ class Codec:
         except (TypeError, NameError) as error:
             raise UsageError(f"{annotation!r} cannot be stored as JSON: {error}") from None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return codec_for, (self.annotation,)
+
     def dump(self, value: Any, *, in_order: bool = False) -> Any:
         """`value` as plain data in the annotation's own form: 10 for a float becomes 10.0."""
         if type(value) is str and value.isascii() and self.annotation in (str, Any):

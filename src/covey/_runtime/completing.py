@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Sequence
 
 import msgspec
@@ -30,9 +31,8 @@ async def complete(
     else:
         _check_budget(turn, more=True)
         after = branch.frontier
-        turn.doing = "its model"
-        model, index, reply = await _first_reply(turn, models, request)
-        turn.doing = ""
+        with turn.waiting_for("its model", turn.scene.limits.model_timeout):
+            model, index, reply = await _first_reply(turn, models, request)
         run.write(entry := Replied(key, after, turn.actor, model, index, reply, turn.scene.budgets))
     _check_budget(turn, more=False)
     return entry.reply
@@ -111,7 +111,16 @@ async def _back_off(turn: Turn, model: LanguageModel, error: ModelError, tries: 
     if run.loop.time() + wait >= turn.deadline:
         raise Failure(f"{message} (no time to wait {wait:.3g} s)", failure.code) from error
     _report(turn, f"{message}; trying again in {wait:.1f} s", failure)
-    await asyncio.sleep(wait)
+    if error.status is None:  # silence, which is no sign of life
+        await asyncio.sleep(wait)
+    else:
+        await _wait(turn, wait)
+
+
+async def _wait(turn: Turn, seconds: float) -> None:
+    with turn.waiting_for("its model", math.inf):
+        await asyncio.sleep(seconds)
+    turn.doing = "its model"
 
 
 async def _pace(turn: Turn, model: LanguageModel, service: object, per_minute: float) -> None:
@@ -124,7 +133,8 @@ async def _pace(turn: Turn, model: LanguageModel, service: object, per_minute: f
             f"its request could go ({RATE_LIMITED})",
             RATE_LIMITED,
         )
-    await asyncio.sleep(wait)
+    if wait:
+        await _wait(turn, wait)
 
 
 async def _try_once(
@@ -142,7 +152,9 @@ async def _try_once(
             listener(kind(turn.actor, turn.event_id, text, final))
 
     def on_chunk(text: str, reasoning: bool) -> None:
-        if text:
+        if turn.pulse is not None:
+            turn.pulse.beat()
+        if text and listener:
             if not reasoning and unfinished.pop(True, False) is None:
                 emit("", True, True)
             unfinished[reasoning] = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal, NoReturn, TypeVar, overload
@@ -118,6 +119,8 @@ class Context:
         tools: Sequence[Tool[Any]] = (),
         seen: Sequence[Response] = (),
         output: Any = None,
+        own_tools: bool = True,
+        watch: bool = False,
     ) -> Response:
         """Give a member a turn, and return its answer. Raises `Failure`.
 
@@ -128,6 +131,9 @@ class Context:
           this way is pattern code: it is replayed, and may use its `Context` in full.
         - `seen`: earlier answers to show it.
         - `output`: the type of the answer, in place of the one that the member declares.
+        - `own_tools`: if false, it has only the tools lent here, so it can talk but not act.
+        - `watch`: fail with the code "SUSPECTED" if it shows no sign of life, even in a group
+          that has not asked for `liveness`.
         """
         turn = self._door()
         if turn.over:
@@ -141,7 +147,7 @@ class Context:
         found = asking.find_member(turn, member if isinstance(member, str) else member.name)
         codec = None if output is None else codec_for(output)
         return await asking.ask(
-            turn, found, message, task, timeout, instructions, tools, seen, codec
+            turn, found, message, task, timeout, instructions, tools, seen, codec, own_tools, watch
         )
 
     @overload
@@ -207,7 +213,8 @@ class Context:
             await asyncio.sleep(_REFUSAL_PAUSE)
         started = self.now()
         run.write()
-        await asyncio.sleep(min(seconds, started + seconds - run.now()))
+        with self._turn.waiting_for("a sleep", math.inf):
+            await asyncio.sleep(min(seconds, started + seconds - run.now()))
 
     async def get_state(
         self, name: str, default: Any = None, *, scope: StateScope = "group"
@@ -244,8 +251,10 @@ class Context:
         return str(answer.value)
 
     def progress(self, note: str = "") -> None:
-        """Say that the work is moving. The note is streamed, and is not recorded."""
+        """Say that the work is moving: a heartbeat. The note is streamed, and is not recorded."""
         turn = self._turn
+        if turn.pulse is not None and not turn.over:
+            turn.run.loop.call_soon_threadsafe(turn.pulse.beat)
         if note and turn.run.listener and not turn.over:
             event = stream.ReasoningChunk(turn.actor, turn.event_id, note, True)
             # A tool that is not async calls this from its own thread.

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from covey._checks.contract import Contract
+from covey._detectors.monitor import Liveness
 from covey._errors import UsageError
 from covey._runtime import people, records
 from covey._runtime.driver import Request, check_same_run, drive
@@ -28,6 +29,7 @@ class Group(Team):
 
     `store` is the SQLite file that runs are kept in; left out, they are kept in memory. A group
     that is a member of another uses that one's store, and its limits unless it has its own.
+    With `liveness`, a member that shows no sign of life loses its turn before its deadline.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class Group(Team):
         capabilities: Sequence[str] = (),
         contract: Contract | None = None,
         limits: Limits | None = None,
+        liveness: Liveness | bool | None = None,
         store: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(
@@ -50,6 +53,7 @@ class Group(Team):
             capabilities=capabilities,
             contract=contract,
             limits=limits,
+            liveness=liveness,
         )
         self.store = None if store in (None, ":memory:") else Path(store or "").absolute()
 

@@ -26,6 +26,8 @@ class Participant:
     _output: Codec = ANY
     _models: Sequence[LanguageModel] = ()
     _max_messages: int | None = None
+    # A member in another process is always watched, can be probed, and is never run in simulation.
+    _is_remote = False
 
     def __init__(
         self,
@@ -47,6 +49,10 @@ class Participant:
 
     def _respond(self, ctx: Context, message: str) -> Coroutine[Any, Any, Any]:
         raise NotImplementedError
+
+    async def _answers_probe(self, ctx: Context) -> bool:
+        """Whether a remote member is still at work on this turn."""
+        return False
 
     def _describe(self) -> list[Any]:
         """Plain data that changes whenever a recorded run might no longer fit this member."""
@@ -85,6 +91,16 @@ class Member:
         self.domain = domain
         self.capabilities = tuple(dict.fromkeys(agent.capabilities + own))
         self.active = active
+
+    @property
+    def tool_names(self) -> frozenset[str]:
+        """Its own tools, without those of MCP servers, which are known only during a run."""
+        return frozenset(self.agent._tools)
+
+    @property
+    def uses_model(self) -> bool:
+        """Whether a language model drives it, so that it can follow instructions."""
+        return bool(self.agent._models)
 
     def __repr__(self) -> str:
         return f"<Member {self.name} {self.role}{'' if self.active else ' inactive'}>"

@@ -115,7 +115,7 @@ def is_cancelled(store: Store, number: int) -> bool:
 def delete_run(store: Store, record: RunRecord) -> None:
     """Its claims stay: deleting a run must not allow its side effects a second time."""
     with store.transaction():
-        store.query("DELETE FROM journal WHERE run = ?", record.number)
+        store.delete_journal(record.number)
         store.query("DELETE FROM state WHERE holder = ?", f"run:{record.id}")
         store.query("DELETE FROM runs WHERE number = ?", record.number)
 

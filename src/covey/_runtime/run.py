@@ -22,6 +22,7 @@ from covey._runtime.reading import typed
 from covey._runtime.records import RunRecord
 from covey._runtime.result import Outcome, Pending, Problem, Response
 from covey._runtime.shared import Operation, Passage, ReadHistory
+from covey._runtime.starting import Starter
 from covey._runtime.store import StoreError
 from covey._runtime.team import Team
 from covey._runtime.tool import Tool
@@ -60,6 +61,9 @@ class Run:
         self.deps = deps
         self.listener = listener
         self.loop = asyncio.get_running_loop()
+        self.start = Starter(self.loop).start
+        self.now = _clock.wall_clock()
+        self.turns_played = 0
         self.context_for: Callable[..., Context] = Context
         self.effects = Effects(self)
         self.contracts: list[tuple[Contract, frozenset[str] | None]] = [
@@ -82,8 +86,6 @@ class Run:
         self.root = Turn(self, team, record.opening.message, "", "start")
         if team.name in team._everyone:
             self.root.actor = f"{team.name} (group)"
-
-    now = staticmethod(_clock.now)
 
     def tools_of(self, agent: Participant) -> Mapping[str, Tool[Any]]:
         return self._tools.get(agent.name) or agent._tools

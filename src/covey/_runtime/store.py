@@ -73,6 +73,8 @@ class Store:
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
         self._mutex = threading.RLock()
+        # Journals in memory skip SQLite, which would be a fifth of a turn's cost.
+        self._journals: dict[int, list[bytes]] = {}
         try:
             if path is not None:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -153,8 +155,18 @@ class Store:
                     self.query("PRAGMA synchronous = NORMAL")
 
     def append_journal(self, run: int, entries: bytes) -> None:
-        self.query("INSERT INTO journal (run, entries) VALUES (?, ?)", run, entries)
+        """In a transaction, do this last: in memory it is not rolled back."""
+        if self.path is None:
+            self._journals.setdefault(run, []).append(entries)
+        else:
+            self.query("INSERT INTO journal (run, entries) VALUES (?, ?)", run, entries)
+
+    def delete_journal(self, run: int) -> None:
+        self._journals.pop(run, None)
+        self.query("DELETE FROM journal WHERE run = ?", run)
 
     def read_journal(self, run: int) -> Sequence[bytes]:
+        if self.path is None:
+            return tuple(self._journals.get(run, ()))
         rows = self.query("SELECT entries FROM journal WHERE run = ? ORDER BY number", run)
         return [row[0] for row in rows]

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from covey._checks.contract import Contract
+from covey._detectors.monitor import Liveness
 from covey._errors import Failure, UsageError, nearest, suggest
 from covey._runtime.codec import ANY, codec_for, hints_of
 from covey._runtime.limits import Limits
@@ -49,13 +50,17 @@ class Team(Participant):
         capabilities: Sequence[str] = (),
         contract: Contract | None = None,
         limits: Limits | None = None,
+        liveness: Liveness | bool | None = None,
     ) -> None:
         super().__init__(name, description=description, capabilities=capabilities)
         self.pattern = pattern
         self.contract = contract
         self.limits = limits or Limits()
         self._has_own_limits = limits is not None
+        self.liveness = liveness
         try:
+            if not isinstance(liveness, Liveness | bool | None):
+                raise UsageError("liveness must be True, False or a covey.liveness.Liveness.")
             if not isinstance(members, Sequence) or not members:
                 raise UsageError("members must be a list with at least one agent.")
             self.members = tuple(m if isinstance(m, Member) else Member(m) for m in members)
@@ -83,7 +88,8 @@ class Team(Participant):
             describe_code(getattr(self.contract, part))
             for part in ("required", "order", "at_most_once", "checks", "enforce")
         ]
-        return [self.name, describe_code(self.pattern), members, rules, describe_code(self.limits)]
+        settings = [describe_code(self.limits), describe_code(self.liveness)]
+        return [self.name, describe_code(self.pattern), members, rules, *settings]
 
     def _teams(self) -> Iterator[Team]:
         """This group and every group inside it."""

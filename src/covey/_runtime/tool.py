@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import re
@@ -134,10 +135,20 @@ class Tool(Generic[T]):
         value = await in_thread(functools.partial(self.function, **keywords))
         return await value if inspect.isawaitable(value) else value
 
+    def _without_body(self) -> Tool[T]:
+        """For a simulation, which needs to know a connected tool after the connection is closed."""
+        twin = copy.copy(self)
+        twin.function, twin.pure = _no_body, False
+        return twin
+
     def _describe(self) -> list[Any]:
         """What a resumed run relies on. The body is not in it: bodies are never replayed."""
         flags = [self.side_effecting, self.idempotent, self.key, self.approval, self.ends_turn]
         return [self.name, self.schema, flags]
+
+
+def _no_body(**_: Any) -> None:
+    raise UsageError("This tool is no longer connected.")
 
 
 @runtime_checkable

@@ -15,6 +15,7 @@ from covey._runtime.entries import Lineage
 from covey._runtime.limits import Limits, Slots
 from covey._runtime.member import Participant
 from covey._runtime.messages import Message
+from covey._runtime.pulse import Pulse
 from covey._runtime.result import Action, Response
 from covey._runtime.team import Team
 from covey._runtime.tool import Tool
@@ -22,6 +23,7 @@ from covey._runtime.watchdog import SPENDING, abandonable
 from covey._trace.graph import Event
 
 if TYPE_CHECKING:
+    from covey._detectors.monitor import Liveness
     from covey._runtime.context import Context
     from covey._runtime.run import Run
 
@@ -47,6 +49,10 @@ class Scene:
         self.turn = turn
         self.replies: list[Response] = []
         self.limits: Limits = team.limits if outer is None or team._has_own_limits else outer.limits
+        inherited = outer is not None and team.liveness is None
+        self.liveness: Liveness | bool | None = (
+            outer.liveness if outer and inherited else team.liveness
+        )
         # The scenes whose limits apply here, innermost first. The whole run's budget is "".
         self.bounds: tuple[tuple[str, Scene], ...] = outer.bounds if outer else ()
         self.slots: tuple[Slots, ...] = outer.slots if outer else ()
@@ -98,15 +104,39 @@ class Branch:
 PLACE: contextvars.ContextVar[tuple[Branch, str, str]] = contextvars.ContextVar("place")
 
 
+class _Wait:
+    __slots__ = ("turn",)
+
+    def __init__(self, turn: Turn, what: str, allowance: float | None) -> None:
+        self.turn = turn
+        turn.doing = what
+        if turn.pulse is not None:
+            turn.pulse.beat()
+            turn.pulse.allow(self, allowance or turn.pulse.patience)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        turn = self.turn
+        turn.doing = ""
+        if turn.pulse is not None:
+            turn.pulse.release(self)
+            turn.pulse.beat()
+
+
 class Turn:
     # Most turns need none of these, and a class-level default costs nothing to make.
     lent: Mapping[str, Tool[Any]] = NO_TOOLS
+    own_tools = True
     instructions = ""
     seen: Sequence[Response] = ()
     action: Action | None = None
     work: Sequence[Message] = ()
     doing = ""
     hard_timeout: float | None = None
+    liveness: Liveness | None = None
+    pulse: Pulse | None = None
     deadline = math.inf
     over = False
     outcome: Any = None
@@ -135,7 +165,7 @@ class Turn:
         self.event_id = event_id
         self.task = task
         self.parent = parent
-        self.lineage: Lineage = (*parent.lineage, (task, key)) if parent else ()
+        self.lineage: Lineage = (*parent.lineage, (task, key)) if parent is not None else ()
         self.output = agent._output
         self.branch = Branch(self, (event_id,))
         self.children: dict[Turn, None] = {}
@@ -159,13 +189,17 @@ class Turn:
                 "Use the one that was passed to the running function."
             )
         branch = place[0]
-        if self.run.loop.time() > self.deadline:
+        if self.deadline != math.inf and self.run.loop.time() > self.deadline:
             self._expire()
         if self.over or branch.closed:
             raise Failure("its turn is over, so the call was refused", "FENCED", self.actor)
         if branch.waiting:
             raise Suspended
         return branch
+
+    def waiting_for(self, what: str, allowance: float | None) -> _Wait:
+        """Marks a call under way, which may be silent for `allowance`. Its end is a heartbeat."""
+        return _Wait(self, what, allowance)
 
     def step(self, name: str, arguments: str = "", *, event: bool = False) -> tuple[str, str]:
         """The journal key of the caller's next step and, if it makes an event, that event's id.
@@ -197,23 +231,40 @@ class Turn:
     async def play(self, ctx: Context) -> None:
         """Run the member until `outcome` is set: to its value, a `Failure` or `Suspended`."""
         run, parent = self.run, self.parent
-        self._done = run.loop.create_future()
+        by_member = parent is not None and parent.parent is not None
         try:
             if parent is not None:
                 parent.children[self] = None
-                parent._pause()
-                await self._take_slots(parent.scene.slots)
-                self._arm(self.timeout)
-            if not self.over:
-                self._task = run.loop.create_task(self._work(ctx))
-                await self._done
+                if by_member:
+                    parent._pause()
+                slots = parent.scene.slots
+                if len(slots) == 1 and slots[0].take_now():
+                    self._held = slots
+                else:
+                    await self._take_slots(slots)
+                self.deadline = run.loop.time() + self.timeout
+                if self.liveness is not None and not self.over:
+                    self.pulse = Pulse(self, self.liveness)
+            if not self.over and (task := run.start(self._work(ctx))):
+                await self._wait_for(task)
         finally:
-            self.finish(Failure("it was cancelled", "CANCELLED", self.actor))
+            if not self.over:
+                self.finish(Failure("it was cancelled", "CANCELLED", self.actor))
             if parent is not None:
                 del parent.children[self]
-                parent._unpause()
+                if by_member:
+                    parent._unpause()
         if parent is not None and parent.parent is not None and not parent.children:
             await parent._take_slots(parent.parent.scene.slots)
+
+    async def _wait_for(self, task: asyncio.Task[None]) -> None:
+        if self.over:
+            task.cancel()
+            return
+        self._task = task
+        self._done = self.run.loop.create_future()
+        self._set_timer()
+        await self._done
 
     async def _work(self, ctx: Context) -> None:
         PLACE.set((self.branch, "", ""))
@@ -248,18 +299,20 @@ class Turn:
         self.outcome = outcome
         if self._timer is not None:
             self._timer.cancel()
+        if self.pulse is not None:
+            self.pulse.stop()
         self._give_back_slots()
         if self._task is not None:
             self._task.cancel()
-        for child in list(self.children):
+        for child in list(self.children) if self.children else ():
             suspended = isinstance(outcome, Suspended)
             child.finish(outcome if suspended else Failure("it was cancelled", "CANCELLED"))
         if self._done is not None and not self._done.done():
             self._done.set_result(None)
 
-    def _arm(self, seconds: float) -> None:
-        if not self.over:
-            self.deadline = self.run.loop.time() + seconds
+    def _set_timer(self) -> None:
+        """A turn needs one only once it has had to wait."""
+        if self._done is not None and self.deadline != math.inf and not self.over:
             self._timer = self.run.loop.call_at(self.deadline, self._expire)
 
     def _expire(self) -> None:
@@ -272,17 +325,21 @@ class Turn:
         Its clock stops too, so that it outlives their deadlines and hears how they ended.
         """
         self._asks_open += 1
-        if self._asks_open == 1 and self.parent is not None:
+        if self._asks_open == 1:
             self._give_back_slots()
-            if self.hard_timeout is None and self._timer is not None:
-                self._timer.cancel()
+            if self.hard_timeout is None:
+                if self._timer is not None:
+                    self._timer.cancel()
                 self._time_left = self.deadline - self.run.loop.time()
                 self.deadline = math.inf
 
     def _unpause(self) -> None:
         self._asks_open -= 1
-        if self._asks_open == 0 and self.parent is not None and self.hard_timeout is None:
-            self._arm(self._time_left)
+        if self.pulse is not None:
+            self.pulse.beat()
+        if self._asks_open == 0 and self.hard_timeout is None:
+            self.deadline = self.run.loop.time() + self._time_left
+            self._set_timer()
 
     async def _take_slots(self, slots: tuple[Slots, ...]) -> None:
         for slot in slots:

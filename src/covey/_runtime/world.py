@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from covey._errors import UsageError
@@ -19,6 +20,7 @@ from covey._runtime.tool import Tool, Toolset
 
 if TYPE_CHECKING:
     from covey._runtime.context import Context
+    from covey._runtime.turn import Turn
 
 T = TypeVar("T")
 
@@ -28,9 +30,12 @@ class World:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.random = random.Random()
         self.breakers: dict[object, CircuitBreaker] = {}
         self.rate_limits: dict[object, RateLimit] = {}
+
+    @functools.cached_property
+    def random(self) -> random.Random:
+        return random.Random()
 
     async def connect(
         self, team: Team, resources: contextlib.AsyncExitStack
@@ -74,6 +79,16 @@ class World:
         self, model: LanguageModel, ctx: Context, request: ModelRequest, on_chunk: OnChunk
     ) -> Awaitable[ModelReply]:
         return model.complete(request, on_chunk)
+
+    def hears(self, turn: Turn) -> bool:
+        """Whether signs of life from this turn's member reach whoever watches it."""
+        return True
+
+    async def probe(self, turn: Turn) -> bool:
+        return await turn.agent._answers_probe(turn.run.context_for(turn))
+
+    def starting_order(self, turn: Turn, branches: int) -> Iterable[int]:
+        return range(branches)
 
     async def read(self, operation: Operation[T]) -> T:
         return operation.apply(self.store)

@@ -1,22 +1,25 @@
 import contextlib
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
 from covey._agents.model import Model
+from covey._cli.commands.sim import print_report
 from covey._cli.live import LiveView
 from covey._cli.locating import BaseUrlOption, ModelOption
-from covey._cli.output import say
+from covey._cli.output import progress_bar, say
 from covey._cli.running import exit_for, run_async, watch_run
 from covey._demo.desk import MESSAGE, Ledger, refund_desk
 from covey._errors import UsageError
+from covey._patterns.pipeline import OnFailure
 from covey._runtime import stream
 from covey._runtime.driver import Request
 from covey._runtime.group import Group
 
 _RUN_ID = "order-104"
+_SEEDS = 500
 
 
 def demo(
@@ -26,7 +29,7 @@ def demo(
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
 ) -> None:
-    """Watch a refund desk survive a stop. It needs no key."""
+    """Watch a refund desk survive a stop, be simulated and be audited. It needs no key."""
     if base_url and not model:
         raise UsageError("--base-url needs --model.")
     real = Model(model, base_url=base_url) if model else None
@@ -44,7 +47,22 @@ def demo(
         _heading("2. The same run id again: it carries on, and pays nothing twice")
         result = watch_run(desk, Request(message=MESSAGE, run_id=_RUN_ID, deps=ledger))
         say(f"\n{ledger.path.name}:\n{ledger.path.read_text().strip()}")
+    _simulate()
     raise exit_for(result)
+
+
+def _simulate() -> None:
+    from covey.sim import simulate
+
+    for title, on_failure in (
+        ('3. A plausible mistake, simulated: the risk stage has on_failure = "skip"', "skip"),
+        ('4. The corrected desk, with on_failure = "abort"', "abort"),
+    ):
+        _heading(title)
+        with progress_bar("seeds", _SEEDS) as progress:
+            desk = refund_desk(on_failure=cast(OnFailure, on_failure))
+            report = simulate(desk, MESSAGE, seeds=_SEEDS, progress=progress)
+        print_report(report, [])
 
 
 async def _stop_after_refund(desk: Group, ledger: Ledger) -> bool:

@@ -1,0 +1,54 @@
+from typing import Annotated
+
+import typer
+
+from covey._cli.locating import ParamOption, read_params
+from covey._cli.output import FOUND_SOMETHING, JsonFlag, print_json, say, stdout_reserved
+
+_STYLES = {"passed": "green", "failed": "red", "skipped": "dim"}
+
+
+def liveness(
+    scenario: Annotated[
+        str,
+        typer.Argument(
+            metavar="[SCENARIO]",
+            help="A YAML file, or outage, loss, partition, heavy_tails or changing_pace.",
+        ),
+    ] = "outage",
+    seed: Annotated[int | None, typer.Option(help="[default: the scenario's]")] = None,
+    detector: Annotated[
+        str | None, typer.Option(help="phi_accrual, fixed_timeout, a plug-in or module:name.")
+    ] = None,
+    param: ParamOption = None,
+    probes: Annotated[
+        int | None, typer.Option(min=0, help="Probes that must go unanswered before a verdict.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Judge a failure detector on a simulated network."""
+    from covey.liveness import run_scenario
+
+    with stdout_reserved(as_json):
+        report = run_scenario(
+            scenario, seed=seed, detector=detector, settings=read_params(param), probes=probes
+        )
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        say(f"{report.scenario}: {report.detector}, {report.probes} probes, seed {report.seed}")
+        for each in report.validators:
+            say(f"{each.status:8}{each.name:16}{each.message}", _STYLES[each.status])
+        if report.mean_detection_time is not None:
+            most = report.max_detection_time
+            say(f"Detection time: {report.mean_detection_time:.1f} s on average, at most {most:g}")
+        lasting = report.mean_mistake_duration
+        say(
+            f"Mistakes: {report.mistakes} in {report.heartbeats:,} heartbeats"
+            + ("" if lasting is None else f", lasting {lasting:.1f} s on average")
+        )
+    raise typer.Exit(0 if report.passed else FOUND_SOMETHING)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(liveness)

@@ -1,0 +1,122 @@
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from covey._cli.locating import (
+    ConfigOption,
+    FactOption,
+    GroupArgument,
+    StoreOption,
+    locate_group,
+    read_facts,
+    read_message,
+)
+from covey._cli.output import (
+    FOUND_SOMETHING,
+    JsonFlag,
+    print_json,
+    progress_bar,
+    say,
+    stdout_reserved,
+)
+from covey._config.table import shown
+from covey._errors import UsageError
+from covey._importing import import_object
+
+if TYPE_CHECKING:
+    from covey.sim import Report
+
+
+def sim(
+    group: GroupArgument,
+    message: Annotated[
+        str | None, typer.Argument(metavar="MESSAGE", help="Or - for standard input.")
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="How many runs.")] = 1000,
+    first_seed: Annotated[int, typer.Option(min=0)] = 0,
+    fakes: Annotated[
+        str | None, typer.Option(metavar="MODULE:NAME", help="A dict of fakes, by tool or agent.")
+    ] = None,
+    from_run: Annotated[
+        str | None, typer.Option(metavar="RUN_ID", help="Answer as this recorded run did.")
+    ] = None,
+    fault: Annotated[
+        list[str] | None, typer.Option(help="Only this fault, or kind of fault. Repeat for more.")
+    ] = None,
+    fact: FactOption = None,
+    conversation: Annotated[str | None, typer.Option(help="Run as part of one.")] = None,
+    answer: Annotated[str, typer.Option(help="What the person says to a question.")] = "yes",
+    replay: Annotated[Path | None, typer.Option(help="Run one saved failure again.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for replay files. [default: .covey/sim]")
+    ] = None,
+    jobs: Annotated[int, typer.Option(min=1, help="Processes to use.")] = 1,
+    scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler's address.")] = None,
+    junit: Annotated[Path | None, typer.Option(help="Also write JUnit XML here.")] = None,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run a group thousands of times under faults, with no key and no cost."""
+    from covey import sim as simulator
+
+    if replay and (message or from_run or fault or fact or conversation or scheduler):
+        raise UsageError("A replay file holds its own message, facts and faults. Leave them out.")
+    with stdout_reserved(as_json):
+        found = locate_group(group, config, store)
+        given = import_object(fakes, found.folder) if fakes else None
+        if replay:
+            report = simulator.replay(found.group, replay, fakes=given)
+        else:
+            with progress_bar("seeds", seeds) as progress:
+                report = simulator.simulate(
+                    found.group,
+                    message and read_message(message),
+                    seeds=seeds,
+                    first_seed=first_seed,
+                    fakes=given,
+                    from_run=from_run,
+                    faults=fault or None,
+                    facts=read_facts(fact),
+                    conversation=conversation,
+                    answer=answer,
+                    jobs=jobs,
+                    scheduler=scheduler,
+                    progress=progress,
+                )
+    folder = out or (found.group.store or Path.cwd()).parent / "sim"
+    files = [] if replay else [shown(file) for file in report.save_failures(folder.absolute())]
+    flags = {"--fakes": fakes, "--config": config, "--store": store}
+    same = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
+    commands = [shlex.join(["covey", "sim", group, "--replay", file, *same]) for file in files]
+    if junit:
+        report.write_junit(junit)
+    if as_json:
+        data = report.to_dict()
+        for failure, file, command in zip(data["failures"], files, commands, strict=False):
+            failure.update(replay_file=file, replay_command=command)
+        print_json(data)
+    else:
+        print_report(report, commands)
+    raise typer.Exit(0 if report.passed else FOUND_SOMETHING)
+
+
+def print_report(report: Report, commands: list[str]) -> None:
+    for number, failure in enumerate(report.failures):
+        title, _, story = str(failure).partition("\n")
+        say(title, "bold red")
+        say(story)
+        if commands:
+            say(f"  again: {commands[number]}")
+        say()
+    about, _, verdict = report.summary().rpartition("\n")
+    say(about)
+    say(verdict, "bold green" if report.passed else "bold red")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(sim)

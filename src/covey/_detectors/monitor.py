@@ -1,0 +1,100 @@
+"""From a detector's suspicion to a verdict that is safe to act on."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from covey._detectors.detector import DetectorMaker, FailureDetector, find_detector, make_detector
+from covey._errors import UsageError, require_number, require_seconds
+
+
+class _Watched:
+    __slots__ = ("excused", "heard", "unanswered")
+
+    def __init__(self, now: float) -> None:
+        self.heard = now
+        # How much of the silence since then is not held against the peer.
+        self.excused = 0.0
+        self.unanswered = 0
+
+
+class Monitor:
+    """Drives a detector. Call `check` every `interval` seconds; like it, this reads no clock.
+
+    A peer that the detector suspects gets one `probe(peer)` at each check, and is gone once
+    `probes` in a row have gone unanswered. A check that comes more than an interval late means
+    that the observer itself was paused, and that time counts against nobody.
+    """
+
+    def __init__(
+        self,
+        detector: FailureDetector,
+        *,
+        interval: float,
+        probe: Callable[[str], object] | None = None,
+        probes: int = 3,
+    ) -> None:
+        require_seconds("interval", interval)
+        require_number("probes", probes, whole=True)
+        self.detector = detector
+        self._interval = interval
+        self._probe = probe
+        self._probes = probes if probe else 0
+        self._checked: float | None = None
+        self._peers: dict[str, _Watched] = {}
+
+    def heartbeat(self, peer: str, *, now: float) -> None:
+        self.detector.heartbeat(peer, now=now)
+        self._peers[peer] = _Watched(now)
+
+    def answered(self, peer: str, *, now: float) -> None:
+        """A sign of life that says nothing of the peer's pace, such as its answer to a probe."""
+        if watched := self._peers.get(peer):
+            watched.excused = max(0.0, now - watched.heard)
+            watched.unanswered = 0
+
+    def check(self, *, now: float) -> list[str]:
+        """The peers that are gone."""
+        checked, self._checked = self._checked, now
+        if checked is not None and now - checked > 2 * self._interval:
+            for watched in self._peers.values():
+                watched.excused += now - max(checked, watched.heard + watched.excused)
+        gone = []
+        for peer, watched in list(self._peers.items()):
+            if not self.detector.suspect(peer, now=now - watched.excused):
+                watched.unanswered = 0
+            elif self._probe is None or watched.unanswered >= self._probes:
+                gone.append(peer)
+            else:
+                watched.unanswered += 1
+                self._probe(peer)
+        return gone
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Liveness:
+    """How a group watches the members that are at work. Each turn gets a detector of its own."""
+
+    detector: str | DetectorMaker = "phi_accrual"
+    """A detector's name or class."""
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    """Its keyword arguments."""
+    interval: float = 1
+    """Seconds between checks, and between probes."""
+    probes: int = 3
+    patience: float = 30
+    """How long a tool with no `timeout` of its own may be silent before that counts."""
+
+    def __post_init__(self) -> None:
+        require_seconds("interval", self.interval)
+        require_seconds("patience", self.patience)
+        require_number("probes", self.probes, whole=True)
+        if not isinstance(self.settings, Mapping):
+            raise UsageError("settings must be a table, such as { threshold = 10 }.")
+        maker = find_detector(self.detector) if isinstance(self.detector, str) else self.detector
+        make_detector(maker, self.settings)
+        object.__setattr__(self, "_maker", maker)
+
+    def _monitor(self, probe: Callable[[str], object]) -> Monitor:
+        detector = vars(self)["_maker"](**self.settings)
+        return Monitor(detector, interval=self.interval, probe=probe, probes=self.probes)

@@ -1,0 +1,81 @@
+"""Starting a coroutine at once, so that one which never waits costs no task and no trip round
+the loop. Python 3.12's eager tasks do the same, but 3.11 has none, and they make a task each time.
+"""
+
+import asyncio
+import contextvars
+from collections.abc import Coroutine, Generator
+from typing import Any
+
+_NOTHING: Any = object()
+
+
+class _Carrier(Coroutine[Any, Any, None]):
+    """What a spare task runs: the rest of a coroutine, if it is handed one before it starts."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.body: Coroutine[Any, Any, None] | None = None
+        self.context: contextvars.Context
+        self.waiting_for = _NOTHING
+        self.used = False
+        self.task = loop.create_task(self)
+
+    def send(self, value: Any) -> Any:
+        self.used = True
+        if self.body is None:
+            raise StopIteration
+        if self.waiting_for is _NOTHING:
+            return self.context.run(self.body.send, value)
+        future, self.waiting_for = self.waiting_for, _NOTHING
+        if future is not None:
+            future._asyncio_future_blocking = True
+        return future
+
+    def throw(self, error: Any, *_: Any) -> Any:
+        self.used = True
+        if self.body is None:
+            raise error
+        future, self.waiting_for = self.waiting_for, _NOTHING
+        if asyncio.isfuture(future):  # cancelled before the task knew what it waits for
+            future.cancel()
+        return self.context.run(self.body.throw, error)
+
+    def close(self) -> None:
+        if self.body is not None:
+            self.body.close()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        raise TypeError("Only its own task may drive this.")
+
+
+class Starter:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._spares: list[_Carrier] = []
+
+    def start(self, body: Coroutine[Any, Any, None]) -> asyncio.Task[None] | None:
+        """Run `body` up to its first wait. Gives the task that carries on, unless it is done.
+
+        From its first line it has its own context, and sees that task as the current one.
+        """
+        loop, spares = self._loop, self._spares
+        while spares and spares[-1].used:
+            spares.pop()
+        carrier = spares.pop() if spares else _Carrier(loop)
+        context, task = contextvars.copy_context(), carrier.task
+        caller: Any = asyncio.current_task(loop)
+        asyncio._leave_task(loop, caller)
+        asyncio._enter_task(loop, task)
+        try:
+            future = context.run(body.send, None)
+        except StopIteration:
+            if not task.cancelling():
+                spares.append(carrier)
+            return None
+        finally:
+            asyncio._leave_task(loop, task)
+            asyncio._enter_task(loop, caller)
+        if future is not None:  # as a task would, so that others can await it meanwhile
+            future._asyncio_future_blocking = False
+        carrier.body, carrier.context, carrier.waiting_for = body, context, future
+        return task

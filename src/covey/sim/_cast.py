@@ -1,0 +1,165 @@
+"""Who stands in for each tool, model and remote member, settled before any seed is run."""
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from covey._agents.function import FunctionAgent
+from covey._agents.llm import Agent
+from covey._agents.scripted import ScriptedModel
+from covey._errors import UsageError, suggest
+from covey._runtime import records
+from covey._runtime.entries import Answered, Replied
+from covey._runtime.group import Group
+from covey._runtime.journal import Journal
+from covey._runtime.member import Participant
+from covey._runtime.messages import ModelReply
+from covey._runtime.team import Team
+from covey._runtime.tool import Tool
+from covey._trace.graph import canonical
+
+
+class Fake:
+    """A user's function, given those of the arguments that it names; or a value to return."""
+
+    def __init__(self, given: Any) -> None:
+        self.given = given
+        self._names: frozenset[str] | None = frozenset()
+        self._takes_context = False
+        if callable(given):
+            parameters = inspect.signature(given).parameters
+            takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+            self._names = None if takes_all else frozenset(parameters)
+            self._takes_context = "ctx" in parameters
+
+    def check(self, name: str, offered: Sequence[str]) -> None:
+        parameters = inspect.signature(self.given).parameters if callable(self.given) else {}
+        for wanted, parameter in parameters.items():
+            variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            if not (
+                variadic or wanted in ("ctx", *offered) or parameter.default is not parameter.empty
+            ):
+                raise UsageError(
+                    f'The fake for {name} takes "{wanted}", which {name} does not. '
+                    f"{suggest(wanted, offered)}"
+                )
+
+    def __call__(self, ctx: object, arguments: Mapping[str, Any]) -> Any:
+        if not callable(self.given):
+            return self.given
+        names = self._names
+        keywords = {key: value for key, value in arguments.items() if names is None or key in names}
+        return self.given(**keywords, ctx=ctx) if self._takes_context else self.given(**keywords)
+
+
+class Recording:
+    """What a real run's tools, models and members gave."""
+
+    def __init__(self, journal: Journal | None = None) -> None:
+        self.outputs: dict[str, dict[bytes, Any]] = {}
+        self.replies: dict[str, list[ModelReply]] = {}
+        self.answers: dict[str, Any] = {}
+        for event in journal.events.values() if journal else ():
+            if (call := event.tool_call) and event.status == "ok":
+                by_arguments = self.outputs.setdefault(call.name, {})
+                by_arguments.setdefault(canonical(call.input_parameters), call.output)
+        for entry in journal.ended.values() if journal else ():
+            if type(entry) is Replied:
+                self.replies.setdefault(entry.agent, []).append(entry.reply)
+            elif type(entry) is Answered and entry.event.status == "ok":
+                self.answers[entry.event.actor_id] = entry.event.payload["output"]
+
+    def output(self, tool: str, arguments: Mapping[str, Any]) -> Any:
+        by_arguments = self.outputs[tool]
+        return by_arguments.get(canonical(arguments), next(iter(by_arguments.values())))
+
+
+class Cast:
+    def __init__(self, group: Group, fakes: Mapping[Any, Any], from_run: str | None) -> None:
+        self.notes: list[str] = []
+        self.recording = Recording()
+        if from_run is not None:
+            store = group._world.store
+            record = records.get_run(store, from_run)
+            if record.team != group.name:
+                raise UsageError(f'Run "{from_run}" belongs to "{record.team}", not this group.')
+            self.recording = Recording(Journal.read(store, record.number))
+        self.toolset_tools = self._list_toolsets(group)
+        self.tools = {
+            name: tool
+            for agent in group._everyone.values()
+            for name, tool in self.tools_of(agent).items()
+        }
+        self.tool_fakes: dict[str, Fake] = {}
+        self.member_fakes: dict[str, Fake] = {}
+        self.scripts: dict[str, ScriptedModel] = {
+            name: agent.model
+            for name, agent in group._everyone.items()
+            if isinstance(agent, Agent) and isinstance(agent.model, ScriptedModel)
+        }
+        if not isinstance(fakes, Mapping):
+            raise UsageError("fakes maps tools and agents, or their names, to what stands in.")
+        for original, fake in fakes.items():
+            self._add_fake(group, original, fake)
+
+    def tools_of(self, agent: Participant) -> Mapping[str, Tool[Any]]:
+        return self.toolset_tools.get(agent.name) or agent._tools
+
+    def _add_fake(self, group: Group, original: Any, fake: Any) -> None:
+        wrapped = (tool for tool in self.tools.values() if tool.function is original)
+        original = next(wrapped, original)
+        name = original if isinstance(original, str) else getattr(original, "name", None)
+        name = name or getattr(original, "__name__", repr(original))
+        is_agent = isinstance(original, Participant)
+        # A pattern's own tools are on no member's list.
+        tool = (
+            original if isinstance(original, Tool) else None if is_agent else self.tools.get(name)
+        )
+        agent = group._everyone.get(name)
+        if tool is not None:
+            self.tool_fakes[name] = Fake(fake)
+            self.tool_fakes[name].check(name, list(tool.schema.get("properties", ())))
+        elif agent is None:
+            known = [*self.tools, *group._everyone]
+            raise UsageError(f'fakes: no tool or member "{name}". {suggest(name, known)}')
+        elif isinstance(agent, Agent):
+            self.scripts[name] = _as_script(fake)
+        else:
+            self.member_fakes[name] = Fake(
+                fake.function if isinstance(fake, FunctionAgent) else fake
+            )
+            self.member_fakes[name].check(name, ["message"])
+
+    def _list_toolsets(self, team: Team) -> dict[str, dict[str, Tool[Any]]]:
+        """An MCP server is asked once what its tools are. None of them is ever called."""
+        agents = [agent for agent in team._everyone.values() if agent._toolsets]
+
+        async def ask() -> dict[str, dict[str, Tool[Any]]]:
+            found: dict[str, dict[str, Tool[Any]]] = {}
+            for agent in agents:
+                found[agent.name] = own = dict(agent._tools)
+                for toolset in agent._toolsets:
+                    async with contextlib.AsyncExitStack() as stack:
+                        try:
+                            listed = await stack.enter_async_context(toolset.connect())
+                        except UsageError as error:
+                            self.notes.append(f"Its tools are left out: {error}")
+                        else:
+                            own.update({tool.name: tool._without_body() for tool in listed})
+            return found
+
+        if not agents:
+            return {}
+        with ThreadPoolExecutor(1) as thread:  # the caller may be inside a running loop
+            return thread.submit(lambda: asyncio.run(ask())).result()
+
+
+def _as_script(fake: Sequence[Any] | Callable[..., Any] | ScriptedModel) -> ScriptedModel:
+    if isinstance(fake, ScriptedModel):
+        return fake
+    return ScriptedModel(
+        fake if callable(fake) or isinstance(fake, list | tuple) else lambda _: fake
+    )

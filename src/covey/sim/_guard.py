@@ -1,0 +1,127 @@
+"""Refusing real I/O from agents and patterns. An audit hook sees what the loop cannot."""
+
+import contextlib
+import contextvars
+import functools
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from covey._checks.contract import Violation
+from covey._clock import RealIO
+from covey._runtime.turn import PLACE
+
+_REFUSED = {
+    **dict.fromkeys(["socket.connect", "socket.bind", "socket.sendto"], "a socket"),
+    **dict.fromkeys(["socket.getaddrinfo", "socket.gethostbyname"], "a socket"),
+    **dict.fromkeys(["subprocess.Popen", "os.system", "os.exec", "os.fork"], "a subprocess"),
+    **dict.fromkeys(["os.posix_spawn", "os.spawn", "os.forkpty"], "a subprocess"),
+    **dict.fromkeys(["_thread.start_new_thread", "_thread.start_joinable_thread"], "a thread"),
+    **dict.fromkeys(["open", "os.remove", "os.rename", "os.mkdir", "os.rmdir"], "a file write"),
+    **dict.fromkeys(["os.truncate", "os.link", "os.symlink", "sqlite3.connect"], "a file write"),
+}
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
+# CPU time after which one run is taken to be in an endless loop that never waits.
+_BUSY_SECONDS = 10.0
+
+_guard: contextvars.ContextVar["Guard | None"] = contextvars.ContextVar("guard", default=None)
+
+
+class Busy(BaseException):
+    """Code kept the CPU and never let the simulation go on."""
+
+
+class Guard:
+    """What it refuses is noted as well as raised, so that catching the error hides nothing."""
+
+    def __init__(self) -> None:
+        self.violations: list[Violation] = []
+        _install_hook()
+
+    def raised(self) -> "_Setting":
+        return _Setting(self)
+
+    def lifted(self) -> "_Setting":
+        """For a user's fake, which may do as it likes."""
+        return _Setting(None)
+
+    def refuse(self, what: str) -> NoReturn:
+        place = PLACE.get(None)
+        who = place[0].turn.actor if place else "the group"
+        if _guard.get() is None:
+            message = f"a fake that {who} called used {what.lower()}, which needs real time"
+        else:
+            message = (
+                f"{who} used {what.lower()} in its own body, which is run again on every resume. "
+                "Move that into a tool that is not pure"
+            )
+        self.violations.append(Violation("real_io", message))
+        raise RealIO(message)
+
+
+class _Setting:
+    __slots__ = ("_token", "_value")
+
+    def __init__(self, value: Guard | None) -> None:
+        self._value = value
+
+    def __enter__(self) -> None:
+        self._token = _guard.set(self._value)
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(ValueError):  # a dropped coroutine is closed in another context
+            _guard.reset(self._token)
+
+
+@functools.cache
+def _install_hook() -> None:
+    sys.addaudithook(_audit)
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    what = _REFUSED.get(event)
+    if what is None or (guard := _guard.get()) is None:
+        return
+    if event == "open" and (isinstance(arguments[0], int) or not arguments[2] & _WRITING):
+        return
+    if what == "a file write" and arguments[0] in (":memory:", os.devnull):
+        return
+    frame: Any = sys._getframe(1)
+    while frame is not None:  # an import may write its cache, and happens once
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            return
+        frame = frame.f_back
+    guard.refuse(what)
+
+
+class Stopwatch:
+    """Breaks into a run that has used far more CPU than any run needs. Main thread only."""
+
+    def __init__(self) -> None:
+        self.laps = 0
+        self.tripped = False
+        self._laps_seen = -1
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        earlier = signal.signal(signal.SIGVTALRM, self._look)
+        signal.setitimer(signal.ITIMER_VIRTUAL, _BUSY_SECONDS / 2, _BUSY_SECONDS / 2)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            signal.signal(signal.SIGVTALRM, earlier)
+
+    def _look(self, *_: object) -> None:
+        stuck, self._laps_seen = self._laps_seen == self.laps, self.laps
+        if stuck and (guard := _guard.get()) and (place := PLACE.get(None)):
+            self.tripped = True
+            message = f"{place[0].turn.actor} ran for seconds on end without waiting for anything"
+            guard.violations.append(Violation("stuck", message))
+            raise Busy

@@ -1,0 +1,49 @@
+"""The file that holds one failure, to run again. A stored format: add only optional fields."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from covey._errors import UsageError, suggest
+from covey._files import read_text, write_atomically
+from covey.sim._faults import FAULTS, Fault
+
+FORMAT = 1
+_MAX_BYTES = 2_000_000
+
+
+class ReplayFile(msgspec.Struct, kw_only=True):
+    covey_replay: int = FORMAT
+    version: str
+    group: str
+    definition: str
+    message: str
+    facts: dict[str, Any] = {}
+    conversation: str | None = None
+    answer: str = "yes"
+    from_run: str | None = None
+    seed: int
+    plain: bool = False
+    check: str
+    faults: list[Fault]
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+    @classmethod
+    def read(cls, path: Path) -> "ReplayFile":
+        try:
+            data = msgspec.json.decode(read_text(path, max_bytes=_MAX_BYTES), type=dict[str, Any])
+            if data.get("covey_replay") != FORMAT:
+                kind = "is from a newer covey" if "covey_replay" in data else "is no replay file"
+                raise UsageError(f"{path}: {kind}. `covey sim` writes one for each failure.")
+            file = msgspec.convert(data, cls)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise UsageError(f"{path}: cannot be read as a replay file: {error}") from None
+        for fault in file.faults:
+            if fault.name not in FAULTS:
+                raise UsageError(f'{path}: no fault "{fault.name}". {suggest(fault.name, FAULTS)}')
+            if not fault.seconds >= 0:
+                raise UsageError(f"{path}: the seconds of {fault.name} cannot be negative.")
+        return file

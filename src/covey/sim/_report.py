@@ -1,0 +1,148 @@
+"""What a simulation found, and what it did not reach."""
+
+import dataclasses
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from covey._checks.junit import JUnitCase, junit_xml
+from covey._files import write_atomically
+from covey._trace.graph import Trace
+from covey.sim._faults import MISBEHAVIOUR, Fault
+from covey.sim._replay_file import ReplayFile
+
+_STAND_INS = {
+    "cooperative": "the cooperative stand-in model",
+    "script": "your script",
+    "fake": "your fake",
+    "recording": "the recorded run",
+    "seeded": "seeded values",
+    "pure": "the real body (pure)",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One bug, cut to the fewest faults that give it. `count` seeds met it."""
+
+    seed: int
+    check: str
+    message: str
+    faults: tuple[Fault, ...]
+    count: int
+    event_id: str | None
+    """The event of `trace` that broke the rule, if one did."""
+    story: tuple[str, ...] = dataclasses.field(repr=False)
+    trace: Trace = dataclasses.field(repr=False)
+    _file: ReplayFile = dataclasses.field(repr=False)
+
+    @property
+    def misbehaviour(self) -> bool:
+        """Whether it takes a model that misbehaves. If not, the coordination is at fault."""
+        return any(fault.name in MISBEHAVIOUR for fault in self.faults)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the file that `covey.sim.replay` and `covey sim --replay` run again."""
+        self._file.write(Path(path))
+
+    def __str__(self) -> str:
+        title = f"{self.check}, in {_count(self.count, 'seed')} (shown: seed {self.seed})"
+        return "\n  ".join([title, *self.story])
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("seed", "check", "message", "count", "misbehaviour", "event_id")
+        faults = [msgspec.structs.asdict(fault) for fault in self.faults]
+        plain = {name: getattr(self, name) for name in names}
+        return {**plain, "faults": faults, "story": list(self.story)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Report:
+    """`str(report)` is the report as the command prints it."""
+
+    group: str
+    seeds: int
+    digest: str
+    """The same whenever the same group, seeds and version are run, wherever that is."""
+    failures: list[Finding]
+    completed: int
+    errors: dict[str, int]
+    """How many runs failed, by error code. That alone is no bug."""
+    needed_person: int
+    """How many runs left a call in doubt for a person to settle."""
+    mean_seconds: float
+    max_seconds: float
+    mean_tokens: float
+    stand_ins: dict[str, str]
+    """What kind of stand-in answered for each agent and tool."""
+    unreached_tools: list[str]
+    faults_fired: dict[str, int]
+    unfired_faults: list[str]
+    reruns: int
+    notes: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    def __repr__(self) -> str:
+        return f"<Report\n{self}\n>"  # so that `assert report.passed` tells the whole story
+
+    def __str__(self) -> str:
+        return "\n\n".join([*map(str, self.failures), self.summary()])
+
+    def summary(self) -> str:
+        """All but the failures."""
+        lines = [f"{self.group}: {_count(self.seeds, 'run')}, {self.completed:,} completed"]
+        if self.errors:
+            codes = ", ".join(f"{code} {count:,}" for code, count in self.errors.items())
+            share = sum(self.errors.values()) / self.seeds
+            lines[0] += f", {share:.1%} failed cleanly ({codes})"
+        if self.seeds:
+            lines.append(
+                f"A run took {self.mean_seconds:,.1f} virtual seconds (at most "
+                f"{self.max_seconds:,.0f}) and about {self.mean_tokens:,.0f} tokens."
+            )
+        if self.needed_person:
+            lines.append(f"In {self.needed_person:,}, a person had to settle a call in doubt.")
+        for kind, words in _STAND_INS.items():
+            if names := [name for name, answered in self.stand_ins.items() if answered == kind]:
+                lines.append(f"Answered by {words}: {', '.join(names)}")
+        if self.unreached_tools:
+            lines.append(f"Tools never reached: {', '.join(self.unreached_tools)}")
+        if self.unfired_faults:
+            lines.append(f"Faults that never fired: {', '.join(self.unfired_faults)}")
+        lines += self.notes
+        verdict = "passed" if self.passed else f"FAILED: {_count(len(self.failures), 'finding')}"
+        lines.append(f"{verdict}; digest {self.digest}; {self.reruns:,} run twice and compared")
+        return "\n".join(lines)
+
+    def save_failures(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write a replay file for each failure."""
+        paths: list[Path] = []
+        for failure in self.failures:
+            name = re.sub(r"[^\w.-]+", "-", f"{self.group:.60}-{failure.check:.60}-{failure.seed}")
+            path = Path(folder, f"{name}.json")
+            paths.append(path.with_stem(f"{name}-{len(paths)}") if path in paths else path)
+            failure.save(paths[-1])
+        return paths
+
+    def write_junit(self, path: str | os.PathLike[str]) -> None:
+        cases = [
+            JUnitCase(self.group, f"{f.check} (seed {f.seed})", "failure", f.message, str(f))
+            for f in self.failures
+        ]
+        cases = cases or [JUnitCase(self.group, _count(self.seeds, "seed"))]
+        write_atomically(Path(path), junit_xml("covey sim", cases))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, as `covey sim --json` prints it."""
+        plain = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {"passed": self.passed, **plain, "failures": [f.to_dict() for f in self.failures]}
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,245 @@
+"""The search: a run with no faults, then the seeds, then each failure shrunk and told."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from covey._checks.contract import Violation
+from covey._errors import UsageError, require_number
+from covey._parallel import spread
+from covey._runtime import records
+from covey._runtime.group import Group
+from covey.sim._batch import BATCH_SEEDS, Example, Tally, rerun_differs, run_batch
+from covey.sim._cast import Cast
+from covey.sim._faults import MISBEHAVIOUR, Dice, Menu, select
+from covey.sim._guard import Stopwatch
+from covey.sim._replay_file import ReplayFile
+from covey.sim._report import Finding, Report
+from covey.sim._shrink import shrink
+from covey.sim._store import SimStore
+from covey.sim._story import tell
+from covey.sim._trial import Setup, Trial, cause_of
+
+# Seeded values may rightly make a run fail, so one that completes is looked for among several.
+_TRIES_WITHOUT_FAULTS = 20
+
+
+def simulate(
+    group: Group,
+    message: str | None = None,
+    *,
+    seeds: int = 1000,
+    first_seed: int = 0,
+    fakes: Mapping[Any, Any] | None = None,
+    from_run: str | None = None,
+    faults: Sequence[str] | None = None,
+    facts: Mapping[str, Any] | None = None,
+    deps: Any = None,
+    conversation: str | None = None,
+    answer: str = "yes",
+    jobs: int = 1,
+    scheduler: str | None = None,
+    progress: Callable[[int], object] | None = None,
+) -> Report:
+    """Run `group` once for each seed, under that seed's faults. Its store is never written.
+
+    - `fakes`: maps a tool to a function of its arguments or to a result; an agent to a script, as
+      for `ScriptedModel`; and any other member to a function of `message`. Names serve as keys.
+    - `from_run`: a recorded run, which answers where there is no fake, and gives the message.
+    - `faults`: the names in `FAULTS`, or kinds such as "tool", to draw from. Left out, all.
+    - `answer`: what the person says to `ask_person`.
+    - `jobs`, `scheduler`: processes here, or a Dask scheduler's address. The results are the same.
+    - `progress`: called with the number of seeds done.
+    """
+    require_number("seeds", seeds, least=1, whole=True)
+    require_number("first_seed", first_seed, whole=True)
+    require_number("jobs", jobs, least=1, whole=True)
+    names = select(faults)
+    search = _Search(group, message, fakes, from_run, facts, deps, conversation, answer)
+    with search.bounded():
+        calm = search.run_without_faults(first_seed)
+    if calm is not None:
+        work = functools.partial(run_batch, search.setup, Menu(names, calm.world.dice.chances))
+        every = range(first_seed, first_seed + seeds)
+        batches = (every[n : n + BATCH_SEEDS] for n in range(0, seeds, BATCH_SEEDS))
+        for tally in spread(work, batches, jobs=jobs, scheduler=scheduler):
+            search.tally.add(tally)
+            if progress:
+                progress(search.tally.seeds)
+        if search.tally.seeds < seeds:
+            search.notes.append("Some seeds were left out, because runs kept getting stuck.")
+        with search.bounded():
+            search.shrink_failures()
+    return search.report(names if calm else ())
+
+
+def replay(
+    group: Group,
+    path: str | os.PathLike[str],
+    *,
+    fakes: Mapping[Any, Any] | None = None,
+    deps: Any = None,
+) -> Report:
+    """Run one saved failure again, with exactly its faults. Give the same `fakes` as then."""
+    file = ReplayFile.read(Path(path))
+    search = _Search(
+        group, file.message, fakes, file.from_run, file.facts, deps, file.conversation, file.answer
+    )
+    if file.group != group.name:
+        raise UsageError(f'{path}: was made for the group "{file.group}", not "{group.name}".')
+    if file.definition != group._digest:
+        search.notes.append("This replay was made for another definition of the group.")
+    if file.version != version("covey"):
+        search.notes.append(f"This replay was made by another version of covey ({file.version}).")
+    with search.bounded():
+        if search.run_without_faults(file.seed, judge=False):
+            trial = Trial(search.setup, SimStore(), file.seed, Dice(file.faults), plain=file.plain)
+            search.tally.count(trial)
+            search.tally.reruns += 1
+            difference = rerun_differs(trial, SimStore())
+            for violation in filter(None, [*trial.violations, difference]):
+                search.add(trial, violation, 1)
+            search.notes += [
+                f"This fault found no place to strike: {fault}."
+                for fault in file.faults
+                if fault not in trial.faults
+            ]
+    return search.report(())
+
+
+class _Search:
+    def __init__(
+        self,
+        group: Group,
+        message: str | None,
+        fakes: Mapping[Any, Any] | None,
+        from_run: str | None,
+        facts: Mapping[str, Any] | None,
+        deps: Any,
+        conversation: str | None,
+        answer: str,
+    ) -> None:
+        if not isinstance(group, Group):
+            raise UsageError(f"A simulation takes a covey.Group, not {group!r:.80}.")
+        if from_run is not None:
+            opening = records.get_run(group._world.store, from_run).opening
+            message = opening.message if message is None else message
+            facts = opening.facts if facts is None else facts
+        if message is None:
+            raise UsageError("Give a message, or a recorded run to take it from.")
+        cast = Cast(group, fakes or {}, from_run)
+        self.setup = Setup(group, message, cast, facts or {}, deps, conversation, answer)
+        self.tally = Tally()
+        self.notes = list(cast.notes)
+        self._from_run = from_run
+        self._findings: dict[object, Finding] = {}
+        self._stopwatch = Stopwatch()
+
+    def bounded(self) -> contextlib.AbstractContextManager[None]:
+        return self._stopwatch.running()
+
+    def run_without_faults(self, first_seed: int, *, judge: bool = True) -> Trial | None:
+        """A run that completes. Without one, the seeds would test nothing."""
+        store, first = SimStore(), None
+        for seed in range(first_seed, first_seed + _TRIES_WITHOUT_FAULTS):
+            self._stopwatch.laps += 1
+            trial = Trial(self.setup, store, seed, Dice(), plain=True)
+            self.tally.answered.update(trial.world.answered)
+            first = first or trial
+            if trial.completed or trial.violations:
+                break
+        usable = trial.completed and not trial.world.guard.violations
+        if judge or not usable:
+            difference = rerun_differs(trial, store) if usable else None
+            for violation in filter(None, [*trial.violations, difference]):
+                self.add(trial, violation, 0 if usable else 1)
+        if first is not None and not (trial.completed or trial.violations):
+            self.add(first, _needs_a_fake(first), 1)
+        return trial if usable else None
+
+    def shrink_failures(self) -> None:
+        for cause, examples in self.tally.examples.items():
+            shrunk = []
+            for example in examples:
+                self._stopwatch.laps += 1
+                shrunk.append(self._shrink(example))
+                if len(shrunk[-1][0].faults) <= 1:
+                    break
+            trial, violation = min(shrunk, key=lambda each: len(each[0].faults))
+            self.add(trial, violation, self.tally.causes[cause])
+
+    def _shrink(self, example: Example) -> tuple[Trial, Violation]:
+        if example.violation.check == "nondeterminism":
+            trial = Trial(self.setup, SimStore(), example.seed, Dice(example.faults))
+            return trial, example.violation
+        return shrink(self.setup, example, self._stopwatch)
+
+    def add(self, trial: Trial, violation: Violation, count: int) -> None:
+        setup = self.setup
+        file = ReplayFile(
+            version=version("covey"),
+            group=setup.team.name,
+            definition=setup.team._digest,
+            message=setup.message,
+            facts=dict(setup.facts),
+            conversation=setup.conversation,
+            answer=setup.answer,
+            from_run=self._from_run,
+            seed=trial.seed,
+            plain=trial.world.plain,
+            check=violation.check,
+            faults=trial.faults,
+        )
+        finding = Finding(
+            seed=trial.seed,
+            check=violation.check,
+            message=violation.message,
+            faults=tuple(trial.faults),
+            count=count,
+            event_id=violation.event_id,
+            story=tuple(tell(trial, violation)),
+            trace=trial.trace,
+            _file=file,
+        )
+        cause = cause_of(violation), any(fault.name in MISBEHAVIOUR for fault in trial.faults)
+        if known := self._findings.get(cause):
+            finding = min(known, finding, key=lambda each: len(each.faults))
+            finding = dataclasses.replace(finding, count=known.count + count)
+        self._findings[cause] = finding
+
+    def report(self, faults: Sequence[str]) -> Report:
+        tally, runs = self.tally, max(self.tally.seeds, 1)
+        failures = [dataclasses.replace(f, count=max(f.count, 1)) for f in self._findings.values()]
+        return Report(
+            group=self.setup.team.name,
+            seeds=tally.seeds,
+            digest=tally.digest.hex() or "none",
+            failures=sorted(failures, key=lambda f: (f.misbehaviour, len(f.faults))),
+            completed=tally.completed,
+            errors=dict(tally.errors.most_common()),
+            needed_person=tally.needed_person,
+            mean_seconds=round(tally.seconds / runs, 3),
+            max_seconds=round(tally.slowest, 3),
+            mean_tokens=round(tally.tokens / runs, 1),
+            stand_ins=dict(sorted(tally.answered.items())),
+            unreached_tools=[name for name in self.setup.cast.tools if name not in tally.answered],
+            faults_fired=dict(sorted(tally.fired.items())),
+            unfired_faults=[name for name in faults if name not in tally.fired],
+            reruns=tally.reruns,
+            notes=self.notes,
+        )
+
+
+def _needs_a_fake(trial: Trial) -> Violation:
+    invented = [n for n, kind in trial.world.answered.items() if kind in ("seeded", "cooperative")]
+    hint = f"Give a fake to whichever of these it relies on: {', '.join(invented)}"
+    return Violation(
+        "no_fault_run",
+        f"even with no faults the run fails, so the seeds would test nothing: {trial.error}. "
+        f"{hint if invented else 'Mend that, or the fake or script behind it'}",
+    )
