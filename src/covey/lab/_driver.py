@@ -1,0 +1,80 @@
+"""From errands to actions: walk to the tray, open the door on the way, and do the work."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from covey.lab import _terms as terms
+from covey.lab._compiled import compiled
+from covey.lab._routers.base import GridRouter, Traffic
+from covey.lab._site import Site
+from covey.lab._terms import NONE, Array
+
+
+class Driver:
+    """An agent with no errand returns to its bay, out of everyone's way."""
+
+    def __init__(self, site: Site, make_router: Callable[[Traffic], GridRouter]) -> None:
+        self._site = site
+        cells, tokens = site.agents["cell"].copy(), site.agents["token"].copy()
+        self._traffic = Traffic(
+            *(site.exits, site.level, site.distance, cells, np.zeros_like(cells), tokens),
+            pinned=np.zeros_like(cells),
+            rng=site.stream("router"),
+            tally=site.tally,
+        )
+        self._router = make_router(self._traffic)
+
+    def drive(self, errands: Array) -> Array:
+        site, it = self._site, self._traffic
+        started = time.perf_counter_ns()
+        actions = np.zeros((site.hub, 2), np.int64)
+        _work_or_walk(
+            *(errands, site.agents, site.trays, site.distance, site.exits, site.level),
+            *(it.cells, it.goals, it.pinned, actions),
+        )
+        _add_moves(it.cells, self._router.next_cells(site.now), site.exits, actions)
+        site.tally["route_ns"] += time.perf_counter_ns() - started
+        return actions
+
+
+@compiled
+def _work_or_walk(
+    errands: Array,
+    agents: Array,
+    trays: Array,
+    distance: Array,
+    exits: Array,
+    level: Array,
+    cells: Array,
+    goals: Array,
+    pinned: Array,
+    actions: Array,
+) -> None:
+    for index in range(len(agents)):
+        agent, errand = agents[index], errands[index]
+        has_errand = 0 <= errand < len(trays)
+        cells[index], goals[index] = agent.cell, errand if has_errand else len(trays) + index
+        left = distance[goals[index], agent.cell]
+        if has_errand and left == 0:
+            actions[index, 0] = terms.QUEUE_RUN if agent.load else trays[errand].action
+            actions[index, 1] = errand
+        elif agent.token:
+            for way in range(4):
+                cell = exits[agent.cell, way]
+                if (
+                    cell != NONE
+                    and level[cell] == terms.SHUT
+                    and distance[goals[index], cell] < left
+                ):
+                    actions[index, 0], actions[index, 1] = terms.OPEN_DOOR, way
+        pinned[index] = actions[index, 0] != terms.NOOP
+
+
+@compiled
+def _add_moves(cells: Array, next_cells: Array, exits: Array, actions: Array) -> None:
+    for index in range(len(cells)):
+        for way in range(4):
+            if exits[cells[index], way] == next_cells[index]:
+                actions[index, 0], actions[index, 1] = terms.MOVE, way

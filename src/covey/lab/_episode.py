@@ -1,0 +1,59 @@
+"""One episode: a method and the engine, step by step."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from covey.lab._contract import CoordinationMethod, KernelContext
+from covey.lab._kernel.shield import shield
+from covey.lab._terms import Array
+from covey.lab._views import ByAgent, Observations, action_array, outcome, snapshot
+from covey.lab._world import World
+
+AgentPolicy = Callable[[str, Mapping[str, Any], int], Mapping[str, Any] | None]
+
+
+class Episode:
+    def __init__(
+        self,
+        world: World,
+        method: CoordinationMethod,
+        *,
+        agent_policy: AgentPolicy | None = None,
+        record_positions: bool = False,
+    ) -> None:
+        self.world, self._method = world, method
+        self._agent_policy = agent_policy if len(world.names) > world.scale.N_max else None
+        self.positions: list[Array] = [world.positions()] if record_positions else []
+        self._obs, self._outcomes = Observations(world), ByAgent(world, outcome)
+        self._constants: dict[str, Any] = {
+            "obs": self._obs,
+            "infos": self._outcomes,
+            "policy": world.layout.policy,
+            "scale_config": world.layout.config(),
+            "seed": world.seed,
+            "global_log": [site.blackboard for site in world.sites],
+            "view_snapshots": ByAgent(world, snapshot),
+        }
+        method.reset(world.seed, world.layout.policy, self._constants["scale_config"])
+
+    def step(self) -> None:
+        world, method, decision = self.world, self._method, None
+        if ask := self._agent_policy:
+            asked = {name: ask(name, seen, world.now) for name, seen in self._obs.items()}
+            submissions = {name: each for name, each in asked.items() if each is not None}
+            actions = method.combine_submissions(submissions, self._obs, self._outcomes, world.now)
+        else:
+            actions, decision = method.step(KernelContext(t=world.now, **self._constants))
+        if ask or world.scale.apply_runner_shield_on_propose_actions:
+            actions = shield(world, actions)
+        world.step(action_array(world, actions), msgspec.json.encode(decision) if decision else b"")
+        method.on_step_result(self._outcomes)
+        if self.positions:
+            self.positions.append(world.positions())
+
+    def run(self) -> World:
+        while self.world.now < self.world.scale.horizon_steps:
+            self.step()
+        return self.world

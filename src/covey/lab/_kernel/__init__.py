@@ -1,0 +1,1 @@
+"""The allocators, schedulers and shield from which kernel methods are composed."""

@@ -1,0 +1,68 @@
+"""What allocators share: each agent's short queue of the jobs that it owns."""
+
+from abc import ABC, abstractmethod
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from covey.lab._compiled import compiled, fill
+from covey.lab._jobs import Jobs, just_tried, wanted
+from covey.lab._site import Site
+from covey.lab._terms import NONE, Array, filled
+
+Depth = Annotated[int, Meta(ge=1, le=8)]
+
+
+class SiteAllocator(ABC):
+    def __init__(self, site: Site, queue_depth: int) -> None:
+        self.site, self.jobs = site, Jobs(site)
+        self._owned = filled((site.hub, queue_depth))
+        self._owners = filled(len(site.trays))
+        self.cells = filled(site.hub)
+        self.commitments = filled(site.hub)  # the jobs owned, and the rack in hand
+
+    @abstractmethod
+    def assign(self, jobs: Array, travel: Array) -> tuple[Array, Array]:
+        """Agents, and the tray that each now owns. `travel` is by job and agent."""
+
+    def allocate(self) -> Array:
+        site, owned = self.site, self._owned
+        _release(
+            *(owned, self._owners, self.cells, self.commitments),
+            *(site.agents, site.trays, site.facts, site.now),
+        )
+        jobs = self.jobs.unowned(site.facts, self._owners, site.now)
+        if len(jobs):
+            travel = self.jobs.travel(jobs, self.cells, self.commitments < owned.shape[1])
+            agents, trays = self.assign(jobs, travel)
+            owned[agents, np.argmin(owned[agents], axis=1)] = trays
+        return owned
+
+
+@compiled
+def _release(
+    owned: Array,
+    owners: Array,
+    cells: Array,
+    commitments: Array,
+    agents: Array,
+    trays: Array,
+    facts: Array,
+    now: int,
+) -> None:
+    fill(owners, 0)
+    for index in range(len(agents)):
+        agent = agents[index]
+        cells[index], commitments[index], tried = agent.cell, agent.load > 0, just_tried(agent)
+        for slot in range(owned.shape[1]):
+            tray = owned[index, slot]
+            if tray == NONE:
+                continue
+            if tray == tried:
+                owned[index, slot] = tried = NONE
+            elif owners[tray] >= wanted(trays[tray], facts[tray], now):
+                owned[index, slot] = NONE
+            else:
+                owners[tray] += 1
+                commitments[index] += 1

@@ -1,0 +1,80 @@
+"""A sealed-bid auction with a bid budget, congestion prices and a detector of false bids."""
+
+import numpy as np
+
+from covey.lab._jobs import Weight, match_greedily
+from covey.lab._kernel.allocator import Depth, SiteAllocator
+from covey.lab._policy import Share, Whole
+from covey.lab._site import Site
+from covey.lab._terms import FAR, Array, filled
+
+
+class AuctionAllocator(SiteAllocator):
+    def __init__(
+        self,
+        site: Site,
+        *,
+        max_bids: Whole = 400,
+        queue_depth: Depth = 2,
+        busy_steps: Whole = 40,
+        congestion_price: Weight = 0.5,
+        queue_price: Weight = 2,
+        detect_anomalies: bool = True,
+        anomaly_ratio: Share = 0.8,
+        containment_steps: Whole = 30,
+    ) -> None:
+        super().__init__(site, queue_depth)
+        self.max_bids, self._busy_steps = max_bids, busy_steps
+        self._congestion_price, self._queue_price = congestion_price, queue_price
+        self._anomaly_ratio = anomaly_ratio if detect_anomalies else None
+        self._containment_steps = containment_steps
+        self._barred_until = filled(site.hub, 0)
+        self._unsold = np.zeros(len(site.trays), bool)
+        self._rng = np.random.default_rng(site.stream("auction"))
+
+    def assign(self, jobs: Array, travel: Array) -> tuple[Array, Array]:
+        site = self.site
+        bids = self._collect(jobs, travel)
+        site.tamper.bids(site, bids)
+        agents, trays, prices = bids[self._screen(bids)].T
+        # Equal bids are settled by lot, which is the order of the columns.
+        seats = self._rng.permutation(site.hub)
+        book = filled((len(site.trays), site.hub), FAR)
+        book[trays, agents] = prices
+        won, sold = match_greedily(jobs, np.ascontiguousarray(book[jobs][:, seats]))
+        site.tally.update(
+            bids=len(bids), bid_total=int(bids[:, 2].sum()), rebids=int(self._unsold[trays].sum())
+        )
+        self._unsold[:] = False
+        self._unsold[jobs] = True
+        self._unsold[sold] = False
+        return seats[won], sold
+
+    def _collect(self, jobs: Array, travel: Array) -> Array:
+        """Bids are invited for the most pressing lots first, until the budget is spent."""
+        site, zone = self.site, self.site.layout.zone
+        lots = np.sort(np.unique(jobs, return_index=True)[1])
+        lot, agents = (part[: self.max_bids] for part in np.nonzero(travel[lots] < FAR))
+        trays = jobs[lots[lot]]
+        crowd = np.bincount(zone[self.cells], minlength=len(site.layout.zone_names))
+        crowd[0] = 0  # everyone must use the corridor
+        busy = self.commitments[agents]
+        prices = (
+            travel[lots[lot], agents]
+            + self._congestion_price
+            * (crowd[zone[self.cells[agents]]] + crowd[site.trays["zone"][trays]])
+            # Work that waits behind a bidder's other jobs costs more, the longer its queue.
+            + busy
+            * (self._busy_steps + self._queue_price * np.minimum(site.facts["count"][trays], 20))
+        )
+        return np.column_stack([agents, trays, np.minimum(prices, FAR - 1).astype(np.int64)])
+
+    def _screen(self, bids: Array) -> Array:
+        """No honest price is below the walk to the tray, which the auctioneer can work out."""
+        site, (agents, trays, prices) = self.site, bids.T
+        if self._anomaly_ratio is not None:
+            too_low = prices < self._anomaly_ratio * self.jobs.distance[trays, self.cells[agents]]
+            for agent in set(agents[too_low & (self._barred_until[agents] <= site.now)].tolist()):
+                self._barred_until[agent] = site.now + 1 + self._containment_steps
+                site.emit("BID_ANOMALY_DETECTED", "BID_ANOMALY_SPOOF_SUSPECTED", agent)
+        return self._barred_until[agents] <= site.now  # type: ignore[no-any-return]

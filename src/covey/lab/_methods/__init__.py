@@ -1,0 +1,1 @@
+"""The methods that are not composed from a kernel, one to a file."""

@@ -1,0 +1,63 @@
+"""What a coordinator believes of the agents, from their reports alone."""
+
+from typing import Any
+
+import numpy as np
+
+from covey.lab._jobs import Jobs
+from covey.lab._network import Network
+from covey.lab._site import Site
+from covey.lab._terms import NONE, Array, filled
+
+STATUS = 1
+_REPORT_STEPS = 10
+
+
+class Reporter:
+    """The agents' side: each reports a new errand, and every few steps in case one is lost."""
+
+    def __init__(self, site: Site, errands: Array, network: Network) -> None:
+        self._site, self._errands, self._network = site, errands, network
+        self._reported, self._phase = (
+            filled(site.hub, NONE - 1),
+            np.arange(site.hub) % _REPORT_STEPS,
+        )
+
+    def report(self, receivers: Array) -> None:
+        due = (self._errands != self._reported) | (self._phase == self._site.now % _REPORT_STEPS)
+        self._reported[:] = self._errands
+        agents = np.flatnonzero(due)
+        self.send(agents, receivers[agents])
+
+    def send(self, agents: Array, receivers: Any) -> None:
+        own = self._site.agents
+        status = self._errands[agents], own["cell"][agents], own["load"][agents]
+        self._network.send(STATUS, agents, receivers, *status)
+
+
+class Ledger:
+    def __init__(self, jobs: Jobs, agents: int) -> None:
+        self._jobs = jobs
+        self.cells, self._errands = filled(agents), filled(agents)
+        self._loads, self._current_from = filled(agents, 0), filled(agents, 0)
+
+    def hear(self, reports: Array) -> None:
+        reports = reports.compress(reports["sender"] < len(self.cells))
+        reports = reports.compress(reports["sent"] >= self._current_from[reports["sender"]])
+        agents = reports["sender"]
+        self._errands[agents] = reports["subject"].clip(NONE, len(self._jobs.trays) - 1)
+        self.cells[agents], self._loads[agents] = reports["first"], reports["second"]
+        self._current_from[agents] = reports["sent"]
+
+    def book(self, agents: Any, trays: Any, known_by: int) -> None:
+        """Reports from before the order can have arrived say nothing about it."""
+        self._errands[agents], self._current_from[agents] = trays, known_by
+
+    def idle(self) -> Array:
+        return (self._errands == NONE) & (self._loads == 0)  # type: ignore[no-any-return]
+
+    def unowned(self, view: Array, now: int) -> Array:
+        return self._jobs.unowned(view, self._jobs.owners(self._errands[self._loads == 0]), now)
+
+    def travel(self, jobs: Array) -> Array:
+        return self._jobs.travel(jobs, self.cells, self.idle())

@@ -1,0 +1,93 @@
+"""An episode's metrics, under the names of results v0.2."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from covey.lab import _terms as terms
+from covey.lab._terms import Array
+from covey.lab._world import World
+
+
+def measure(world: World) -> dict[str, Any]:
+    process, specimens = world.layout.policy.process, world.specimens()
+    released = specimens[specimens["released"] != terms.NONE]
+    turnaround = (released["released"] - released["arrival"]) * process.step_s
+    p50, p95 = np.percentile(turnaround, [50, 95]).tolist() if len(released) else (None, None)
+    refused = dict(zip(terms.REASONS, world.reason_counts.tolist(), strict=True))
+    return {
+        "throughput": len(released),
+        "arrivals": len(specimens),
+        "released_in_last_quarter": int((4 * released["released"] > 3 * world.now).sum()),
+        "steps": world.now,
+        "p50_turnaround_s": p50,
+        "p95_turnaround_s": p95,
+        "on_time_rate": _ratio((turnaround <= process.on_time_s).sum(), len(released)),
+        "violations_by_invariant_id": {
+            name: int(world.reason_counts[code])
+            for name, code in terms.INVARIANTS.items()
+            if world.reason_counts[code]
+        },
+        "blocked_by_reason_code": {code: n for code, n in refused.items() if n and code != "OK"},
+        "action_digest": world.action_digest.hexdigest(),
+        "log_head": world.log.head,
+        "coordination": _coordination(world),
+    }
+
+
+def _coordination(world: World) -> dict[str, Any]:
+    sites, step_ms = world.sites, 1000 * world.layout.policy.process.step_s
+    tally = sum((site.tally for site in sites), Counter[str]())
+    networks = [network for site in sites for network in site.networks]
+    sent = sum(network.sent for network in networks)
+    in_vain = world.reason_counts[[terms.NOTHING_TO_DO, terms.DEVICE_BUSY]].sum()
+    served = np.sort(np.concatenate([site.served for site in sites]))
+    above_median = 2 * np.arange(len(served)) + 1 - len(served)
+    found: dict[str, Any] = {
+        "comm": {
+            "msg_count": sent,
+            "drop_rate": _ratio(sum(network.dropped[0] for network in networks), sent),
+            "p95_latency_ms": _p95([network.latencies for network in networks]) * step_ms,
+            "rejected_signatures": sum(network.rejected for network in networks),
+        },
+        "timing": {
+            "p95_view_age_ms": _p95([site.blackboard.view_ages for site in sites]) * step_ms,
+            "stale_action_rate": _ratio(in_vain, in_vain + served.sum()),
+        },
+        "alloc": {
+            "gini_work_distribution": _ratio(above_median @ served, len(served) * served.sum()),
+            "mean_bid": _ratio(tally["bid_total"], tally["bids"]),
+            "rebid_rate": _ratio(tally["rebids"], tally["bids"]),
+            "alloc_emits": [emit for site in sites for emit in site.emits],
+        },
+        "route": {
+            "replan_rate": _ratio(tally["route_replans"], world.now * len(served)),
+            "mean_plan_time_ms": _ratio(tally["route_ns"] / 1e6, world.now),
+            "deadlock_avoids": tally["deadlock_avoids"],
+            "shield_vetoes": dict(world.vetoes),
+        },
+    }
+    if tally["sched_ns"]:
+        found["sched"] = {
+            "replan_rate": _ratio(tally["sched_replans"], world.now * len(sites)),
+            "mean_plan_time_ms": _ratio(tally["sched_ns"] / 1e6, world.now),
+            "deadlock_avoids": tally["sched_fallbacks"],
+        }
+    if tally["handoffs"] or tally["rapid_responses"]:
+        found["hierarchy"] = {
+            "cross_region_handoffs": tally["cross_region_handoffs"],
+            "handoff_fail_rate": _ratio(tally["failed_handoffs"], tally["handoffs"]),
+            "escalations": tally["escalations"],
+            "rapid_responses": tally["rapid_responses"],
+        }
+    return found
+
+
+def _ratio(part: Any, whole: Any) -> float | None:
+    return round(float(part / whole), 6) if whole else None
+
+
+def _p95(histograms: list[Array]) -> int:
+    running = np.sum(histograms or [np.zeros(1)], axis=0).cumsum()
+    return int(np.searchsorted(running, 0.95 * running[-1]))

@@ -1,0 +1,256 @@
+"""The lab's data files: their shapes, and reading them with a user's overrides on top."""
+
+import functools
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+import yaml
+from msgspec import Meta
+
+from covey._errors import UsageError, suggest
+from covey._files import read_text
+from covey.lab._terms import ACTIONS, PRIORITIES, ROLES, STAGES
+
+_BUILT_IN = Path(__file__).with_name("policy")
+_MAX_BYTES = 200_000
+_MAX_DEPTH = 12
+_MAX_SPECIMENS = 10_000_000
+
+Shape = TypeVar("Shape")
+Share = Annotated[float, Meta(ge=0, le=1)]
+Count = Annotated[int, Meta(ge=1, le=100_000)]
+Whole = Annotated[int, Meta(ge=0, le=100_000)]
+
+
+class _Strict(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+    pass
+
+
+class Zone(_Strict, frozen=True):
+    rows: tuple[Whole, Whole]
+    columns: tuple[Whole, Whole]
+    restricted: bool = False
+
+
+class Floor(_Strict, frozen=True):
+    rows: list[str]
+    zones: dict[str, Zone] = {}
+
+
+class Scale(_Strict, frozen=True):
+    floor: str
+    num_agents: Count
+    num_sites: Count
+    horizon_steps: Count
+    arrival_rate: Annotated[float, Meta(ge=0, le=20)]
+    rack_size: Count
+    num_devices: Count | None = None
+    strict_signatures: bool = False
+    signed_bus: bool = False
+    delay_steps: Annotated[int, Meta(ge=0, le=200)] = 0
+    drop_rate: Share = 0
+    reorder_window: Annotated[int, Meta(ge=0, le=200)] = 0
+    duplicate_rate: Share = 0
+    heartbeat_steps: Count = 60
+    N_max: Whole = 50
+    apply_runner_shield_on_propose_actions: bool = False
+
+
+class Priority(_Strict, frozen=True):
+    share: Share
+    due_s: Count
+
+
+class Station(_Strict, frozen=True):
+    role: str
+    batch: Count
+    fixed_s: Whole
+    per_tube_s: tuple[Whole, Whole]
+
+
+class Process(_Strict, frozen=True):
+    step_s: Count
+    on_time_s: Count
+    door_open_steps: Count
+    priorities: dict[str, Priority]
+    biohazard_rate: Share
+    qc_failure_rate: Annotated[float, Meta(ge=0, lt=1)]
+    critical_rate: Share
+    stations: dict[str, Station]
+
+
+class Role(_Strict, frozen=True):
+    share: Share
+    token_share: Share
+    actions: list[str]
+
+
+class Staffing(_Strict, frozen=True):
+    roles: dict[str, Role]
+    small_team_below: Whole
+    small_team: Annotated[list[list[str]], Meta(min_length=1)]
+
+
+class Kernel(_Strict, frozen=True):
+    allocator: str
+    scheduler: str
+    router: str
+    shield: bool = False
+
+
+class MethodEntry(_Strict, frozen=True):
+    coordination_class: str
+    kernel: Kernel | None = None
+    planner: str | None = None
+    submission_shape: Literal["action", "bid", "vote"] = "action"
+    known_weaknesses: list[str] = []
+    default_params: dict[str, Any] = {}
+
+
+class Policy(_Strict, frozen=True):
+    """Everything that the data files say. Each field is the file of that name."""
+
+    floors: dict[str, Floor]
+    scales: dict[str, Scale]
+    process: Process
+    roles: Staffing
+    methods: dict[str, MethodEntry]
+    risks: dict[str, str]
+
+    def scale(self, name: str, changes: dict[str, Any] | None = None) -> Scale:
+        if name not in self.scales:
+            raise UsageError(f'no scale "{name}". {suggest(name, self.scales)}')
+        fields = msgspec.structs.asdict(self.scales[name]) | (changes or {})
+        scale = _convert(fields, Scale, f"scale {name}")
+        _require_known(f"scale {name}", "floor", [scale.floor], self.floors)
+        if scale.horizon_steps * scale.num_sites * scale.arrival_rate > _MAX_SPECIMENS:
+            raise UsageError(f"scale {name}: over {_MAX_SPECIMENS:,} specimens would arrive.")
+        return scale
+
+
+def load_policy(folder: str | Path | None = None) -> Policy:
+    """The built-in policy. Files of the same names in `folder` are merged over it, key by key."""
+    own = _files_in(Path(folder)) if folder is not None else {}
+    parts: dict[str, Any] = {}
+    for field in msgspec.structs.fields(Policy):
+        data, path = _built_in(field.name), own.get(field.name)
+        if path:
+            data = _merged(data, read_yaml(path))
+        place = str(path or f"{field.name}.yaml")
+        if entry := getattr(field.type, "__args__", None):  # so that an error names the entry
+            parts[field.name] = {
+                str(key): _convert(value, entry[1], f"{place}: {key}")
+                for key, value in data.items()
+            }
+        else:
+            parts[field.name] = _convert(data, field.type, place)
+    policy = Policy(**parts)
+    _check_references(policy)
+    return policy
+
+
+def read_yaml(path: Path) -> dict[Any, Any]:
+    text = read_text(path, max_bytes=_MAX_BYTES)
+    try:
+        _check_structure(text, path)
+        data = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"line {mark.line + 1}: " if mark else ""
+        raise UsageError(f"{path}: {place}{getattr(error, 'problem', error)}.") from None
+    if not isinstance(data, dict | None):
+        raise UsageError(f'{path}: must hold "name: value" entries.')
+    return data or {}
+
+
+def _check_structure(text: str, path: Path) -> None:
+    """Refuse what would explode when loaded, and repeated keys, of which YAML keeps the last."""
+    open_nodes: list[list[str | None] | None] = []
+    for event in yaml.parse(text, yaml.SafeLoader):
+        place = f"{path}: line {event.start_mark.line + 1 if event.start_mark else 1}"
+        if isinstance(event, yaml.AliasEvent):
+            raise UsageError(f"{place}: aliases are not read. Write the value out.")
+        if isinstance(event, yaml.NodeEvent) and open_nodes:
+            if (seen := open_nodes[-1]) is not None:
+                value = getattr(event, "value", None)
+                if len(seen) % 2 == 0 and value in seen[::2]:
+                    raise UsageError(f'{place}: "{value}" is given twice. Keep one.')
+                seen.append(value)
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append([] if isinstance(event, yaml.MappingStartEvent) else None)
+            if len(open_nodes) > _MAX_DEPTH:
+                raise UsageError(f"{place}: is nested deeper than {_MAX_DEPTH} levels.")
+        elif isinstance(event, yaml.CollectionEndEvent):
+            open_nodes.pop()
+
+
+@functools.cache
+def _built_in(name: str) -> dict[Any, Any]:
+    return read_yaml(_BUILT_IN / f"{name}.yaml")
+
+
+def _files_in(folder: Path) -> dict[str, Path]:
+    names = Policy.__struct_fields__
+    files = sorted(path for path in folder.glob("[!.]*") if path.suffix in (".yaml", ".yml"))
+    if not files:
+        raise UsageError(f"{folder}: must be a folder with any of {'.yaml, '.join(names)}.yaml.")
+    _require_known(str(folder), "policy file", [path.stem for path in files], names)
+    if len(found := {path.stem: path for path in files}) < len(files):
+        raise UsageError(f"{folder}: has a file as both .yaml and .yml. Keep one.")
+    return found
+
+
+def _merged(base: Any, over: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    merged = base | {key: _merged(base.get(key), value) for key, value in over.items()}
+    if "zones" in over and "rows" in over:  # a floor drawn anew keeps none of the old rooms
+        merged["zones"] = over["zones"]
+    return merged
+
+
+def _convert(data: Any, shape: type[Shape], place: str) -> Shape:
+    if isinstance(data, dict):
+        _require_known(place, "setting", data, getattr(shape, "__struct_fields__", data))
+    try:
+        return msgspec.convert(data, shape)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{place}: {str(error).replace('$.', '')}.") from None
+
+
+def _require_known(place: str, kind: str, names: Any, known: Any) -> None:
+    for name in names:
+        if name not in known:
+            raise UsageError(f'{place}: no {kind} "{name}". {suggest(name, known)}')
+
+
+def _check_references(policy: Policy) -> None:
+    process, staffing = policy.process, policy.roles
+    _require_known("process.yaml", "priority", process.priorities, PRIORITIES)
+    _require_known("process.yaml", "station", process.stations, STAGES)
+    _require_known("process.yaml", "role", [s.role for s in process.stations.values()], ROLES)
+    _require_known("roles.yaml", "role", staffing.roles, ROLES)
+    for team in staffing.small_team:
+        _require_known("roles.yaml: small_team", "role", team, ROLES)
+    for name, role in staffing.roles.items():
+        _require_known(f"roles.yaml: {name}", "action", role.actions, ACTIONS)
+        needed = (
+            ["MOVE"]
+            + ["QUEUE_RUN"] * (name == "ROLE_RUNNER")
+            + ["OPEN_DOOR"] * bool(role.token_share)
+        )
+        if lacking := [action for action in needed if action not in role.actions]:
+            raise UsageError(f"roles.yaml: {name} cannot do its work. Allow it {lacking[0]}.")
+    for place, total in (
+        ("process.yaml: priorities", sum(each.share for each in process.priorities.values())),
+        ("roles.yaml: roles", sum(each.share for each in staffing.roles.values())),
+    ):
+        if abs(total - 1) > 1e-6:
+            raise UsageError(f"{place}: the shares add up to {total:g}. Make them add up to 1.")
+    for name, scale in policy.scales.items():
+        _require_known(f"scales.yaml: {name}", "floor", [scale.floor], policy.floors)
+    for name, method in policy.methods.items():
+        _require_known(f"methods.yaml: {name}", "risk", method.known_weaknesses, policy.risks)
+        if (method.kernel is None) == (method.planner is None):
+            raise UsageError(f'methods.yaml: {name}: give either "kernel" or "planner".')

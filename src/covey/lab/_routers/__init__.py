@@ -1,0 +1,1 @@
+"""Routers move agents over a grid towards their goals. They know nothing of the work."""
