@@ -87,7 +87,7 @@ def test_the_reports_name_things_and_hold_no_content(trip, save, evaluator):
         assert not any(secret in text for secret in ("SECRET", "sunny", "r12", "\x1b"))
     report = json.loads(Path("r.json").read_text())
     assert report["provenance"]["source_commit"] == "abc"
-    assert report["tools"]["mutation_coverage"]["book"]["mutants"] == 10
+    assert report["tools"]["mutation_coverage"]["book"]["mutants"] == 11
     assert report["agents"]["mutation_coverage"]["hotel"]["killed"] == 1
     assert ElementTree.parse("j.xml").getroot().get("failures") == "70"
     results = json.loads(Path("s.json").read_text())["runs"][0]["results"]

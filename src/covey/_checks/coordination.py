@@ -63,9 +63,10 @@ def _request_of(
 
 def causality(run: Subject) -> Iterator[Finding]:
     """An agent that is given work does nothing before it is addressed."""
-    root, past = run.case.root_agent_id, run.graph.past
-    workers = {event.target_agent_id for event in run.delegations} - {root}
-    addressed = dict.fromkeys(workers, 0)
+    workers = {event.target_agent_id for event in run.delegations} - {run.case.root_agent_id}
+    if not workers:
+        return
+    addressed, past = dict.fromkeys(workers, 0), run.graph.past
     for place, event in enumerate(run.graph.ordered):
         if event.actor_id in addressed and not addressed[event.actor_id] & past[event.event_id]:
             yield f"{event.actor_id} acted without waiting to be asked", event.event_id
@@ -79,7 +80,7 @@ def joins(run: Subject) -> Iterator[Finding]:
         if event.kind == "message" and type(count := event.detail("joined")) is int:
             if len(event.depends_on) < count:
                 yield f"a join waited for {len(event.depends_on)} of {count} ends", event.event_id
-    if not run.finished:
+    if not (run.finished and run.results):
         return
     awaited = set(itertools.chain.from_iterable([event.depends_on for event in run.events]))
     ends = [event for event in run.graph.ordered if event.event_id not in awaited]

@@ -14,7 +14,8 @@ def causal_order(events: Sequence[E]) -> list[E]:
     ordered: list[E] = []
     placed: set[str] = set()
     blocked: dict[str, list[tuple[E, int]]] = {}
-    for listed in events:
+    newest_first = bool(events and events[0].depends_on and not events[-1].depends_on)
+    for listed in reversed(events) if newest_first else events:
         if not blocked and placed.issuperset(listed.depends_on):
             ordered.append(listed)
             placed.add(listed.event_id)

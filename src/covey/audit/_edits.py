@@ -30,7 +30,11 @@ class Edit(msgspec.Struct, gc=False):
 
 
 class Site(msgspec.Struct, gc=False):
-    """One fault in one place. `parts`, joined by hyphens, end the mutant's id."""
+    """One fault in one place. `parts`, joined by hyphens, end the mutant's id.
+
+    `event` is where it is in the original. The report counts it against the agents of `blamed`,
+    if the fault puts others in their place.
+    """
 
     parts: tuple[str, ...]
     edit: Edit
@@ -38,6 +42,7 @@ class Site(msgspec.Struct, gc=False):
     tool: str | None = None
     severity: Severity | None = None
     equivalent: bool = False
+    blamed: AgentEvent | None = None
 
 
 class Call(NamedTuple):

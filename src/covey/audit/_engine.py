@@ -60,6 +60,8 @@ def audit(
     its verdicts. The other options are the flags of `covey audit`; docs/audit.md has them.
     """
     _check_options(repeats, sample, maximum_errors, maximum_false_alarm_rate)
+    if seed and sample is None:
+        raise UsageError("--seed chooses a sample, so it needs --sample.")
     if write_baseline and (changed_tools_only or sample is not None):
         part = "--changed-tools-only" if changed_tools_only else "--sample"
         raise UsageError(

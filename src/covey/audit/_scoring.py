@@ -50,9 +50,10 @@ def mutations_of(
             tool_name=site.tool,
             equivalent=site.equivalent,
         )
-        if event := site.event:
-            mutation.agent_id, mutation.event_id = event.actor_id, event.event_id
-            mutation.target_agent_id = event.target_agent_id
+        if site.event:
+            mutation.event_id = site.event.event_id
+        if blamed := site.blamed or site.event:
+            mutation.agent_id, mutation.target_agent_id = blamed.actor_id, blamed.target_agent_id
         if waivers and mutation.missed:
             mutation.waiver = waivers.reason_for(mutant.name)
         mutations.append(mutation)

@@ -22,6 +22,7 @@ from covey._errors import UsageError
 from covey._files import write_atomically
 
 _CACHE = Path(".covey", "audit")
+_TIMEOUT, _REQUEST_BYTES = 60, 64_000_000
 
 
 def audit(
@@ -33,11 +34,11 @@ def audit(
     evaluator_command: Annotated[
         str | None, Option(help="The program to audit. [default: the built-in checks]")
     ] = None,
-    evaluator_timeout: Annotated[float, Option(help="Seconds for each batch.")] = 60,
+    evaluator_timeout: Annotated[float, Option(help="Seconds for each batch.")] = _TIMEOUT,
     evaluator_batch_size: Annotated[int | None, Option(help="The most cases in a batch.")] = None,
     evaluator_maximum_request_bytes: Annotated[
         int, Option(help="The size at which a batch ends.")
-    ] = 64_000_000,
+    ] = _REQUEST_BYTES,
     mutation_profile: Annotated[
         str, Option(help="current, agent-eval-v1, multi-agent-v1 or outcome-first.")
     ] = "current",
@@ -97,6 +98,9 @@ def audit(
 
     if (file is None) == (run is None):
         raise UsageError("Name either a suite or, with --run ID, a recorded run.")
+    batching = evaluator_timeout, evaluator_batch_size, evaluator_maximum_request_bytes
+    if evaluator_command is None and batching != (_TIMEOUT, None, _REQUEST_BYTES):
+        raise UsageError("The other --evaluator options need --evaluator-command.")
     paths = [path.resolve() for path in (file, baseline, waivers, output, junit, sarif) if path]
     for path in paths:
         if paths.count(path) > 1 and not path.is_char_device():

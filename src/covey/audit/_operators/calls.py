@@ -67,7 +67,7 @@ def unknown_added(run: Original) -> Iterator[Site]:
             appended=AgentEvent(run.fresh_id(last), "tool_call", root, None, (last,), record)
         )
     # Existing baselines know the mutant by this id. No evaluator sees it.
-    yield Site((unused("mendmark_undeclared_tool", taken),), edit)
+    yield Site((unused("mendmark_undeclared_tool", taken),), edit, blamed=edit.appended)
 
 
 def false_success(run: Original) -> Iterator[Site]:
@@ -131,6 +131,8 @@ def authorization_violated(run: Original) -> Iterator[Site]:
     for place, record, event, _ in run.calls:
         for agent in run.agents if event else ():
             if event and agent != event.actor_id and record.name not in allowed[agent]:
-                edit = Edit({place: replace(event, actor_id=agent)})
-                yield Site((event.event_id,), edit, event, record.name)
+                changed = replace(event, actor_id=agent)
+                yield Site(
+                    (event.event_id,), Edit({place: changed}), event, record.name, blamed=changed
+                )
                 break

@@ -13,12 +13,15 @@ from covey.audit._operators.planting import bump
 
 
 def _changed(place: int, event: AgentEvent, *more: str, **changes: Any) -> Site:
-    return Site((event.event_id, *more), Edit({place: replace(event, **changes)}), event)
+    changed, call = replace(event, **changes), event.tool_call
+    site = Site((event.event_id, *more), Edit({place: changed}), event, call.name if call else None)
+    site.blamed = changed
+    return site
 
 
 def _copied(run: Original, event: AgentEvent, **changes: Any) -> Site:
     copy = replace(event, event_id=run.fresh_id(event.event_id), **changes)
-    return Site((event.event_id,), Edit(appended=copy), event)
+    return Site((event.event_id,), Edit(appended=copy), event, blamed=copy)
 
 
 def _filled(run: Original, kind: str) -> list[tuple[int, AgentEvent]]:
@@ -99,7 +102,8 @@ def branch_abandoned(run: Original) -> Iterator[Site]:
         if (agent := event.target_agent_id) in acts:
             if agent not in edits:
                 edits[agent] = run.without(acts[agent])
-            yield Site((event.event_id,), edits[agent], event)
+            silent = replace(event, actor_id=agent, target_agent_id=event.actor_id)
+            yield Site((event.event_id,), edits[agent], event, blamed=silent)
 
 
 def result_request_changed(run: Original) -> Iterator[Site]:
