@@ -13,10 +13,19 @@ def test_three_kinds_of_file_reach_the_model_correctly_described(analysis, tmp_p
     with_total = pd.DataFrame([*TABLE.values, ["Total", 1236.75, 7]], columns=TABLE.columns)
     with_total.to_excel(files[1], index=False, startrow=2, startcol=1)
     TABLE.to_parquet(files[2])
+    files.append(tmp_path / "typed.csv")
+    files[3].write_text("day,net\n01.02.2024,1.5\n02.02.2024,(17.75)\n")
     analysis.run(data=files, planner=["Nothing."])
     described = "DataFrame, 2 rows, 3 columns: 'city' str, 'price' float64, 'units' int64"
     for name in ("it_s_2024", "book", "lake"):
         assert f"\n{name}: {described}\n{TABLE!r}\n" in analysis.seen["planner"][0]
+    warned = "'day' str, 'net' str (looks like numbers, but is text because of cells such as '(17"
+    assert warned in analysis.seen["planner"][0]
+
+
+def test_a_spreadsheet_error_is_missing_and_a_sparse_row_is_data(tmp_path):
+    table = loaded(tmp_path / "t.csv", "a;b;c\nx;1,5;1\n\ny;;\nz;#DIV/0!;2\nw;2,5;3\nv;;\n")
+    assert (list(table.a), table.b.sum()) == (list("xyzwv"), 4)
 
 
 def loaded(path, text, decimal=None):
@@ -38,6 +47,8 @@ def loaded(path, text, decimal=None):
         "Sales, in euros;;\n;;\ncity;price;units\nKöln;1234,5;3\n;;\nZürich;2,25;4\n;;\n",
         "Sales\n\ncity,price,units,,\nKöln,1234.5,3,,\n\nZürich,2.25,4,,\n",
         "city,price,units\nKöln,1234.5,3,\nZürich,2.25,4,\n",
+        "```csv\ncity,price,units\nKöln,1234.5,3\nZürich,2.25,4\n```\n",
+        "city;price;units\nKöln;1234,5;3\nZürich;2,25;4\n;;\nSource: the tills;;\n",
     ],
 )
 def test_a_csv_file_as_people_save_it_gives_the_same_table(tmp_path, text):

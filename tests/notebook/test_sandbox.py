@@ -56,7 +56,11 @@ def test_the_sandbox_refuses_writes_outside_the_network_and_keys(analysis, tmp_p
 
 
 def test_a_kernel_that_hangs_dies_or_floods_is_rebuilt(analysis):
-    versions = ["import os; os._exit(7)", "while True: print('x' * 10**5, flush=True)", "print(n)"]
+    versions = ["import os; os._exit(7)", "while True: print('x' * 10**5, flush=True)"]
+    versions += [
+        "import subprocess\nfor _ in range(40): subprocess.Popen(['sleep', '60'])",
+        "print(n)",
+    ]
     cells = ["n = df.amount.sum()", "import time; time.sleep(600)"]
     result = analysis.run(
         worker=[call("exec_code", code=cell) for cell in cells],
@@ -66,8 +70,10 @@ def test_a_kernel_that_hangs_dies_or_floods_is_rebuilt(analysis):
             for action in (call("update_code", code=version), call("exec_new_version"))
         ],
         cell_timeout=10,
+        max_repairs=4,
     )
-    hung, died, flooded = analysis.seen["reflector"][0:6:2]
+    hung, died, flooded, crowded = analysis.seen["reflector"][0:8:2]
+    assert "It passed the limit of 32 processes" in crowded
     assert "It ran past the limit of 10 s" in hung
     assert "The kernel died with status 7" in died
     assert "Its output passed the limit" in flooded

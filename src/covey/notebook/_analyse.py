@@ -24,7 +24,16 @@ AnyModel = str | LanguageModel
 
 # Enough for the six-stage plan with several steps in each stage, and their repairs.
 LIMITS = Limits(max_turns=300)
-_NEEDED = ("ipykernel", "jupyter_client", "matplotlib", "nbformat", "openpyxl", "pandas", "pyarrow")
+_NEEDED = (
+    "ipykernel",
+    "jupyter_client",
+    "matplotlib",
+    "nbformat",
+    "openpyxl",
+    "pandas",
+    "psutil",
+    "pyarrow",
+)
 
 
 async def analyse(

@@ -26,6 +26,7 @@ _SEPARATORS = ";\t|,"
 _OTHER_MARK = {".": ",", ",": "."}
 _SPACES = " \u00a0\u202f"
 _MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "None"])
+_SHEET_ERRORS = frozenset(["#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"])
 _NUMBER = {
     mark: re.compile(
         rf"[-+]?(\d+|[1-9]\d{{0,2}}([{other}{_SPACES}]\d{{3}})+|(?=[{mark}]\d))"
@@ -124,7 +125,18 @@ def _csv_options(path: Path, decimal: str | None) -> dict[str, Any]:
     options = {} if separator == "," else {"sep": separator}
     layout, header = _layout(str(path), sample)
     width, blank = len(sample[header]), []
+    notes: list[int] = []
+    errors: set[str] = set()
+    after_gap = False
     for number, row in enumerate(records(separator)):
+        errors |= _SHEET_ERRORS.intersection(row)
+        # Lines of text under the table, set apart from it, are notes if no data follows them.
+        if not any(cell.strip() for cell in row):
+            after_gap = True
+        elif (after_gap or row == ["```"]) and number > header and _is_note(row, width):
+            notes.append(number)
+        else:
+            notes, after_gap = [], False
         if number > header and row and not any(cell.strip() for cell in row):
             blank.append(number)
         elif number > header and any(cell.strip() for cell in row[width:]):
@@ -132,19 +144,26 @@ def _csv_options(path: Path, decimal: str | None) -> dict[str, Any]:
                 f"{path}: row {number + 1} has {len(row)} values, and the header has {width}. "
                 f"Put quotes round any value that holds {separator!r}."
             )
-    if blank:
-        layout["skiprows"] = [*range(header), *blank]
+    if skipped := sorted([*blank, *notes]):
+        layout["skiprows"] = [*range(header), *skipped]
     if any(len(row) > width for row in sample[header:]):
         layout["index_col"] = False  # or pandas takes rows that end in a separator as shifted
     if f"{separator} " in text[:10_000].partition("\n")[0]:
         layout["skipinitialspace"] = True
+    if errors:
+        layout["na_values"] = sorted(errors)
     names = list(range(width)) if "header" in layout else sample[header]
-    body = sample[header + ("header" not in layout) :]
+    missing = _MISSING | errors
+    body = sample[header + ("header" not in layout) : notes[0] if notes else None]
     columns = {
-        name: [cell for row in body if n < len(row) and (cell := row[n].strip()) not in _MISSING]
+        name: [cell for row in body if n < len(row) and (cell := row[n].strip()) not in missing]
         for n, name in enumerate(names)
     }
     return options | _number_options(path, columns, separator, decimal) | layout
+
+
+def _is_note(row: Sequence[str], width: int) -> bool:
+    return width > 2 and not any(cell.strip() for cell in row[1:]) and not _all_numbers(row)
 
 
 def _layout(place: str, rows: Sequence[Sequence[str]]) -> tuple[dict[str, Any], int]:

@@ -2,28 +2,46 @@
 
 import inspect
 import math
+import os
 import re
 import resource
 import sys
+from pathlib import Path
 from typing import Any
 
 ENDS_IN_A_TOTAL = "; its last row is the total of the others"
 
 _TOTAL = re.compile(r"\b(totals?|totale|sum|summe|somme|gesamt)\b", re.IGNORECASE)
+_NEARLY_A_NUMBER = r"[^\w]{0,3}\d[\d.,\s']*[^\w]{0,3}"
+_DATE = r"\d+\.\d+\.\d{4}"
+_TASKS = 256
+_SAMPLE = 1000
 _VARIABLES = 30
 _COLUMNS = 40
 _IPYTHONS_OWN = frozenset(["In", "Out", "exit", "quit", "get_ipython", "open"])
 
 
-def launch(connection_file: str, memory_bytes: int, file_bytes: int) -> None:
+def launch(connection_file: str, memory_bytes: int, file_bytes: int, confined: bool) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    for kind, wanted in ((resource.RLIMIT_AS, memory_bytes), (resource.RLIMIT_FSIZE, file_bytes)):
+    limits = {resource.RLIMIT_AS: memory_bytes, resource.RLIMIT_FSIZE: file_bytes}
+    if confined and _tasks_are_counted_apart():
+        limits[resource.RLIMIT_NPROC] = _TASKS
+    for kind, wanted in limits.items():
         allowed = resource.getrlimit(kind)[1]
         limit = wanted if allowed == resource.RLIM_INFINITY else min(wanted, allowed)
         resource.setrlimit(kind, (limit, limit))
+    # No debugger is ever attached, and the kernel starts sooner if it finds none.
+    sys.modules["debugpy"] = None  # type: ignore[assignment]
     from ipykernel.kernelapp import IPKernelApp
 
     IPKernelApp.launch_instance(["-f", connection_file, "--HistoryManager.enabled=False"])
+
+
+def _tasks_are_counted_apart() -> bool:
+    """Before Linux 5.14, or with no user namespace, all the user's other programs would count."""
+    version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    users = Path("/proc/self/uid_map")
+    return version >= (5, 14) and users.exists() and users.read_text().split()[2:] == ["1"]
 
 
 class Variables:
@@ -51,6 +69,18 @@ def _has_total(table: Any) -> bool:
     return any(math.isclose(each.iloc[:-1].sum(), each.iloc[-1]) for each in numbers)
 
 
+def _numbers_as_text(column: Any) -> str:
+    """One cell such as (17.75) or $5 makes text of a column, and a sum of it then joins strings."""
+    if column.dtype.kind != "O":
+        return ""
+    cells = [cell.strip() for cell in column.head(_SAMPLE).dropna().astype(str)]
+    near = [c for c in cells if re.fullmatch(_NEARLY_A_NUMBER, c) and not re.fullmatch(_DATE, c)]
+    odd = next((c for c in cells if not re.fullmatch(r"[-+]?[0-9]+([.,][0-9]+)?", c)), None)
+    if odd is None or 2 * len(near) <= len(cells):
+        return ""
+    return f" (looks like numbers, but is text because of cells such as {odd!r:.30})"
+
+
 def _try_to_describe(value: Any) -> str:
     try:
         return _describe(value)
@@ -64,6 +94,7 @@ def _describe(value: Any) -> str:
         columns = [
             f"{name!r:.60} {column.dtype}"
             + (f" ({missing} missing)" if (missing := column.isna().sum()) else "")
+            + _numbers_as_text(column)
             for name, column in value.iloc[:, :_COLUMNS].items()
         ]
         columns += ["..."] * (value.shape[1] > _COLUMNS)

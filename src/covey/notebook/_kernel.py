@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import psutil  # type: ignore[import-untyped]
 import zmq
 import zmq.asyncio
 from jupyter_client.asynchronous.client import AsyncKernelClient
@@ -30,6 +31,7 @@ from covey.notebook._sandbox import confined, environment
 
 MAX_OUTPUT_BYTES = 4_000_000
 MAX_DISK_BYTES = 1_000_000_000
+MAX_PROCESSES = 32
 _MAX_MESSAGE_BYTES = 64_000_000
 _MAX_EXPORTED = 200
 _START_SECONDS = 60
@@ -40,6 +42,9 @@ _OUTPUT_FIELDS = {
     "display_data": ("data", "metadata"),
     "execute_result": ("data", "metadata", "execution_count"),
 }
+
+# Matplotlib's list of fonts, which is slow to make, by whether the kernel is in the sandbox.
+_font_lists: dict[bool, dict[str, bytes]] = {}
 
 
 class Execution(msgspec.Struct):
@@ -66,7 +71,7 @@ class Kernel:
         self.work = self._root.joinpath(*["covey-work"] * (climbs + 1))
         self._process: subprocess.Popen[bytes] | None = None
         self._client: AsyncKernelClient | None = None
-        self._began = self._checked = 0.0
+        self._began = self._checked = self._seconds = 0.0
 
     async def start(self) -> None:
         job, home = self._job, self._home
@@ -77,6 +82,10 @@ class Kernel:
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(source.path)
         shutil.copy(Path(__file__).with_name("_inside.py"), home / "covey_inside.py")
+        fonts = home / "matplotlib"
+        fonts.mkdir()
+        for name, listed in _font_lists.get(job.sandbox, {}).items():
+            (fonts / name).write_bytes(listed)
         # With no network there is no loopback either, so the channels are Unix sockets.
         file, connection = write_connection_file(
             str(home / "kernel.json"),
@@ -84,7 +93,7 @@ class Kernel:
             transport="ipc",
             key=secrets.token_hex().encode(),
         )
-        launch = f"covey_inside.launch({file!r}, {job.memory_mb * 2**20}, {MAX_DISK_BYTES})"
+        launch = f"covey_inside.launch{file, job.memory_mb * 2**20, MAX_DISK_BYTES, job.sandbox}"
         code = f"import sys; sys.path.append({str(home)!r}); import covey_inside; {launch}"
         command, variables = [sys.executable, "-c", code], environment(home)
         if job.sandbox:
@@ -109,6 +118,8 @@ class Kernel:
             client.start_channels(stdin=False, hb=False, control=False)
             try:
                 await self._until_heard(client)
+                if job.sandbox not in _font_lists:
+                    await self._list_fonts(client, fonts)
             except _Overrun as error:
                 log.seek(0)
                 said = log.read(100_000).decode(errors="replace").strip()[-400:]
@@ -116,20 +127,31 @@ class Kernel:
 
     async def _until_heard(self, client: AsyncKernelClient) -> None:
         """Output is published, and what is published before we have subscribed is lost."""
-        began = time.monotonic()
+        self._begin(_START_SECONDS)
         while True:
-            self._check(began, _START_SECONDS)
+            self._check()
             client.kernel_info()
             with contextlib.suppress(queue.Empty):
                 await client.get_iopub_msg(timeout=_POLL_SECONDS)
                 return
+
+    async def _list_fonts(self, client: AsyncKernelClient, folder: Path) -> None:
+        """Before any of the model's code has run, so that none of it reaches the next kernel."""
+        request = client.execute("__import__('matplotlib.font_manager')", silent=True)
+        self._begin(_START_SECONDS)
+        await self._receive(client.get_shell_msg, request)
+        _font_lists[self._job.sandbox] = {f.name: f.read_bytes() for f in folder.glob("*.json")}
+
+    def _begin(self, seconds: float) -> None:
+        self._began = self._checked = time.monotonic()
+        self._seconds = seconds
 
     async def execute(self, code: str, wanted: Sequence[str] = ()) -> Execution:
         assert self._client is not None
         probe = f"__import__('covey_inside').Variables(globals(), {list(wanted)!r})"
         request = self._client.execute(code, user_expressions={"v": probe}, allow_stdin=False)
         done, size = Execution(), 0
-        self._began = self._checked = time.monotonic()
+        self._begin(self._job.cell_timeout)
         try:
             while True:
                 message = await self._receive(self._client.get_iopub_msg, request)
@@ -140,7 +162,7 @@ class Kernel:
                     raise _Overrun(f"Its output passed the limit of {MAX_OUTPUT_BYTES:,} bytes.")
                 _collect(done.outputs, message["msg_type"], content)
             reply = (await self._receive(self._client.get_shell_msg, request))["content"]
-            self._check(self._began, self._job.cell_timeout)
+            self._check()
             if reply["status"] == "ok":
                 found = reply["user_expressions"]["v"]["data"]["application/json"]
                 done.variables = msgspec.convert(found, dict[str, str])
@@ -156,7 +178,7 @@ class Kernel:
     async def _receive(self, channel: Any, request: str) -> dict[str, Any]:
         while True:
             if time.monotonic() > self._checked + _POLL_SECONDS:
-                self._check(self._began, self._job.cell_timeout)
+                self._check()
                 self._checked = time.monotonic()
             await asyncio.sleep(0)  # a flood of output must not hold the loop
             with contextlib.suppress(queue.Empty):
@@ -164,12 +186,15 @@ class Kernel:
                 if message["parent_header"].get("msg_id") == request:
                     return message
 
-    def _check(self, began: float, seconds: float) -> None:
+    def _check(self) -> None:
         assert self._process is not None
         if (status := self._process.poll()) is not None:
             raise _Overrun(f"The kernel died with status {status}.")
-        if time.monotonic() > began + seconds:
-            raise _Overrun(f"It ran past the limit of {seconds:g} s.")
+        if time.monotonic() > self._began + self._seconds:
+            raise _Overrun(f"It ran past the limit of {self._seconds:g} s.")
+        with contextlib.suppress(psutil.Error):  # it died this moment, which the next check sees
+            if len(psutil.Process(self._process.pid).children(recursive=True)) > MAX_PROCESSES:
+                raise _Overrun(f"It passed the limit of {MAX_PROCESSES} processes.")
         if sum(size for _, size, _ in self._files(self._root)) > MAX_DISK_BYTES:
             raise _Overrun(f"Its files passed the limit of {MAX_DISK_BYTES:,} bytes.")
 

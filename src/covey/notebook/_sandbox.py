@@ -56,6 +56,7 @@ def environment(home: Path) -> dict[str, str]:
         "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
         "HOME": str(home),
         "TMPDIR": str(home),
+        "MPLCONFIGDIR": str(home / "matplotlib"),
         "LANG": "C.UTF-8",
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONHASHSEED": "0",
