@@ -19,6 +19,9 @@ class Network:
 
     def heal(self) -> None:
         self._cut_off.clear()
+        self.lose_held()
+
+    def lose_held(self) -> None:
         self._held.clear()
 
     @property

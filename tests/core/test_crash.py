@@ -75,7 +75,8 @@ async def finish(folder):
         doubt = result.pending[0]
         assert doubt.tool == "email"
         done = f"email-{doubt.arguments['to']}" in [what for what, _ in applied(folder)]
-        result = await group.resolve("r", doubt.id, done=done, result="sent" if done else None, deps=folder)
+        output = "sent" if done else None
+        result = await group.resolve("r", doubt.id, done=done, result=output, deps=folder)
     print(json.dumps([result.output, sorted(what for what, _ in applied(folder))]), flush=True)
 
 def child(folder, points):

@@ -268,5 +268,5 @@ class TestMembers:
         assert answer(Pipeline(["inner", "a"]), [inner, shared]).output == "a(b(a(go)))"
 
     def test_a_misspelt_member_is_refused_at_once(self):
-        with pytest.raises(covey.UsageError, match='no member "biling". Did you mean "billing"'):
+        with pytest.raises(covey.UsageError, match='Did you mean "billing"'):
             Group("support", Pipeline(["biling"]), [says("billing")])

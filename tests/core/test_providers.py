@@ -13,7 +13,12 @@ from support import free_port
 import covey
 from covey import Agent, Group, Limits, Model, Pipeline, events
 
-NAMES = ["openai:gpt-4o", "anthropic:claude-sonnet-4-5", "google:gemini-2.5-flash", "ollama:qwen3"]
+NAMES = [
+    "openai:gpt-4o",
+    "anthropic:claude-sonnet-5",
+    "google:gemini-3-flash-preview",
+    "ollama:qwen3",
+]
 every_provider = pytest.mark.parametrize("name", NAMES)
 
 

@@ -44,7 +44,10 @@ class Client:
         self._model = model
         self._key = key
         # Runs limit their own concurrency; a pool limit here would be a second, hidden one.
-        self._http = httpx2.AsyncClient(limits=httpx2.Limits(max_keepalive_connections=32))
+        self._http = httpx2.AsyncClient(
+            limits=httpx2.Limits(max_keepalive_connections=32),
+            timeout=None,  # each request brings its own
+        )
         self._wire = _wire_model(model.name, url, key, self._http)
 
     async def close(self) -> None:
@@ -73,6 +76,12 @@ class Client:
                 response = stream.get()
         except Exception as error:  # each provider's client has errors of its own
             raise self._explain(error, request) from error
+        # Some servers give no reason for finishing, but those that count tokens do it at the end.
+        if (
+            "finish_reason" not in (response.provider_details or {})
+            and response.usage.output_tokens <= 1
+        ):
+            raise ModelError(f"the reply from {self._wire.base_url} broke off before its end")
         message = answer.unwrap(_from_wire(response), on_chunk)
         return ModelReply(message, self._usage(response), response.finish_reason == "length")
 

@@ -35,6 +35,9 @@ class Members:
         self._down.clear()
         self._network.heal()
 
+    def restart(self) -> None:
+        self._network.lose_held()
+
     def is_audible(self, turn: Turn) -> bool:
         return turn not in self._stopped and self._network.reaches(turn.actor)
 
@@ -83,11 +86,11 @@ class Members:
         """Wait for one message to arrive, if it ever does. True if it arrives twice."""
         dice, network, loop = self._world.dice, self._network, turn.run.loop
         fault = dice.roll("message", f"from {source} to {target}", turn.timeout)
-        if fault is None and network.calm:
-            return False
         mishap = fault and fault.name.partition(".")[2]
         if mishap == "duplicate" and not (target == turn.actor and _can_run_twice(turn)):
             fault = mishap = None
+        if fault is None and network.calm:
+            return False
         if fault:
             dice.fire(fault)
             if mishap == "partition":

@@ -25,7 +25,7 @@ def tell(trial: Trial, violation: Violation) -> list[str]:
         followed.insert(0, f"the run failed ({trial.error}), and was resumed with no more faults")
     lines += [f"then:  {line}" for line in followed]
     lines.append(f"broke: {violation}")
-    if any(fault.name in MISBEHAVIOUR for fault in trial.faults):
+    if violation.check != "nondeterminism" and any(f.name in MISBEHAVIOUR for f in trial.faults):
         lines.append("       A model that does this breaks your rule, and nothing stops it.")
     if fix := _FIXES.get(violation.check):
         lines.append(f"fix:   {fix}")

@@ -76,6 +76,7 @@ class SimWorld(World):
     def restart(self) -> None:
         """A new process remembers nothing."""
         self.store.restart()
+        self._members.restart()
         self.breakers.clear()
         self.rate_limits.clear()
 

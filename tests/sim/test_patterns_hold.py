@@ -1,0 +1,25 @@
+"""Every built-in pattern under every fault. COVEY_SEEDS=10000 runs the full share."""
+
+import os
+
+import pytest
+import sim_groups
+
+from covey.sim import FAULTS, simulate
+
+SEEDS = int(os.environ.get("COVEY_SEEDS", 60))
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("watched", [False, True], ids=["deadlines", "liveness"])
+@pytest.mark.parametrize("name", sim_groups.PATTERNS)
+def test_a_pattern_holds(name, watched):
+    group = sim_groups.group(name, liveness=watched)
+    report = simulate(group, sim_groups.MESSAGE, seeds=SEEDS, conversation="c" if watched else None)
+    assert report.passed
+    assert 0 < report.completed <= report.seeds == SEEDS
+
+
+def test_every_fault_fires_and_every_tool_is_reached():
+    report = simulate(sim_groups.group("supervisor"), sim_groups.MESSAGE, seeds=250)
+    assert (set(report.faults_fired), report.unreached_tools) == (set(FAULTS), [])
