@@ -1,7 +1,10 @@
 import json
 
+import typer
 from support import covey_command
+from typer.testing import CliRunner
 
+from covey._cli.commands.lab import register
 from covey.lab import run_benchmark
 
 OWN = """
@@ -14,6 +17,14 @@ class Pace(CoordinationMethod):
     def propose_actions(self, obs, infos, t):
         return {agent: {"action_index": 3, "args": {"target": self.way}} for agent in obs}
 """
+
+
+def lab_command(*arguments):
+    """In this process, since a new one spends seconds loading numba."""
+    register(app := typer.Typer())
+    done = CliRunner().invoke(app, ["lab", *map(str, arguments)], catch_exceptions=False)
+    assert done.exit_code == 0
+    return done.stdout
 
 
 def test_another_process_gives_the_same_episodes(tmp_path):
@@ -63,14 +74,13 @@ def test_route_writes_paths_and_goals(tmp_path):
     (tmp_path / "m.map").write_bytes(
         b"\xef\xbb\xbftype octile\r\nheight 2\r\nwidth 3\r\nmap\r\n...\r\n...\r\n"
     )
-    done = covey_command(
-        "lab", "route", "m.map", "--agents=2", "--steps=9", "--out=r", cwd=tmp_path
+    said = lab_command(
+        "route", tmp_path / "m.map", "--agents=2", "--steps=9", "--out", tmp_path / "r"
     )
     results = json.loads((tmp_path / "r").read_text())
-    assert done.stdout.startswith(f"{results['goals_reached']} goals reached")
+    assert said.startswith(f"{results['goals_reached']} goals reached")
     assert [len(path) for path in results["paths"]] == [10, 10]
 
 
 def test_the_built_in_policy_is_valid():
-    done = covey_command("lab", "validate-policy")
-    assert (done.returncode, done.stdout.splitlines()[0]) == (0, "The policy is valid.")
+    assert lab_command("validate-policy").startswith("The policy is valid.")

@@ -59,7 +59,7 @@ def test_a_decentralised_method_knows_only_what_reaches_it(method):
     assert cut_off["coordination"]["comm"]["drop_rate"] == 1
 
 
-def test_a_lossy_network_hurts_a_market_and_not_a_planner_that_reads_the_log():
+def test_a_lossy_network_hurts_a_market_and_not_a_planner_that_reads_the_log(caplog):
     lossy = {"drop_rate": 0.8, "delay_steps": 3}
     assert (
         metrics("market_auction", **lossy)["throughput"]
@@ -68,6 +68,7 @@ def test_a_lossy_network_hurts_a_market_and_not_a_planner_that_reads_the_log():
     assert (
         metrics("kernel_pibt", **lossy)["action_digest"] == metrics("kernel_pibt")["action_digest"]
     )
+    assert "kernel_pibt uses no network" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -136,7 +137,7 @@ def test_a_false_bid_is_detected_and_contained(detect):
         def bids(self, site, bids):
             bids[bids[:, 0] == 0, 2] = 0
 
-    knobs = {"detect_anomalies": detect, "containment_steps": 1000}
+    knobs = {"detect_anomalies": detect, "containment_steps": 5000}
     world = tampered("kernel_auction_edf", Undercut(), knobs)
     emits = measure(world)["coordination"]["alloc"]["alloc_emits"]
     assert [(e["emit"], e["agent"]) for e in emits] == [

@@ -19,6 +19,7 @@ def test_a_users_files_are_merged_over_the_built_in_ones(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
+        ("scales", "", "must hold"),
         ("scale", "", 'Did you mean "scales"'),
         ("scales", "small_8: {num_agent: 3}", 'small_8: no setting "num_agent". Did you mean'),
         ("scales", "small_8: {num_agents: many}", "small_8: Expected `int`.*num_agents"),

@@ -19,6 +19,7 @@ from covey.lab._world import World
 
 # Raised whenever the same seed and method could give other results.
 ENVIRONMENT = "covey_lab_v0"
+_COMMS = ("delay_steps", "drop_rate", "reorder_window", "duplicate_rate")
 
 
 def split_params(params: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -44,6 +45,8 @@ def run_benchmark(
     require_choice("task", task, ["coord_scale"])
     require_number("episodes", episodes, least=1, whole=True)
     require_number("seed", seed, whole=True)
+    if not (agent_policy is None or callable(agent_policy)):
+        raise UsageError("An agent policy must be a function (agent, observation, t).")
     policy = policy or load_policy()
     settings, knobs = split_params(params or {})
     layout = Layout(policy, policy.scale(scale, settings))
@@ -68,6 +71,9 @@ def run_benchmark(
         for episode in played
         if not episode["metrics"]["throughput"]
     ]
+    impaired = [name for name in _COMMS if getattr(layout.scale, name)]
+    if impaired and not played[0]["metrics"]["coordination"]["comm"]["msg_count"]:
+        warnings.append(f"{method_id} uses no network, so {', '.join(impaired)} changed nothing.")
     for warning in warnings:
         logging.getLogger("covey.lab").warning(warning)
     return {

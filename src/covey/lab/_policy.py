@@ -159,9 +159,9 @@ def read_yaml(path: Path) -> dict[Any, Any]:
         mark = getattr(error, "problem_mark", None)
         place = f"line {mark.line + 1}: " if mark else ""
         raise UsageError(f"{path}: {place}{getattr(error, 'problem', error)}.") from None
-    if not isinstance(data, dict | None):
+    if not isinstance(data, dict):
         raise UsageError(f'{path}: must hold "name: value" entries.')
-    return data or {}
+    return data
 
 
 def _check_structure(text: str, path: Path) -> None:

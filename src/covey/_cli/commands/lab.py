@@ -54,7 +54,7 @@ def run_benchmark(
             with_log=with_log,
             jobs=jobs,
         )
-    if _hand_over(results, out, as_json):
+    if not as_json:
         columns = ("throughput", "arrivals", "p50_turnaround_s", "p95_turnaround_s", "on_time_rate")
         print_table(
             ("seed", *columns),
@@ -63,6 +63,7 @@ def run_benchmark(
                 for episode in results["episodes"]
             ),
         )
+    _hand_over(results, out, as_json)
 
 
 def route(
@@ -81,9 +82,10 @@ def route(
     results = route_lifelong(
         map_file, agents=agents, steps=steps, router=router, seed=seed, params=read_params(param)
     )
-    if _hand_over(results, out, as_json):
+    if not as_json:
         reached = results["goals_reached"]
         say(f"{reached} goals reached in {steps} steps: {reached / steps:.2f} a step.")
+    _hand_over(results, out, as_json)
 
 
 def validate_policy(policy: PolicyOption = None) -> None:
@@ -97,13 +99,11 @@ def validate_policy(policy: PolicyOption = None) -> None:
         say(f"{kind}: {', '.join(getattr(loaded, kind))}")
 
 
-def _hand_over(results: dict[str, Any], out: Path | None, as_json: bool) -> bool:
-    """Whether a summary for people should follow."""
-    if out:
-        write_atomically(out, msgspec.json.encode(results) + b"\n")
+def _hand_over(results: dict[str, Any], out: Path | None, as_json: bool) -> None:
     if as_json:
         print_json(results)
-    return not as_json
+    if out:
+        write_atomically(out, msgspec.json.encode(results) + b"\n")
 
 
 def _figure(value: float | None) -> str:
