@@ -89,13 +89,17 @@ def speeds(pogema):
         hold(ratio <= 3, f"{method}: within three times at campus")
 
 
+def share_released(episodes):
+    return statistics.mean(each["throughput"] / each["arrivals"] for each in episodes)
+
+
 def results(scale, episodes):
     print(f"\n{scale}: share of arrivals released (mean of {episodes}), least in a last quarter")
     shares, digests = {}, set()
     for method in ["random", *METHODS]:
         run = run_benchmark(method, scale=scale, episodes=episodes, seed=42)
         metrics = [episode["metrics"] for episode in run["episodes"]]
-        shares[method] = statistics.mean(m["throughput"] / m["arrivals"] for m in metrics)
+        shares[method] = share_released(metrics)
         late = min(m["released_in_last_quarter"] for m in metrics)
         print(f"{method:32}{shares[method]:6.1%}{late:7}", flush=True)
         if method != "random":
@@ -106,6 +110,16 @@ def results(scale, episodes):
         best, weakest = max(shares.values()), min(shares[method] for method in METHODS)
         hold(len(digests) == len(METHODS), "all digests differ")
         hold(best >= 0.7 and weakest <= 0.75 * best, "the best is 70%, and the weakest 3/4 of it")
+
+
+def lossy():
+    print("\ncorridor_heavy: share released with half of all messages lost, and a delay of 2 steps")
+    for method in METHODS:
+        if POLICY.methods[method].coordination_class != "centralized" and "kernel" not in method:
+            params = {"drop_rate": 0.5, "delay_steps": 2}
+            run = run_benchmark(method, scale="corridor_heavy", episodes=3, seed=42, params=params)
+            metrics = [episode["metrics"] for episode in run["episodes"]]
+            print(f"{method:32}{share_released(metrics):6.1%}", flush=True)
 
 
 def routing(path):
@@ -127,6 +141,7 @@ if __name__ == "__main__":
     parser.add_argument("--scales", nargs="*", default=list(POLICY.scales))
     options = parser.parse_args()
     speeds(options.pogema)
+    lossy()
     if options.map:
         routing(options.map)
     for scale in options.scales:

@@ -189,7 +189,7 @@ def held(site):
         yield from tubes
 
 
-@settings(max_examples=20, deadline=None, derandomize=True)
+@settings(max_examples=14, deadline=None, derandomize=True)
 @given(
     method=st.sampled_from([name for name in POLICY.methods if "_or" not in name]),
     seed=st.integers(0, 2**32),

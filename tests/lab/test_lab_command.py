@@ -57,17 +57,16 @@ def test_another_process_gives_the_same_episodes(tmp_path):
 def test_a_users_method_plugs_in_by_reference_and_by_entry_point(tmp_path, monkeypatch):
     (tmp_path / "pacing.py").write_text(OWN)
     arguments = "--coord-method", "pacing:Pace", "--param", "way=2", "--json"
-    done = covey_command("lab", "run-benchmark", *arguments, cwd=tmp_path)
-    assert "NOTHING WAS COMPLETED" in done.stderr
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    printed = json.loads(lab_command("run-benchmark", *arguments))
+    assert printed["episodes"][0]["metrics"]["blocked_by_reason_code"]["NO_WAY"] > 0
 
     installed = tmp_path / "pacing-1.dist-info"
     installed.mkdir()
     (installed / "METADATA").write_text("Name: pacing\nVersion: 1\n")
     (installed / "entry_points.txt").write_text("[covey.lab.methods]\npace = pacing:Pace\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    assert (
-        run_benchmark("pace", params={"way": 2})["episodes"] == json.loads(done.stdout)["episodes"]
-    )
+    assert run_benchmark("pace", params={"way": 2})["episodes"] == printed["episodes"]
 
 
 def test_route_writes_paths_and_goals(tmp_path):

@@ -209,6 +209,7 @@ def test_a_knob_acts(method, knob, value):
         ("noop", {"drop_rate": 2}, "drop_rate"),
         ("noop", {"num_agents": 1}, "No one among a site's 1 agents may work"),
         ("noop", {"num_agents": 500}, "Raise num_sites"),
+        ("noop", {"policy": "x"}, "not a knob"),
         ("noop", {"N_max": 2}, "agent policy"),
     ],
 )

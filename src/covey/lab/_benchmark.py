@@ -24,6 +24,8 @@ _COMMS = ("delay_steps", "drop_rate", "reorder_window", "duplicate_rate")
 
 def split_params(params: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The scale's settings, and the method's knobs."""
+    if reserved := sorted({"policy", "method_id"} & params.keys()):
+        raise UsageError(f'"{reserved[0]}" is not a knob. It has an option of its own.')
     settings = {name: value for name, value in params.items() if name in Scale.__struct_fields__}
     return settings, {name: value for name, value in params.items() if name not in settings}
 
