@@ -244,20 +244,26 @@ class VirtualClock:
             self._elapsed = loop.now
 
 
+# Set where another engine replays the running loop, whose time is then seconds since 1970.
+REPLAYED = contextvars.ContextVar("replayed", default=False)
+
+
 def is_virtual() -> bool:
-    return isinstance(asyncio._get_running_loop(), VirtualLoop)
+    """Whether real time, threads and signals must be left alone."""
+    return isinstance(asyncio._get_running_loop(), VirtualLoop) or REPLAYED.get()
 
 
 def now() -> float:
     """Seconds since 1970, on whichever clock is running."""
-    loop: object = asyncio._get_running_loop()
-    return EPOCH + loop.now if isinstance(loop, VirtualLoop) else time.time()
+    return wall_clock()()
 
 
 def wall_clock() -> Callable[[], float]:
     """`now`, for many readings on the running loop."""
     loop: object = asyncio._get_running_loop()
-    return (lambda: EPOCH + loop.now) if isinstance(loop, VirtualLoop) else time.time
+    if isinstance(loop, VirtualLoop):
+        return lambda: EPOCH + loop.now
+    return asyncio.get_running_loop().time if REPLAYED.get() else time.time
 
 
 async def in_thread(function: Callable[[], T]) -> T:

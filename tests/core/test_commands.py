@@ -100,7 +100,10 @@ def test_the_demo_needs_no_key_and_pays_once(covey, tmp_path):
     ran = covey("demo", "--keep", "kept")
     assert ran.returncode == 0, ran.stderr
     assert (tmp_path / "kept" / "ledger.csv").read_text().count("refund,") == 1
-    assert all(words in ran.stdout for words in ("scripted", "broke: order", "passed; digest"))
+    assert all(
+        words in ran.stdout
+        for words in ("scripted", "broke: order", "passed; digest", "answer only")
+    )
 
 
 def test_starting_up_imports_nothing_heavy():

@@ -50,7 +50,8 @@ def test_the_same_seed_gives_the_same_bytes():
 
 def test_a_detector_plugs_in_by_entry_point(tmp_path):
     (tmp_path / "mine.py").write_text(
-        "from covey.liveness import FixedTimeout\ndef hasty(timeout): return FixedTimeout(timeout=timeout)"
+        "from covey.liveness import FixedTimeout\n"
+        "def hasty(timeout): return FixedTimeout(timeout=timeout)"
     )
     (info := tmp_path / "mine-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: mine\nVersion: 1\n")

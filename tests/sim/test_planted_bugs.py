@@ -73,7 +73,7 @@ def a_pattern_renames_the_task_on_each_try(fixed):
         for number in range(3):
             with contextlib.suppress(covey.Failure):
                 return await ctx.ask("mailer", message, task="mail" if fixed else f"try {number}")
-        ctx.abort("no luck")
+        raise covey.Failure("no luck")
 
     return Group("g", Own(retry), [mailer])
 

@@ -23,6 +23,9 @@ from covey._runtime.store import Store
 if TYPE_CHECKING:
     from covey._runtime.records import RunRecord
 
+# What the runs of `covey notebook` store as their group.
+NOTEBOOK = "covey:notebook"
+
 GroupArgument = Annotated[
     str, typer.Argument(metavar="GROUP", help="A group's name, or module:name for one in Python.")
 ]
@@ -121,9 +124,18 @@ def locate_group(
     folder: Path | None = None,
 ) -> Located:
     override = Override(model, base_url)
-    if ":" in name and " " not in name:
+    if name == NOTEBOOK:
+        from covey._cli.commands.notebook import configured_group
+
+        file, folder = find_config(config), Path.cwd()
+        group, source = (
+            _with_model(configured_group(file), override),
+            {"config": file} if file else {},
+        )
+        group.store = store_path(config, store)
+    elif ":" in name and " " not in name:
         folder = folder or Path.cwd()
-        group = _python_group(name, folder, override)
+        group = _with_model(_python_group(name, folder), override)
         if store is not None or group.store is None:
             group.store = store_path(config, store)
         source = {"folder": folder}
@@ -137,12 +149,16 @@ def locate_group(
     return Located(group, origin | {key: value for key, value in chosen.items() if value}, folder)
 
 
-def _python_group(reference: str, folder: Path, override: Override) -> Group:
+def _python_group(reference: str, folder: Path) -> Group:
     group = import_object(reference, folder)
     if callable(group):
         group = group()
     if not isinstance(group, Group):
         raise UsageError(f"{reference} is {group!r:.80}, not a covey.Group.")
+    return group
+
+
+def _with_model(group: Group, override: Override) -> Group:
     for agent in group._everyone.values():
         if isinstance(agent, Agent):
             agent._models = (overridden(agent.model, override) or agent.model, *agent._models[1:])

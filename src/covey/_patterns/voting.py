@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 from covey._errors import (
@@ -24,7 +25,7 @@ TieBreaker = Literal["no_decision", "first_vote", "random", "specific_agent"]
 
 
 class _Vote(NamedTuple):
-    at: float
+    at: tuple[float, int]
     voter: Member
     option: str
 
@@ -71,7 +72,8 @@ class Voting:
         if len(voters) < self.quorum:
             reason = f"the quorum is {self.quorum}, but only {len(voters)} members can vote"
             raise Failure(reason, "NO_QUORUM")
-        ballots = (self._vote(ctx, voter, message, tuple(self.options)) for voter in voters)
+        arrivals = itertools.count()
+        ballots = (self._vote(ctx, each, message, tuple(self.options), arrivals) for each in voters)
         outcomes = await ctx.gather(*ballots, keep_failures=True)
         votes = sorted((o for o in outcomes if isinstance(o, _Vote)), key=lambda vote: vote.at)
         if len(votes) < self.quorum:
@@ -91,7 +93,12 @@ class Voting:
         return tied[0] if len(tied) == 1 else await self._break_tie(ctx, message, tied, votes)
 
     async def _vote(
-        self, ctx: Context, voter: Member, message: str, options: tuple[str, ...]
+        self,
+        ctx: Context,
+        voter: Member,
+        message: str,
+        options: tuple[str, ...],
+        arrivals: Iterator[int],
     ) -> _Vote:
         how = f"Vote for one of: {', '.join(options)}." if options else "Vote in a few words."
         timeout, opened = self.voting_timeout, ctx.now()
@@ -106,7 +113,8 @@ class Voting:
             )
             now = ctx.now()
             if option := _read_vote(answer, options):
-                return _Vote(now, voter, option)
+                # Two votes can come within one tick of the clock.
+                return _Vote((now, ctx.decide(lambda: next(arrivals))), voter, option)
             if timeout is not None and (timeout := timeout - (now - opened)) <= 0:
                 break
         raise Failure(f"its reply is not a vote: {answer.text:.80}", "BAD_REPLY", voter.name)
@@ -125,7 +133,7 @@ class Voting:
             if _plain(option) in own:
                 return option
         judge = next(member for member in ctx.members if member.name == self.tie_breaker_agent)
-        return (await self._vote(ctx, judge, message, tuple(tied))).option
+        return (await self._vote(ctx, judge, message, tuple(tied), itertools.count())).option
 
 
 @functools.lru_cache(maxsize=64)

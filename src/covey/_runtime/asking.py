@@ -37,6 +37,8 @@ def find_member(turn: Turn, name: str) -> Member:
         raise Failure("is an observer, and never answers", "UNAVAILABLE", name)
     if not member.active:
         raise Failure("is not active", "UNAVAILABLE", name)
+    if (paused := turn.run.standing.paused) and name in paused.get(team.name, ()):
+        raise Failure("is paused", "UNAVAILABLE", name)
     if member.agent is turn.agent:
         raise Failure("cannot ask itself", "UNKNOWN_MEMBER", name)
     return member

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -23,6 +24,7 @@ from covey._runtime.turn import Branch, Turn, digest
 from covey._trace.graph import Event, ToolCall, canonical
 
 _log = logging.getLogger("covey")
+_NO_LOCK = contextlib.nullcontext()
 
 
 def tools_of(turn: Turn) -> Mapping[str, Tool[Any]]:
@@ -218,7 +220,9 @@ class _Call:
             began = run.journal.begun.get(self.key)
             effect = run.effects.all.get(began.effect) if isinstance(began, Began) else None
             if effect is None:
-                found = await self._find_or_begin()
+                # Booking a use with a distant store takes time, in which a twin must not slip in.
+                async with run.claiming.get(self.tool.name) or _NO_LOCK:
+                    found = await self._find_or_begin()
                 if isinstance(found, Event):
                     return found
                 effect = found

@@ -14,6 +14,7 @@ from covey._errors import UsageError
 from covey._runtime import records, stream
 from covey._runtime.codec import ANY, Misfit
 from covey._runtime.entries import Reopened
+from covey._runtime.home import home_of
 from covey._runtime.journal import Journal
 from covey._runtime.reading import result_of
 from covey._runtime.records import Opening, RunRecord
@@ -42,6 +43,8 @@ class Request:
     deps: Any = None
     allow_changed: bool = False
     origin: Mapping[str, str] | None = None
+    # The last message that a new run may see, if the conversation is not in its own store.
+    history_until: int | None = None
 
 
 @contextlib.contextmanager
@@ -63,6 +66,8 @@ async def drive(
 ) -> Result:
     _check_request(request)
     store, started = world.store, _clock.now()
+    if home := home_of(store):
+        return await home.drive(team, request, listener)
     run_id = request.run_id or f"run-{secrets.token_hex(6)}"
     with sole_driver(store, run_id):
         find = records.get_run if request.message is None else records.find_run
@@ -72,9 +77,7 @@ async def drive(
 
         def announce() -> None:
             if listener:
-                count = sum(m.active and m.role != "observer" for m in team.members)
-                resumed = record is not None
-                listener(stream.Started(run_id, team.name, team._pattern_name, count, resumed))
+                announce_start(team, run_id, record is not None, listener)
 
         if record is not None and record.status in ("completed", "cancelled"):
             announce()
@@ -96,7 +99,7 @@ async def drive(
                 run = Run(team, world, record, journal, tools, request.deps, listener)
                 result = await _finish(run)
     if listener:
-        _announce_end(team, result, _clock.now() - started, listener)
+        announce_end(team, result, _clock.now() - started, listener)
     return result
 
 
@@ -162,11 +165,14 @@ def check_same_run(team: Team, record: RunRecord, request: Request) -> None:
 
 
 def _create(team: Team, store: Store, run_id: str, request: Request) -> RunRecord:
+    until = request.history_until
+    if until is None:
+        until = 0 if request.conversation is None else end_of_history(store)
     opening = Opening(
         request.message or "",
         team._digest,
         dict(request.facts or {}),
-        history_until=0 if request.conversation is None else end_of_history(store),
+        history_until=until,
         named=request.run_id is not None,
         origin=dict(request.origin or {}),
     )
@@ -190,7 +196,12 @@ def _take_up(team: Team, store: Store, record: RunRecord) -> Journal:
     return journal
 
 
-def _announce_end(team: Team, result: Result, seconds: float, listener: stream.Listener) -> None:
+def announce_start(team: Team, run_id: str, resumed: bool, listener: stream.Listener) -> None:
+    count = sum(m.active and m.role != "observer" for m in team.members)
+    listener(stream.Started(run_id, team.name, team._pattern_name, count, resumed))
+
+
+def announce_end(team: Team, result: Result, seconds: float, listener: stream.Listener) -> None:
     if error := result.error:
         listener(stream.Error(error.agent, None, error.message, error.code, False))
     changes = {

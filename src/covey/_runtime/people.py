@@ -1,5 +1,6 @@
 """What a person can do about a run that waits for them, from any process."""
 
+import contextlib
 from collections.abc import Collection
 from typing import Any
 
@@ -11,8 +12,9 @@ from covey._runtime import records
 from covey._runtime.codec import ANY, Misfit
 from covey._runtime.driver import sole_driver
 from covey._runtime.entries import Resolved
+from covey._runtime.home import home_of
 from covey._runtime.journal import Journal
-from covey._runtime.result import Pending
+from covey._runtime.result import Outcome, Pending
 from covey._runtime.store import Store
 
 _HOW = {
@@ -52,10 +54,12 @@ def resolve(
 
 def cancel(store: Store, run_id: str) -> None:
     """End a run for good. One that is running stops within a second, and starts no more effects."""
-    with store.transaction():
+    with store.transaction() if home_of(store) is None else contextlib.nullcontext():
         record = records.get_run(store, run_id)
         if record.status == "completed":
             raise UsageError(f'Run "{run_id}" has completed, so there is nothing to cancel.')
+        if (home := home_of(store)) and record.status != "cancelled":
+            home.cancel(run_id)
         record.status = "cancelled"
         records.save_run(store, record, _clock.now())
 
@@ -67,17 +71,31 @@ def _record(
         value = ANY.dump(value)
     except Misfit as error:
         raise UsageError(f"That cannot be stored: {error}") from None
+    _, outcome = _waiting_run(store, run_id)
+    resolved = Resolved(_choose(run_id, outcome.pending, request, kinds).id, yes, value)
+    if home := home_of(store):
+        home.answer(run_id, resolved)
+    else:
+        settle(store, run_id, resolved)
+
+
+def settle(store: Store, run_id: str, resolved: Resolved) -> None:
     with sole_driver(store, run_id), store.transaction(synced=True):
-        record = records.get_run(store, run_id)
-        if record.status != "waiting" or record.outcome is None:
-            state = "unfinished; resume it" if record.status == "running" else record.status
-            raise UsageError(f'Run "{run_id}" is not waiting for anyone: it is {state}.')
-        chosen = _choose(run_id, record.outcome.pending, request, kinds)
-        Journal(store, record.number).write(Resolved(chosen.id, yes, value))
-        rest = tuple(other for other in record.outcome.pending if other is not chosen)
-        record.outcome = msgspec.structs.replace(record.outcome, pending=rest)
+        record, outcome = _waiting_run(store, run_id)
+        chosen = _choose(run_id, outcome.pending, resolved.key, _HOW)
+        Journal(store, record.number).write(resolved)
+        rest = tuple(other for other in outcome.pending if other is not chosen)
+        record.outcome = msgspec.structs.replace(outcome, pending=rest)
         record.status = "waiting" if rest else "running"
         records.save_run(store, record, _clock.now())
+
+
+def _waiting_run(store: Store, run_id: str) -> tuple[records.RunRecord, Outcome]:
+    record = records.get_run(store, run_id)
+    if record.status != "waiting" or record.outcome is None:
+        state = "unfinished; resume it" if record.status == "running" else record.status
+        raise UsageError(f'Run "{run_id}" is not waiting for anyone: it is {state}.')
+    return record, record.outcome
 
 
 def _choose(

@@ -22,6 +22,7 @@ from covey._runtime.reading import typed
 from covey._runtime.records import RunRecord
 from covey._runtime.result import Outcome, Pending, Problem, Response
 from covey._runtime.shared import Operation, Passage, ReadHistory
+from covey._runtime.standing import NOTHING, standing_of
 from covey._runtime.starting import Starter
 from covey._runtime.store import StoreError
 from covey._runtime.team import Team
@@ -71,7 +72,14 @@ class Run:
             for inner in team._teams()
             if inner.contract
         ]
+        self.claiming = {
+            tool: asyncio.Lock()
+            for contract, _ in self.contracts
+            for tool, rule in contract.at_most_once.items()
+            if rule.scope != "run"
+        }
         self.history: list[Passage] = []
+        self.standing = NOTHING
         self.message_in_history = any(
             type(entry) is Answered and entry.event.status == "ok"
             for entry in journal.ended.values()
@@ -174,6 +182,7 @@ class Run:
 
     async def drive(self) -> Outcome:
         record, root = self.record, self.root
+        self.standing = await standing_of(self)
         if "start" not in self.journal.ended:
             payload = {"message": record.opening.message}
             event = Event("start", "message", root.actor, payload=payload, started=self.now())

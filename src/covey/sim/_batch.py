@@ -6,7 +6,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from covey._checks.contract import Violation
-from covey.sim._faults import MISBEHAVIOUR, Dice, Fault, Menu, RandomDice
+from covey.sim._faults import MISBEHAVIOUR, Dice, Fault, Menu, RandomDice, complexity
 from covey.sim._guard import Busy, Stopwatch
 from covey.sim._store import SimStore
 from covey.sim._trial import Setup, Trial, cause_of
@@ -69,7 +69,7 @@ class Tally:
         if cause in self.causes or len(self.causes) < _MAX_CAUSES:
             self.causes[cause] += seeds
             both = [*self.examples.get(cause, ()), *examples]
-            self.examples[cause] = sorted(both, key=lambda e: len(e.faults))[:_EXAMPLES_KEPT]
+            self.examples[cause] = sorted(both, key=lambda e: complexity(e.faults))[:_EXAMPLES_KEPT]
 
     def add(self, later: "Tally") -> None:
         for name in ("seeds", "completed", "needed_person", "reruns", "tokens", "seconds"):

@@ -30,7 +30,7 @@ _STORIES = {
     "message.delay": "the {nth} message {target} is delayed by {seconds} s",
     "message.drop": "the {nth} message {target} is lost",
     "message.duplicate": "the {nth} message {target} arrives twice",
-    "message.reorder": "the {nth} message {target} is overtaken by the next",
+    "message.reorder": "the {nth} message {target} waits up to {seconds} s to be overtaken",
     "message.partition": "at the {nth} message {target}, the member is cut off for {seconds} s",
     "process.kill_before": "the process is killed just before its {nth} journal write, and resumed",
     "process.kill_after": "the process is killed just after its {nth} journal write, and resumed",
@@ -44,6 +44,7 @@ MISBEHAVIOUR = frozenset(
 # After one of these, somebody may rightly wait for what never comes.
 SILENCES = frozenset(["tool.timeout", "member.crash", "message.drop", "message.partition"])
 
+_FAMILIAR = frozenset(["model.500", "model.hang", "tool.error", "member.crash"])
 _OUTAGES = frozenset(["model.429", "model.500", "tool.error"])
 _OWN_PLACE = frozenset(["member.recover", "schedule.shuffle", "schedule.preempt"])
 _MOST_IN_A_RUN = 12
@@ -83,6 +84,11 @@ def select(wanted: Sequence[str] | None) -> tuple[str, ...]:
         if name not in FAULTS and name not in kinds:
             raise UsageError(f'No fault "{name}". {suggest(name, [*kinds, *FAULTS])}')
     return tuple(name for name in FAULTS if name in given or name.partition(".")[0] in given)
+
+
+def complexity(faults: Sequence[Fault]) -> tuple[int, int]:
+    """Orders failures for telling: the fewest faults first, and then the most familiar."""
+    return len(faults), sum(fault.name not in _FAMILIAR for fault in faults)
 
 
 def unit(seed: int, *place: object) -> float:

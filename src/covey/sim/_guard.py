@@ -79,6 +79,14 @@ class _Setting:
 @functools.cache
 def _install_hook() -> None:
     sys.addaudithook(_audit)
+    if sys.version_info < (3, 12):  # which starts threads without telling the hooks
+        start = threading._start_new_thread  # type: ignore[attr-defined]
+
+        def announce_and_start(*arguments: Any) -> Any:
+            _audit("_thread.start_new_thread", arguments)
+            return start(*arguments)
+
+        threading._start_new_thread = announce_and_start  # type: ignore[attr-defined]
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:

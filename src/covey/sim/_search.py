@@ -16,7 +16,7 @@ from covey._runtime import records
 from covey._runtime.group import Group
 from covey.sim._batch import BATCH_SEEDS, Example, Tally, rerun_differs, run_batch
 from covey.sim._cast import Cast
-from covey.sim._faults import MISBEHAVIOUR, Dice, Menu, select
+from covey.sim._faults import MISBEHAVIOUR, Dice, Menu, complexity, select
 from covey.sim._guard import Stopwatch
 from covey.sim._replay_file import ReplayFile
 from covey.sim._report import Finding, Report
@@ -170,7 +170,7 @@ class _Search:
                 shrunk.append(self._shrink(example))
                 if len(shrunk[-1][0].faults) <= 1:
                     break
-            trial, violation = min(shrunk, key=lambda each: len(each[0].faults))
+            trial, violation = min(shrunk, key=lambda each: complexity(each[0].faults))
             self.add(trial, violation, self.tally.causes[cause])
 
     def _shrink(self, example: Example) -> tuple[Trial, Violation]:
@@ -208,7 +208,7 @@ class _Search:
         )
         cause = cause_of(violation), any(fault.name in MISBEHAVIOUR for fault in trial.faults)
         if known := self._findings.get(cause):
-            finding = min(known, finding, key=lambda each: len(each.faults))
+            finding = min(known, finding, key=lambda each: complexity(each.faults))
             finding = dataclasses.replace(finding, count=known.count + count)
         self._findings[cause] = finding
 

@@ -11,6 +11,7 @@ from covey._cli.live import LiveView
 from covey._cli.locating import BaseUrlOption, ModelOption
 from covey._cli.output import progress_bar, say
 from covey._cli.running import exit_for, run_async, watch_run
+from covey._demo.audit import audit_run
 from covey._demo.desk import MESSAGE, Ledger, refund_desk
 from covey._errors import UsageError
 from covey._patterns.pipeline import OnFailure
@@ -48,6 +49,9 @@ def demo(
         result = watch_run(desk, Request(message=MESSAGE, run_id=_RUN_ID, deps=ledger))
         say(f"\n{ledger.path.name}:\n{ledger.path.read_text().strip()}")
     _simulate()
+    if result.status == "completed":
+        _heading("5. Would an evaluator notice if that run had gone wrong?")
+        audit_run(result, desk, say)
     raise exit_for(result)
 
 

@@ -4,29 +4,33 @@ from typing import Annotated
 import typer
 
 from covey._agents.model import Model
-from covey._cli.locating import BaseUrlOption, ModelOption, StoreOption, locate_group, store_path
+from covey._cli.locating import (
+    NOTEBOOK,
+    BaseUrlOption,
+    ConfigOption,
+    ModelOption,
+    StoreOption,
+    locate_group,
+    store_path,
+)
 from covey._cli.output import BAD_USAGE, JsonFlag, say
 from covey._cli.running import exit_for, watch_run
 from covey._config.models import make_model, model_table
 from covey._config.patterns import make_limits
-from covey._config.project import find_config
 from covey._config.table import Table
 from covey._errors import UsageError
 from covey._runtime.driver import Request
 from covey._runtime.group import Group
 
-# Stored with each run, for `covey runs resume` to find the group by. It must keep working.
-_GROUP = "covey._cli.commands.notebook:configured_group"
 _NO_MODEL = "ollama:(none)"
 _ROLES = ("planner", "worker", "reflector")
 
 
-def configured_group() -> Group:
-    """With the model and limits of the nearest covey.toml. --model is applied to it afterwards."""
+def configured_group(config: Path | None) -> Group:
+    """With the model and limits of a covey.toml, if there is one. --model is applied afterwards."""
     from covey.notebook._analyse import LIMITS, make_group
 
-    file = find_config()
-    top = Table.read(file) if file else Table({}, Path())
+    top = Table.read(config) if config else Table({}, Path())
     table = model_table(top, top.data.get("model"), None)
     models = {role: make_model(table, role) if table else Model(_NO_MODEL) for role in _ROLES}
     defaults = Table({"limits": {"max_turns": LIMITS.max_turns}}, top.file)
@@ -53,6 +57,7 @@ def notebook(
         bool, typer.Option("--no-sandbox", help="Run the model's code with all your own rights.")
     ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace the notebook.")] = False,
+    config: ConfigOption = None,
     store: StoreOption = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -60,7 +65,7 @@ def notebook(
     from covey._runtime import records
     from covey.notebook._analyse import make_facts
 
-    found = locate_group(_GROUP, None, store_path(None, store), model, base_url)
+    found = locate_group(NOTEBOOK, config, store_path(config, store), model, base_url)
     if any(m.name == _NO_MODEL for each in found.group.members for m in each.agent._models):
         raise UsageError("Name a model: --model provider:name, or [model] in covey.toml.")
     facts = make_facts(

@@ -1,0 +1,1 @@
+"""Runs as Temporal workflows, with models and tools as activities."""

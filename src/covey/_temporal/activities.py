@@ -1,0 +1,198 @@
+"""The calls themselves, made on whichever worker Temporal picks."""
+
+import asyncio
+import contextlib
+import types
+from collections.abc import Awaitable, Callable, Coroutine
+from pathlib import Path
+from typing import Any, cast
+
+from temporalio import activity
+from temporalio.client import Client, WorkflowUpdateFailedError
+from temporalio.service import RPCError, RPCStatusCode
+
+from covey._errors import Failure, NotDone, UsageError, describe
+from covey._importing import import_object
+from covey._runtime.context import Context
+from covey._runtime.messages import ModelError, ModelRequest
+from covey._runtime.team import Team
+from covey._runtime.tool import Tool
+from covey._temporal import keeper, wire
+from covey._temporal.world import WORKER_SILENCE, Served
+
+_POLL_SECONDS = 0.1
+_MAX_RESULT = wire.MAX_PAYLOAD // 2
+
+
+class Activities:
+    def __init__(self, client: Client, served: Served) -> None:
+        self._client = client
+        self._served = served
+        # Side effects that nobody waits for any longer. They are never cancelled.
+        self._unattended: set[asyncio.Task[bytes]] = set()
+
+    def all(self) -> list[Callable[..., Any]]:
+        named = {
+            "covey.tool": self._tool,
+            "covey.model": self._model,
+            "covey.member": self._member,
+            "covey.probe": self._probe,
+            "covey.keep": self._keep,
+            "covey.take_turn": self._take_turn,
+        }
+        return [activity.defn(name=name)(_beating(work)) for name, work in named.items()]
+
+    def _context(self, place: wire.Place) -> Context:
+        """A `Context` as a tool gets it: it can tell where it is, and make no calls."""
+        top, space = self._served.team, types.SimpleNamespace
+        team = cast(Team, top if place.group == top.name else top._everyone[place.group])
+        agent = top._everyone.get(place.agent, team)
+        record = space(
+            id=place.run_id, conversation=place.conversation, opening=space(facts=place.facts)
+        )
+        turn: Any = space(
+            run=space(record=record, deps=self._served.deps, listener=None),
+            scene=space(
+                team=team,
+                message=place.message,
+                limits=(team if team._has_own_limits else top).limits,
+            ),
+            agent=agent,
+            actor=place.agent,
+            key=place.key,
+            task=place.task,
+            instructions=place.instructions,
+            pulse=None,
+            over=False,
+        )
+        return Context(turn, place.key)
+
+    def _find_tool(self, job: wire.ToolJob) -> Tool[Any]:
+        agent = self._served.team._everyone.get(job.place.agent)
+        listed = self._served.tools.get(job.place.agent) or (agent._tools if agent else {})
+        if job.tool in listed:
+            return listed[job.tool]
+        with contextlib.suppress(UsageError):
+            found = import_object(job.source, Path.cwd())
+            return found if isinstance(found, Tool) else Tool(found, name=job.tool)
+        raise NotDone(
+            "on Temporal any worker may get a call, so a tool must be on its member's list or at "
+            "the top level of a module"
+        )
+
+    async def _tool(self, data: bytes) -> bytes:
+        job = wire.decode(data, wire.ToolJob)
+
+        async def call() -> Any:
+            tool = self._find_tool(job)
+            return tool._returns.dump(await tool._invoke(self._context(job.place), job.arguments))
+
+        with contextlib.suppress(NotDone):
+            if self._find_tool(job).side_effecting:
+                task = asyncio.ensure_future(_as_reply(call()))
+                self._unattended.add(task)
+                task.add_done_callback(self._unattended.discard)
+                return await asyncio.shield(task)
+        return await _as_reply(call())
+
+    async def _member(self, data: bytes) -> bytes:
+        job = wire.decode(data, wire.MemberJob)
+        ctx = self._context(job.place)
+        return await _as_reply(ctx._turn.agent._respond(ctx, job.message))
+
+    async def _probe(self, data: bytes) -> bytes:
+        ctx = self._context(wire.decode(data, wire.MemberJob).place)
+        return await _as_reply(ctx._turn.agent._answers_probe(ctx))
+
+    async def _model(self, data: bytes) -> bytes:
+        job = wire.decode(data, wire.ModelJob)
+        model = self._served.team._everyone[job.agent]._models[job.model]
+        tools = cast(list[Tool[Any]], job.tools)
+        request = ModelRequest(
+            job.agent,
+            job.instructions,
+            job.messages,
+            tools,
+            job.output_schema,
+            job.index,
+            job.timeout,
+        )
+        try:
+            outcome = wire.ModelOutcome(await model.complete(request, lambda *_: None))
+        except ModelError as error:
+            outcome = wire.ModelOutcome(None, str(error), error.status, error.retry_after)
+        except Exception as error:  # a script of the user's own
+            outcome = wire.ModelOutcome(None, describe(error), 400)
+        return wire.encode(outcome)
+
+    async def _keep(self, data: bytes) -> bytes:
+        try:
+            return await self._send(wire.decode(data, wire.Errand))
+        except WorkflowUpdateFailedError as error:
+            return wire.encode(wire.Reply(problem=wire.Problem("store", str(error.cause))))
+
+    def _send(self, errand: wire.Errand) -> Coroutine[Any, Any, bytes]:
+        return keeper.send(self._client, self._served.task_queue, errand)
+
+    async def _take_turn(self, data: bytes) -> bytes:
+        """Wait until no other run is at work in this conversation."""
+        conversation, run_id = wire.decode(data, tuple[str, str])
+
+        async def turn(old: str, new: str, id: str | None) -> str:
+            errand = wire.Errand.of(conversation, keeper.Turnstile(old, new), id)
+            return str(wire.decode(await self._send(errand), wire.Reply).open())
+
+        info, tries = activity.info(), 0
+        holder = await turn("", "", None)
+        while holder != run_id:
+            if holder and await self._is_at_work(holder):
+                await asyncio.sleep(_POLL_SECONDS)
+                holder = await turn("", "", None)
+            else:
+                tries += 1
+                id = f"{info.workflow_run_id}.{info.activity_id}.{info.attempt}.{tries}"
+                holder = await turn(holder, run_id, id)
+        return b""
+
+    async def _is_at_work(self, run_id: str) -> bool:
+        """A run that someone terminated in Temporal never passes its turn on."""
+        handle = self._client.get_workflow_handle(f"{self._served.task_queue}/run/{run_id}")
+        try:
+            return (await handle.describe()).close_time is None
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+            return False
+
+
+async def _as_reply(call: Awaitable[Any]) -> bytes:
+    try:
+        reply = wire.reply_with(await call)
+        if len(reply) <= _MAX_RESULT:
+            return reply
+        problem = wire.Problem("raised", "a result too large for Temporal to carry")
+    except NotDone as error:
+        problem = wire.Problem("not_done", describe(error))
+    except Failure as failure:
+        problem = wire.Problem.of(failure)
+    except (Exception, SystemExit) as error:
+        problem = wire.Problem("raised", describe(error))
+    return wire.encode(wire.Reply(problem=problem))
+
+
+def _beating(work: Callable[[bytes], Awaitable[bytes]]) -> Callable[[bytes], Awaitable[bytes]]:
+    """These heartbeats tell Temporal that the worker lives. Deadlines judge the work itself."""
+
+    async def beat() -> None:
+        while True:
+            await asyncio.sleep(WORKER_SILENCE.total_seconds() / 8)
+            activity.heartbeat()
+
+    async def run(data: bytes) -> bytes:
+        beating = asyncio.ensure_future(beat())
+        try:
+            return await work(data)
+        finally:
+            beating.cancel()
+
+    return run

@@ -1,0 +1,62 @@
+"""A worker: it serves groups' workflows and activities until it is cancelled."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+from covey._runtime.home import Temporal
+from covey._runtime.store import Store
+from covey._runtime.team import Team
+from covey._runtime.world import World
+from covey._temporal import wire
+from covey._temporal.activities import Activities
+from covey._temporal.client import connect
+from covey._temporal.keeper import Keeper
+from covey._temporal.workflow import SERVED, RunWorkflow
+from covey._temporal.world import Served
+
+# How long calls under way may take to finish when a worker is told to stop.
+_GRACE = timedelta(seconds=10)
+
+
+@contextlib.asynccontextmanager
+async def working(place: Temporal, teams: Sequence[Team], deps: Any = None) -> AsyncIterator[None]:
+    client = await connect(place)
+    options: dict[str, Any] = {
+        # Patterns and agents already keep covey's rule that all else goes through the Context.
+        "workflow_runner": UnsandboxedWorkflowRunner(),
+        "sticky_queue_schedule_to_start_timeout": timedelta(seconds=2),
+        "graceful_shutdown_timeout": _GRACE,
+    }
+    async with contextlib.AsyncExitStack() as stack:
+        workers = [Worker(client, task_queue=place.task_queue, workflows=[Keeper], **options)]
+        for team in teams:
+            tools = await World(Store()).connect(team, stack)
+            queue = wire.queue_of(place, team.name)
+            SERVED[queue] = served = Served(team, place.task_queue, tools, deps)
+            activities = Activities(client, served).all()
+            workers.append(
+                Worker(
+                    client,
+                    task_queue=queue,
+                    workflows=[RunWorkflow],
+                    activities=activities,
+                    # Runs wait for one another in activities, so a small pool could deadlock.
+                    max_concurrent_activities=10_000,
+                    **options,
+                )
+            )
+        # The keepers stop last: the runs' activities call on them.
+        for worker in workers:
+            await stack.enter_async_context(worker)
+        yield
+
+
+async def work(place: Temporal, teams: Sequence[Team], deps: Any, on_ready: Any) -> None:
+    async with working(place, teams, deps):
+        on_ready()
+        await asyncio.Event().wait()
