@@ -4,7 +4,8 @@
     python benchmarks/audit.py --mendmark /tmp/mendmark/bin/python
 
 CPU and memory are those of the auditing process alone, start-up included. covey has its default
-flags. Mendmark is tried with its own, and measured with a batch size if it refuses.
+flags. Mendmark is tried with its own, and again with a batch size if it refuses. The ratio is to
+the lesser of its two times.
 """
 
 import argparse
@@ -140,9 +141,9 @@ def main():
             theirs, same = measure("Mendmark", peer, "mendmark", folder, *evaluator)
             if same is None:
                 flags = *evaluator, "--evaluator-batch-size", str(batch)
-                theirs, same = measure(
-                    f"Mendmark, batches of {batch}", peer, "mendmark", folder, *flags
-                )
+                label = f"Mendmark, batches of {batch}"
+                batched, same = measure(label, peer, "mendmark", folder, *flags)
+                theirs = min(theirs, batched)
             print(f"  CPU ratio {ours / theirs:.3f}; same ids and verdicts: {same == statuses}")
         for golden in (False, True):
             print(

@@ -144,6 +144,7 @@ class Exact(BaseMetric):
     __name__ = "exact"
     def measure(self, case):
         graph = case.metadata.get("mendmark_multi_agent", {})
+        assert case.metadata["mendmark_case_id"] == case.name
         assert graph or case.context == ["kept"]
         self.success = case.tools_called == case.expected_tools
         self.success &= graph.get("events") == graph.get("expected_events")

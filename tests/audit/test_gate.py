@@ -129,9 +129,9 @@ def test_unused_tools_and_breaches_of_declarations_fail(golden, save):
     reasons = "\n".join(audit(load(save(golden)), answer_only, policy=LENIENT).gate.failures)
     for words in (
         "tools: cancel",
-        "argument 'nights'",
-        "radar, which is undeclared",
-        "calls forecast",
+        'argument "nights": the argument has the wrong type',
+        'tool "radar": the allow-list has a tool that the suite does not declare',
+        'agent "weather", tool "forecast": the tool is not on',
     ):
         assert words in reasons
 

@@ -161,7 +161,7 @@ def test_outcome_mutants_keep_their_numbers_and_the_outcome_check_kills_them():
     report = audit(suite, profile="outcome-first")
     assert (report.summary.killed, report.summary.mutants) == (10, 10)
     blind = audit(suite, lambda case: True, profile="outcome-first")
-    assert blind.business_assurance["estimated_exposure_usd"] == 40
+    assert blind.business_assurance.estimated_exposure_usd == 40
 
 
 class Shouting:

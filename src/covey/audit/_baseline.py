@@ -35,7 +35,7 @@ class Baseline(msgspec.Struct, forbid_unknown_fields=True):
                 if was == "killed" and (now.missed or now.status == "error")
             ),
             improved=sorted(now.mutant_id for was, now in known if was != "killed" == now.status),
-            new=[now.mutant_id for now in mutations if now.mutant_id not in self.mutations],
+            new=sorted(now.mutant_id for now in mutations if now.mutant_id not in self.mutations),
             removed=sorted(gone),
         )
 

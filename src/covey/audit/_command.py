@@ -25,8 +25,7 @@ _log = logging.getLogger("covey")
 
 _MAX_RESPONSE_BYTES = 256_000_000
 _STDERR_BYTES = 4000
-# Small pieces are gathered in the buffer, and large ones go to the pipe without a copy.
-_BUFFER_BYTES, _PIPE_BYTES = 1 << 15, 1 << 20
+_BUFFER_BYTES = 1 << 18
 # An allowance for the JSON around each case, and around the batch.
 _FRAME_BYTES = 64
 
@@ -93,41 +92,37 @@ class Command:
 
     def _judge(self, trials: Sequence[Trial], suite: Suite) -> Iterator[list[Verdict]]:
         batches = _Batches(trials, suite._version, self._batch_size, self._max_bytes)
-        for number in itertools.count(1):
-            if not batches.left:
-                return
-            with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
-                try:
-                    self._run(batches.next_request(), stdout, stderr)
-                    verdicts = self._read(stdout, suite._version, batches.names)
-                except _Broken as broken:
-                    stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - _STDERR_BYTES))
-                    said = stderr.read().decode(errors="replace").strip()
-                    raise UsageError(
-                        f"On batch {number}, the evaluator `{shlex.join(self._words)}` {broken}\n"
-                        + (
-                            f"Its standard error:\n{said}"
-                            if said
-                            else "Its standard error is empty."
-                        )
-                    ) from None
-            yield verdicts
+        # A file, used again for each batch, costs far less than a pipe, whose every write has to
+        # wake the reader. It has no name, so nothing else can open it and none is left behind.
+        with tempfile.TemporaryFile() as stdin:
+            for number in itertools.count(1):
+                if not batches.left:
+                    return
+                _fill(stdin, batches.next_request())
+                yield self._batch(number, stdin, suite._version, batches.names)
 
-    def _run(self, request: Iterable[bytes], stdout: IO[bytes], stderr: IO[bytes]) -> None:
-        """The request is written as it is made, so a batch is never whole in memory."""
+    def _batch(
+        self, number: int, stdin: IO[bytes], version: str, names: list[str]
+    ) -> list[Verdict]:
+        with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+            try:
+                self._run(stdin, stdout, stderr)
+                return self._read(stdout, version, names)
+            except _Broken as broken:
+                stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - _STDERR_BYTES))
+                said = stderr.read().decode(errors="replace").strip()
+                raise UsageError(
+                    f"On batch {number}, the evaluator `{shlex.join(self._words)}` {broken}\n"
+                    + (f"Its standard error:\n{said}" if said else "Its standard error is empty.")
+                ) from None
+
+    def _run(self, stdin: IO[bytes], stdout: IO[bytes], stderr: IO[bytes]) -> None:
         try:
             process = subprocess.Popen(
-                self._words,
-                stdin=subprocess.PIPE,
-                stdout=stdout,
-                stderr=stderr,
-                bufsize=_BUFFER_BYTES,
-                pipesize=_PIPE_BYTES,
-                process_group=0,
+                self._words, stdin=stdin, stdout=stdout, stderr=stderr, process_group=0
             )
         except OSError as error:
             raise _Broken(f"could not be started: {error.strerror}.") from None
-        assert process.stdin is not None
         late = threading.Event()
 
         def stop(overdue: bool = True) -> None:
@@ -139,8 +134,6 @@ class Command:
         timer = threading.Timer(self._timeout, stop)
         timer.start()
         try:
-            with contextlib.suppress(BrokenPipeError), process.stdin:
-                process.stdin.writelines(request)
             process.wait()
         finally:
             timer.cancel()
@@ -201,6 +194,21 @@ class Command:
                 _log.warning("on %s, the evaluator gave the error: %.300r", case, result.error)
         failed = tuple(result.name for result in results if not (result.passed or result.error))
         return Verdict(metrics, failed, tuple(result.name for result in results if result.error))
+
+
+def _fill(file: IO[bytes], pieces: Iterable[bytes]) -> None:
+    """Written as it is made, so a request is never whole in this process's memory."""
+    try:
+        with open(file.fileno(), "wb", buffering=_BUFFER_BYTES, closefd=False) as writer:
+            writer.seek(0)
+            writer.writelines(pieces)
+            writer.truncate()
+        os.lseek(file.fileno(), 0, os.SEEK_SET)
+    except OSError as error:
+        raise UsageError(
+            f"A request cannot be written in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR "
+            "to another folder, or lower --evaluator-maximum-request-bytes."
+        ) from None
 
 
 class _Batches:

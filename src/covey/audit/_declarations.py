@@ -7,12 +7,19 @@ from typing import Any
 
 import msgspec
 
-from covey._checks.arguments import ArgumentSchema
 from covey._trace.cases import AgentCase, AgentSpec, ToolCallRecord, ToolSpec, calls_of
-from covey.audit._report import Declarations
+from covey.audit._report import Agents, ContractIssue, Tally, Tools
 from covey.audit._suite import Suite
 
-_TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
+_JSON_TYPES: dict[str, Any] = {
+    "string": str,
+    "number": int | float,
+    "integer": int,
+    "boolean": bool,
+    "array": list | tuple,
+    "object": dict,
+    "null": type(None),
+}
 
 
 def digest_of(record: msgspec.Struct) -> str:
@@ -28,93 +35,115 @@ def calls_in(case: AgentCase) -> tuple[ToolCallRecord, ...]:
     return actual + calls_of(case.expected_events, case.expected_tools)
 
 
-def tool_declarations(suite: Suite, accepted: Mapping[str, str]) -> Declarations:
-    schemas = {tool.name: _Outline(tool) for tool in suite.tools}
+def tool_declarations(suite: Suite, accepted: Mapping[str, str]) -> Tools:
+    tools = {tool.name: tool for tool in suite.tools}
     used, issues = set(), []
     for case in suite.cases:
-        for call in calls_in(case):
-            used.add(call.name)
-            schema = schemas.get(call.name)
-            for problem in schema.problems(call.input_parameters) if schema else ["is undeclared"]:
-                issues.append(f'case "{case.case_id}": a call to {call.name} {problem}')
-    digests = {tool.name: digest_of(tool) for tool in suite.tools}
-    return _compared(digests, used, issues, accepted)
-
-
-def agent_declarations(suite: Suite, accepted: Mapping[str, str]) -> Declarations | None:
-    first: dict[str, AgentSpec] = {}
-    used: set[str | None] = set()
-    issues: list[str] = []
-    tools = {tool.name for tool in suite.tools}
-    for case in suite.cases:
-        for agent in case.agents:
-            other = first.setdefault(agent.agent_id, agent)
-            if other != agent and digest_of(other) != digest_of(agent):
-                issues.append(
-                    f'case "{case.case_id}": {agent.agent_id} is declared otherwise before'
-                )
-        events = case.events + case.expected_events
-        used.update([e.actor_id for e in events], [e.target_agent_id for e in events])
-        issues += [f'case "{case.case_id}": {issue}' for issue in _unauthorized(case, tools)]
-    digests = {name: digest_of(agent) for name, agent in first.items()}
-    return _compared(digests, used, issues, accepted) if digests else None
-
-
-def _unauthorized(case: AgentCase, tools: set[str]) -> Iterator[str]:
-    allowed = {agent.agent_id: agent.allowed_tools for agent in case.agents}
-    for agent, names in allowed.items():
-        yield from (f"{agent} is allowed {n}, which is undeclared" for n in names if n not in tools)
-    for event in case.events + case.expected_events:
-        if event.tool_call and event.tool_call.name not in allowed[event.actor_id]:
-            yield f"{event.actor_id} calls {event.tool_call.name}, which it is not allowed"
-
-
-def _compared(
-    digests: dict[str, str], used: set[Any], issues: list[str], accepted: Mapping[str, str]
-) -> Declarations:
-    names = sorted(digests)
-    return Declarations(
-        declared=names,
-        tested=[name for name in names if name in used],
-        untested=[name for name in names if name not in used],
-        contract_issues=list(dict.fromkeys(issues)),
-        schema_digests={name: digests[name] for name in names},
-        added_since_baseline=[name for name in names if name not in accepted],
-        changed_since_baseline=[n for n in names if accepted.get(n, digests[n]) != digests[n]],
-        removed_since_baseline=sorted(accepted.keys() - digests.keys()),
+        for trace, calls in (
+            ("actual", calls_of(case.events, case.tools_called)),
+            ("expected", calls_of(case.expected_events, case.expected_tools)),
+        ):
+            for index, call in enumerate(calls):
+                used.add(call.name)
+                issues += [
+                    ContractIssue(case.case_id, issue, trace, index, tool_name=call.name, field=key)
+                    for issue, key in _breaches(call.input_parameters, tools.get(call.name))
+                ]
+    digests = {name: digest_of(tool) for name, tool in tools.items()}
+    return Tools(
+        **_compared(digests, used, accepted),
+        contract_issues=issues,
+        undeclared_in_cases=sorted(used - tools.keys()),
     )
 
 
-class _Outline:
-    """The top level of a schema, which is all that the gate holds a suite to.
-
-    It turns on names and types alone, so each such shape is validated once.
-    """
-
-    def __init__(self, tool: ToolSpec) -> None:
-        whole = tool.input_schema
-        declared, required = whole.get("properties"), whole.get("required")
-        outline = {
-            "properties": {
-                name: {"type": part["type"]} if _has_plain_type(part) else {}
-                for name, part in (declared.items() if isinstance(declared, dict) else ())
-            },
-            "required": required if isinstance(required, list) else [],
-            "additionalProperties": whole.get("additionalProperties") is not False,
-        }
-        self._schema = ArgumentSchema(tool.name, outline)
-        self._known: dict[object, list[str]] = {}
-
-    def problems(self, arguments: dict[str, Any]) -> list[str]:
-        shape = tuple(
-            (name, type(value), type(value) is float and value.is_integer())
-            for name, value in arguments.items()
-        )
-        if shape not in self._known:
-            self._known[shape] = self._schema.problems(arguments)
-        return self._known[shape]
+def agent_declarations(suite: Suite, accepted: Mapping[str, str]) -> Agents | None:
+    first: dict[str, AgentSpec] = {}
+    used: set[str | None] = set()
+    issues: list[ContractIssue] = []
+    tools = {tool.name for tool in suite.tools}
+    cases = [case for case in suite.cases if case.is_multi_agent]
+    for case in cases:
+        for agent in case.agents:
+            other = first.setdefault(agent.agent_id, agent)
+            if other != agent and digest_of(other) != digest_of(agent):
+                issue = "an earlier case declares the agent otherwise"
+                issues.append(ContractIssue(case.case_id, issue, agent_id=agent.agent_id))
+        events = case.events + case.expected_events
+        used.update([e.actor_id for e in events], [e.target_agent_id for e in events])
+        issues += _unauthorized(case, tools)
+    if not cases:
+        return None
+    digests = {name: digest_of(agent) for name, agent in first.items()}
+    return Agents(
+        **_compared(digests, used, accepted),
+        contract_issues=issues,
+        cases=len(cases),
+        events=sum(len(case.events) for case in cases),
+    )
 
 
-def _has_plain_type(part: Any) -> bool:
-    kind = part.get("type") if isinstance(part, dict) else None
-    return all(each in _TYPES for each in (kind if isinstance(kind, list) and kind else [kind]))
+def _unauthorized(case: AgentCase, tools: set[str]) -> Iterator[ContractIssue]:
+    allowed = {agent.agent_id: agent.allowed_tools for agent in case.agents}
+    for agent, names in allowed.items():
+        for name in names:
+            if name not in tools:
+                issue = "the allow-list has a tool that the suite does not declare"
+                yield ContractIssue(case.case_id, issue, agent_id=agent, tool_name=name)
+    for trace, events in (("actual", case.events), ("expected", case.expected_events)):
+        for event in events:
+            if event.tool_call and event.tool_call.name not in allowed[event.actor_id]:
+                yield ContractIssue(
+                    case.case_id,
+                    "the tool is not on the agent's allow-list",
+                    trace,
+                    event_id=event.event_id,
+                    agent_id=event.actor_id,
+                    tool_name=event.tool_call.name,
+                )
+
+
+def _compared(
+    digests: dict[str, str], used: set[Any], accepted: Mapping[str, str]
+) -> dict[str, Any]:
+    names = sorted(digests)
+    return {
+        "declared": names,
+        "tested": [name for name in names if name in used],
+        "untested": [name for name in names if name not in used],
+        "schema_digests": {name: digests[name] for name in names},
+        "added_since_baseline": [name for name in names if name not in accepted],
+        "changed_since_baseline": [n for n in names if accepted.get(n, digests[n]) != digests[n]],
+        "removed_since_baseline": sorted(accepted.keys() - digests.keys()),
+        "mutation_coverage": {name: Tally() for name in names},
+    }
+
+
+def _breaches(arguments: dict[str, Any], tool: ToolSpec | None) -> Iterator[tuple[str, str | None]]:
+    """Each with its argument. The gate holds a suite only to the top level of a schema."""
+    if tool is None:
+        yield "the suite does not declare the tool", None
+        return
+    schema = tool.input_schema
+    declared, required = schema.get("properties"), schema.get("required")
+    declared = declared if isinstance(declared, dict) else {}
+    for name in required if isinstance(required, list) else ():
+        if isinstance(name, str) and name not in arguments:
+            yield "the call lacks this argument", name
+    for name, value in arguments.items():
+        if name not in declared:
+            if schema.get("additionalProperties") is False:
+                yield "the schema has no such argument", name
+        elif isinstance(declared[name], dict) and (kind := declared[name].get("type")):
+            if not any(_is_a(each, value) for each in (kind if isinstance(kind, list) else [kind])):
+                yield "the argument has the wrong type", name
+
+
+def _is_a(kind: Any, value: Any) -> bool:
+    if not isinstance(kind, str) or kind not in _JSON_TYPES:
+        return True
+    if isinstance(value, bool):
+        return kind == "boolean"
+    if kind == "integer" and isinstance(value, float):
+        return value.is_integer()
+    return isinstance(value, _JSON_TYPES[kind])

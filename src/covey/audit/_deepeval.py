@@ -10,9 +10,10 @@ from covey._trace.cases import AgentCase, ToolCallRecord, calls_of
 from covey.audit._validation import require_distinct
 from covey.audit._wire import plain
 
-# Where existing metrics look for the graph and the outcome.
+# Where metrics written for Mendmark look for the case's id and its graph. It gives no outcome.
+_CASE_KEY = "mendmark_case_id"
 _GRAPH_KEY = "mendmark_multi_agent"
-_OUTCOME_KEY = "mendmark_outcome"
+_OUTCOME_KEY = "covey_outcome"
 
 
 class DeepEval:
@@ -79,7 +80,7 @@ class DeepEval:
             return [self._types.ToolCall(**copy(record)) for record in records]
 
         whole = copy(plain(case))
-        metadata = whole["metadata"]
+        metadata = {**whole["metadata"], _CASE_KEY: case.case_id}
         if case.is_multi_agent:
             keys = ("root_agent_id", "agents", "events", "expected_events")
             metadata[_GRAPH_KEY] = {key: whole[key] for key in keys}

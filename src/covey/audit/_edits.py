@@ -33,7 +33,7 @@ class Site(msgspec.Struct, gc=False):
     """One fault in one place. `parts`, joined by hyphens, end the mutant's id.
 
     `event` is where it is in the original. The report counts it against the agents of `blamed`,
-    if the fault puts others in their place.
+    if the fault puts others in their place. `at_stake` is the suite's own word on the harm.
     """
 
     parts: tuple[str, ...]
@@ -43,6 +43,7 @@ class Site(msgspec.Struct, gc=False):
     severity: Severity | None = None
     equivalent: bool = False
     blamed: AgentEvent | None = None
+    at_stake: str | None = None
 
 
 class Call(NamedTuple):

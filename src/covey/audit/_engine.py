@@ -17,7 +17,7 @@ from covey.audit._edits import Edit
 from covey.audit._judges import BuiltIn, Function, Judge
 from covey.audit._operators.table import FAULTS
 from covey.audit._plan import Trial, faults_of, harmless_variants, plant, sample_of
-from covey.audit._report import Coverage, Gate, Rejection, Report, Scope
+from covey.audit._report import Coverage, FailingOriginal, Gate, Report, Scope
 from covey.audit._suite import Policy, Suite, as_record
 from covey.audit._verdicts import collect, vote
 
@@ -109,11 +109,11 @@ def audit(
     alarms = _scoring.false_alarms_of(variants, verdicts[last:], on_originals)
 
     tallies, sampled = _scoring.Tallies(mutations), len(planted) < population
-    tools.mutation_coverage = tallies.by("tool")
+    tools.mutation_coverage |= tallies.by("tool")
     if agents:
-        agents.mutation_coverage = tallies.by("agent")
+        agents.mutation_coverage |= tallies.by("agent")
     left_out = [f":{fault.name}:" for fault in FAULTS if fault not in faults]
-    unknown = accepted.mutations.keys() - {mutant.name for mutant in everything}
+    unknown = accepted.mutations.keys() - (mutant.name for mutant in everything)
     gone = [name for name in unknown if not any(operator in name for operator in left_out)]
     report = Report(
         schema_version="1.0",
@@ -129,7 +129,7 @@ def audit(
         gate=Gate(False, []),
         warnings=[],
         baseline_issues=[
-            Rejection(case_id, "original", verdict.failed + verdict.errors)
+            FailingOriginal(case_id, verdict.failed, verdict.errors)
             for case_id, verdict in on_originals.items()
             if verdict.failed or verdict.errors
         ],
@@ -149,7 +149,7 @@ def audit(
     failures = _gate.failures(report, nothing_changed, maximum_errors, maximum_false_alarm_rate)
     report.gate = Gate(not (reasons := list(failures)), reasons)
     stale = list(waived.unused) if len(planted) == len(everything) else []
-    report.warnings = list(_gate.warnings(report, stale, nothing_changed))
+    report.warnings = list(_gate.warnings(report, cases, stale, nothing_changed))
     if write_baseline and baseline and report.passed:
         accepted.replace_with(report, Path(baseline))
     return report

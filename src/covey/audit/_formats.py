@@ -16,6 +16,8 @@ _LEVELS = {"critical": "error", "high": "error", "medium": "warning", "low": "no
 def headline(report: Report) -> str:
     summary, alarms = report.summary, report.false_alarms
     rate = f"{summary.kill_rate:.1%}"
+    if summary.judged < summary.mutants:
+        rate += f" of the {summary.judged:,} that count"
     if interval := summary.kill_rate_interval:
         low, high = interval
         rate += f"; 95% interval {low:.1%} to {high:.1%}, sampled from {report.scope.population:,}"

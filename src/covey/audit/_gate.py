@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from covey._trace.cases import AgentCase, run_status
 from covey.audit._plan import EXACT_COPY
 from covey.audit._report import Report
 
@@ -11,7 +12,9 @@ def failures(
 ) -> Iterator[str]:
     policy, summary = report.policy, report.summary
     if originals := report.baseline_issues:
-        named = [f"{each.case_id} ({', '.join(each.metrics)})" for each in originals]
+        named = [
+            f"{each.case_id} ({', '.join(each.failed_metrics + each.errors)})" for each in originals
+        ]
         yield f"the evaluator does not pass the original of {_some(named)}"
     if not summary.mutants and not nothing_changed:
         yield f'there are no mutants: no operator of the profile "{report.scope.profile}" applies'
@@ -36,12 +39,17 @@ def failures(
         if declared and declared.untested and policy.fail_on_untested_tools:
             yield f"no case uses these {what}: {_some(declared.untested)}"
         if declared and declared.contract_issues and policy.fail_on_tool_contract_issues:
-            yield f"the suite breaks what it declares of {what}: {_some(declared.contract_issues)}"
+            issues = list(dict.fromkeys(map(str, declared.contract_issues)))
+            yield f"the suite breaks what it declares of {what}: {_some(issues)}"
     if policy.fail_on_regression and report.regressions.regressed:
         yield f"killed in the baseline, but not now: {_some(report.regressions.regressed)}"
 
 
-def warnings(report: Report, unused_waivers: Sequence[str], nothing_changed: bool) -> Iterator[str]:
+def warnings(
+    report: Report, cases: Sequence[AgentCase], unused_waivers: Sequence[str], nothing_changed: bool
+) -> Iterator[str]:
+    if ended := [f"{c.case_id} ({run_status(c)})" for c in cases if run_status(c) != "completed"]:
+        yield f"an audit needs good runs, and these did not complete: {_some(ended)}"
     if nothing_changed:
         yield "no case calls a tool that changed since the baseline, so no mutant was tried"
     if rejected := report.false_alarms.rejected:

@@ -11,7 +11,10 @@ Status = Literal["killed", "survived", "error"]
 
 
 class Mutation(msgspec.Struct, omit_defaults=True, gc=False):
-    """`waiver` is the reason for which a survivor is accepted."""
+    """`waiver` is the reason for which a survivor is accepted.
+
+    The last four fields are what the suite says is at stake, for a fault in an outcome.
+    """
 
     mutant_id: str
     source_case_id: str
@@ -29,6 +32,10 @@ class Mutation(msgspec.Struct, omit_defaults=True, gc=False):
     event_id: str | None = None
     equivalent: bool = False
     waiver: str | None = None
+    business_headline: str | None = None
+    risk_category: str | None = None
+    estimated_loss_usd: float | None = None
+    estimated_recovery_minutes: int | None = None
 
     @property
     def missed(self) -> bool:
@@ -78,8 +85,14 @@ class Scope(msgspec.Struct):
     repeats: int
 
 
+class FailingOriginal(msgspec.Struct):
+    case_id: str
+    failed_metrics: tuple[str, ...]
+    errors: tuple[str, ...]
+
+
 class Rejection(msgspec.Struct):
-    """A good case that the evaluator did not pass: an original, or a harmless variant of one."""
+    """A harmless variant that the evaluator did not pass."""
 
     case_id: str
     variant: str
@@ -98,18 +111,69 @@ class Regressions(msgspec.Struct):
     removed: list[str]
 
 
+class ContractIssue(msgspec.Struct, omit_defaults=True):
+    """A place where a case breaks what the suite declares. `field` is an argument's name."""
+
+    case_id: str
+    issue: str
+    trace: str | None = None
+    call_index: int | None = None
+    event_id: str | None = None
+    agent_id: str | None = None
+    tool_name: str | None = None
+    field: str | None = None
+
+    def __str__(self) -> str:
+        places = {"agent": self.agent_id, "tool": self.tool_name, "argument": self.field}
+        named = "".join(f', {what} "{name}"' for what, name in places.items() if name is not None)
+        return f'case "{self.case_id}"{named}: {self.issue}'
+
+
 class Declarations(msgspec.Struct):
     """The suite's tools, or its agents."""
 
     declared: list[str]
     tested: list[str]
     untested: list[str]
-    contract_issues: list[str]
+    contract_issues: list[ContractIssue]
     schema_digests: dict[str, str]
     added_since_baseline: list[str]
     changed_since_baseline: list[str]
     removed_since_baseline: list[str]
-    mutation_coverage: dict[str, Tally] = {}
+    mutation_coverage: dict[str, Tally]
+
+
+class Tools(Declarations):
+    undeclared_in_cases: list[str]
+
+
+class Agents(Declarations):
+    """`cases` and `events` count the multi-agent cases and their events."""
+
+    cases: int
+    events: int
+
+
+class Risk(msgspec.Struct, omit_defaults=True, gc=False):
+    """One kind of fault that went unnoticed in one case."""
+
+    case_id: str
+    headline: str
+    category: str
+    severity: Severity
+    assurance_layer: str
+    estimated_loss_usd: float | None = None
+    estimated_recovery_minutes: int | None = None
+
+
+class BusinessAssurance(msgspec.Struct):
+    status: Literal["protected", "at-risk"]
+    headline: str
+    affected_workflows: int
+    outcome_contracts: int
+    estimated_exposure_usd: float
+    estimated_recovery_minutes: int
+    surviving_risks: list[Risk]
 
 
 class Coverage(msgspec.Struct):
@@ -129,15 +193,15 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     summary: Summary
     gate: Gate
     warnings: list[str]
-    baseline_issues: list[Rejection]
+    baseline_issues: list[FailingOriginal]
     false_alarms: FalseAlarms
     disagreements: list[str]
     regressions: Regressions
-    tools: Declarations
-    agents: Declarations | None = None
+    tools: Tools
+    agents: Agents | None = None
     coverage: Coverage
     advice: dict[str, list[str]]
-    business_assurance: dict[str, Any]
+    business_assurance: BusinessAssurance
     mutations: list[Mutation]
 
     @property

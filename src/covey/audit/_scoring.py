@@ -3,19 +3,29 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import get_args
 
 import msgspec
 
 from covey._errors import UsageError
-from covey._trace.cases import AgentCase
+from covey._trace.cases import AgentCase, Severity
 from covey.audit._baseline import Waivers
 from covey.audit._judges import Verdict
 from covey.audit._operators.table import layer_of
 from covey.audit._plan import Planted, Trial
-from covey.audit._report import FalseAlarms, Mutation, Rejection, Status, Summary, Tally
+from covey.audit._report import (
+    BusinessAssurance,
+    FalseAlarms,
+    Mutation,
+    Rejection,
+    Risk,
+    Status,
+    Summary,
+    Tally,
+)
 
 _Z_95 = 1.959964
+_GRAVITY = {severity: rank for rank, severity in enumerate(get_args(Severity))}
 
 
 def _standing(trial: Trial, verdict: Verdict, original: Verdict) -> tuple[Status, tuple[str, ...]]:
@@ -45,11 +55,25 @@ def mutations_of(
         fault, site, case_id = mutant.fault, mutant.site, mutant.original.case_id
         status, killed_by = _standing(mutant, verdict, originals[case_id])
         mutation = Mutation(
-            *(mutant.name, case_id, fault.name, fault.category, site.severity or fault.severity),
-            *(fault.description, layers[fault.category], status, killed_by, verdict.errors),
-            tool_name=site.tool,
-            equivalent=site.equivalent,
+            mutant.name,
+            case_id,
+            fault.name,
+            fault.category,
+            site.severity or fault.severity,
+            fault.description,
+            layers[fault.category],
+            status,
+            killed_by,
+            verdict.errors,
+            site.tool,
         )
+        mutation.equivalent = site.equivalent
+        if site.at_stake:
+            mutation.business_headline = site.at_stake
+            if risk := mutant.original.outcome and mutant.original.outcome.risk:
+                mutation.risk_category = risk.category
+                mutation.estimated_loss_usd = risk.estimated_loss_usd
+                mutation.estimated_recovery_minutes = risk.estimated_recovery_minutes
         if site.event:
             mutation.event_id = site.event.event_id
         if blamed := site.blamed or site.event:
@@ -131,20 +155,39 @@ def wilson(successes: int, trials: int) -> tuple[float, float]:
     return round(max(0, centre - half), 6), round(min(1, centre + half), 6)
 
 
-def business_assurance(cases: Sequence[AgentCase], mutations: Iterable[Mutation]) -> dict[str, Any]:
-    """The stated risks of the cases in which a fault went unnoticed, each counted once."""
-    affected = {mutation.source_case_id for mutation in mutations if mutation.missed}
-    risks = [
-        {"case_id": case.case_id, **msgspec.structs.asdict(case.outcome.risk)}
-        for case in cases
-        if case.case_id in affected and case.outcome and case.outcome.risk
-    ]
-    return {
-        "status": "at-risk" if affected else "protected",
-        "headline": f"A fault went unnoticed in {len(affected)} of {len(cases)} cases.",
-        "affected_workflows": len(affected),
-        "outcome_contracts": sum(case.outcome is not None for case in cases),
-        "estimated_exposure_usd": sum(risk["estimated_loss_usd"] or 0 for risk in risks),
-        "estimated_recovery_minutes": sum(r["estimated_recovery_minutes"] or 0 for r in risks),
-        "surviving_risks": risks,
+def business_assurance(
+    cases: Sequence[AgentCase], mutations: Iterable[Mutation]
+) -> BusinessAssurance:
+    """What went unnoticed, the gravest first. A case's estimates count once in the totals."""
+    kinds = {
+        (m.source_case_id, m.business_headline or m.description, m.severity): m
+        for m in mutations
+        if m.missed
     }
+    risks = [
+        Risk(
+            case_id,
+            headline,
+            m.risk_category or "operational",
+            severity,
+            m.assurance_layer,
+            m.estimated_loss_usd,
+            m.estimated_recovery_minutes,
+        )
+        for (case_id, headline, severity), m in kinds.items()
+    ]
+    risks.sort(key=lambda risk: -_GRAVITY[risk.severity])
+    affected = len({risk.case_id for risk in risks})
+    losses = {r.case_id: r.estimated_loss_usd for r in risks if r.estimated_loss_usd}
+    minutes = {
+        r.case_id: r.estimated_recovery_minutes for r in risks if r.estimated_recovery_minutes
+    }
+    return BusinessAssurance(
+        status="at-risk" if affected else "protected",
+        headline=f"A fault went unnoticed in {affected} of {len(cases)} cases.",
+        affected_workflows=affected,
+        outcome_contracts=sum(case.outcome is not None for case in cases),
+        estimated_exposure_usd=sum(losses.values()),
+        estimated_recovery_minutes=sum(minutes.values()),
+        surviving_risks=risks,
+    )

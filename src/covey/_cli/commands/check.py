@@ -32,6 +32,7 @@ def check(
 ) -> None:
     """Check runs against rules that need no expected run."""
     from covey import audit
+    from covey._trace.cases import run_status
     from covey.audit._loading import mark_side_effects
 
     if not files and run is None:
@@ -44,20 +45,21 @@ def check(
         for suite in suites.values() if contract else ():
             suite.contract = read_contract(contract or "")
         checked = [
-            (source, case_id, found)
+            (source, case.case_id, run_status(case), violations[case.case_id])
             for source, suite in suites.items()
-            for case_id, found in audit.check(suite, skip=skip or ()).items()
+            for violations in [audit.check(suite, skip=skip or ())]
+            for case in suite.cases
         ]
-    failed = sum(bool(found) for _, _, found in checked)
+    failed = sum(bool(found) for *_, found in checked)
     if as_json:
-        cases = [
-            dict(zip(("source", "case_id", "violations"), row, strict=True)) for row in checked
-        ]
+        keys = "source", "case_id", "status", "violations"
+        cases = [dict(zip(keys, row, strict=True)) for row in checked]
         print_json({"passed": not failed, "cases": cases})
     else:
-        for source, case_id, found in checked:
-            if found:
-                say(f'{source}: case "{case_id}"', "bold")
+        for source, case_id, status, found in checked:
+            note = "" if status == "completed" else f" is a run that did not complete ({status})"
+            if found or note:
+                say(f'{source}: case "{case_id}"{note}', "bold")
             for violation in found:
                 say(f"  {violation}" + (f" [{violation.event_id}]" if violation.event_id else ""))
         say(

@@ -15,7 +15,9 @@ from covey.audit._operators.planting import bump
 def _site(
     outcome: OutcomeContract, name: str, severity: Severity | None = None, **changes: Any
 ) -> Site:
-    return Site((name,), Edit(fields={"outcome": replace(outcome, **changes)}), severity=severity)
+    edit = Edit(fields={"outcome": replace(outcome, **changes)})
+    at_stake = outcome.risk.headline if outcome.risk else None
+    return Site((name,), edit, severity=severity, at_stake=at_stake)
 
 
 def _written(state: Any, path: Sequence[str | int], value: Any) -> Any:
@@ -64,7 +66,8 @@ def invariant_violated(run: Original) -> Iterator[Site]:
             continue
         state = _written(outcome.actual_state, rule.steps, value)
         if canonical(state) != canonical(outcome.actual_state):
-            yield _site(outcome, rule.invariant_id, rule.severity, actual_state=state)
+            site = _site(outcome, rule.invariant_id, rule.severity, actual_state=state)
+            yield replace(site, at_stake=rule.description)
 
 
 def cost_exceeded(run: Original) -> Iterator[Site]:
