@@ -66,6 +66,14 @@ def _inner():
     return covey.Group("inner", covey.Pipeline(["risk", "billing"]), desk()[:2])
 
 
+def _blocks():
+    return [
+        covey.Memory("notes", shared=True),
+        covey.Memory("archive", "Old cases.", memory_type="archival", shared=True),
+        covey.Memory("profile", permission="human", scope="conversation"),
+    ]
+
+
 def _selecting(selector):
     chooser = covey.Member(llm("boss", assess_risk), role="supervisor")
     return lambda: (covey.Dynamic(selector, fallback="a"), [*alike(), chooser], SAFETY)
@@ -123,6 +131,20 @@ PATTERNS = {
             end=["done"],
         ),
         [covey.Member(agent, capabilities=["worker", "checker"]) for agent in alike()],
+        SAFETY,
+    ),
+    "sleeptime": lambda: (
+        covey.Sleeptime(
+            [{"name": "asked", "condition": {"type": "pattern_detected", "pattern_name": "money"}}],
+            patterns={"money": "refund"},
+            notify="http://127.0.0.1:9/never-called",
+        ),
+        alike(),
+        RULES,
+    ),
+    "shared_memory": lambda: (
+        covey.Pipeline(["a", "b", "c"], parallel_stages=True, on_failure="retry"),
+        [llm(name, assess_risk, refund, memory=_blocks()) for name in "abc"],
         SAFETY,
     ),
     "functions": lambda: (covey.Pipeline(["clerk"], on_failure="retry"), [clerk], RULES),

@@ -18,8 +18,10 @@ from covey._patterns.handoff import Handoff
 from covey._patterns.pipeline import Pipeline
 from covey._patterns.role_ports.pattern import RolePorts
 from covey._patterns.round_robin import RoundRobin
+from covey._patterns.sleeptime.pattern import Sleeptime
 from covey._patterns.supervisor import Supervisor
 from covey._patterns.voting import Voting
+from covey._runtime.blocks import Memory
 from covey._runtime.context import Context
 from covey._runtime.group import Group
 from covey._runtime.limits import Limits
@@ -41,6 +43,7 @@ __all__ = [
     "Limits",
     "MCPServer",
     "Member",
+    "Memory",
     "Model",
     "NotDone",
     "Pipeline",
@@ -48,6 +51,7 @@ __all__ = [
     "Result",
     "RolePorts",
     "RoundRobin",
+    "Sleeptime",
     "Supervisor",
     "Trace",
     "UsageError",

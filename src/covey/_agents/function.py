@@ -7,6 +7,7 @@ from typing import Any, TypedDict, Unpack, overload
 
 from covey._clock import in_thread
 from covey._errors import UsageError
+from covey._runtime.blocks import Memory
 from covey._runtime.codec import ANY, codec_for, hints_of
 from covey._runtime.context import Context
 from covey._runtime.member import Participant, describe_code
@@ -20,6 +21,7 @@ class AgentOptions(TypedDict, total=False):
     description: str | None
     tools: Sequence[Any]
     capabilities: Sequence[str]
+    memory: Sequence[Memory]
 
 
 class FunctionAgent(Participant):
@@ -31,6 +33,7 @@ class FunctionAgent(Participant):
         description: str | None = None,
         tools: Sequence[Any] = (),
         capabilities: Sequence[str] = (),
+        memory: Sequence[Memory] = (),
     ) -> None:
         if not callable(function):
             raise UsageError(f"@covey.agent takes keywords only. Write name={function!r}.")
@@ -39,6 +42,7 @@ class FunctionAgent(Participant):
             description=description or (inspect.getdoc(function) or "").partition("\n")[0],
             capabilities=capabilities,
             tools=tools,
+            memory=memory,
         )
         try:
             inspect.signature(function).bind("ctx", "message")

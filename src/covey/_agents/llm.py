@@ -9,12 +9,15 @@ from msgspec.structs import replace
 
 from covey._agents.model import as_model
 from covey._agents.prompt import alternating, opening_messages
+from covey._agents.remembering import Remembering
 from covey._errors import Failure, UsageError, require_number
 from covey._runtime import calling
+from covey._runtime.blocks import Memory
 from covey._runtime.codec import ANY, TEXT, Codec, Misfit, as_text, codec_for
 from covey._runtime.completing import complete
 from covey._runtime.context import Context
 from covey._runtime.member import Participant
+from covey._runtime.memory import has_memory
 from covey._runtime.messages import LanguageModel, Message, ModelReply, ModelRequest, ToolRequest
 
 # Failures that are the model's own doing. It is told, and may try again a bounded number of times.
@@ -28,7 +31,8 @@ class Agent(Participant):
 
     `model` is "provider:name", a `Model` or a scripted model; `fallback_models` are tried in turn
     when it fails. It may call only its `tools`. `output` is the type of its answers.
-    `max_messages` is its window of history, in place of `Limits.max_messages`.
+    `max_messages` is its window of history, in place of `Limits.max_messages`. `memory` is its
+    own blocks; with any block in sight, it is also given the memory tools.
     """
 
     def __init__(
@@ -43,8 +47,11 @@ class Agent(Participant):
         output: Any = str,
         fallback_models: Sequence[str | LanguageModel] = (),
         max_messages: int | None = None,
+        memory: Sequence[Memory] = (),
     ) -> None:
-        super().__init__(name, description=description, capabilities=capabilities, tools=tools)
+        super().__init__(
+            name, description=description, capabilities=capabilities, tools=tools, memory=memory
+        )
         if isinstance(fallback_models, str):
             raise UsageError(f'{name}: fallback_models must be a list: ["{fallback_models}"].')
         if max_messages is not None:
@@ -69,10 +76,14 @@ class Agent(Participant):
         messages = opening_messages(ctx, message)
         turn.work = work = list[Message]()
         mistakes = 0
+        memory = Remembering(ctx) if has_memory(turn.run) else None
+        if memory:
+            own, lent = calling.tools_of(turn), memory.tools(may_write=turn.own_tools)
+            turn.lent = {**turn.lent, **{n: tool for n, tool in lent.items() if n not in own}}
         for step in range(limits.max_steps):
-            request = ModelRequest(
-                self.name, instructions, alternating(messages), ctx.tools, schema
-            )
+            blocks = await memory.prompt() if memory else ""
+            prompt = f"{instructions}\n\n{blocks}".lstrip() if blocks else instructions
+            request = ModelRequest(self.name, prompt, alternating(messages), ctx.tools, schema)
             reply = await complete(turn, self._models, request)
             if reply.message.calls:
                 said, results, mistake = await _use_tools(ctx, reply.message, step)

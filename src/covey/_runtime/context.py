@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from types import MappingProxyType
@@ -14,6 +15,7 @@ from covey._runtime.codec import ANY, Misfit, codec_for
 from covey._runtime.entries import Decided
 from covey._runtime.limits import Limits
 from covey._runtime.member import Member, Participant
+from covey._runtime.memory import TurnMemory
 from covey._runtime.messages import Message
 from covey._runtime.result import Pending, Response
 from covey._runtime.tool import Tool
@@ -85,8 +87,22 @@ class Context:
 
     @property
     def members(self) -> list[Member]:
-        """The group's members, in order, without its observers."""
-        return [member for member in self._turn.scene.team.members if member.role != "observer"]
+        """The group's members, in order, without its observers. A paused one is not `active`."""
+        return [member for member in self._everyone() if member.role != "observer"]
+
+    def _everyone(self) -> Sequence[Member]:
+        team = self._turn.scene.team
+        if not (paused := self._turn.run.standing.paused.get(team.name)):
+            return team.members
+        members = [copy.copy(member) for member in team.members]
+        for member in members:
+            member.active = member.active and member.name not in paused
+        return members
+
+    @property
+    def memory(self) -> TurnMemory:
+        """The memory blocks that this member can see."""
+        return TurnMemory(self._door())
 
     @property
     def tools(self) -> list[Tool[Any]]:
@@ -271,8 +287,8 @@ class Context:
         # A model with no tools could do nothing with what it saw, and the history keeps that.
         awake = [
             member
-            for member in turn.scene.team._observers
-            if member.active and (turn.run.tools_of(member.agent) or not member.agent._models)
+            for member in (self._everyone() if turn.scene.team._observers else ())
+            if member.role == "observer" and member.active and _can_act(turn, member)
         ]
         if awake and not turn.over:
             note = "You are observing. Nobody will read your reply."
@@ -282,3 +298,9 @@ class Context:
                 for m in awake
             ]
             await self.gather(*looks, keep_failures=True)
+
+
+def _can_act(turn: Turn, member: Member) -> bool:
+    agent = member.agent
+    remembers = agent._memory or turn.scene.team._memory or agent.name in turn.run.standing.shares
+    return bool(turn.run.tools_of(agent) or remembers or not agent._models)

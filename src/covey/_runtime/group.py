@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from pathlib import Path
@@ -11,13 +12,17 @@ from typing import Any
 from covey._checks.contract import Contract
 from covey._detectors.monitor import Liveness
 from covey._errors import UsageError
-from covey._runtime import people, records
+from covey._runtime import housekeeping, people, records
+from covey._runtime.blocks import Memory
 from covey._runtime.driver import Request, check_same_run, drive
 from covey._runtime.journal import Journal
 from covey._runtime.limits import Limits
 from covey._runtime.member import Member, Participant
 from covey._runtime.reading import result_of
 from covey._runtime.result import Result
+from covey._runtime.shared import METRIC, WriteState
+from covey._runtime.shelf import Shelf
+from covey._runtime.standing import set_paused
 from covey._runtime.store import Store
 from covey._runtime.stream import GroupEvent
 from covey._runtime.team import Pattern, Team
@@ -30,6 +35,7 @@ class Group(Team):
     `store` is the SQLite file that runs are kept in; left out, they are kept in memory. A group
     that is a member of another uses that one's store, and its limits unless it has its own.
     With `liveness`, a member that shows no sign of life loses its turn before its deadline.
+    Every member sees the blocks in `memory`.
     """
 
     def __init__(
@@ -43,6 +49,7 @@ class Group(Team):
         contract: Contract | None = None,
         limits: Limits | None = None,
         liveness: Liveness | bool | None = None,
+        memory: Sequence[Memory] = (),
         store: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(
@@ -54,6 +61,7 @@ class Group(Team):
             contract=contract,
             limits=limits,
             liveness=liveness,
+            memory=memory,
         )
         self.store = None if store in (None, ":memory:") else Path(store or "").absolute()
 
@@ -171,6 +179,39 @@ class Group(Team):
         store = self._store_of(run_id, True)
         record = records.get_run(store, run_id)
         return result_of(record, Journal.read(store, record.number), self)
+
+    @property
+    def memory(self) -> Shelf:
+        """Read and share memory blocks from outside a run."""
+        return Shelf(self._world.store, [self, *self._everyone.values()])
+
+    def pause_member(self, name: str) -> None:
+        """Runs that start from now on, in any process, take this member for inactive."""
+        set_paused(self._world.store, self, name, True)
+
+    def resume_member(self, name: str) -> None:
+        set_paused(self._world.store, self, name, False)
+
+    def report_metric(self, name: str, value: float) -> None:
+        """Give the latest value of a metric, for this group's `threshold_exceeded` triggers."""
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, int | float)
+            or not math.isfinite(value)
+        ):
+            raise UsageError(f'The metric "{name}" must be a number, but is {value!r}.')
+        WriteState(self.name, "store", METRIC + name, float(value)).apply(self._world.store)
+
+    async def watch(self, *, deps: Any = None) -> None:
+        """Check a `Sleeptime` group's triggers on its timer, until this is cancelled."""
+        watcher = getattr(self.pattern, "_watcher", None)
+        if watcher is None:
+            raise UsageError(f'group "{self.name}": only the Sleeptime pattern has a timer.')
+        await watcher(self, deps).watch()
+
+    def forget(self, conversation: str) -> housekeeping.Forgotten:
+        """Remove a conversation from the store: its runs, messages, state and memory."""
+        return housekeeping.forget(self._world.store, conversation)
 
     def _store_of(self, run_id: str, allow_changed: bool) -> Store:
         store = self._world.store

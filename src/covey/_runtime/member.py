@@ -10,6 +10,7 @@ from collections.abc import Coroutine, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from covey._errors import UsageError, require_choice, require_names
+from covey._runtime.blocks import Memory, as_memory
 from covey._runtime.codec import ANY, Codec
 from covey._runtime.messages import LanguageModel
 from covey._runtime.tool import as_tools
@@ -28,6 +29,7 @@ class Participant:
     _max_messages: int | None = None
     # A member in another process is always watched, can be probed, and is never run in simulation.
     _is_remote = False
+    _has_members = False
 
     def __init__(
         self,
@@ -36,6 +38,7 @@ class Participant:
         description: str = "",
         capabilities: Sequence[str] = (),
         tools: Sequence[Any] = (),
+        memory: Sequence[Memory] = (),
     ) -> None:
         if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise UsageError(f"A name must be one line of text, but this one is {name!r}.")
@@ -43,6 +46,9 @@ class Participant:
         self.description = description
         self.capabilities = require_names(f"{name}: capabilities", capabilities)
         self._tools, self._toolsets = as_tools(name, tools)
+        self._memory = as_memory(name, memory)
+        if any(block.access for block in self._memory) and not self._has_members:
+            raise UsageError(f"{name}: access is for a group's block. Give this one to the group.")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -58,7 +64,8 @@ class Participant:
         """Plain data that changes whenever a recorded run might no longer fit this member."""
         tools = [tool._describe() for tool in self._tools.values()]
         toolsets = [toolset.name for toolset in self._toolsets]
-        return [self.name, self.capabilities, tools, toolsets, self._output.schema]
+        blocks = map(describe_code, self._memory)
+        return [self.name, self.capabilities, tools, toolsets, self._output.schema, *blocks]
 
 
 class Member:

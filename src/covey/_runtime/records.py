@@ -1,5 +1,6 @@
 """The table of runs."""
 
+import hashlib
 from typing import Any, Literal
 
 import msgspec
@@ -87,6 +88,11 @@ def list_runs(
 def create_run(
     store: Store, run_id: str, team: str, conversation: str | None, opening: Opening, now: float
 ) -> RunRecord:
+    if opening.named and is_retired(store, run_id):
+        raise UsageError(
+            f'Run "{run_id}" was deleted, and running it again could repeat what it did. '
+            "Use a new run id."
+        )
     [(number,)] = store.query(
         "INSERT INTO runs (id, team, conversation, status, created, updated, opening) "
         "VALUES (?, ?, ?, 'running', ?, ?, ?) RETURNING number",
@@ -116,8 +122,31 @@ def delete_run(store: Store, record: RunRecord) -> None:
     """Its claims stay: deleting a run must not allow its side effects a second time."""
     with store.transaction():
         store.delete_journal(record.number)
-        store.query("DELETE FROM state WHERE holder = ?", f"run:{record.id}")
+        holder = f"run:{record.id}"
+        store.query("DELETE FROM state WHERE holder = ?", holder)
+        store.query("DELETE FROM blocks WHERE place = ?", holder)
         store.query("DELETE FROM runs WHERE number = ?", record.number)
+
+
+def retire_run(store: Store, record: RunRecord) -> None:
+    """Delete a run, and keep a digest of its id so that nothing can start it again."""
+    with store.transaction():
+        delete_run(store, record)
+        store.query("INSERT OR IGNORE INTO retired VALUES (?)", _digest(record.id))
+
+
+def is_retired(store: Store, run_id: str) -> bool:
+    return bool(store.query("SELECT 1 FROM retired WHERE digest = ?", _digest(run_id)))
+
+
+def _digest(run_id: str) -> bytes:
+    return hashlib.blake2b(run_id.encode(), digest_size=16).digest()
+
+
+def runs_after(store: Store, number: int, limit: int) -> list[RunRecord]:
+    """The oldest first."""
+    rows = store.query("SELECT * FROM runs WHERE number > ? ORDER BY number LIMIT ?", number, limit)
+    return [_from_row(row) for row in rows]
 
 
 def forget_unnamed(store: Store, *, before: int) -> None:

@@ -14,6 +14,9 @@ from covey._runtime.store import Store
 
 T_co = TypeVar("T_co", covariant=True)
 
+# A metric is a piece of a group's state whose name starts with this.
+METRIC = "metric."
+
 _decode_messages = msgspec.json.Decoder(tuple[Message, ...]).decode
 
 

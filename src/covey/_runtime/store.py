@@ -1,4 +1,4 @@
-"""The SQLite file that holds runs, their journals, conversations and pattern state."""
+"""The SQLite file that holds runs, their journals, conversations, state and memory."""
 
 import contextlib
 import sqlite3
@@ -51,6 +51,7 @@ CREATE TABLE state (
     value BLOB NOT NULL,
     PRIMARY KEY (team, holder, name)
 ) WITHOUT ROWID;
+CREATE INDEX state_by_holder ON state (holder);
 CREATE TABLE claims (
     holder TEXT NOT NULL,
     tool TEXT NOT NULL,
@@ -59,7 +60,67 @@ CREATE TABLE claims (
     run TEXT NOT NULL,
     PRIMARY KEY (holder, tool, use, effect)
 ) WITHOUT ROWID;
-CREATE INDEX claims_by_effect ON claims (effect)
+CREATE INDEX claims_by_effect ON claims (effect);
+CREATE TABLE retired (digest BLOB PRIMARY KEY) WITHOUT ROWID;
+CREATE TABLE pauses (team TEXT, member TEXT, PRIMARY KEY (team, member)) WITHOUT ROWID;
+CREATE TABLE blocks (
+    id INTEGER PRIMARY KEY,
+    place TEXT NOT NULL,
+    holder TEXT NOT NULL,
+    label TEXT NOT NULL,
+    spec BLOB NOT NULL,
+    revision INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    UNIQUE (place, holder, label)
+);
+CREATE TABLE passages (
+    id INTEGER PRIMARY KEY,
+    block INTEGER NOT NULL,
+    text TEXT NOT NULL,
+    appended_in TEXT
+);
+CREATE INDEX passages_by_block ON passages (block);
+CREATE VIRTUAL TABLE passages_fts USING fts5 (
+    text, content = passages, content_rowid = id, tokenize = 'porter unicode61'
+);
+CREATE TRIGGER passage_added AFTER INSERT ON passages BEGIN
+    INSERT INTO passages_fts (rowid, text) VALUES (new.id, new.text); END;
+CREATE TRIGGER passage_removed AFTER DELETE ON passages BEGIN
+    INSERT INTO passages_fts (passages_fts, rowid, text) VALUES ('delete', old.id, old.text); END;
+CREATE TABLE block_writes (
+    block INTEGER NOT NULL,
+    revision INTEGER NOT NULL,
+    action TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    run TEXT NOT NULL,
+    time REAL NOT NULL,
+    text TEXT NOT NULL,
+    made_in TEXT NOT NULL,
+    PRIMARY KEY (block, revision)
+);
+CREATE TRIGGER block_removed AFTER DELETE ON blocks BEGIN
+    DELETE FROM passages WHERE block = old.id; DELETE FROM block_writes WHERE block = old.id; END;
+CREATE TABLE shares (
+    agent TEXT NOT NULL,
+    holder TEXT NOT NULL,
+    label TEXT NOT NULL,
+    spec BLOB NOT NULL,
+    PRIMARY KEY (agent, holder, label)
+) WITHOUT ROWID;
+CREATE TABLE sources (
+    name TEXT PRIMARY KEY,
+    cursor BLOB,
+    dropped INTEGER NOT NULL DEFAULT 0
+) WITHOUT ROWID;
+CREATE TABLE inbox (
+    number INTEGER PRIMARY KEY,
+    source TEXT NOT NULL,
+    run TEXT NOT NULL UNIQUE,
+    conversation TEXT,
+    message TEXT NOT NULL,
+    facts BLOB NOT NULL
+);
+CREATE INDEX inbox_by_source ON inbox (source)
 """
 
 
@@ -153,6 +214,17 @@ class Store:
                 self._db.rollback()
                 if synced:
                     self.query("PRAGMA synchronous = NORMAL")
+
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Reads inside see the store at one moment, and keep no writer waiting."""
+        with self._mutex:
+            self.query("SAVEPOINT reading")
+            try:
+                yield
+            finally:
+                if self._db.in_transaction:
+                    self.query("RELEASE reading")
 
     def append_journal(self, run: int, entries: bytes) -> None:
         """In a transaction, do this last: in memory it is not rolled back."""

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from covey._checks.contract import Contract
 from covey._detectors.monitor import Liveness
 from covey._errors import Failure, UsageError, nearest, suggest
+from covey._runtime.blocks import Memory
 from covey._runtime.codec import ANY, codec_for, hints_of
 from covey._runtime.limits import Limits
 from covey._runtime.member import Member, Participant, describe_code
@@ -40,6 +41,8 @@ class Pattern(Protocol):
 class Team(Participant):
     """The part of `Group` that says what the group is; `Group` adds the means to run it."""
 
+    _has_members = True
+
     def __init__(
         self,
         name: str,
@@ -51,8 +54,9 @@ class Team(Participant):
         contract: Contract | None = None,
         limits: Limits | None = None,
         liveness: Liveness | bool | None = None,
+        memory: Sequence[Memory] = (),
     ) -> None:
-        super().__init__(name, description=description, capabilities=capabilities)
+        super().__init__(name, description=description, capabilities=capabilities, memory=memory)
         self.pattern = pattern
         self.contract = contract
         self.limits = limits or Limits()
@@ -68,9 +72,11 @@ class Team(Participant):
             self._everyone = self._index_everyone()
             self._check_pattern()
             self._check_contract()
+            self._check_access()
         except UsageError as error:
             raise UsageError(f'group "{name}": {error}') from None
         self._observers = [m for m in self.members if m.role == "observer"]
+        self._has_memory = any(each._memory for each in (self, *self._everyone.values()))
 
     @functools.cached_property
     def _pattern_name(self) -> str:
@@ -89,6 +95,7 @@ class Team(Participant):
             for part in ("required", "order", "at_most_once", "checks", "enforce")
         ]
         settings = [describe_code(self.limits), describe_code(self.liveness)]
+        settings += map(describe_code, self._memory)
         return [self.name, describe_code(self.pattern), members, rules, *settings]
 
     def _teams(self) -> Iterator[Team]:
@@ -126,6 +133,13 @@ class Team(Participant):
         returns = hints_of(self.pattern.run).get("return", Any)
         mixed = returns is Response or Response in getattr(returns, "__args__", ())
         self._output = ANY if mixed else codec_for(returns)
+
+    def _check_access(self) -> None:
+        for block in self._memory:
+            for name in block.access or ():
+                if name not in self._everyone:
+                    hint = suggest(name, self._everyone)
+                    raise UsageError(f'{block.label}: access: no member "{name}". {hint}')
 
     def _check_contract(self) -> None:
         """A misspelt name would make a rule that nothing can ever break."""

@@ -9,8 +9,10 @@ import graphlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from covey._runtime.blocks import ALLOWS
 from covey._runtime.codec import as_text
 from covey._runtime.member import Member
+from covey._runtime.memory import TurnMemory
 from covey._runtime.messages import Message, ModelError, ModelRequest, ToolRequest
 from covey._runtime.team import Team
 from covey._runtime.tool import Tool
@@ -106,9 +108,25 @@ class Cooperative:
                 continue
             if tool.name == "delegate" and tool.name in turn.lent:
                 steps += [self._delegation(tool, member) for member in self._colleagues()]
+            elif tool.name.startswith("memory_") and tool.name in turn.lent:
+                steps += [_Step(call, frozenset()) for call in self._memory_calls(tool.name)]
             elif self._may_call(tool):
                 steps.append(_Step(self._call(tool, self._values), frozenset([tool.name])))
         return steps
+
+    def _memory_calls(self, tool: str) -> list[ToolRequest]:
+        """It searches, adds to each block that it may, and in some seeds rewrites one instead."""
+        turn, note = self._turn, f"{self._turn.actor} was here"
+        if tool == "memory_search":
+            return [ToolRequest(tool, as_text({"query": note}))]
+        calls = []
+        for label, grant in TurnMemory(turn)._grants.items():
+            allowed = ALLOWS[grant.permission]
+            rewrites = "replace" in allowed and grant.memory_type != "archival"
+            rewrites = rewrites and unit(self._world.seed, "rewrite", turn.actor, label) < 0.5
+            if allowed and tool == ("memory_replace" if rewrites else "memory_append"):
+                calls.append(ToolRequest(tool, as_text({"label": label, "text": note})))
+        return calls
 
     def _delegation(self, tool: Tool[Any], member: Member) -> _Step:
         arguments = {"task": f"Do {member.name}'s part of: {self._turn.message}"}

@@ -1,0 +1,1 @@
+"""Watching in the background, and waking an agent when a trigger fires."""

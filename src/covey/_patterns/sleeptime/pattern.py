@@ -1,0 +1,168 @@
+"""The pattern: who is woken by the triggers that fired, and where their message goes."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from covey._clock import in_thread
+from covey._errors import Failure, UsageError, require_names, require_seconds, suggest
+from covey._patterns.common import active, named, require_member
+from covey._patterns.sleeptime.triggers import PRIORITIES, Check, Firing, Matcher, Trigger
+from covey._patterns.sleeptime.watcher import FACT, Watcher
+from covey._runtime.context import Context
+from covey._runtime.group import Group
+from covey._runtime.member import Member
+from covey._runtime.result import Response
+from covey._runtime.tool import Tool
+
+_BRIEF = """You watch in the background, and these triggers have fired, the most urgent first. \
+Do what they call for, and reply with a message for the person you watch for."""
+_HISTORY_KEPT = 50
+_WEBHOOK_SECONDS = 20
+
+
+class Intervention(msgspec.Struct, frozen=True):
+    """A proactive message, as a callback or a webhook gets it."""
+
+    group: str
+    run_id: str
+    agent: str
+    text: str
+    priority: str
+    triggers: list[str]
+
+
+@dataclasses.dataclass
+class Sleeptime:
+    """Every `check_interval`, `group.watch()` or `covey serve` checks the `triggers`.
+
+    If any fired, `intervention_agent` is woken, or else the members in turn. Its reply goes to
+    `notify`: a function, a webhook's URL, or by default the terminal. `watches` names the groups
+    whose messages count as activity; by default all in the store. A message sent to this group
+    wakes an agent only if it fits a trigger's pattern.
+    """
+
+    triggers: Sequence[Mapping[str, Any]] = ()
+    _: dataclasses.KW_ONLY
+    check_interval: float = dataclasses.field(default=1200, compare=False)
+    intervention_agent: str | None = None
+    notify: str | Callable[[Intervention], Any] | None = dataclasses.field(
+        default=None, compare=False
+    )
+    watches: Sequence[str] | None = None
+    patterns: Mapping[str, Matcher] | None = None
+    evaluators: Mapping[str, Callable[[Check], Any]] | None = None
+
+    def __post_init__(self) -> None:
+        require_seconds("check_interval", self.check_interval)
+        if not isinstance(self.triggers, list | tuple):
+            raise UsageError("triggers is a list of tables. Write its header with two brackets.")
+        self._triggers = sorted(
+            map(Trigger.of, self.triggers), key=lambda t: PRIORITIES.index(t.priority)
+        )
+        if len({trigger.name for trigger in self._triggers}) < len(self._triggers):
+            raise UsageError("two triggers have one name. Rename one.")
+        if self.watches is not None:
+            require_names("watches", self.watches)
+        self.notify = None if self.notify == "terminal" else self.notify
+        is_url = isinstance(self.notify, str) and re.match(r"https?://\S+\Z", self.notify)
+        if not (self.notify is None or is_url or callable(self.notify)):
+            raise UsageError('notify is "terminal", a function, or a URL that starts with http.')
+        self._patterns: dict[str, Matcher] = {}
+        self._evaluators: dict[str, Callable[[Check], Any]] = {}
+        for name, matcher in (self.patterns or {}).items():
+            self.register_pattern(name, matcher)
+        for name, evaluator in (self.evaluators or {}).items():
+            self.register_evaluator(name, evaluator)
+
+    def register_pattern(self, name: str, matcher: Matcher) -> None:
+        """`matcher` is a regular expression, which ignores case, or a function of a message."""
+        if inspect.iscoroutinefunction(matcher):
+            raise UsageError(f'the pattern "{name}" cannot be async. Use a custom evaluator.')
+        if not callable(matcher):
+            try:
+                re.compile(matcher)
+            except (re.error, TypeError) as error:
+                raise UsageError(
+                    f'the pattern "{name}" is no regular expression: {error}.'
+                ) from None
+        self._patterns[name] = matcher
+
+    def register_evaluator(self, name: str, evaluator: Callable[[Check], Any]) -> None:
+        """`evaluator` returns the reason to fire, or nothing. One reason fires once in a row."""
+        if not callable(evaluator):
+            raise UsageError(f'the evaluator "{name}" must be a function.')
+        self._evaluators[name] = evaluator
+
+    def validate(self, members: Sequence[Member]) -> None:
+        if self.intervention_agent is not None:
+            require_member(self.intervention_agent, members)
+
+    def _require_registered(self) -> None:
+        for trigger in self._triggers:
+            for key, table in (("pattern_name", "patterns"), ("evaluator", "evaluators")):
+                known = getattr(self, f"_{table}")
+                if (name := trigger.settings.get(key)) and name not in known:
+                    raise UsageError(
+                        f'trigger "{trigger.name}": "{name}" is not among the {table}. '
+                        f'{suggest(name, known)} Register it, or write {key} = "module:function".'
+                    )
+
+    def _detect(self, trigger: Trigger, message: str) -> Firing | None:
+        return trigger.detect(self._patterns[trigger.settings["pattern_name"]], message)
+
+    def _watcher(self, group: Group, deps: Any) -> Watcher:
+        self._require_registered()
+        return Watcher(self, group, deps)
+
+    async def run(self, ctx: Context, message: str) -> Response | str:
+        if FACT in ctx.facts and ctx._turn.parent is None:
+            fired = msgspec.convert(ctx.facts[FACT]["fired"], list[Firing])
+        else:
+            self._require_registered()
+            detecting = (t for t in self._triggers if t.kind == "pattern_detected")
+            fired = [firing for t in detecting if (firing := self._detect(t, message))]
+        if not fired:
+            return "No trigger fired."
+        member = await self._intervener(ctx)
+        names, priority = [firing.trigger for firing in fired], fired[0].priority
+        entry = {"time": ctx.now(), "triggers": names, "agent": member.name, "run_id": ctx.run_id}
+        await ctx.update_state("trigger_history", lambda old: [*old, entry][-_HISTORY_KEPT:], [])
+        listed = "\n".join(f"- {f.trigger} ({f.priority}): {f.reason}" for f in fired)
+        asked = f"Triggers fired:\n{listed}"
+        answer = await ctx.ask(member, asked, instructions=_BRIEF)
+        if self.notify is not None:
+            notice = Intervention(ctx.agent, ctx.run_id, member.name, answer.text, priority, names)
+            await ctx.call(self._delivery(), notice=notice)
+        return answer
+
+    async def _intervener(self, ctx: Context) -> Member:
+        """The rotation also stands in for a named agent that is paused."""
+        members = active(ctx.members)
+        if chosen := named(self.intervention_agent or "", members):
+            return chosen
+        if not members:
+            raise Failure("no member is active", "NO_MEMBER")
+        following = await ctx.update_state("current_index", lambda n: (n + 1) % len(members), 0)
+        return members[int(following) - 1]
+
+    def _delivery(self) -> Tool[None]:
+        if callable(self.notify):
+            return Tool(self._call_back, name="notify", side_effecting=True)
+        return Tool(self._post, name="notify", side_effecting=True, idempotent=True)
+
+    async def _call_back(self, notice: Intervention) -> None:
+        callback: Any = self.notify
+        if inspect.isawaitable(result := await in_thread(lambda: callback(notice))):
+            await result
+
+    def _post(self, ctx: Context, notice: Intervention) -> None:
+        import urllib.request
+
+        headers = {"Content-Type": "application/json", "Idempotency-Key": ctx.idempotency_key}
+        request = urllib.request.Request(str(self.notify), msgspec.json.encode(notice), headers)
+        urllib.request.urlopen(request, timeout=_WEBHOOK_SECONDS).close()
