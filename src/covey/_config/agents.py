@@ -6,7 +6,9 @@ from typing import Any
 from covey._agents.function import FunctionAgent
 from covey._agents.llm import Agent
 from covey._agents.mcp import MCPServer
+from covey._config.memory import block_tables, make_block
 from covey._config.models import Override, make_model, model_table, overridden
+from covey._config.sources import Source, make_sources
 from covey._config.table import Table
 from covey._importing import import_object
 from covey._runtime.member import Participant
@@ -15,13 +17,21 @@ _MODEL_KEYS = (
     *("instructions", "instructions_path", "system_prompt", "system_prompt_path"),
     *("persona", "persona_path", "model", "fallback_models", "output", "max_messages", "context"),
 )
-AGENT_KEYS = ("name", "id", "description", "capabilities", "function", "tools", "mcp", *_MODEL_KEYS)
+AGENT_KEYS: tuple[str, ...] = (
+    "name",
+    "id",
+    "description",
+    "capabilities",
+    "function",
+    "tools",
+    "mcp",
+    *_MODEL_KEYS,
+)
+AGENT_KEYS += ("memory", "data_sources")
 
 NOT_USED = "is not used by covey"
 UNUSED_AGENT_KEYS = {
     "tool_rules": "restricts this agent, but covey does not enforce it. Use a contract instead",
-    "memory": NOT_USED,
-    "data_sources": NOT_USED,
     "bluesky_handle": NOT_USED,
 }
 _MCP_KEYS: dict[str, Any] = {
@@ -59,18 +69,30 @@ class AgentSource:
         holders = (table for table in reversed(self.layers) if any(key in table for key in keys))
         return next(holders, self.layers[-1])
 
+    def model_table(self, default: Table | None) -> Table | None:
+        for layer in self.layers:
+            default = model_table(layer, layer.data.get("model"), default)
+        return default
+
+    def block_tables(self) -> dict[str, Table]:
+        return {
+            k: table for each in self.layers for k, table in block_tables(each, "memory").items()
+        }
+
+    def data_sources(self) -> list[Source]:
+        return make_sources(self._with("data_sources"), self.name)
+
     def build(self, default_model: Table | None, override: Override) -> Participant:
         options: dict[str, Any] = {
             "description": self._with("description").get("description", str, ""),
             "capabilities": self._with("capabilities").texts("capabilities"),
             "tools": [*self._tools(), *self._mcp_servers()],
+            "memory": [make_block(*block) for block in self.block_tables().items()],
         }
         if "function" in self._with("function"):
             return self._function_agent(options)
         table = self._with("model")
-        chosen = default_model
-        for layer in self.layers:
-            chosen = model_table(layer, layer.data.get("model"), chosen)
+        chosen = self.model_table(default_model)
         if chosen is not None and override.model and chosen.data.get("provider") == "scripted":
             chosen = None
         model = overridden(make_model(chosen, self.name) if chosen else None, override)
@@ -111,10 +133,13 @@ class AgentSource:
             options["description"] = options["description"] or found.description
             options["capabilities"] = [*found.capabilities, *options["capabilities"]]
             options["tools"] = [*found._tools.values(), *found._toolsets, *options["tools"]]
+            options["memory"] = [*found._memory, *options["memory"]]
             found = found.function
         elif isinstance(found, Participant):
-            if found.name != self.name or options["tools"]:
-                raise table.error(f'{found!r} is complete: name it "{found.name}", with no tools.')
+            if found.name != self.name or options["tools"] or options["memory"]:
+                raise table.error(
+                    f'{found!r} is complete: name it "{found.name}", with no tools or memory.'
+                )
             return found
         with table.blaming():
             return FunctionAgent(found, name=self.name, **options)

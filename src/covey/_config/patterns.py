@@ -15,6 +15,7 @@ from covey._patterns.handoff import Handoff
 from covey._patterns.pipeline import Pipeline
 from covey._patterns.role_ports.pattern import RolePorts
 from covey._patterns.round_robin import RoundRobin
+from covey._patterns.sleeptime.pattern import Sleeptime
 from covey._patterns.supervisor import Supervisor
 from covey._patterns.voting import Voting
 from covey._runtime.limits import Limits
@@ -27,6 +28,7 @@ PATTERNS: dict[str, Any] = {
     "voting": Voting,
     "dynamic": Dynamic,
     "handoff": Handoff,
+    "sleeptime": Sleeptime,
     "contract_net": ContractNet,
     "role_ports": RolePorts,
 }
@@ -60,10 +62,28 @@ def make_pattern(group: Table, members: Sequence[Member]) -> Any:
             options["leader"] = leaders[0]
     if kind is Dynamic and ":" in table.get("selector", str, ""):
         options["selector"] = _import(table, options["selector"])
+    if kind is Sleeptime:
+        _import_for_sleeptime(table, options)
     if not isinstance(kind, type):  # a pattern that the user's module has already made
         Table(options, table.file, table.place).allow([])
         return kind
     return construct(kind, Table(options, table.file, table.place))
+
+
+def _import_for_sleeptime(table: Table, options: dict[str, Any]) -> None:
+    notify = table.get("notify", str, "")
+    if ":" in notify and "://" not in notify:
+        options["notify"] = _import(table, notify)
+    evaluators = table.table("evaluators")
+    named = {
+        "pattern_name": dict(table.table("patterns").data),
+        "evaluator": {name: _import(table, evaluators.text(name)) for name in evaluators.data},
+    }
+    for trigger in table.tables("triggers", "trigger"):
+        for key, known in named.items():
+            if ":" in (name := trigger.table("condition").get(key, str, "")):
+                known[name] = _import(trigger, name)
+    options.update(patterns=named["pattern_name"] or None, evaluators=named["evaluator"] or None)
 
 
 def make_contract(group: Table) -> Contract | None:

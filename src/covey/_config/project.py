@@ -11,10 +11,13 @@ from covey._config.agents import (
     AgentSource,
     read_agent_file,
 )
+from covey._config.memory import block_tables, make_block
 from covey._config.models import Override, model_table
 from covey._config.patterns import make_contract, make_limits, make_liveness, make_pattern
+from covey._config.sources import Source, make_sources
 from covey._config.table import Table
 from covey._errors import UsageError, suggest
+from covey._patterns.pipeline import Pipeline
 from covey._runtime.group import Group
 from covey._runtime.member import Member, Participant
 
@@ -23,6 +26,7 @@ DEFAULT_STORE = Path(".covey", "state.db")
 
 _TOP_KEYS = ("model", "limits", "store", "agents", "agent", "groups")
 _UNUSED_TOP_KEYS = dict.fromkeys(["user", "database", "context", "bluesky", "discord"], NOT_USED)
+_UNUSED_TOP_KEYS["files"] = "is unpacked only by `covey group create --from`"
 _GROUP_KEYS = (
     "name",
     "description",
@@ -32,9 +36,11 @@ _GROUP_KEYS = (
     "contract",
     "limits",
     "liveness",
+    "shared_memory",
+    "data_sources",
 )
-_UNUSED_GROUP_KEYS = dict.fromkeys(["id", "shared_memory", "data_sources"], NOT_USED)
-_PLACE_KEYS = ("name", "role", "domain", "active", "is_active", "capabilities")
+_UNUSED_GROUP_KEYS = {"id": NOT_USED}
+PLACE_KEYS = ("name", "role", "domain", "active", "is_active", "capabilities")
 _SOURCE_KEYS = ("agent_id", "config_path", "agent_config", "group")
 
 
@@ -58,14 +64,16 @@ class Project:
         self, top: Table, *, override: Override | None = None, store: Path | None = None
     ) -> None:
         top.allow(_TOP_KEYS, _UNUSED_TOP_KEYS)
-        self._top = top
+        self.top = top
         self._override = override or Override()
-        self._default_model = model_table(top, top.data.get("model"), None)
+        self.default_model = model_table(top, top.data.get("model"), None)
         self.store = store or store_of(top)
         older = [top.table("agent")] if "agent" in top else []
         self._agent_tables = _by_name([*top.tables("agents", "agent"), *older], "agents")
         self._group_tables = _by_name(top.tables("groups", "group"), "groups")
         self._built: dict[str, Participant] = {}
+        self._defined: dict[Participant, AgentSource] = {}
+        self._alone: dict[str, Group] = {}
         self._building: list[str] = []
         self._files: dict[Path, Table] = {}
         self.groups: dict[str, Group] = {}
@@ -76,6 +84,7 @@ class Project:
             for name, table in self._agent_tables.items()
         }
         self.groups = {name: self._group(name) for name in self._group_tables}
+        self.sources = self._data_sources()
 
     @classmethod
     def read(
@@ -95,12 +104,46 @@ class Project:
 
     @property
     def file(self) -> Path:
-        return self._top.file
+        return self.top.file
 
     def group(self, name: str) -> Group:
-        if name not in self.groups:
-            raise self._top.error(f'no group "{name}". {suggest(name, self.groups)}')
-        return self.groups[name]
+        """A group, or else an agent as a group of one."""
+        if name in self.groups:
+            return self.groups[name]
+        if name not in self._alone:
+            agent = next((each for each in self.every_agent() if each.name == name), None)
+            if agent is None:
+                raise self.top.error(f'no group "{name}". {suggest(name, self.groups)}')
+            limits = make_limits(self.top)
+            self._alone[name] = Group(
+                name, Pipeline([name]), [agent], limits=limits, store=self.store
+            )
+        return self._alone[name]
+
+    def group_table(self, name: str) -> Table:
+        if name not in self._group_tables:
+            raise self.top.error(f'no group "{name}". {suggest(name, self._group_tables)}')
+        return self._group_tables[name]
+
+    def every_agent(self) -> list[Participant]:
+        """Those in `[[agents]]` first."""
+        return list(self._defined)
+
+    def source_of(self, agent: Participant) -> AgentSource:
+        return self._defined[agent]
+
+    def _data_sources(self) -> dict[str, Source]:
+        found = [s for name, table in self._group_tables.items() for s in make_sources(table, name)]
+        found += [s for agent in self._defined.values() for s in agent.data_sources()]
+        targets = [*self.groups, *(agent.name for agent in self._defined)]
+        sources: dict[str, Source] = {}
+        for source in found:
+            if source.target not in targets:
+                hint = suggest(source.target, targets)
+                raise source.table.error(f'target: no group or agent "{source.target}". {hint}')
+            if sources.setdefault(source.name, source).table.data != source.table.data:
+                raise source.table.error("two sources have this name. Rename one.")
+        return sources
 
     def _group(self, name: str) -> Group:
         if name in self.groups:
@@ -115,7 +158,7 @@ class Project:
         if not members:
             raise table.error("has no members. Add a [[groups.members]] table with a name.")
         pattern = make_pattern(table, members)
-        with self._top.blaming():
+        with self.top.blaming():
             self.groups[name] = Group(
                 name,
                 pattern,
@@ -123,14 +166,15 @@ class Project:
                 description=table.get("description", str, ""),
                 capabilities=table.texts("capabilities"),
                 contract=make_contract(table),
-                limits=make_limits(self._top, table),
+                limits=make_limits(self.top, table),
                 liveness=make_liveness(table),
+                memory=[make_block(*b) for b in block_tables(table, "shared_memory").items()],
                 store=self.store,
             )
         return self.groups[name]
 
     def _member(self, table: Table) -> Member:
-        table.allow([*_PLACE_KEYS, *_SOURCE_KEYS, *AGENT_KEYS], UNUSED_AGENT_KEYS)
+        table.allow([*PLACE_KEYS, *_SOURCE_KEYS, *AGENT_KEYS], UNUSED_AGENT_KEYS)
         role, domain = _role(table)
         agent = self._participant(table)
         with table.blaming():
@@ -145,7 +189,7 @@ class Project:
     def _participant(self, member: Table) -> Participant:
         if "group" in member:
             inner = member.text("group")
-            member.allow([*_PLACE_KEYS, "group"])
+            member.allow([*PLACE_KEYS, "group"])
             if inner not in self._group_tables:
                 raise member.error(f'no group "{inner}". {suggest(inner, self._group_tables)}')
             if member.get("name", str, inner) != inner:
@@ -153,7 +197,7 @@ class Project:
             return self._group(inner)
         name = member.text("name")
         listed = self._listed_agent(member, name)
-        own = {key: value for key, value in member.data.items() if key not in _PLACE_KEYS}
+        own = {key: value for key, value in member.data.items() if key not in PLACE_KEYS}
         own.pop("agent_id", None)
         if listed is None and not own:
             if name in self._group_tables and name != self._building[-1]:
@@ -192,7 +236,8 @@ class Project:
         identity = repr([name, *((layer.file, layer.data) for layer in layers)])
         if identity not in self._built:
             source = AgentSource(name, layers)
-            self._built[identity] = source.build(self._default_model, self._override)
+            self._built[identity] = source.build(self.default_model, self._override)
+            self._defined[self._built[identity]] = source
         return self._built[identity]
 
 

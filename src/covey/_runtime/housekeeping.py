@@ -1,6 +1,7 @@
 """Removing what is no longer wanted: runs, and all that is known of one conversation."""
 
 import contextlib
+import re
 
 import msgspec
 
@@ -20,6 +21,13 @@ class Forgotten(msgspec.Struct, frozen=True):
     runs: int
     messages: int
     review: list[str]
+
+
+def seconds_in(age: str) -> float:
+    units = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw]?)", age.strip())):
+        raise UsageError(f'An age is a number with s, m, h, d or w, such as 30d, not "{age}".')
+    return float(found[1]) * units[found[2]]
 
 
 def unsettled(store: Store, record: RunRecord) -> str | None:

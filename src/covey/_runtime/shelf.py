@@ -69,13 +69,11 @@ class Shelf:
         ):
             raise UsageError(f'The block "{label}" was not shared with "{to}".')
 
-    def shares(self, label: str, *, owner: str | None = None) -> dict[str, str]:
-        """The permission of each agent that it was given to with `share`."""
-        grant = self._one(label, owner, None)
-        rows = self._store.query(
-            "SELECT agent, spec FROM shares WHERE holder = ? AND label = ?", grant.holder, label
-        )
-        return {agent: decode_grant(spec).permission for agent, spec in rows}
+    def shares(self, *, conversation: str | None = None) -> list[dict[str, str]]:
+        """For each of `blocks`, the agents that `share` gave it to, with their permissions."""
+        given = "SELECT agent, spec FROM shares WHERE holder = ? AND label = ?"
+        rows = (self._store.query(given, g.holder, g.label) for g in self._grants(conversation))
+        return [{agent: decode_grant(spec).permission for agent, spec in each} for each in rows]
 
     def _grants(self, conversation: str | None) -> list[Grant]:
         found: dict[tuple[str, str], Grant] = {}

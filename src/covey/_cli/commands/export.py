@@ -8,12 +8,16 @@ from covey._cli.locating import ConfigOption, GroupOption, RunArgument, StoreOpt
 from covey._cli.output import print_json, stdout_reserved
 from covey._cli.suites import GoldenFlag, recorded_suite
 from covey._files import write_atomically
+from covey._runtime.redacting import redact_suite
 
 
 def export(
     run_id: RunArgument,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="A file to write.")] = None,
     golden: GoldenFlag = False,
+    redact: Annotated[
+        bool, typer.Option("--redact", help="Put tokens in place of all texts and values.")
+    ] = False,
     config: ConfigOption = None,
     store: StoreOption = None,
     group: GroupOption = None,
@@ -23,6 +27,8 @@ def export(
 
     with stdout_reserved():
         exported = recorded_suite(run_id, config, store, group, golden).to_dict()
+    if redact:
+        redact_suite(exported)
     if out is None:
         print_json(exported)
     else:

@@ -1,5 +1,5 @@
 import datetime
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -16,11 +16,12 @@ from covey._cli.locating import (
 )
 from covey._cli.output import JsonFlag, print_json, print_table, say, stdout_reserved
 from covey._cli.running import exit_for, summarise, watch_run
-from covey._errors import require_choice
-from covey._runtime import people, records
+from covey._errors import UsageError, require_choice
+from covey._runtime import housekeeping, people, records
 from covey._runtime.driver import Request, check_same_run
 from covey._runtime.effects import spell
 from covey._runtime.journal import Journal
+from covey._runtime.limits import Usage
 from covey._runtime.reading import result_of
 from covey._runtime.store import Store
 from covey._trace.graph import Event
@@ -60,7 +61,7 @@ def list_runs(
             "run_id": record.id,
             "group": record.team,
             "status": records.status_of(opened, record),
-            "started": _time(record.created),
+            "started": local_time(record.created),
             "conversation": record.conversation,
             "message": record.opening.message,
         }
@@ -93,7 +94,7 @@ def show(
         events = [event.to_dict() for event in result.trace.events]
         print_json({**result.to_dict(), **about, "events": events})
         return
-    say(f"{record.team}, run {record.id}, started {_time(record.created)}", "bold")
+    say(f"{record.team}, run {record.id}, started {local_time(record.created)}", "bold")
     number = {event.event_id: n for n, event in enumerate(result.trace.events, 1)}
     print_table(
         ["#", "after", "who", "what"],
@@ -108,6 +109,12 @@ def show(
         ),
     )
     say()
+    print_usage(result.usage)
+    say()
+    summarise(result, opened.path, status=status)
+
+
+def print_usage(usage: Mapping[str, Usage]) -> None:
     print_table(
         ["agent", "turns", "requests", "tokens in", "tokens out", "cost"],
         (
@@ -119,11 +126,9 @@ def show(
                 used.output_tokens,
                 f"${used.cost:.4f}",
             ]
-            for name, used in result.usage.items()
+            for name, used in usage.items()
         ),
     )
-    say()
-    summarise(result, opened.path, status=status)
 
 
 def _what(event: Event) -> str:
@@ -144,7 +149,7 @@ def _what(event: Event) -> str:
     return f"{verb}: {brief(event.detail('message', event.detail('output')))}"
 
 
-def _time(seconds: float) -> str:
+def local_time(seconds: float) -> str:
     return datetime.datetime.fromtimestamp(seconds).astimezone().isoformat(" ", "seconds")
 
 
@@ -263,6 +268,53 @@ def cancel(run_id: RunArgument, config: ConfigOption = None, store: StoreOption 
     say(f"Run {run_id} is cancelled.")
     for doubt in result_of(record, Journal.read(opened, record.number)).pending:
         say(f"Still in doubt: {doubt.text}", "yellow")
+
+
+@runs_app.command()
+def delete(
+    run_ids: Annotated[list[str], typer.Argument(metavar="RUN_ID...")],
+    force: Annotated[bool, typer.Option("--force", help="Though unfinished or in doubt.")] = False,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+) -> None:
+    """Delete runs. Their ids cannot be used again, so nothing that they did is repeated."""
+    housekeeping.delete(open_store(config, store), run_ids, force=force)
+    say(f"Deleted {_runs(len(set(run_ids)))}.")
+
+
+def _runs(count: int) -> str:
+    return f"{count:,} run{'s' * (count != 1)}"
+
+
+@runs_app.command()
+def prune(
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Such as 30d, 12h or 90m; or seconds.")
+    ] = None,
+    keep: Annotated[int | None, typer.Option(min=0, help="Spare this many of the newest.")] = None,
+    group: Annotated[str | None, typer.Option(help="Only this group's.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+) -> None:
+    """Delete old runs, but none that is unfinished, waiting or in doubt."""
+    if older_than is None and keep is None:
+        raise UsageError("Say which runs: --older-than 30d, --keep 1000, or both.")
+    age = housekeeping.seconds_in(older_than or "0")
+    opened = open_store(config, store)
+    pruned = housekeeping.prune(opened, older_than=age, keep=keep or 0, team=group, dry_run=dry_run)
+    for run_id in pruned if dry_run else ():
+        say(run_id)
+    say(f"{'Would delete' if dry_run else 'Deleted'} {_runs(len(pruned))}.")
+
+
+@runs_app.command()
+def forget(conversation: str, config: ConfigOption = None, store: StoreOption = None) -> None:
+    """Remove a conversation from every group: its runs, messages, state and memory."""
+    gone = housekeeping.forget(open_store(config, store), conversation)
+    say(f"Forgot {_runs(gone.runs)} and {gone.messages:,} stored messages.")
+    for block in gone.review:
+        say(f"The block {block} was rewritten since, and may still hold some of it.", "yellow")
 
 
 def register(app: typer.Typer) -> None:

@@ -1,0 +1,30 @@
+import typer
+
+from covey._cli.locating import ConfigOption, StoreOption
+from covey._cli.output import JsonFlag, print_json, print_table, stdout_reserved
+from covey._config.project import Project
+
+agent_app = typer.Typer(help="Look at agents.", no_args_is_help=True)
+
+
+@agent_app.command("list")
+def list_agents(
+    config: ConfigOption = None, store: StoreOption = None, as_json: JsonFlag = False
+) -> None:
+    """List the agents in the file, and how each stands in its groups."""
+    from covey._serve import status
+
+    with stdout_reserved(as_json):
+        agents = status.list_agents(Project.read(config, store=store and store.absolute()))
+    if as_json:
+        print_json(agents)
+        return
+    for agent in agents:
+        agent["groups"] = [f"{name} ({state})" for name, state in agent["groups"].items()]
+    lists = ["groups", "tools", "memory"]
+    rows = ([a["name"], a["model"], *(", ".join(a[key]) for key in lists)] for a in agents)
+    print_table(["agent", "model", *lists], rows)
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(agent_app, name="agent")

@@ -1,0 +1,120 @@
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from covey._cli.commands.runs import local_time
+from covey._cli.live import brief
+from covey._cli.locating import ConfigOption, StoreOption, open_store
+from covey._cli.output import JsonFlag, print_json, print_table, say, stdout_reserved
+from covey._config.project import Project, find_config
+from covey._runtime.shelf import Shelf
+from covey._runtime.store import Store
+
+memory_app = typer.Typer(help="Read and share memory blocks.", no_args_is_help=True)
+
+OwnerOption = Annotated[str | None, typer.Option(help="Whose, if several have this label.")]
+ConversationOption = Annotated[str | None, typer.Option(help="Which conversation's copy.")]
+
+
+def _shelf(config: Path | None, store: Path | None, *, writing: bool = False) -> Shelf:
+    if find_config(config) is None:
+        return Shelf(open_store(config, store), [])
+    with stdout_reserved():
+        project = Project.read(config, store=store and store.absolute())
+    opened = Store(project.store if writing or project.store.exists() else None)
+    members = [agent for group in project.groups.values() for agent in group._everyone.values()]
+    return Shelf(opened, [*project.groups.values(), *members, *project.every_agent()])
+
+
+@memory_app.command("list")
+def list_blocks(
+    conversation: ConversationOption = None,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the blocks, with their owners and whom they are shared with."""
+    shelf = _shelf(config, store)
+    listed = list(
+        zip(
+            shelf.blocks(conversation=conversation),
+            shelf.shares(conversation=conversation),
+            strict=True,
+        )
+    )
+    if as_json:
+        print_json([msgspec.structs.asdict(block) | {"shared_with": to} for block, to in listed])
+        return
+    print_table(
+        ["block", "owner", "type", "permission", "revision", "size", "shared with"],
+        (
+            [
+                *(b.label, b.owner, b.memory_type, b.permission, b.revision),
+                f"{b.size:,} of {b.char_limit:,}",
+                ", ".join(f"{agent} ({permission})" for agent, permission in to.items()),
+            ]
+            for b, to in listed
+        ),
+    )
+
+
+@memory_app.command()
+def show(
+    label: str,
+    owner: OwnerOption = None,
+    conversation: ConversationOption = None,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Print what a block holds."""
+    block = _shelf(config, store).read(label, owner=owner, conversation=conversation)
+    if as_json:
+        print_json(block)
+    else:
+        say(block.content)
+
+
+@memory_app.command()
+def share(
+    label: str,
+    agent: str,
+    permission: Annotated[str, typer.Option(help="What the agent may do with it.")] = "read_only",
+    revoke: Annotated[bool, typer.Option("--revoke", help="Take the share back.")] = False,
+    owner: OwnerOption = None,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+) -> None:
+    """Share a block with an agent, from its next run on."""
+    shelf = _shelf(config, store, writing=True)
+    if revoke:
+        shelf.unshare(label, agent, owner=owner)
+    else:
+        shelf.share(label, agent, permission=permission, owner=owner)
+    say(f'"{label}" is {"no longer" if revoke else "now"} shared with "{agent}".')
+
+
+@memory_app.command()
+def history(
+    label: str,
+    owner: OwnerOption = None,
+    conversation: ConversationOption = None,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List every write to a block: who made it, and in which run."""
+    writes = _shelf(config, store).history(label, owner=owner, conversation=conversation)
+    if as_json:
+        print_json(writes)
+        return
+    rows = (
+        [w.revision, local_time(w.time), w.agent, w.run_id, w.action, brief(w.text)] for w in writes
+    )
+    print_table(["revision", "when", "who", "run", "action", "text"], rows)
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(memory_app, name="memory")

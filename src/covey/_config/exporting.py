@@ -1,0 +1,100 @@
+"""A group as one file that needs no other: what it refers to is written into it."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from covey._config.agents import AGENT_KEYS, AgentSource
+from covey._config.memory import block_tables
+from covey._config.project import PLACE_KEYS, Project
+from covey._config.table import MAX_FILE_BYTES, Table
+from covey._files import read_text
+from covey._runtime.group import Group
+
+_TEXTS = ("instructions", "system_prompt", "persona", "content")
+_REFERENCE = re.compile(r"([\w./-]+):[\w.]+")
+
+
+def export(project: Project, name: str) -> str:
+    """The group, the groups inside it, and under `[files]` the modules that they name."""
+    files: dict[str, str] = {}
+    teams = [team for team in project.group(name)._teams() if isinstance(team, Group)]
+    groups = [_group(project, team, files) for team in teams]
+    document = tomlkit.document()
+    document["groups"] = groups
+    if files:
+        document["files"] = {path: _verbatim(text) for path, text in files.items()}
+    return tomlkit.dumps(document)
+
+
+def _verbatim(text: str) -> Any:
+    return tomlkit.string(text, multiline=True) if not text.startswith("\n") else text
+
+
+def _group(project: Project, group: Group, files: dict[str, str]) -> dict[str, Any]:
+    table = project.group_table(group.name)
+    data = {key: value for key, value in table.data.items() if key not in ("members", "id")}
+    if limits := {**project.top.table("limits").data, **table.table("limits").data}:
+        data["limits"] = limits
+    if blocks := block_tables(table, "shared_memory"):
+        data["shared_memory"] = {label: _inlined(block) for label, block in blocks.items()}
+    _gather(data, [table.file.parent], files)
+    data["members"] = []
+    for member, given in zip(group.members, table.tables("members", "member"), strict=True):
+        place = {key: value for key, value in given.data.items() if key in PLACE_KEYS}
+        if isinstance(member.agent, Group):
+            place["group"] = member.name
+        else:
+            place["agent_config"] = _agent(project, project.source_of(member.agent), files)
+        data["members"].append(place)
+    return data
+
+
+def _agent(project: Project, source: AgentSource, files: dict[str, str]) -> dict[str, Any]:
+    data: dict[str, Any] = {}
+    for layer in source.layers:
+        data |= {key: value for key, value in _inlined(layer).items() if key in AGENT_KEYS}
+    for key in ("name", "id"):
+        data.pop(key, None)
+    if "function" not in data and (model := source.model_table(project.default_model)):
+        data["model"] = dict(model.data)
+        if isinstance(replies := model.data.get("replies"), dict):
+            data["model"]["replies"] = replies[source.name]
+    if blocks := source.block_tables():
+        data["memory"] = {label: _inlined(block) for label, block in blocks.items()}
+    _gather(data, [layer.file.parent for layer in source.layers], files)
+    return data
+
+
+def _inlined(table: Table) -> dict[str, Any]:
+    data = dict(table.data)
+    for key in _TEXTS:
+        if data.pop(f"{key}_path", None):
+            data[key] = table.text_or_file(key)
+    return data
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _gather(data: Any, folders: list[Path], files: dict[str, str]) -> None:
+    for text in _strings(data):
+        if found := _REFERENCE.fullmatch(text):
+            module = found[1]
+            path = module if module.endswith(".py") else f"{module.replace('.', '/')}.py"
+            beside = next((f / path for f in folders if (f / path).is_file()), None)
+            if beside is not None and is_module_path(path):
+                files[path] = read_text(beside, max_bytes=MAX_FILE_BYTES).replace("\r\n", "\n")
+
+
+def is_module_path(path: str) -> bool:
+    """Whether it names a Python file at or below the folder."""
+    return re.fullmatch(r"([\w-]+/)*[\w-]+\.py", path) is not None

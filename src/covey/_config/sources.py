@@ -1,0 +1,117 @@
+"""The `data_sources` key: where items come from, and whom they go to."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from covey._config.table import Table
+from covey._errors import require_choice, require_number, require_seconds
+from covey._importing import import_object
+
+_COMMON = ("type", "name", "target", "conversation", "queue_size", "when_full", "concurrency")
+_FILTERS = (
+    "nsids",
+    "dids",
+    "keywords",
+    "languages",
+    "mentions",
+    "exclude_keywords",
+    "exclude_dids",
+)
+_PUBLIC_JETSTREAM = "wss://jetstream2.us-east.bsky.network/subscribe"
+
+
+@dataclasses.dataclass(frozen=True)
+class BlueskyFeed:
+    endpoint: str
+    nsids: list[str]
+    dids: list[str]
+    keywords: list[str]
+    languages: list[str]
+    mentions: list[str]
+    exclude_keywords: list[str]
+    exclude_dids: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class FileFeed:
+    path: Path
+    from_end: bool
+    poll_interval: float
+
+
+@dataclasses.dataclass(frozen=True)
+class PythonFeed:
+    function: Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """`name` starts with that of the group or agent under which it stands."""
+
+    name: str
+    target: str
+    feed: BlueskyFeed | FileFeed | PythonFeed
+    conversation: str | None
+    queue_size: int
+    when_full: str
+    concurrency: int
+    table: Table
+
+
+def _bluesky(table: Table) -> BlueskyFeed:
+    table.allow([*_COMMON, *_FILTERS, "endpoint", "jetstream_endpoint"])
+    endpoint = table.get("endpoint", str, table.get("jetstream_endpoint", str, _PUBLIC_JETSTREAM))
+    if not re.match(r"wss?://\S+\Z", endpoint):
+        raise table.error(f'endpoint must start with ws:// or wss://, but is "{endpoint}".')
+    filters = {key: table.texts(key) for key in _FILTERS}
+    for did in (*filters["dids"], *filters["exclude_dids"]):
+        if not did.startswith("did:"):
+            raise table.error(f'"{did}" is no DID. The feed knows accounts only as "did:plc:...".')
+    filters["nsids"] = filters["nsids"] or ["app.bsky.feed.post"]
+    return BlueskyFeed(endpoint, **filters)
+
+
+def _file(table: Table) -> FileFeed:
+    table.allow([*_COMMON, "path", "from_end", "poll_interval"])
+    require_seconds("poll_interval", interval := table.get("poll_interval", float, 0.25))
+    return FileFeed(table.path("path"), table.get("from_end", bool, False), interval)
+
+
+def _python(table: Table) -> PythonFeed:
+    table.allow([*_COMMON, "function"])
+    function = import_object(table.text("function"), table.file.parent)
+    if not inspect.isasyncgenfunction(function):
+        raise table.error("function must be an async generator: `async def` with a `yield`.")
+    return PythonFeed(function)
+
+
+_FEEDS: dict[str, Callable[[Table], BlueskyFeed | FileFeed | PythonFeed]] = {
+    "bluesky": _bluesky,
+    "file": _file,
+    "python": _python,
+}
+
+
+def make_sources(owner: Table, name: str) -> list[Source]:
+    listed = owner.table("data_sources")
+    return [_source(name, key, listed.table(key)) for key in listed.data]
+
+
+def _source(owner: str, key: str, table: Table) -> Source:
+    with table.blaming():
+        require_choice("type", kind := table.get("type", str, key).casefold(), _FEEDS)
+        when_full = table.get("when_full", str, "wait")
+        require_choice("when_full", when_full, ("wait", "drop_oldest", "drop_newest"))
+        require_number("queue_size", size := table.get("queue_size", int, 1000), least=1)
+        require_number("concurrency", concurrency := table.get("concurrency", int, 1), least=1)
+        return Source(
+            f"{owner}.{table.get('name', str, key)}",
+            table.get("target", str, owner),
+            _FEEDS[kind](table),
+            table.get("conversation", str, "").strip() or None,
+            *(size, when_full, concurrency, table),
+        )

@@ -1,0 +1,1 @@
+"""Running for months: data sources, their queues, and the timers of sleeptime groups."""

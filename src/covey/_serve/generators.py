@@ -1,0 +1,29 @@
+"""A user's async generator as a source."""
+
+import contextlib
+import inspect
+
+import msgspec
+
+from covey._config.sources import PythonFeed
+from covey._errors import UsageError
+from covey._serve.inbox import Inbox, Item
+
+
+async def read_generator(feed: PythonFeed, inbox: Inbox) -> None:
+    """If the function takes `cursor`, it is given that of the last item that is safe."""
+    resumes = "cursor" in inspect.signature(feed.function).parameters
+    items = feed.function(cursor=inbox.cursor) if resumes else feed.function()
+    async with contextlib.aclosing(items):
+        async for given in items:
+            try:
+                item = (
+                    Item(given, given) if isinstance(given, str) else msgspec.convert(given, Item)
+                )
+            except msgspec.ValidationError as error:
+                raise UsageError(
+                    f'it must yield text, or {{"id": ..., "text": ...}}, but: {error}'
+                ) from None
+            if item.conversation is not None and not item.conversation.strip():
+                raise UsageError(f"the item {item.id!r} has an empty conversation.")
+            await inbox.put(item)

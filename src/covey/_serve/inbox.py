@@ -1,0 +1,142 @@
+"""A source's bounded queue, kept in the store together with its cursor.
+
+An item's run id comes from its identity, so one that is met again finds its run and starts none.
+"""
+
+import asyncio
+import logging
+import re
+from typing import Any
+
+import msgspec
+
+from covey._config.sources import Source
+from covey._runtime import records
+from covey._runtime.driver import Request
+from covey._runtime.store import Store
+from covey._runtime.turn import digest
+
+_log = logging.getLogger("covey")
+
+
+class Item(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """`cursor` is where the source is to go on from, once this item is safe."""
+
+    id: str | int
+    text: str
+    cursor: Any = None
+    facts: dict[str, Any] = {}
+    conversation: str | None = None
+
+
+def backlog(store: Store, source: str) -> tuple[int, int]:
+    """How many items are queued or running, and how many were ever dropped."""
+    [(queued, dropped)] = store.query(
+        "SELECT count(*), (SELECT dropped FROM sources WHERE name = ?1) FROM inbox "
+        "WHERE source = ?1",
+        source,
+    )
+    return queued, dropped or 0
+
+
+class Inbox:
+    def __init__(self, store: Store, source: Source) -> None:
+        self.source = source
+        self._store = store
+        self._taken: set[str] = set()
+        self._arrived, self._room = asyncio.Event(), asyncio.Event()
+        self._told_full = False
+        store.query("INSERT OR IGNORE INTO sources (name) VALUES (?)", source.name)
+
+    @property
+    def cursor(self) -> Any:
+        [(saved,)] = self._store.query(
+            "SELECT cursor FROM sources WHERE name = ?", self.source.name
+        )
+        return saved and msgspec.json.decode(saved)
+
+    def advance(self, cursor: Any) -> None:
+        if cursor is not None:
+            saved = msgspec.json.encode(cursor)
+            self._store.query(
+                "UPDATE sources SET cursor = ? WHERE name = ?", saved, self.source.name
+            )
+
+    def run_id(self, item: Item) -> str:
+        name = re.sub(r"\W+", "-", self.source.name).strip("-").casefold()[:30]
+        return f"{name}-{digest(repr([self.source.name, str(item.id)]), 12)}"
+
+    async def put(self, item: Item) -> None:
+        """When this returns, the item is queued, was met before, or is counted as dropped."""
+        while not self._offer(item):
+            self._room.clear()
+            await self._room.wait()
+        self._arrived.set()
+        await asyncio.sleep(0)
+
+    def _offer(self, item: Item) -> bool:
+        store, source, run_id = self._store, self.source, self.run_id(item)
+        with store.transaction():
+            if not self._was_met(run_id) and (room := self._make_room()) is not False:
+                if room is None:
+                    return False
+                store.query(
+                    "INSERT INTO inbox (source, run, conversation, message, facts) "
+                    "VALUES (?, ?, ?, ?, ?)",
+                    *(source.name, run_id, item.conversation or source.conversation, item.text),
+                    msgspec.json.encode({**item.facts, "source": source.name}),
+                )
+            self.advance(item.cursor)
+        return True
+
+    def _was_met(self, run_id: str) -> bool:
+        known = "SELECT 1 FROM inbox WHERE run = ?1 UNION ALL SELECT 1 FROM runs WHERE id = ?1"
+        return bool(self._store.query(known, run_id)) or records.is_retired(self._store, run_id)
+
+    def _make_room(self) -> bool | None:
+        """Whether a new item gets a place; `None` if it must wait for one."""
+        store, source = self._store, self.source
+        [(count, oldest)] = store.query(
+            "SELECT count(*), min(number) FROM inbox WHERE source = ? "
+            "AND run NOT IN (SELECT value FROM json_each(?)) "
+            "AND NOT EXISTS (SELECT 1 FROM runs WHERE id = inbox.run)",
+            *(source.name, msgspec.json.encode(self._taken).decode()),
+        )
+        if count < source.queue_size:
+            self._told_full = self._told_full and count > source.queue_size // 2
+            return True
+        if not self._told_full:
+            self._told_full = True
+            does = source.when_full.replace("wait", "reading waits").replace(
+                "drop_", "it drops the "
+            )
+            _log.warning("%s: its queue of %d is full, so %s.", source.name, count, does)
+        if source.when_full == "wait":
+            return None
+        store.query("UPDATE sources SET dropped = dropped + 1 WHERE name = ?", source.name)
+        if source.when_full == "drop_oldest":
+            store.query("DELETE FROM inbox WHERE number = ?", oldest)
+        return source.when_full == "drop_oldest"
+
+    async def take(self) -> Request:
+        """The oldest item that nobody has. It stays in the store until it is `done`."""
+        while True:
+            for run_id, conversation, message, facts in self._store.query(
+                "SELECT run, conversation, message, facts FROM inbox WHERE source = ? "
+                "ORDER BY number LIMIT ?",
+                *(self.source.name, len(self._taken) + 1),
+            ):
+                if run_id not in self._taken:
+                    self._taken.add(run_id)
+                    self._room.set()
+                    facts = msgspec.json.decode(facts)
+                    return Request(
+                        message=message, run_id=run_id, conversation=conversation, facts=facts
+                    )
+            self._arrived.clear()
+            self._room.set()
+            await self._arrived.wait()
+
+    def done(self, run_id: str) -> None:
+        self._store.query("DELETE FROM inbox WHERE run = ?", run_id)
+        self._taken.discard(run_id)
