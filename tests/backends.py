@@ -92,7 +92,7 @@ class OnTemporal(Embedded):
         from covey._temporal.worker import working
 
         async def with_a_worker():
-            async with working(group.temporal, [group]):
+            async with working(group._temporal, [group]):
                 started = time.monotonic()
                 try:
                     return await call

@@ -13,11 +13,12 @@ import typer
 
 from covey._agents.llm import Agent
 from covey._config.models import Override, overridden
-from covey._config.project import DEFAULT_STORE, Project, find_config, store_of
+from covey._config.project import DEFAULT_STORE, Project, find_config, store_of, temporal_of
 from covey._config.table import Table, shown
 from covey._errors import UsageError
 from covey._importing import import_object
 from covey._runtime.group import Group
+from covey._runtime.home import Temporal
 from covey._runtime.store import Store
 
 if TYPE_CHECKING:
@@ -106,6 +107,9 @@ def store_path(config: Path | None = None, store: Path | None = None) -> Path:
 
 def open_store(config: Path | None = None, store: Path | None = None) -> Store:
     """A store that exists. Looking at runs never makes one."""
+    file = None if store else find_config(config)
+    if file and (place := temporal_of(Table.read(file))):
+        return Temporal.parse(place).open()
     path = store_path(config, store)
     if not path.is_file():
         raise UsageError(
@@ -136,15 +140,17 @@ def locate_group(
     elif ":" in name and " " not in name:
         folder = folder or Path.cwd()
         group = _with_model(_python_group(name, folder), override)
-        if store is not None or group.store is None:
-            group.store = store_path(config, store)
+        if store is not None or not (group.store or group._temporal):
+            group.store, group._temporal = store_path(config, store), None
         source = {"folder": folder}
     else:
         project = Project.read(config, override=override, store=store and store.absolute())
         group, source = project.group(name), {"config": project.file}
         folder = project.file.parent
-    home = (group.store or Path.cwd()).parent.resolve()
-    origin = {key: os.path.relpath(path.resolve(), home) for key, path in source.items()}
+    origin = {}
+    if group.store is not None:  # on Temporal, another machine's paths would mean nothing
+        home = group.store.parent.resolve()
+        origin = {key: os.path.relpath(path.resolve(), home) for key, path in source.items()}
     chosen = {"group": name, "model": model, "base_url": base_url}
     return Located(group, origin | {key: value for key, value in chosen.items() if value}, folder)
 

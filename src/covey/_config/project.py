@@ -19,12 +19,14 @@ from covey._config.table import Table
 from covey._errors import UsageError, suggest
 from covey._patterns.pipeline import Pipeline
 from covey._runtime.group import Group
+from covey._runtime.home import Temporal
 from covey._runtime.member import Member, Participant
+from covey._runtime.store import Store
 
 FILE_NAME = "covey.toml"
 DEFAULT_STORE = Path(".covey", "state.db")
 
-_TOP_KEYS = ("model", "limits", "store", "agents", "agent", "groups")
+_TOP_KEYS = ("model", "limits", "store", "runtime", "agents", "agent", "groups")
 _UNUSED_TOP_KEYS = dict.fromkeys(["user", "database", "context", "bluesky", "discord"], NOT_USED)
 _UNUSED_TOP_KEYS["files"] = "is unpacked only by `covey group create --from`"
 _GROUP_KEYS = (
@@ -57,6 +59,22 @@ def store_of(top: Table) -> Path:
     return top.path("store") if "store" in top else top.file.parent / DEFAULT_STORE
 
 
+def temporal_of(top: Table) -> str | None:
+    """As `Group` takes it."""
+    runtime = top.table("runtime") if "runtime" in top else None
+    if runtime is None or not runtime.data:
+        return None
+    runtime.allow(["temporal", "namespace", "task_queue"])
+    if "store" in top:
+        raise runtime.error('on Temporal there is no store file. Remove "store", or this table.')
+    namespace = runtime.get("namespace", str, Temporal.namespace)
+    queue = runtime.get("task_queue", str, Temporal.task_queue)
+    with runtime.blaming():
+        Temporal.parse(address := runtime.text("temporal"))
+        Temporal.parse(place := f"{address}/{namespace}/{queue}")
+    return place
+
+
 class Project:
     """The whole file is checked, so that a slip in any group is found before it is needed."""
 
@@ -68,6 +86,11 @@ class Project:
         self._override = override or Override()
         self.default_model = model_table(top, top.data.get("model"), None)
         self.store = store or store_of(top)
+        # A store that is named, as with --store, is used in Temporal's place.
+        self.temporal = None if store else temporal_of(top)
+        self._home: dict[str, Any] = (
+            {"temporal": self.temporal} if self.temporal else {"store": self.store}
+        )
         older = [top.table("agent")] if "agent" in top else []
         self._agent_tables = _by_name([*top.tables("agents", "agent"), *older], "agents")
         self._group_tables = _by_name(top.tables("groups", "group"), "groups")
@@ -115,10 +138,14 @@ class Project:
             if agent is None:
                 raise self.top.error(f'no group "{name}". {suggest(name, self.groups)}')
             limits = make_limits(self.top)
-            self._alone[name] = Group(
-                name, Pipeline([name]), [agent], limits=limits, store=self.store
-            )
+            self._alone[name] = Group(name, Pipeline([name]), [agent], limits=limits, **self._home)
         return self._alone[name]
+
+    def open_store(self, *, create: bool) -> Store:
+        """Without `create`, a file that is not there yet reads as an empty store."""
+        if self.temporal:
+            return Temporal.parse(self.temporal).open()
+        return Store(self.store if create or self.store.exists() else None)
 
     def group_table(self, name: str) -> Table:
         if name not in self._group_tables:
@@ -169,7 +196,7 @@ class Project:
                 limits=make_limits(self.top, table),
                 liveness=make_liveness(table),
                 memory=[make_block(*b) for b in block_tables(table, "shared_memory").items()],
-                store=self.store,
+                **self._home,
             )
         return self.groups[name]
 

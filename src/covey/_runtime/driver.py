@@ -14,7 +14,6 @@ from covey._errors import UsageError
 from covey._runtime import records, stream
 from covey._runtime.codec import ANY, Misfit
 from covey._runtime.entries import Reopened
-from covey._runtime.home import home_of
 from covey._runtime.journal import Journal
 from covey._runtime.reading import result_of
 from covey._runtime.records import Opening, RunRecord
@@ -66,7 +65,7 @@ async def drive(
 ) -> Result:
     _check_request(request)
     store, started = world.store, _clock.now()
-    if home := home_of(store):
+    if home := store.home:
         return await home.drive(team, request, listener)
     run_id = request.run_id or f"run-{secrets.token_hex(6)}"
     with sole_driver(store, run_id):

@@ -5,9 +5,9 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from covey._checks.contract import Contract
 from covey._detectors.monitor import Liveness
@@ -15,6 +15,7 @@ from covey._errors import UsageError
 from covey._runtime import housekeeping, people, records
 from covey._runtime.blocks import Memory
 from covey._runtime.driver import Request, check_same_run, drive
+from covey._runtime.home import Temporal
 from covey._runtime.journal import Journal
 from covey._runtime.limits import Limits
 from covey._runtime.member import Member, Participant
@@ -28,6 +29,8 @@ from covey._runtime.stream import GroupEvent
 from covey._runtime.team import Pattern, Team
 from covey._runtime.world import World
 
+T = TypeVar("T")
+
 
 class Group(Team):
     """Members, and the pattern by which they answer a message.
@@ -35,7 +38,8 @@ class Group(Team):
     `store` is the SQLite file that runs are kept in; left out, they are kept in memory. A group
     that is a member of another uses that one's store, and its limits unless it has its own.
     With `liveness`, a member that shows no sign of life loses its turn before its deadline.
-    Every member sees the blocks in `memory`.
+    Every member sees the blocks in `memory`. With `temporal`, "host:port", runs live in that
+    Temporal service and `covey worker` runs them.
     """
 
     def __init__(
@@ -51,6 +55,7 @@ class Group(Team):
         liveness: Liveness | bool | None = None,
         memory: Sequence[Memory] = (),
         store: str | os.PathLike[str] | None = None,
+        temporal: str | None = None,
     ) -> None:
         super().__init__(
             name,
@@ -64,10 +69,13 @@ class Group(Team):
             memory=memory,
         )
         self.store = None if store in (None, ":memory:") else Path(store or "").absolute()
+        self._temporal = None if temporal is None else Temporal.parse(temporal)
+        if self.store and self._temporal:
+            raise UsageError(f'group "{name}": give store or temporal, not both.')
 
     @functools.cached_property
     def _world(self) -> World:
-        return World(Store(self.store))
+        return World(self._temporal.open() if self._temporal else Store(self.store))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_world"}
@@ -134,7 +142,7 @@ class Group(Team):
         allow_changed: bool = False,
     ) -> Result:
         """Let a call go ahead, and resume. `request` is a `Pending.id`, if there are several."""
-        people.approve(self._store_of(run_id, allow_changed), run_id, request)
+        await self._at_store(run_id, allow_changed, lambda at: people.approve(at, run_id, request))
         return await self.resume(run_id, deps=deps, allow_changed=allow_changed)
 
     async def deny(
@@ -147,7 +155,9 @@ class Group(Team):
         allow_changed: bool = False,
     ) -> Result:
         """Refuse a call or a question, and resume. The agent is told the reason."""
-        people.deny(self._store_of(run_id, allow_changed), run_id, request, reason)
+        await self._at_store(
+            run_id, allow_changed, lambda at: people.deny(at, run_id, request, reason)
+        )
         return await self.resume(run_id, deps=deps, allow_changed=allow_changed)
 
     async def resolve(
@@ -165,20 +175,22 @@ class Group(Team):
 
         A call that was done returns `result` to its agent. One that was not is made now.
         """
-        store = self._store_of(run_id, allow_changed)
-        people.resolve(store, run_id, request, answer=answer, done=done, result=result)
+        await self._at_store(
+            run_id,
+            allow_changed,
+            lambda at: people.resolve(at, run_id, request, answer=answer, done=done, result=result),
+        )
         return await self.resume(run_id, deps=deps, allow_changed=allow_changed)
 
     async def cancel(self, run_id: str) -> Result:
         """End a run for good, wherever it is running. Calls in doubt stay in `pending`."""
-        people.cancel(self._store_of(run_id, True), run_id)
+        await self._at_store(run_id, True, lambda at: people.cancel(at, run_id))
         return await self.result(run_id)
 
     async def result(self, run_id: str) -> Result:
         """What a run has come to, without running it. If it is unfinished, `error` says so."""
-        store = self._store_of(run_id, True)
-        record = records.get_run(store, run_id)
-        return result_of(record, Journal.read(store, record.number), self)
+        record = await self._at_store(run_id, True, lambda at: records.get_run(at, run_id))
+        return result_of(record, Journal.read(self._world.store, record.number), self)
 
     @property
     def memory(self) -> Shelf:
@@ -200,7 +212,7 @@ class Group(Team):
             or not math.isfinite(value)
         ):
             raise UsageError(f'The metric "{name}" must be a number, but is {value!r}.')
-        WriteState(self.name, "store", METRIC + name, float(value)).apply(self._world.store)
+        self._world.store.apply(WriteState(self.name, "store", METRIC + name, float(value)))
 
     async def watch(self, *, deps: Any = None) -> None:
         """Check a `Sleeptime` group's triggers on its timer, until this is cancelled."""
@@ -213,10 +225,15 @@ class Group(Team):
         """Remove a conversation from the store: its runs, messages, state and memory."""
         return housekeeping.forget(self._world.store, conversation)
 
-    def _store_of(self, run_id: str, allow_changed: bool) -> Store:
-        store = self._world.store
-        check_same_run(self, records.get_run(store, run_id), Request(allow_changed=allow_changed))
-        return store
+    async def _at_store(self, run_id: str, allow_changed: bool, act: Callable[[Store], T]) -> T:
+        store, request = self._world.store, Request(allow_changed=allow_changed)
+
+        def checked() -> T:
+            check_same_run(self, records.get_run(store, run_id), request)
+            return act(store)
+
+        # Temporal answers over the network, and its worker may be in this very loop.
+        return await asyncio.to_thread(checked) if store.home else checked()
 
 
 def _request(

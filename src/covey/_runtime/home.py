@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from covey._errors import UsageError
+from covey._errors import UsageError, missing_extra
 
 if TYPE_CHECKING:
     from covey._runtime.driver import Request
     from covey._runtime.entries import Resolved
     from covey._runtime.result import Result
     from covey._runtime.shared import Operation
+    from covey._runtime.store import Store
     from covey._runtime.stream import Listener
     from covey._runtime.team import Team
 
@@ -38,6 +40,14 @@ class Temporal:
             )
         return cls(address, *rest)
 
+    def open(self) -> Store:
+        """A store in memory, which mirrors the runs that are looked at."""
+        if importlib.util.find_spec("temporalio") is None:
+            raise missing_extra("temporal", "A group on Temporal")
+        from covey._temporal.client import Mirror
+
+        return Mirror(self)
+
 
 class Home(Protocol):
     async def drive(self, team: Team, request: Request, listener: Listener | None) -> Result:
@@ -54,7 +64,3 @@ class Home(Protocol):
 
     def apply(self, operation: Operation[T]) -> T:
         """Apply an operation to the shared data, from outside any run."""
-
-
-def home_of(store: object) -> Home | None:
-    return getattr(store, "home", None)

@@ -42,6 +42,7 @@ def unsettled(store: Store, record: RunRecord) -> str | None:
 
 def delete(store: Store, run_ids: list[str], *, force: bool = False) -> None:
     """All of them or none."""
+    store.require_embedded("Deleting a run")
     with contextlib.ExitStack() as held, store.transaction():
         for run_id in dict.fromkeys(run_ids):
             record = records.get_run(store, run_id)
@@ -52,13 +53,14 @@ def delete(store: Store, run_ids: list[str], *, force: bool = False) -> None:
 
 
 def prune(
-    store: Store, *, older_than: float, keep: int, team: str | None, dry_run: bool = False
+    store: Store, *, older_than: float | None, keep: int, team: str | None, dry_run: bool = False
 ) -> list[str]:
     """Delete the settled runs that are that old, beyond the newest `keep`. Gives their ids."""
+    store.require_embedded("Pruning")
     rows = store.query(
         "SELECT id FROM (SELECT id, updated FROM runs WHERE coalesce(? = team, 1) "
-        "ORDER BY number DESC LIMIT -1 OFFSET ?) WHERE updated <= ?",
-        *(team, keep, _clock.now() - older_than),
+        "ORDER BY number DESC LIMIT -1 OFFSET ?) WHERE coalesce(updated <= ?, 1)",
+        *(team, keep, None if older_than is None else _clock.now() - older_than),
     )
     pruned = []
     for (run_id,) in rows:
@@ -73,6 +75,7 @@ def prune(
 
 def forget(store: Store, conversation: str) -> Forgotten:
     """In every group: its runs, messages, state, blocks, and what it added to lasting blocks."""
+    store.require_embedded("Forgetting a conversation")
     place = f"conversation:{conversation}"
     with contextlib.ExitStack() as held, store.transaction(synced=True):
         # An intervention quotes the message that set it off.

@@ -12,7 +12,6 @@ from covey._runtime import records
 from covey._runtime.codec import ANY, Misfit
 from covey._runtime.driver import sole_driver
 from covey._runtime.entries import Resolved
-from covey._runtime.home import home_of
 from covey._runtime.journal import Journal
 from covey._runtime.result import Outcome, Pending
 from covey._runtime.store import Store
@@ -54,11 +53,11 @@ def resolve(
 
 def cancel(store: Store, run_id: str) -> None:
     """End a run for good. One that is running stops within a second, and starts no more effects."""
-    with store.transaction() if home_of(store) is None else contextlib.nullcontext():
+    with store.transaction() if store.home is None else contextlib.nullcontext():
         record = records.get_run(store, run_id)
         if record.status == "completed":
             raise UsageError(f'Run "{run_id}" has completed, so there is nothing to cancel.')
-        if (home := home_of(store)) and record.status != "cancelled":
+        if (home := store.home) and record.status != "cancelled":
             home.cancel(run_id)
         record.status = "cancelled"
         records.save_run(store, record, _clock.now())
@@ -73,7 +72,7 @@ def _record(
         raise UsageError(f"That cannot be stored: {error}") from None
     _, outcome = _waiting_run(store, run_id)
     resolved = Resolved(_choose(run_id, outcome.pending, request, kinds).id, yes, value)
-    if home := home_of(store):
+    if home := store.home:
         home.answer(run_id, resolved)
     else:
         settle(store, run_id, resolved)

@@ -52,6 +52,8 @@ def _from_row(row: Any) -> RunRecord:
 
 
 def find_run(store: Store, run_id: str) -> RunRecord | None:
+    if store.home:
+        store.home.refresh(run_id)
     rows = store.query("SELECT * FROM runs WHERE id = ?", run_id)
     return _from_row(rows[0]) if rows else None
 
@@ -75,6 +77,8 @@ def list_runs(
     store: Store, *, team: str | None = None, status: str | None = None, limit: int = -1
 ) -> list[RunRecord]:
     """The newest first. `status` is as `status_of` gives it."""
+    if store.home:
+        store.home.refresh_latest(team, limit if status is None else -1)
     unfinished = status in ("running", "interrupted")
     rows = store.query(
         "SELECT * FROM runs WHERE coalesce(? = team, 1) AND coalesce(? = status, 1) "

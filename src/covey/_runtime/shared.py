@@ -85,6 +85,16 @@ class ReadState(msgspec.Struct, frozen=True):
         return (rows[0][0], msgspec.json.decode(rows[0][1])) if rows else (0, None)
 
 
+class ReadLastingState(msgspec.Struct, frozen=True):
+    """All of a group's state that belongs to no one run or conversation."""
+
+    team: str
+
+    def apply(self, store: Store) -> dict[str, Any]:
+        lasting = "SELECT name, value FROM state WHERE team = ? AND holder = 'store'"
+        return {name: msgspec.json.decode(value) for name, value in store.query(lasting, self.team)}
+
+
 class WriteState(msgspec.Struct, frozen=True):
     """Gives the new revision, or `None` if the value is no longer at revision `expected`."""
 

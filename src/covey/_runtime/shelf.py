@@ -14,6 +14,58 @@ from covey._runtime.store import Store
 from covey._runtime.team import Team
 
 
+class ReadGrants(msgspec.Struct, frozen=True):
+    """The stored blocks that last, and those of one place."""
+
+    place: str
+
+    def apply(self, store: Store) -> list[Grant]:
+        stored = "SELECT spec FROM blocks WHERE place IN ('', ?) ORDER BY id"
+        return [decode_grant(spec) for (spec,) in store.query(stored, self.place)]
+
+
+class ReadWrites(msgspec.Struct, frozen=True):
+    grant: Grant
+    place: str
+
+    def apply(self, store: Store) -> list[Write]:
+        rows = store.query(
+            "SELECT w.revision, action, agent, run, time, text FROM block_writes w JOIN blocks "
+            "ON id = block WHERE place = ? AND holder = ? AND label = ? ORDER BY w.revision",
+            *(place_of(self.grant, self.place), self.grant.holder, self.grant.label),
+        )
+        return [Write(*row) for row in rows]
+
+
+class ReadShares(msgspec.Struct, frozen=True):
+    grants: list[Grant]
+
+    def apply(self, store: Store) -> list[dict[str, str]]:
+        given = "SELECT agent, spec FROM shares WHERE holder = ? AND label = ?"
+        rows = (store.query(given, grant.holder, grant.label) for grant in self.grants)
+        return [{agent: decode_grant(spec).permission for agent, spec in each} for each in rows]
+
+
+class Share(msgspec.Struct, frozen=True):
+    grant: Grant
+    to: str
+
+    def apply(self, store: Store) -> None:
+        store.query(
+            "INSERT OR REPLACE INTO shares VALUES (?, ?, ?, ?)",
+            *(self.to, self.grant.holder, self.grant.label, msgspec.json.encode(self.grant)),
+        )
+
+
+class Unshare(Share, frozen=True):
+    def apply(self, store: Store) -> None:
+        if not store.query(
+            "DELETE FROM shares WHERE agent = ? AND holder = ? AND label = ? RETURNING 1",
+            *(self.to, self.grant.holder, self.grant.label),
+        ):
+            raise UsageError(f'The block "{self.grant.label}" was not shared with "{self.to}".')
+
+
 class Shelf:
     """`group.memory`: the blocks that are declared, and all others in the store.
 
@@ -28,25 +80,20 @@ class Shelf:
     def blocks(self, *, conversation: str | None = None) -> list[Block]:
         """Every block, archival ones without content. `conversation` says whose copies."""
         grants = self._grants(conversation)
-        return ReadBlocks(grants, _place(conversation), 0).apply(self._store)
+        return self._store.apply(ReadBlocks(grants, _place(conversation), 0))
 
     def read(
         self, label: str, *, owner: str | None = None, conversation: str | None = None
     ) -> Block:
         grant = self._copy(label, owner, conversation)
-        return ReadBlocks([grant], _place(conversation), -1).apply(self._store)[0]
+        return self._store.apply(ReadBlocks([grant], _place(conversation), -1))[0]
 
     def history(
         self, label: str, *, owner: str | None = None, conversation: str | None = None
     ) -> list[Write]:
         """Every write, the oldest first."""
         grant = self._copy(label, owner, conversation)
-        rows = self._store.query(
-            "SELECT w.revision, action, agent, run, time, text FROM block_writes w JOIN blocks "
-            "ON id = block WHERE place = ? AND holder = ? AND label = ? ORDER BY w.revision",
-            *(place_of(grant, _place(conversation)), grant.holder, grant.label),
-        )
-        return [Write(*row) for row in rows]
+        return self._store.apply(ReadWrites(grant, _place(conversation)))
 
     def share(
         self, label: str, to: str, *, permission: str = "read_only", owner: str | None = None
@@ -56,24 +103,14 @@ class Shelf:
         agents = [each.name for each in self._everyone if not isinstance(each, Team)]
         if agents and to not in agents:
             raise UsageError(f'no agent "{to}". {suggest(to, dict.fromkeys(agents))}')
-        self._store.query(
-            "INSERT OR REPLACE INTO shares VALUES (?, ?, ?, ?)",
-            *(to, grant.holder, grant.label, msgspec.json.encode(grant)),
-        )
+        self._store.apply(Share(grant, to))
 
     def unshare(self, label: str, to: str, *, owner: str | None = None) -> None:
-        grant = self._one(label, owner, None)
-        if not self._store.query(
-            "DELETE FROM shares WHERE agent = ? AND holder = ? AND label = ? RETURNING 1",
-            *(to, grant.holder, grant.label),
-        ):
-            raise UsageError(f'The block "{label}" was not shared with "{to}".')
+        self._store.apply(Unshare(self._one(label, owner, None), to))
 
     def shares(self, *, conversation: str | None = None) -> list[dict[str, str]]:
         """For each of `blocks`, the agents that `share` gave it to, with their permissions."""
-        given = "SELECT agent, spec FROM shares WHERE holder = ? AND label = ?"
-        rows = (self._store.query(given, g.holder, g.label) for g in self._grants(conversation))
-        return [{agent: decode_grant(spec).permission for agent, spec in each} for each in rows]
+        return self._store.apply(ReadShares(self._grants(conversation)))
 
     def _grants(self, conversation: str | None) -> list[Grant]:
         found: dict[tuple[str, str], Grant] = {}
@@ -81,9 +118,7 @@ class Shelf:
         # Each sharer has its own permission; the owner's is the one to show.
         for _, grant in sorted(declared, key=lambda pair: pair[0].name != pair[1].owner):
             found.setdefault((grant.holder, grant.label), grant)
-        stored = "SELECT spec FROM blocks WHERE place IN ('', ?) ORDER BY id"
-        for (spec,) in self._store.query(stored, _place(conversation)):
-            grant = decode_grant(spec)
+        for grant in self._store.apply(ReadGrants(_place(conversation))):
             found.setdefault((grant.holder, grant.label), grant)
         return list(found.values())
 

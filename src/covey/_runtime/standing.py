@@ -44,6 +44,18 @@ class ReadStanding(msgspec.Struct, frozen=True):
         return found
 
 
+class SetPaused(msgspec.Struct, frozen=True):
+    team: str
+    member: str
+    paused: bool
+
+    def apply(self, store: Store) -> None:
+        if self.paused:
+            store.query("INSERT OR IGNORE INTO pauses VALUES (?, ?)", self.team, self.member)
+        else:
+            store.query("DELETE FROM pauses WHERE team = ? AND member = ?", self.team, self.member)
+
+
 async def standing_of(run: Run) -> Standing:
     """Call it before the run's start is journaled. Nothing arranged takes no entry."""
     journal = run.journal
@@ -61,9 +73,6 @@ def set_paused(store: Store, team: Team, member: str, paused: bool) -> None:
     if member not in team._by_name:
         hint = suggest(member, team._by_name)
         raise UsageError(f'group "{team.name}": no member "{member}". {hint}')
-    if paused:
-        store.query("INSERT OR IGNORE INTO pauses VALUES (?, ?)", team.name, member)
-    elif not team._by_name[member].active:
+    if not (paused or team._by_name[member].active):
         raise UsageError(f'"{member}" has active = false in its definition. Change it there.')
-    else:
-        store.query("DELETE FROM pauses WHERE team = ? AND member = ?", team.name, member)
+    store.apply(SetPaused(team.name, member, paused))

@@ -1,5 +1,7 @@
 """The SQLite file that holds runs, their journals, conversations, state and memory."""
 
+from __future__ import annotations
+
 import contextlib
 import sqlite3
 import threading
@@ -7,10 +9,16 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from covey._errors import CoveyError, UsageError
 from covey._runtime.locks import Locks, locks_at
+
+if TYPE_CHECKING:
+    from covey._runtime.home import Home
+    from covey._runtime.shared import Operation
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"covy")
@@ -131,6 +139,8 @@ class StoreError(CoveyError):
 class Store:
     """One connection, to a file or to memory."""
 
+    home: Home | None = None
+
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
         self._mutex = threading.RLock()
@@ -187,6 +197,14 @@ class Store:
                 time.sleep(0.01)
             else:
                 return
+
+    def apply(self, operation: Operation[T]) -> T:
+        """From outside a run, wherever the data lives."""
+        return operation.apply(self) if self.home is None else self.home.apply(operation)
+
+    def require_embedded(self, feature: str) -> None:
+        if self.home is not None:
+            raise UsageError(f"{feature} needs the embedded store, and this group is on Temporal.")
 
     def query(self, sql: str, *values: Any) -> list[Any]:
         """Run one statement and return its rows. Outside a transaction it commits at once."""

@@ -11,14 +11,10 @@ from covey._runtime.group import Group
 from covey._runtime.journal import Journal
 from covey._runtime.limits import Usage
 from covey._runtime.member import Member, Participant
+from covey._runtime.shared import ReadLastingState
 from covey._runtime.standing import ReadStanding
 from covey._runtime.store import Store
 from covey._serve.inbox import backlog
-
-
-def store_of(project: Project) -> Store:
-    """Looking never makes a store."""
-    return Store(project.store if project.store.exists() else None)
 
 
 def _kind(agent: Participant) -> str:
@@ -28,7 +24,7 @@ def _kind(agent: Participant) -> str:
 
 
 def _state(store: Store, group: Group, member: Member) -> str:
-    paused = ReadStanding([group.name]).apply(store).paused.get(group.name, ())
+    paused = store.apply(ReadStanding([group.name])).paused.get(group.name, ())
     return "inactive" if not member.active else "paused" if member.name in paused else "active"
 
 
@@ -45,7 +41,7 @@ def list_groups(project: Project) -> list[dict[str, Any]]:
 
 
 def list_agents(project: Project) -> list[dict[str, Any]]:
-    store = store_of(project)
+    store = project.open_store(create=False)
     return [
         {
             "name": agent.name,
@@ -65,13 +61,12 @@ def list_agents(project: Project) -> list[dict[str, Any]]:
 
 def group_status(project: Project, name: str, *, recent: int) -> dict[str, Any]:
     """Usage is over the `recent` runs, so that this is as quick in a year as today."""
-    store, group = store_of(project), project.group(name)
+    store, group = project.open_store(create=False), project.group(name)
     runs = records.list_runs(store, team=name, limit=recent)
     usage: defaultdict[str, Usage] = defaultdict(Usage)
     for record in runs:
         for agent, used in Journal.read(store, record.number).usage.items():
             usage[agent] += used
-    state = store.query("SELECT name, value FROM state WHERE team = ? AND holder = 'store'", name)
     return {
         "name": name,
         "pattern": group._pattern_name,
@@ -86,7 +81,7 @@ def group_status(project: Project, name: str, *, recent: int) -> dict[str, Any]:
             }
             for member in group.members
         ],
-        "state": {key: msgspec.json.decode(value) for key, value in state},
+        "state": store.apply(ReadLastingState(name)),
         "sources": [
             dict(zip(("name", "queued", "dropped"), (key, *backlog(store, key)), strict=True))
             for key, source in project.sources.items()

@@ -46,8 +46,13 @@ _WORKER_PATIENCE = 10
 _QUERY_TIMEOUT = timedelta(seconds=20)
 _QUICK_POLL, _SLOW_POLL = 0.02, 0.25
 _MOST_LISTED = 200
-_PASSING = (RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED, RPCStatusCode.UNAVAILABLE)
-_PASSING += (RPCStatusCode.FAILED_PRECONDITION, RPCStatusCode.RESOURCE_EXHAUSTED)  # type: ignore[assignment]
+_PASSING = (
+    RPCStatusCode.DEADLINE_EXCEEDED,
+    RPCStatusCode.CANCELLED,
+    RPCStatusCode.UNAVAILABLE,
+    RPCStatusCode.FAILED_PRECONDITION,
+    RPCStatusCode.RESOURCE_EXHAUSTED,
+)
 
 _Midstream = (
     stream.AgentStarted
@@ -78,10 +83,11 @@ class _AlwaysDriven(Locks):
         return True  # Temporal finishes what it began, so no run is ever "interrupted"
 
 
-def mirror_of(place: Temporal) -> Store:
-    store = Store()
-    vars(store).update(home=TemporalHome(place, store), locks=_AlwaysDriven())
-    return store
+class Mirror(Store):
+    def __init__(self, place: Temporal) -> None:
+        super().__init__()
+        self.home = TemporalHome(place, self)
+        self.locks = _AlwaysDriven()
 
 
 class TemporalHome:
@@ -286,7 +292,8 @@ class TemporalHome:
 
     def apply(self, operation: Operation[T]) -> T:
         target = keeper.keeper_of(operation) or "shared"
-        errand = wire.Errand.of(target, operation, secrets.token_hex(16))
+        only_reads = type(operation).__name__.startswith("Read")
+        errand = wire.Errand.of(target, operation, None if only_reads else secrets.token_hex(16))
 
         async def send() -> bytes:
             async with self._calling() as client:

@@ -10,7 +10,6 @@ from covey._cli.locating import ConfigOption, StoreOption, open_store
 from covey._cli.output import JsonFlag, print_json, print_table, say, stdout_reserved
 from covey._config.project import Project, find_config
 from covey._runtime.shelf import Shelf
-from covey._runtime.store import Store
 
 memory_app = typer.Typer(help="Read and share memory blocks.", no_args_is_help=True)
 
@@ -23,7 +22,7 @@ def _shelf(config: Path | None, store: Path | None, *, writing: bool = False) ->
         return Shelf(open_store(config, store), [])
     with stdout_reserved():
         project = Project.read(config, store=store and store.absolute())
-    opened = Store(project.store if writing or project.store.exists() else None)
+    opened = project.open_store(create=writing)
     members = [agent for group in project.groups.values() for agent in group._everyone.values()]
     return Shelf(opened, [*project.groups.values(), *members, *project.every_agent()])
 

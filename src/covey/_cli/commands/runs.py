@@ -300,7 +300,7 @@ def prune(
     """Delete old runs, but none that is unfinished, waiting or in doubt."""
     if older_than is None and keep is None:
         raise UsageError("Say which runs: --older-than 30d, --keep 1000, or both.")
-    age = housekeeping.seconds_in(older_than or "0")
+    age = None if older_than is None else housekeeping.seconds_in(older_than)
     opened = open_store(config, store)
     pruned = housekeeping.prune(opened, older_than=age, keep=keep or 0, team=group, dry_run=dry_run)
     for run_id in pruned if dry_run else ():

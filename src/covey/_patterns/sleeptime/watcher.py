@@ -18,7 +18,7 @@ from covey._runtime.driver import Request, drive
 from covey._runtime.group import Group
 from covey._runtime.records import RunRecord
 from covey._runtime.result import Result
-from covey._runtime.shared import METRIC, ReadState, WriteState
+from covey._runtime.shared import METRIC, ReadLastingState, ReadState, WriteState
 
 if TYPE_CHECKING:
     from covey._patterns.sleeptime.pattern import Sleeptime
@@ -54,6 +54,7 @@ class Watcher:
         self._group = group
         self._deps = deps
         self._store = group._world.store
+        self._store.require_embedded("Sleeptime's timer")
 
     async def watch(self, start: Callable[[Request], Awaitable[Result]] | None = None) -> None:
         """`start` drives a run, and shows its result."""
@@ -136,11 +137,8 @@ class Watcher:
         return None
 
     def _metrics(self) -> dict[str, float]:
-        rows = self._store.query(
-            "SELECT name, value FROM state WHERE team = ? AND holder = 'store' AND name GLOB ?",
-            *(self._group.name, f"{METRIC}*"),
-        )
-        return {name.removeprefix(METRIC): msgspec.json.decode(value) for name, value in rows}
+        state = ReadLastingState(self._group.name).apply(self._store)
+        return {name.removeprefix(METRIC): state[name] for name in state if name.startswith(METRIC)}
 
     async def _intervene(self, due: _Due, start: Callable[[Request], Awaitable[Result]]) -> bool:
         """Whether that is the end of it. One that fails is taken up again at the next checks."""

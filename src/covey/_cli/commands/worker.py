@@ -1,0 +1,54 @@
+import contextlib
+from typing import Annotated
+
+import typer
+
+from covey._cli.locating import BaseUrlOption, ConfigOption, ModelOption, locate_group
+from covey._cli.output import say
+from covey._cli.running import run_async
+from covey._config.project import Project
+from covey._errors import UsageError
+from covey._importing import import_object
+
+
+def worker(
+    groups: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[GROUP]...", help="Names, or module:name. Left out, all in the file."
+        ),
+    ] = None,
+    deps: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:NAME", help="ctx.deps, or a function that makes it."),
+    ] = None,
+    model: ModelOption = None,
+    base_url: BaseUrlOption = None,
+    config: ConfigOption = None,
+) -> None:
+    """Run groups for a Temporal service, until stopped. Start one on any number of machines."""
+    names = groups or list(Project.read(config).groups)
+    found = [locate_group(name, config, None, model, base_url) for name in names]
+    places = {each.group._temporal for each in found}
+    if len(places) != 1 or (place := places.pop()) is None:
+        raise UsageError(
+            'A worker serves groups of one Temporal service. Add [runtime] temporal = "host:port" '
+            "to the file, or give each Group temporal=."
+        )
+    place.open()  # says so if the extra is missing
+    from covey._temporal.worker import work
+
+    live = import_object(deps, found[0].folder) if deps else None
+
+    def ready() -> None:
+        say(f"Serving {', '.join(each.group.name for each in found)} for {place.address}.")
+
+    with contextlib.suppress(KeyboardInterrupt):
+        run_async(
+            work(place, [each.group for each in found], live() if callable(live) else live, ready)
+        )
+    say("Stopped.")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(worker)
