@@ -88,3 +88,20 @@ def test_a_run_that_failed_is_named_by_both_commands(trip, save):
     [case] = json.loads(covey_command("check", file, "--json").stdout)["cases"]
     assert case["status"] == "failed"
     assert "these did not complete: trip (failed)" in audit(load(file)).warnings[0]
+
+
+@pytest.mark.parametrize("profile", ["current", "outcome-first"])
+def test_the_file_is_the_report_with_a_line_for_each_mutant(trip, save, tmp_path, profile):
+    done = covey_command("audit", str(save(trip)), "--mutation-profile", profile, "--json")
+    text = (tmp_path / "mendmark-report.json").read_text()
+    assert json.loads(text) == (report := json.loads(done.stdout))
+    assert sum('"mutant_id"' in line for line in text.splitlines()) == report["summary"]["mutants"]
+
+
+@pytest.mark.parametrize(("depth", "opens"), [(100, True), (101, False)])
+def test_the_limit_of_nesting_is_exact(trip, save, depth, opens):
+    value = []
+    for _ in range(depth - 5):  # the root, its cases, the case and its metadata are four levels
+        value = [value]
+    trip["cases"][0]["metadata"] = {"deep": value}
+    assert ("nested deeper" not in covey_command("check", str(save(trip))).stderr) == opens

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Annotated
 
 import msgspec
@@ -98,7 +98,7 @@ class Command:
             for number in itertools.count(1):
                 if not batches.left:
                     return
-                _fill(stdin, batches.next_request())
+                _fill(stdin, batches)
                 yield self._batch(number, stdin, suite._version, batches.names)
 
     def _batch(
@@ -196,12 +196,12 @@ class Command:
         return Verdict(metrics, failed, tuple(result.name for result in results if result.error))
 
 
-def _fill(file: IO[bytes], pieces: Iterable[bytes]) -> None:
+def _fill(file: IO[bytes], batches: "_Batches") -> None:
     """Written as it is made, so a request is never whole in this process's memory."""
     try:
         with open(file.fileno(), "wb", buffering=_BUFFER_BYTES, closefd=False) as writer:
             writer.seek(0)
-            writer.writelines(pieces)
+            batches.write_next(writer.write)
             writer.truncate()
         os.lseek(file.fileno(), 0, os.SEEK_SET)
     except OSError as error:
@@ -219,21 +219,20 @@ class _Batches:
         self._version = version
         self._most_cases = most_cases
         self._most_bytes = most_bytes
-        self._encoder: Encoder | None = None
         self.left = len(trials)
         self.names: list[str] = []
 
-    def next_request(self) -> Iterator[bytes]:
-        names: list[str] = []
-        self.names = names
-        size = _FRAME_BYTES
-        yield b'{"schema_version":"%b","evaluations":[' % self._version.encode()
-        while self.left and len(names) != self._most_cases:
-            trial = self._trials[-self.left]
-            if self._encoder is None or self._encoder.case is not trial.original:
-                self._encoder = Encoder(trial.original)
-            pieces = self._encoder.pieces(trial.edit)
-            size += sum(map(len, pieces)) + _FRAME_BYTES
+    def write_next(self, write: Callable[[bytes], object]) -> None:
+        self.names = names = list[str]()
+        size, lead, encoder = _FRAME_BYTES, b"", None
+        write(b'{"schema_version":"%b","evaluations":[' % self._version.encode())
+        first = len(self._trials) - self.left
+        for index in range(min(self.left, self._most_cases or self.left)):
+            trial = self._trials[first + index]
+            if encoder is None or encoder.case is not trial.original:
+                encoder = Encoder(trial.original)
+            head, events, tail = encoder.pieces(trial.edit)
+            size += len(head) + len(events) + _FRAME_BYTES
             if size > self._most_bytes:
                 if names:
                     break
@@ -241,9 +240,10 @@ class _Batches:
                     f'Case "{trial.original.case_id}" alone takes {size:,} bytes. '
                     "Raise --evaluator-maximum-request-bytes."
                 )
-            lead = b"}," if names else b""
-            yield b'%b{"evaluation_id":"evaluation-%d","case":' % (lead, len(names))
+            write(b'%b{"evaluation_id":"evaluation-%d","case":' % (lead, index))
+            write(head)
+            write(events)
+            lead = tail + b"},"
             names.append(trial.name)
-            self.left -= 1
-            yield from pieces
-        yield b"}]}"
+        write(lead[:-1] + b"]}")
+        self.left -= len(names)

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
+
 from covey._checks.junit import JUnitCase, junit_xml
 from covey.audit._json import pretty
 from covey.audit._report import Mutation, Report
@@ -69,6 +71,13 @@ def _where(mutation: Mutation) -> str:
 
 def _excuse(mutation: Mutation) -> str:
     return mutation.waiver or "It is equivalent to the original."
+
+
+def json_file(report: Report) -> bytes:
+    """Each mutant has one line, which suits grep and diff, and spares indenting most of a file."""
+    head = pretty(msgspec.structs.replace(report, mutations=[])).removesuffix(b"]\n}\n")
+    mutations = b",\n    ".join(map(msgspec.json.encode, report.mutations))
+    return b"%b\n    %b\n  ]\n}\n" % (head, mutations)
 
 
 def junit(report: Report) -> bytes:

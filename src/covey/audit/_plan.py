@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from covey._errors import require_choice
-from covey._trace.cases import AgentCase
+from covey._trace.cases import AgentCase, calls_of
 from covey._trace.graph import canonical
 from covey.audit._edits import Edit, Original, Site
 from covey.audit._operators.table import FAULTS, PROFILES, Fault
@@ -118,6 +118,9 @@ def _redundant_dependency(case: AgentCase) -> Edit | None:
 
 
 def _arguments_reordered(case: AgentCase) -> Edit | None:
+    calls = calls_of(case.events, case.tools_called)
+    if all(len(call.input_parameters) < 2 for call in calls):
+        return None
     run = Original(case, {})
     for call in run.calls:
         if len(arguments := call.record.input_parameters) > 1:

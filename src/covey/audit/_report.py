@@ -202,7 +202,7 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
     coverage: Coverage
     advice: dict[str, list[str]]
     business_assurance: BusinessAssurance
-    mutations: list[Mutation]
+    mutations: list[Mutation]  # the last, as the file's writer expects
 
     @property
     def passed(self) -> bool:

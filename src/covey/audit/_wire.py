@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from covey._trace.cases import AgentCase, AgentEvent
+from covey._trace.cases import AgentCase, AgentEvent, ToolCallRecord
 from covey.audit._edits import Edit
 
 _GRAPH_FIELDS = ("agents", "events", "expected_events", "root_agent_id")
@@ -32,12 +32,28 @@ def _fields(case: AgentCase) -> dict[str, Any]:
     return fields
 
 
-def _plain_event(event: AgentEvent) -> dict[str, Any]:
-    fields = msgspec.structs.asdict(event)
-    del fields["started"], fields["ended"]
-    if event.tool_call is None:
-        del fields["tool_call"]
-    return fields
+class _Event(msgspec.Struct, gc=False):
+    """An event without its times, and with `tool_call` only if it is one."""
+
+    event_id: str
+    kind: str
+    actor_id: str
+    target_agent_id: str | None
+    depends_on: tuple[str, ...]
+    tool_call: ToolCallRecord | msgspec.UnsetType
+    payload: Any
+
+
+def _plain_event(event: AgentEvent) -> _Event:
+    return _Event(
+        event.event_id,
+        event.kind,
+        event.actor_id,
+        event.target_agent_id,
+        event.depends_on,
+        event.tool_call or msgspec.UNSET,
+        event.payload,
+    )
 
 
 def _ascii(value: Any) -> bytes:
@@ -48,7 +64,7 @@ def _ascii(value: Any) -> bytes:
 
 
 class Encoder:
-    """Encodes one case and its mutants, each as a few pieces to write one after another."""
+    """Encodes one case and its mutants, each as three pieces to write one after another."""
 
     def __init__(self, case: AgentCase) -> None:
         self.case = case
@@ -56,18 +72,19 @@ class Encoder:
         self._expected = msgspec.Raw(_ascii([_plain_event(e) for e in case.expected_events]))
         self._head = self._before_events(case)
 
-    def pieces(self, edit: Edit) -> tuple[bytes, ...]:
-        fields = edit.fields
-        if not self.case.events or (fields and not fields.keys().isdisjoint(_GRAPH_FIELDS)):
-            return (_ascii(plain(edit.applied_to(self.case))),)
-        head = self._before_events(self.case.with_changes(**fields)) if fields else self._head
-        events, removed = self._events.copy(), False
-        for place, event in edit.events.items() if edit.events else ():
-            events[place] = _ascii(_plain_event(event)) if event else b""
-            removed = removed or event is None
+    def pieces(self, edit: Edit) -> tuple[bytes, bytes, bytes]:
+        head, fields = self._head, edit.fields
+        if not self._events or (fields and not fields.keys().isdisjoint(_GRAPH_FIELDS)):
+            return _ascii(plain(edit.applied_to(self.case))), b"", b""
+        if fields:
+            head = self._before_events(msgspec.structs.replace(self.case, **fields))
+        events = self._events.copy()
+        if edit.events:
+            for place, event in edit.events.items():
+                events[place] = _ascii(_plain_event(event)) if event else b""
         if edit.appended:
             events.append(_ascii(_plain_event(edit.appended)))
-        return head, b",".join(filter(None, events) if removed else events), b"]}"
+        return head, b",".join(events if all(events) else filter(None, events)), b"]}"
 
     def _before_events(self, case: AgentCase) -> bytes:
         fields = _fields(case)

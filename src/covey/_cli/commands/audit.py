@@ -92,7 +92,6 @@ def audit(
     from covey import audit as audits
     from covey.audit import _formats
     from covey.audit._baseline import read_waivers
-    from covey.audit._json import pretty
     from covey.audit._loading import make_golden, mark_side_effects
     from covey.audit._plugins import load_plugin
 
@@ -157,7 +156,7 @@ def audit(
             provenance={key: value for key, value in provenance.items() if value},
             progress=progress,
         )
-    write_atomically(output, pretty(report))
+    write_atomically(output, _formats.json_file(report))
     if junit:
         write_atomically(junit, _formats.junit(report))
     if sarif:
