@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from covey._cli import commands
-from covey._cli.output import BAD_USAGE, FOUND_SOMETHING, say
+from covey._cli.output import BAD_USAGE, FOUND_SOMETHING, LogFormatter, say
 from covey._errors import CoveyError, Failure
 
 _INTERRUPTED = 130
@@ -42,7 +42,7 @@ def _options(
     """
     handler = logging.StreamHandler()
     layout = "%(asctime)s %(name)s: %(message)s" if verbose else "warning: %(message)s"
-    handler.setFormatter(logging.Formatter(layout))
+    handler.setFormatter(LogFormatter(layout))
     if not verbose:
         handler.addFilter(logging.Filter("covey"))
     logging.getLogger().addHandler(handler)

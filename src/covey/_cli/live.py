@@ -4,16 +4,10 @@ import itertools
 from collections import defaultdict
 
 from covey._cli.output import say
+from covey._report.captions import brief
 from covey._runtime import stream
-from covey._runtime.codec import as_text
 
 _COLOURS = ("cyan", "magenta", "green", "blue", "yellow", "bright_cyan", "bright_magenta")
-_BRIEF = 160
-
-
-def brief(value: object) -> str:
-    text = " ".join(as_text(value).split())
-    return text if len(text) <= _BRIEF else f"{text[: _BRIEF - 3]}..."
 
 
 class LiveView:

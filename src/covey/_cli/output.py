@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
+import logging
 import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
+
+from covey._files import write_atomically
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -19,6 +24,9 @@ if TYPE_CHECKING:
 FOUND_SOMETHING, BAD_USAGE, WAITING = 1, 2, 3
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+HtmlOption = Annotated[
+    Path | None, typer.Option("--html", metavar="FILE", help="Also write a self-contained page.")
+]
 
 # Escape codes and the characters that reorder text could redraw what a person is about to approve.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -26,6 +34,11 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 def harmless(text: object) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r\n", "\n"))
+
+
+class LogFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return harmless(super().format(record))
 
 
 @functools.cache
@@ -42,10 +55,19 @@ def say(
 
 
 def print_json(value: Any) -> None:
-    data = msgspec.json.format(msgspec.json.encode(value), indent=2)
+    try:
+        text = msgspec.json.format(msgspec.json.encode(value), indent=2).decode()
+    except UnicodeEncodeError:  # the name of a file need not be UTF-8
+        text = json.dumps(msgspec.to_builtins(value), indent=2)
+    data = _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
     sys.stdout.flush()
     sys.stdout.buffer.write(data + b"\n")
     sys.stdout.buffer.flush()
+
+
+def save_page(path: Path, page: str) -> None:
+    write_atomically(path, page)
+    say(f"Page: {path}", stderr=True)
 
 
 @contextlib.contextmanager
@@ -83,10 +105,11 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 @contextlib.contextmanager
 def progress_bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """A bar on standard error, if that is a terminal. Call what it gives with the count done."""
+    from rich.markup import escape
     from rich.progress import MofNCompleteColumn, Progress
 
     screen = console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as bar:
-        task = bar.add_task(label, total=total)
+        task = bar.add_task(escape(harmless(label)), total=total)
         yield lambda done: bar.update(task, completed=done)

@@ -53,6 +53,9 @@ class ScenarioReport(msgspec.Struct, frozen=True, kw_only=True):
     mistake_rate: float
     mean_mistake_duration: float | None
     peers: list[PeerRecord]
+    observer_pauses: list[Span]
+    threshold: float | None = None
+    """The phi at which the detector suspects a peer, if it names one."""
 
     def to_dict(self) -> dict[str, Any]:
         return dict(msgspec.to_builtins(self))
@@ -164,6 +167,7 @@ def judge(
         mistake_rate=round(len(found.mistake_durations) / max(heartbeats, 1), 9),
         mean_mistake_duration=_mean(found.mistake_durations),
         peers=peers,
+        observer_pauses=sorted(scenario.observer_pauses),
     )
 
 

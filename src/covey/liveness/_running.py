@@ -7,6 +7,8 @@ import random
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from covey._clock import VirtualLoop
 from covey._detectors.detector import DetectorMaker, FailureDetector, find_detector, make_detector
 from covey._detectors.monitor import Monitor
@@ -39,7 +41,9 @@ def run_scenario(
     require_number("probes", probes, whole=True)
     stage = _Stage(given, made, seed, probes)
     VirtualLoop().run(stage.play())
-    return judge(name, given, type(made).__name__, seed, probes, list(stage.records.values()))
+    report = judge(name, given, type(made).__name__, seed, probes, list(stage.records.values()))
+    threshold = getattr(made, "threshold", None)
+    return replace(report, threshold=threshold) if isinstance(threshold, int | float) else report
 
 
 def _within(spans: list[Span], now: float) -> Span | None:

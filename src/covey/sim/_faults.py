@@ -9,6 +9,7 @@ from hashlib import blake2b
 import msgspec
 
 from covey._errors import UsageError, require_names, suggest
+from covey._runtime.turn import PLACE
 
 # The names are stable: replay files hold them. What comes before the dot is where a fault strikes.
 _STORIES = {
@@ -101,6 +102,8 @@ class Dice:
 
     def __init__(self, faults: Iterable[Fault] = ()) -> None:
         self.fired: list[Fault] = []
+        # For each of those, the ids of the latest step and of the turn in which it struck.
+        self.struck: list[tuple[str, ...]] = []
         self.chances: dict[tuple[str, str], int] = {}
         self.stopped = False
         self._planned = {(_place(f.name), f.target, f.occurrence): f for f in faults}
@@ -116,6 +119,8 @@ class Dice:
 
     def fire(self, fault: Fault) -> None:
         self.fired.append(fault)
+        place = PLACE.get(None)
+        self.struck.append((place[2], place[0].turn.event_id) if place else ())
 
 
 class Menu:

@@ -37,6 +37,7 @@ class Finding:
     """The event of `trace` that broke the rule, if one did."""
     story: tuple[str, ...] = dataclasses.field(repr=False)
     trace: Trace = dataclasses.field(repr=False)
+    _struck: tuple[tuple[str, ...], ...] = dataclasses.field(repr=False)
     _file: ReplayFile = dataclasses.field(repr=False)
 
     @property

@@ -204,6 +204,7 @@ class _Search:
             event_id=violation.event_id,
             story=tuple(tell(trial, violation)),
             trace=trial.trace,
+            _struck=tuple(trial.world.dice.struck),
             _file=file,
         )
         cause = cause_of(violation), any(fault.name in MISBEHAVIOUR for fault in trial.faults)

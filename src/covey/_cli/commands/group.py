@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from covey._cli.commands.runs import local_time, print_usage
-from covey._cli.live import brief
 from covey._cli.locating import ConfigOption, GroupArgument, StoreOption, locate_group
 from covey._cli.output import JsonFlag, print_json, print_table, say, stdout_reserved
 from covey._config.project import FILE_NAME, Project, find_config
 from covey._config.table import shown
 from covey._errors import UsageError
 from covey._files import write_atomically
+from covey._report.captions import brief
 
 if TYPE_CHECKING:
     from covey._config.editing import Editor

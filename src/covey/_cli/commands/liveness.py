@@ -3,7 +3,15 @@ from typing import Annotated
 import typer
 
 from covey._cli.locating import ParamOption, read_params
-from covey._cli.output import FOUND_SOMETHING, JsonFlag, print_json, say, stdout_reserved
+from covey._cli.output import (
+    FOUND_SOMETHING,
+    HtmlOption,
+    JsonFlag,
+    print_json,
+    save_page,
+    say,
+    stdout_reserved,
+)
 
 _STYLES = {"passed": "green", "failed": "red", "skipped": "dim"}
 
@@ -24,6 +32,7 @@ def liveness(
     probes: Annotated[
         int | None, typer.Option(min=0, help="Probes that must go unanswered before a verdict.")
     ] = None,
+    html: HtmlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Judge a failure detector on a simulated network."""
@@ -47,6 +56,10 @@ def liveness(
             f"Mistakes: {report.mistakes} in {report.heartbeats:,} heartbeats"
             + ("" if lasting is None else f", lasting {lasting:.1f} s on average")
         )
+    if html:
+        from covey._report.liveness import liveness_page
+
+        save_page(html, liveness_page(report))
     raise typer.Exit(0 if report.passed else FOUND_SOMETHING)
 
 

@@ -5,10 +5,10 @@ import msgspec
 import typer
 
 from covey._cli.commands.runs import local_time
-from covey._cli.live import brief
 from covey._cli.locating import ConfigOption, StoreOption, open_store
 from covey._cli.output import JsonFlag, print_json, print_table, say, stdout_reserved
 from covey._config.project import Project, find_config
+from covey._report.captions import brief
 from covey._runtime.shelf import Shelf
 
 memory_app = typer.Typer(help="Read and share memory blocks.", no_args_is_help=True)

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from covey._cli.live import brief
 from covey._cli.locating import (
     ConfigOption,
     GroupOption,
@@ -14,17 +13,24 @@ from covey._cli.locating import (
     group_of_run,
     open_store,
 )
-from covey._cli.output import JsonFlag, print_json, print_table, say, stdout_reserved
+from covey._cli.output import (
+    HtmlOption,
+    JsonFlag,
+    print_json,
+    print_table,
+    save_page,
+    say,
+    stdout_reserved,
+)
 from covey._cli.running import exit_for, summarise, watch_run
 from covey._errors import UsageError, require_choice
+from covey._report.captions import brief, caption
 from covey._runtime import housekeeping, people, records
 from covey._runtime.driver import Request, check_same_run
-from covey._runtime.effects import spell
 from covey._runtime.journal import Journal
 from covey._runtime.limits import Usage
 from covey._runtime.reading import result_of
 from covey._runtime.store import Store
-from covey._trace.graph import Event
 
 runs_app = typer.Typer(
     help="Look at recorded runs, and answer those that wait.", no_args_is_help=True
@@ -80,6 +86,7 @@ def list_runs(
 @runs_app.command()
 def show(
     run_id: RunArgument,
+    html: HtmlOption = None,
     config: ConfigOption = None,
     store: StoreOption = None,
     as_json: JsonFlag = False,
@@ -87,8 +94,13 @@ def show(
     """Show what a run did, what it used, and what it waits for."""
     opened = open_store(config, store)
     record = records.get_run(opened, run_id)
-    result = result_of(record, Journal.read(opened, record.number))
+    journal = Journal.read(opened, record.number)
+    result = result_of(record, journal)
     status = records.status_of(opened, record)
+    if html:
+        from covey._report.run import run_page
+
+        save_page(html, run_page(record, journal, result, status))
     if as_json:
         about = {"group": record.team, "message": record.opening.message, "status": status}
         events = [event.to_dict() for event in result.trace.events]
@@ -103,7 +115,7 @@ def show(
                 n,
                 brief(" ".join(str(number[e]) for e in event.depends_on)),
                 event.actor_id,
-                _what(event),
+                caption(event),
             ]
             for n, event in enumerate(result.trace.events, 1)
         ),
@@ -129,24 +141,6 @@ def print_usage(usage: Mapping[str, Usage]) -> None:
             for name, used in usage.items()
         ),
     )
-
-
-def _what(event: Event) -> str:
-    if event.tool_call is not None:
-        outcome = event.detail("error") or brief(event.tool_call.output)
-        again = " (recorded, not run again)" if event.detail("reused") else ""
-        outcome = "in doubt" if event.status == "in_doubt" else outcome
-        return f"{brief(spell(event.tool_call))} -> {outcome}{again}"
-    if event.status == "failed":
-        return f"{event.detail('code')}: {brief(event.detail('error'))}"
-    if event.kind == "state_update":
-        return f"sets {event.detail('key')} to {brief(event.detail('value'))}"
-    if event.kind == "delegation":
-        return f"asks {event.target_agent_id}: {brief(event.detail('message'))}"
-    if event.detail("joined"):
-        return f"joins {event.detail('joined')} branches"
-    verb = "is told" if "message" in event.payload else "answers"
-    return f"{verb}: {brief(event.detail('message', event.detail('output')))}"
 
 
 def local_time(seconds: float) -> str:

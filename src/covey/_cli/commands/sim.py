@@ -17,9 +17,11 @@ from covey._cli.locating import (
 )
 from covey._cli.output import (
     FOUND_SOMETHING,
+    HtmlOption,
     JsonFlag,
     print_json,
     progress_bar,
+    save_page,
     say,
     stdout_reserved,
 )
@@ -57,6 +59,7 @@ def sim(
     jobs: Annotated[int, typer.Option(min=1, help="Processes to use.")] = 1,
     scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler's address.")] = None,
     junit: Annotated[Path | None, typer.Option(help="Also write JUnit XML here.")] = None,
+    html: HtmlOption = None,
     config: ConfigOption = None,
     store: StoreOption = None,
     as_json: JsonFlag = False,
@@ -102,6 +105,10 @@ def sim(
         print_json(data)
     else:
         print_report(report, commands)
+    if html:
+        from covey._report.sim import sim_page
+
+        save_page(html, sim_page(report, commands))
     raise typer.Exit(0 if report.passed else FOUND_SOMETHING)
 
 

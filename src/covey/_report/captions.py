@@ -1,0 +1,30 @@
+"""An event in one line, for the terminal and for pages alike."""
+
+from covey._runtime.codec import as_text
+from covey._runtime.effects import spell
+from covey._trace.graph import Event
+
+_BRIEF = 160
+
+
+def brief(value: object) -> str:
+    text = " ".join(as_text(value).split())
+    return text if len(text) <= _BRIEF else f"{text[: _BRIEF - 3]}..."
+
+
+def caption(event: Event) -> str:
+    if event.tool_call is not None:
+        outcome = brief(event.detail("error") or event.tool_call.output)
+        again = " (recorded, not run again)" if event.detail("reused") else ""
+        outcome = "in doubt" if event.status == "in_doubt" else outcome
+        return f"{brief(spell(event.tool_call))} -> {outcome}{again}"
+    if event.status == "failed":
+        return f"{event.detail('code')}: {brief(event.detail('error'))}"
+    if event.kind == "state_update":
+        return f"sets {event.detail('key')} to {brief(event.detail('value'))}"
+    if event.kind == "delegation":
+        return f"asks {event.target_agent_id}: {brief(event.detail('message'))}"
+    if event.detail("joined"):
+        return f"joins {event.detail('joined')} branches"
+    verb = "is told" if "message" in event.payload else "answers"
+    return f"{verb}: {brief(event.detail('message', event.detail('output')))}"

@@ -1,0 +1,66 @@
+"""The shell that every page shares."""
+
+import base64
+import hashlib
+import html
+import json
+from collections.abc import Mapping
+from importlib.metadata import version
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+
+_SHELL = """\
+<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>covey {kind}</title>
+<style>{style}</style>
+</head>
+<body>
+<main><noscript>This page is drawn by its own script. Allow JavaScript to see it.</noscript></main>
+<footer>Made by covey {version}. This file is complete, and loads nothing.</footer>
+<script type="application/json" id="data">{data}</script>
+<script type="module">{script}</script>
+</body>
+</html>
+"""
+
+
+def page(kind: str, data: Mapping[str, Any], *parts: str) -> str:
+    """`assets/KIND.js` draws `data`, with the help of the scripts named in `parts`.
+
+    Users' text travels only in `data`, and the policy forbids turning a string into markup.
+    """
+    style = _asset("page.css")
+    script = "\n".join(_asset(f"{name}.js") for name in ("page", *parts, kind))
+    policy = (
+        f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; "
+        "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+    )
+    return _SHELL.format(
+        kind=kind,
+        policy=policy,
+        style=style,
+        script=script,
+        version=html.escape(version("covey")),
+        data=_embedded(data),
+    )
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / "assets" / name).read_text(encoding="utf-8")
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+def _embedded(data: Mapping[str, Any]) -> str:
+    """JSON that cannot end its element. Unlike msgspec, `json` takes an undecodable file name."""
+    text = json.dumps(msgspec.to_builtins(data), separators=(",", ":"), allow_nan=False)
+    return text.replace("<", "\\u003c")
