@@ -7,7 +7,15 @@ import typer
 from typer import Option
 
 from covey._cli.locating import ConfigOption, GroupOption, StoreOption
-from covey._cli.output import FOUND_SOMETHING, JsonFlag, print_json, say, stdout_reserved
+from covey._cli.output import (
+    FOUND_SOMETHING,
+    HtmlOption,
+    JsonFlag,
+    print_json,
+    save_page,
+    say,
+    stdout_reserved,
+)
 from covey._cli.suites import (
     ContractOption,
     GoldenFlag,
@@ -77,6 +85,7 @@ def audit(
     output: Annotated[Path, Option(help="The JSON report.")] = Path("mendmark-report.json"),
     junit: Annotated[Path | None, Option(help="Also write JUnit XML.")] = None,
     sarif: Annotated[Path | None, Option(help="Also write SARIF.")] = None,
+    html: HtmlOption = None,
     source_commit: Annotated[str | None, Option(help="Recorded in the report.")] = None,
     source_ref: Annotated[str | None, Option(help="Recorded in the report.")] = None,
     suite_version: Annotated[str | None, Option(help="Recorded in the report.")] = None,
@@ -100,7 +109,9 @@ def audit(
     batching = evaluator_timeout, evaluator_batch_size, evaluator_maximum_request_bytes
     if evaluator_command is None and batching != (_TIMEOUT, None, _REQUEST_BYTES):
         raise UsageError("The other --evaluator options need --evaluator-command.")
-    paths = [path.resolve() for path in (file, baseline, waivers, output, junit, sarif) if path]
+    paths = [
+        path.resolve() for path in (file, baseline, waivers, output, junit, sarif, html) if path
+    ]
     for path in paths:
         if paths.count(path) > 1 and not path.is_char_device():
             raise UsageError(f"{path.name} is named twice, and would be overwritten.")
@@ -169,6 +180,10 @@ def audit(
         if write_baseline:
             say(f"Baseline: {baseline}" if report.passed else "The baseline is left as it was.")
         say(f"Report: {output}")
+    if html:
+        from covey._report.audit import audit_page
+
+        save_page(html, audit_page(report, file.name if file else f"run {run}"))
     gc.freeze()
     raise typer.Exit(0 if report.passed else FOUND_SOMETHING)
 
