@@ -1,30 +1,63 @@
-"""Every Python block in the README and docs runs, offline, and every link leads somewhere."""
+"""In the docs, Python runs offline, TOML loads, commands parse, and links lead somewhere."""
 
 import re
+import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+import tomlkit
+import typer.main
+from support import covey_command
+
+from covey._cli.app import make_app
 
 ROOT = Path(__file__).parent.parent
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*.md")]
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def pages_with(language):
+    found = [page for page in PAGES if blocks(page, language)]
+    return pytest.mark.parametrize("page", found, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+@pages_with("python")
 def test_the_python_runs(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
     ran = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
-    if page.name == "README.md":
+    if page == ROOT / "README.md":
         assert blocks(page, "text")[0] == ran.stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+@pages_with("toml")
+def test_the_toml_loads_beside_the_starter_project(page, tmp_path):
+    covey_command("init", cwd=tmp_path)
+    for block in blocks(page, "toml"):
+        (tmp_path / "covey.toml").write_text(
+            tomlkit.dumps({"model": "ollama:qwen3"} | tomllib.loads(block))
+        )
+        listed = covey_command("group", "list", cwd=tmp_path)
+        assert (listed.returncode, listed.stderr) == (0, ""), block
+
+
+@pages_with("sh")
+def test_the_commands_and_their_flags_exist(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    for line in (line for line in lines if line.startswith("covey ")):
+        command, words = typer.main.get_command(make_app()), shlex.split(line, comments=True)[1:]
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context("covey", words)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_links_lead_somewhere(page):
     text = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):

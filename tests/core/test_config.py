@@ -68,9 +68,16 @@ def test_a_file_runs_however_it_was_saved(load, tmp_path, content):
         ('required = ["assess"]', 'required = ["asess"]', 'no tool "asess"'),
         ("= 120", '= "2m"', "turn_timeout must be a number of seconds"),
         ('"Assess."', "\u201cAssess.\u201d", "straight quotes"),
+        ("= 120", "=\u00a0120", "no-break spaces"),
+        ("[model]", "```toml\n[model]", "Markdown fence"),
+        ('"scripted"', '"scripted."', 'replies go with provider = "scripted"'),
         ("agents/billing.toml", "billing.toml", "billing.toml: cannot be read"),
         ('provider = "scripted"', 'api_key = "k"', "keep keys out of this file"),
-        ("= 120", "= " + "[" * 5000, "nested too deeply"),
+        pytest.param("= 120", "= " + "[" * 5000, "deeper than 100", id="lists"),
+        pytest.param("= 120", "= " + "[" * 101 + "]" * 101, "deeper than 100", id="few lists"),
+        pytest.param("= 120", ".a" * 500_000 + "= 1", "deeper than 100", id="dotted key"),
+        pytest.param("= 120", "= " + "9" * 5000, "not valid TOML", id="long number"),
+        ("[model]", "runtime.temporal = 'host'\n[model]", "must look like"),
     ],
 )
 def test_a_slip_is_named_with_its_place_and_fix(load, old, new, said):
@@ -78,6 +85,11 @@ def test_a_slip_is_named_with_its_place_and_fix(load, old, new, said):
         load(FILE.replace(old, new))
     assert "covey.toml" in str(error.value)
     assert said in str(error.value)
+
+
+def test_a_name_may_hold_a_joiner(load):
+    name = "\u0645\u06cc\u200c\u0631\u0648\u0645"
+    assert load(FILE.replace("support", name), name).name == name
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
@@ -111,3 +123,53 @@ def test_agents_are_shared_and_groups_nest(load):
     assert inner.members[0].agent.model == covey.Model("ollama:qwen3", temperature=0.2)
     assert (inner.members[1].domain, inner.pattern.tie_breaker) == ("tax", "first_vote")
     assert outer.liveness.settings == {"threshold": 10}
+
+
+def test_a_file_written_for_pattern_loads_with_a_warning_for_each_unused_key(load, caplog):
+    text = """
+    user = { name = "someone" }
+    database = { path = "old.db" }
+    model = { provider = "Ollama", model = "qwen3", temperature = 0.5 }
+
+    [agent]
+    name = "Keeper"
+    id = "agent_1"
+    persona_path = "agents/billing.md"
+    context = { max_messages = 12 }
+    memory.log = { content = "first", permission = "ReadWrite", memory_type = "Working", shared = true }
+
+    [[groups]]
+    name = "Night Desk"
+    id = "group_1"
+    pattern = { type = "dynamic", selector_config = { count = "2", capabilities = "tax, law" } }
+    shared_memory.board = { content_path = "agents/billing.md", char_limit = 99, pinned = true }
+    data_sources.feed = { type = "bluesky", target = "Keeper", languages = ["en"], dids = ["did:plc:a"] }
+
+    [[groups.members]]
+    name = "Keeper"
+    agent_id = "agent_1"
+    capabilities = ["tax"]
+
+    [[groups.members]]
+    name = "Reader"
+    capabilities = ["law"]
+    agent_config = { system_prompt = "Read.", memory.log = { permission = "read_only", shared = true } }
+
+    [[groups]]
+    name = "watch"
+    members = ["Keeper"]
+    pattern.type = "sleeptime"
+    pattern.triggers = [
+        { name = "a", priority = "Critical", condition = { type = "metric_threshold", metric = "m", threshold = 1 } },
+        { name = "b", condition = { type = "custom", evaluator = "tools:assess" } },
+    ]
+    """  # noqa: E501
+    group = load(text, "Night Desk")
+    keeper = group.members[0].agent
+    assert (keeper.instructions, keeper.model.name) == ("Refund duplicates.", "ollama:qwen3")
+    assert [(block.label, block.content) for block in group.memory.blocks()] == [
+        ("board", "Refund duplicates."),
+        ("log", "first"),
+    ]
+    warned = [record.getMessage().split('" is not used')[0] for record in caplog.records]
+    assert sorted(w.rpartition('"')[2] for w in warned) == ["database", "id", "pinned", "user"]

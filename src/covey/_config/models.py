@@ -53,6 +53,8 @@ def model_table(owner: Table, value: Any, default: Table | None) -> Table | None
 def make_model(table: Table, agent: str) -> LanguageModel:
     if table.data.get("provider") == "scripted":
         return _scripted(table, agent)
+    if "replies" in table:
+        raise table.error('replies go with provider = "scripted". Set that, or remove them.')
     table.allow(["provider", "model", *_SETTINGS])
     name = table.text("model")
     settings: dict[str, Any] = {

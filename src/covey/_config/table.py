@@ -2,19 +2,32 @@
 
 import contextlib
 import logging
+import re
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from covey._errors import UsageError, suggest
-from covey._files import read_text
+from covey._files import is_deeper_than, read_text
 
 T = TypeVar("T")
 
 MAX_FILE_BYTES = 2_000_000
+_MAX_DEPTH = 100
+# tomllib takes time and memory by the square of a dotted key's parts, so this is looked for first.
+_LONG_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){{{_MAX_DEPTH}}}"""
+)
 
 _log = logging.getLogger("covey")
+# What comes along when a file is pasted from a page or a word processor.
+_PASTED = {
+    "\u201c": 'Use straight quotes (").',
+    "\u2018": "Use straight quotes (').",
+    "\u00a0": "Replace its no-break spaces with plain ones.",
+    "```": "Remove any Markdown fence (```) around it.",
+}
 _KINDS = {
     str: "text in quotes",
     bool: "true or false",
@@ -43,13 +56,19 @@ class Table:
     @classmethod
     def read(cls, file: Path) -> "Table":
         text = read_text(Path(shown(file)), max_bytes=MAX_FILE_BYTES)
+        too_deep = PlacedError(f"{shown(file)}: is nested deeper than {_MAX_DEPTH} levels.")
+        if _LONG_KEY.search(text):
+            raise too_deep
         try:
-            return cls(tomllib.loads(text), file)
-        except tomllib.TOMLDecodeError as error:
-            curly = ' Use straight quotes (").' if "\u201c" in text or "\u2018" in text else ""
-            raise PlacedError(f"{shown(file)}: is not valid TOML: {error}.{curly}") from None
+            data = tomllib.loads(text)
+        except ValueError as error:
+            hints = "".join(f" {hint}" for sign, hint in _PASTED.items() if sign in text)
+            raise PlacedError(f"{shown(file)}: is not valid TOML: {error}.{hints}") from None
         except RecursionError:
-            raise PlacedError(f"{shown(file)}: its values are nested too deeply.") from None
+            raise too_deep from None
+        if is_deeper_than([data], _MAX_DEPTH):
+            raise too_deep
+        return cls(data, file)
 
     def __contains__(self, key: str) -> bool:
         return key in self.data

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 Role = Literal["regular", "supervisor", "specialist", "observer"]
 
+# Python calls these unprintable, but Persian words and some emoji are spelt with them.
+_JOINERS = dict.fromkeys([0x200C, 0x200D])
+
 
 class Participant:
     """Anything that can be asked: an agent of any kind, or a group."""
@@ -40,7 +43,8 @@ class Participant:
         tools: Sequence[Any] = (),
         memory: Sequence[Memory] = (),
     ) -> None:
-        if not isinstance(name, str) or not name.strip() or not name.isprintable():
+        letters = name.translate(_JOINERS) if isinstance(name, str) else ""
+        if not letters.strip() or not letters.isprintable():
             raise UsageError(f"A name must be one line of text, but this one is {name!r}.")
         self.name = name
         self.description = description
@@ -115,8 +119,10 @@ class Member:
 
 def describe_code(value: Any, depth: int = 0) -> Any:
     """A pattern, a function or a setting as plain data that is the same in every process."""
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, (str, int, float)):
         return value
+    if type(value) is types.FunctionType and not hasattr(value, "__wrapped__"):
+        return _source(value.__code__)
     if depth > 6:
         return None
     if isinstance(value, dict):

@@ -1,6 +1,5 @@
 """Reading the audit's JSON files, with errors that give the place."""
 
-import gc
 import json
 import re
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from covey._errors import UsageError
-from covey._files import read_text
+from covey._files import is_deeper_than, read_text
 
 T = TypeVar("T")
 
@@ -32,7 +31,7 @@ def read_documents(path: Path) -> list[Any]:
             space = _SPACE.match(text, at)
             document, at = decoder.raw_decode(text, space.end() if space else at)
             documents.append(document)
-        if _deeper_than(documents, MAX_DEPTH):
+        if is_deeper_than(documents, MAX_DEPTH):
             raise too_deep
         msgspec.json.encode(documents)
     except json.JSONDecodeError as error:
@@ -66,10 +65,3 @@ def pretty(value: Any) -> bytes:
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a JSON number. Write null.")
-
-
-def _deeper_than(level: list[Any], limit: int) -> bool:
-    for _ in range(limit):
-        # The members of every list and dict of a level, at a tenth of the cost of a loop.
-        level = gc.get_referents(*level)
-    return any(isinstance(value, dict | list) for value in level)

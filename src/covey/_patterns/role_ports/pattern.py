@@ -151,6 +151,7 @@ class RolePorts:
                 raise Failure(f"{reason}, at last with: {refusals[-1]}", "BAD_REPLY")
             if len(state.moves) == self.max_steps:
                 break
+            arguments: dict[str, Any]
             if role is None:
                 came_by, to, arguments = AUTOMATIC, self._automatic[state.name], {}
             else:
