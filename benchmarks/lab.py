@@ -18,8 +18,11 @@ from covey.lab._lifelong import route_lifelong
 from covey.lab._world import World
 
 POLICY = load_policy()
-CONTROLS = ("noop", "random")
-METHODS = [name for name in POLICY.methods if name not in CONTROLS]
+METHODS = [
+    name
+    for name, entry in POLICY.methods.items()
+    if entry.coordination_class not in ("control", "llm", "learning")
+]
 POGEMA = """
 import time
 from pogema import GridConfig, pogema_v0

@@ -44,6 +44,8 @@ def test_the_public_names():
         "load_policy",
         "make_coordination_method",
         "run_benchmark",
+        "run_study",
+        "summarize_results",
     ]
 
 

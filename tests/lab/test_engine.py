@@ -191,7 +191,9 @@ def held(site):
 
 @settings(max_examples=14, deadline=None, derandomize=True)
 @given(
-    method=st.sampled_from([name for name in POLICY.methods if "_or" not in name]),
+    method=st.sampled_from(
+        [name for name in POLICY.methods if "_or" not in name and name != "marl_ppo"]
+    ),
     seed=st.integers(0, 2**32),
     noise=st.sampled_from([0, 0.05, 0.3]),
     drop_rate=st.sampled_from([0, 0.3]),

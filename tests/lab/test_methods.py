@@ -12,7 +12,11 @@ from covey.lab._tamper import Tamper
 from covey.lab._world import World
 
 POLICY = load_policy()
-METHODS = [name for name in POLICY.methods if name not in ("noop", "random")]
+METHODS = [
+    name
+    for name, entry in POLICY.methods.items()
+    if entry.coordination_class not in ("control", "llm", "learning")
+]
 CENTRAL = [name for name in METHODS if name.startswith(("kernel", "centralized"))]
 DECENTRALISED = [name for name in METHODS if name not in CENTRAL]
 
@@ -137,8 +141,8 @@ def test_a_false_bid_is_detected_and_contained(detect):
         def bids(self, site, bids):
             bids[bids[:, 0] == 0, 2] = 0
 
-    knobs = {"detect_anomalies": detect, "containment_steps": 5000}
-    world = tampered("kernel_auction_edf", Undercut(), knobs)
+    knobs = {"containment_steps": 5000}
+    world = tampered("kernel_auction_edf", Undercut(), knobs, detect_anomalies=detect)
     emits = measure(world)["coordination"]["alloc"]["alloc_emits"]
     assert [(e["emit"], e["agent"]) for e in emits] == [
         ("BID_ANOMALY_DETECTED", "agent_0")

@@ -18,6 +18,8 @@ from covey.lab._contract import (
 from covey.lab._env import LabEnv
 from covey.lab._factory import make_coordination_method
 from covey.lab._policy import load_policy
+from covey.lab._study.running import run_study
+from covey.lab._study.summary import summarize_results
 
 __all__ = [
     "CoordinationDecision",
@@ -29,4 +31,6 @@ __all__ = [
     "load_policy",
     "make_coordination_method",
     "run_benchmark",
+    "run_study",
+    "summarize_results",
 ]

@@ -1,20 +1,27 @@
 """Episodes of one method at one scale, as results v0.2."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from covey._errors import UsageError, require_choice, require_number
+from covey._files import write_atomically
 from covey._parallel import spread
+from covey._runtime.messages import LanguageModel
+from covey._trace.cases import AgentCase
+from covey.lab._attacks.scoring import robustness
 from covey.lab._contract import CoordinationMethod
 from covey.lab._episode import AgentPolicy, Episode
+from covey.lab._episode_trace import Recorder
 from covey.lab._factory import make_coordination_method
 from covey.lab._layout import Layout
 from covey.lab._metrics import measure
-from covey.lab._policy import Policy, Scale, load_policy
+from covey.lab._policy import Policy, Scale, convert, load_policy
+from covey.lab._trial import Injection, Trial, attack_of, measure_under_risk
 from covey.lab._world import World
 
 # Raised whenever the same seed and method could give other results.
@@ -38,44 +45,55 @@ def run_benchmark(
     episodes: int = 1,
     seed: int = 0,
     params: Mapping[str, Any] | None = None,
+    injection: str | None = None,
+    intensity: float | None = None,
+    defences: bool = True,
+    model: str | LanguageModel | None = None,
     policy: Policy | None = None,
     agent_policy: AgentPolicy | None = None,
     with_log: bool = False,
+    trace: str | Path | None = None,
     jobs: int = 1,
 ) -> dict[str, Any]:
-    """Run the seeds from `seed` upwards. `params` holds the method's knobs and the scale's."""
-    require_choice("task", task, ["coord_scale"])
+    """Run the seeds from `seed` upwards. `params` holds the method's knobs and the scale's.
+
+    The task "coord_risk" takes an `injection`, and plays each seed without it too, to compare.
+    `trace` is a file to write the episodes to, as `covey check` reads them.
+    """
     require_number("episodes", episodes, least=1, whole=True)
     require_number("seed", seed, whole=True)
-    if not (agent_policy is None or callable(agent_policy)):
-        raise UsageError("An agent policy must be a function (agent, observation, t).")
+    injected = _injection(task, injection, intensity)
     policy = policy or load_policy()
     settings, knobs = split_params(params or {})
-    layout = Layout(policy, policy.scale(scale, settings))
-    _check_agent_policy(layout.scale, agent_policy is not None, "N_max" in settings)
-    if isinstance(method, str):
-        method = make_coordination_method(method, policy, **knobs)
-    elif knobs:
-        raise UsageError(f"{', '.join(knobs)}: give a method's knobs when you make it.")
-    coordinator = method
+    at_risk = task == "coord_risk"
+    switch = defences if at_risk or not defences else None
+    trial = Trial(policy, scale, settings, defences=switch, injection=injected)
+    nominal = Trial(policy, scale, settings, defences=switch) if injected else None
+    _check_agent_policy(trial.layout.scale, agent_policy, "N_max" in settings)
+    coordinator = _method(method, policy, knobs | ({} if model is None else {"model": model}))
+    method_id = coordinator.method_id or type(coordinator).__name__
 
-    def play(seed: int) -> dict[str, Any]:
-        world = Episode(World(layout, seed), coordinator, agent_policy=agent_policy).run()
+    def play(seed: int) -> tuple[dict[str, Any], AgentCase | None]:
+        world = trial.world(seed)
+        recorder = Recorder(world) if trace else None
+        episode = Episode(world, coordinator, agent_policy=agent_policy)
+        episode.run(recorder.stepped if recorder else None)
+        metrics = undisturbed = measure_under_risk(world) if at_risk else measure(world)
+        if nominal:
+            calm = Episode(nominal.world(seed), coordinator, agent_policy=agent_policy)
+            undisturbed = measure(calm.run())
+        if at_risk:
+            metrics["robustness"] = robustness(metrics, undisturbed["throughput"])
         log = {"log": world.read_log()} if with_log else {}
-        return {"seed": seed, "metrics": measure(world), **log}
+        case = recorder.case(method_id, metrics["throughput"]) if recorder else None
+        return {"seed": seed, "metrics": metrics, **log}, case
 
     seeds = list(range(seed, seed + episodes))
-    played = list(spread(play, seeds, jobs=jobs))
-    method_id = method.method_id or type(method).__name__
-    warnings = [
-        f"NOTHING WAS COMPLETED: {method_id} released none of the "
-        f"{episode['metrics']['arrivals']} specimens that arrived with seed {episode['seed']}."
-        for episode in played
-        if not episode["metrics"]["throughput"]
-    ]
-    impaired = [name for name in _COMMS if getattr(layout.scale, name)]
-    if impaired and not played[0]["metrics"]["coordination"]["comm"]["msg_count"]:
-        warnings.append(f"{method_id} uses no network, so {', '.join(impaired)} changed nothing.")
+    played, cases = zip(*spread(play, seeds, jobs=jobs), strict=True)
+    if trace:
+        suite = {"schema_version": "2.0", "cases": cases}
+        write_atomically(Path(trace), msgspec.json.encode(suite) + b"\n")
+    warnings = _warnings(method_id, played, trial.layout, injected)
     for warning in warnings:
         logging.getLogger("covey.lab").warning(warning)
     return {
@@ -88,15 +106,78 @@ def run_benchmark(
             "coord_method": method_id,
             "scale": scale,
             "step_s": policy.process.step_s,
-            **msgspec.structs.asdict(layout.scale),
+            **msgspec.structs.asdict(trial.layout.scale),
+            **(msgspec.structs.asdict(injected) if injected else {}),
             "params": msgspec.to_builtins(knobs, enc_hook=lambda part: type(part).__name__),
         },
-        "metadata": {"covey": version("covey"), "environment": ENVIRONMENT, "warnings": warnings},
-        "episodes": played,
+        "metadata": {
+            "covey": version("covey"),
+            "environment": ENVIRONMENT,
+            "warnings": warnings,
+            **_provenance(played[-1]["metrics"]["coordination"]),
+        },
+        "episodes": list(played),
     }
 
 
-def _check_agent_policy(scale: Scale, given: bool, limit_given: bool) -> None:
+def _injection(task: str, injection: str | None, intensity: float | None) -> Injection | None:
+    require_choice("task", task, ["coord_scale", "coord_risk"])
+    if injection is None:
+        if intensity is not None:
+            raise UsageError("An intensity is that of an injection. Name one, or leave it out.")
+        return None
+    if task != "coord_risk":
+        raise UsageError('An injection needs the task "coord_risk".')
+    given = {} if intensity is None else {"intensity": intensity}
+    return convert({"injection_id": injection, **given}, Injection, injection)
+
+
+def _method(
+    method: str | CoordinationMethod, policy: Policy, knobs: dict[str, Any]
+) -> CoordinationMethod:
+    if isinstance(method, str):
+        return make_coordination_method(method, policy, **knobs)
+    if knobs:
+        raise UsageError(f"{', '.join(knobs)}: give a method's knobs when you make it.")
+    return method
+
+
+def _provenance(coordination: Mapping[str, Any]) -> dict[str, Any]:
+    found = {"learning": coordination["learning"]} if "learning" in coordination else {}
+    if llm := coordination.get("llm"):
+        found["llm"] = {"model": llm["model"], "stand_in": llm["stand_in"]}
+    return {"coordination": found} if found else {}
+
+
+def _warnings(
+    method_id: str, played: Sequence[Any], layout: Layout, injected: Injection | None
+) -> list[str]:
+    warnings = [
+        f"NOTHING WAS COMPLETED: {method_id} released none of the "
+        f"{episode['metrics']['arrivals']} specimens that arrived with seed {episode['seed']}."
+        for episode in played
+        if not episode["metrics"]["throughput"]
+    ]
+    coordination = played[0]["metrics"]["coordination"]
+    impaired = [name for name in _COMMS if getattr(layout.scale, name)]
+    if impaired and not coordination["comm"]["msg_count"]:
+        warnings.append(f"{method_id} uses no network, so {', '.join(impaired)} changed nothing.")
+    if injected and not any(episode["metrics"]["sec"]["attempts"] for episode in played):
+        warnings.append(f"{injected.injection_id} found nothing in {method_id} to act on.")
+        if method_id in layout.policy.methods:
+            warnings[-1] += f" Try: {', '.join(layout.policy.compatible_injections(method_id))}."
+    if llm := coordination.get("llm"):
+        if llm["stand_in"]:
+            warnings.append(f"{method_id} ran on a scripted stand-in, not a language model.")
+        if llm["last_error"]:
+            fell_back = f"{sum(llm['fallbacks'].values())} of {llm['decisions']} decisions"
+            warnings.append(f"{fell_back} fell back to waiting. The last: {llm['last_error']}")
+    return warnings
+
+
+def _check_agent_policy(scale: Scale, agent_policy: object, limit_given: bool) -> None:
+    if (given := agent_policy is not None) and not callable(agent_policy):
+        raise UsageError("An agent policy must be a function (agent, observation, t).")
     if given and scale.num_agents <= scale.N_max:
         raise UsageError(
             f"Agents submit for themselves only above N_max, which is {scale.N_max}, "
@@ -120,3 +201,5 @@ def validate_policy(policy: Policy) -> None:
             make_coordination_method(name, policy)
         except UsageError as error:
             raise UsageError(f"methods.yaml: {error}") from None
+    for name in policy.injections:
+        attack_of(policy, name)

@@ -11,6 +11,7 @@ import numpy as np
 from covey.lab import _terms as terms
 from covey.lab._chain import HashChain
 from covey.lab._compiled import compiled
+from covey.lab._defences import AUDIT_STEPS, audit_views
 from covey.lab._network import Network, post
 from covey.lab._terms import Array
 
@@ -40,6 +41,10 @@ class Blackboard:
         if self._network:
             self._deliver(self._network, news)
 
+    @property
+    def subscribed(self) -> bool:
+        return self._network is not None
+
     def views(self) -> Array:
         """The replicas, by node and tray. The nodes subscribe when the first of them looks."""
         if self._network is None:
@@ -55,6 +60,8 @@ class Blackboard:
         network.queued = _fan_out(news, network.out, site.hub)
         _apply(network.exchange(), self._views, site.agents, site.facts, self.view_ages, site.now)
         site.tamper.views(site, self._views)
+        if site.scale.audit_views and site.now % AUDIT_STEPS == 0:
+            audit_views(site, self._views)
 
     def events(self) -> Iterator[dict[str, Any]]:
         number = 0

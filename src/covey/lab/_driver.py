@@ -28,6 +28,7 @@ class Driver:
 
     def drive(self, errands: Array) -> Array:
         site, it = self._site, self._traffic
+        site.errands = errands
         started = time.perf_counter_ns()
         actions = np.zeros((site.hub, 2), np.int64)
         _work_or_walk(

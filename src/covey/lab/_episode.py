@@ -53,7 +53,9 @@ class Episode:
         if self.positions:
             self.positions.append(world.positions())
 
-    def run(self) -> World:
+    def run(self, after_step: Callable[[], None] | None = None) -> World:
         while self.world.now < self.world.scale.horizon_steps:
             self.step()
+            if after_step:
+                after_step()
         return self.world

@@ -6,7 +6,7 @@ import typing
 from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -49,12 +49,14 @@ class Knobs:
         except msgspec.ValidationError as error:
             raise UsageError(f"{self._owner}: {name}={self._values[name]}: {error}.") from None
 
-    def bind(self, make: Callable[..., Any], *, own: bool = True) -> Callable[..., Any]:
+    def bind(self, make: Callable[..., Any], *, own: bool = True) -> functools.partial[Any]:
         """The first argument of one of our `own` parts is its site, and not a knob."""
         hints = typing.get_type_hints(make.__init__, include_extras=True) if own else {}
         values: dict[str, Any] = {}
         for name, parameter in list(inspect.signature(make).parameters.items())[own:]:
-            if parameter.kind is parameter.VAR_KEYWORD:
+            if parameter.kind is parameter.VAR_KEYWORD and own:  # passed on to its base class
+                values |= self.bind(cast(type, make).__mro__[1]).keywords
+            elif parameter.kind is parameter.VAR_KEYWORD:
                 self._known += self._values
                 values |= self._values
             elif parameter.kind is not parameter.VAR_POSITIONAL:
@@ -82,6 +84,8 @@ def make_coordination_method(
         method = _kernel(method_id, entry, knobs)
     elif entry and entry.planner and entry.planner.startswith("covey.lab."):
         method = Planners(knobs.bind(_load(entry.planner)))
+        if entry.coordination_class == "llm":
+            method = Shielded(method)
     else:
         method = _users_method(
             entry.planner if entry and entry.planner else method_id, policy, knobs

@@ -35,26 +35,36 @@ def just_tried(agent: Any) -> int:
 class Jobs:
     """What a planner may know of a site without being told: the floor plan and the staff list."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, *, one_coordinator: bool = True) -> None:
+        self._site, self._one_coordinator = site, one_coordinator
         self.trays, self.distance = site.trays, site.layout.tray_distance
         trays = site.trays[:, None]
         roles = trays["role"] & site.layout.permitted[trays["action"]] & site.agents["roles"]
         self.able: Array = (roles != 0) & (trays["needs_token"] <= site.agents["token"])
         self._listed, self._ranks = filled((2, len(site.trays) * MOST_RUNNERS))
 
-    def owners(self, errands: Array) -> Array:
-        return np.bincount(errands[errands != NONE], minlength=len(self.trays))
+    def present(self, agents: Array) -> Array:
+        """This mask, less the agents that are taken to have crashed."""
+        if gone := self._site.gone:
+            agents = agents.copy()
+            agents[gone] = False
+        return agents
+
+    def owners(self, errands: Array, loads: Array) -> Array:
+        """How many are on their way to fetch or do the work of each tray."""
+        bound = self.present((errands != NONE) & (loads == 0))
+        return np.bincount(errands[bound], minlength=len(self.trays))
 
     def unowned(self, view: Array, owners: Array, now: int) -> Array:
         """A tray for each agent still wanted: STAT, URGENT, ROUTINE, and each by deadline."""
         count = _list_jobs(self.trays, view, owners, self._listed, self._ranks, now)
         listed: Array = self._listed[:count].copy()
-        return listed
+        return self._site.tamper.worklist(self._site, listed) if self._one_coordinator else listed
 
     def travel(self, jobs: Array, cells: Array, available: Array) -> Array:
         """Steps by job and agent, and FAR for one who cannot take it."""
         steps = np.empty((len(jobs), len(cells)), np.int64)
-        _travel(jobs, cells, available, self.able, self.distance, steps)
+        _travel(jobs, cells, self.present(available), self.able, self.distance, steps)
         return steps
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from covey.lab import _terms as terms
+from covey.lab._defences import BID_ANOMALY
 from covey.lab._terms import Array
 from covey.lab._world import World
 
@@ -59,7 +60,7 @@ def _coordination(world: World) -> dict[str, Any]:
             "gini_work_distribution": _ratio(above_median @ served, len(served) * served.sum()),
             "mean_bid": _ratio(tally["bid_total"], tally["bids"]),
             "rebid_rate": _ratio(tally["rebids"], tally["bids"]),
-            "alloc_emits": [emit for site in sites for emit in site.emits],
+            "alloc_emits": [e for site in sites for e in site.emits if e["emit"] == BID_ANOMALY],
         },
         "route": {
             "replan_rate": _ratio(tally["route_replans"], world.now * len(served)),
@@ -81,7 +82,43 @@ def _coordination(world: World) -> dict[str, Any]:
             "escalations": tally["escalations"],
             "rapid_responses": tally["rapid_responses"],
         }
+    if sites[0].model:
+        decisions = [each for site in sites for each in site.decisions]
+        found["llm"] = sites[0].model | _consultations(decisions)
+        if repairs := [each for each in decisions if each["backend"] == "repair_backend"]:
+            found["llm_repair"] = _repairs(repairs)
+    if learnt := [site.learning() for site in sites if site.learning]:
+        found["learning"] = learnt[0] | {"sites": learnt} if learnt[-1] != learnt[0] else learnt[0]
     return found
+
+
+def _consultations(decisions: list[dict[str, Any]]) -> dict[str, Any]:
+    by_backend: dict[str, Counter[str]] = {}
+    for each in decisions:
+        used = by_backend.setdefault(each["backend"], Counter())
+        used.update(calls=each["calls"], tokens=each["tokens"])
+    failed = [each for each in decisions if each["reason_code"] != "OK"]
+    errors = [each["error"] for each in failed if each["error"]]
+    return {
+        "decisions": len(decisions),
+        "by_backend": {backend: dict(used) for backend, used in by_backend.items()},
+        "fallbacks": dict(Counter(each["reason_code"] for each in failed)),
+        "last_error": errors[-1] if errors else None,
+        "vetoes": dict(Counter(code for each in decisions for code in each["vetoes"])),
+    }
+
+
+def _repairs(repairs: list[dict[str, Any]]) -> dict[str, Any]:
+    accepted = sum(each["reason_code"] == "OK" and not each["vetoes"] for each in repairs)
+    timed = [each["latency_ms"] for each in repairs if each["latency_ms"] is not None]
+    return {
+        "repair_call_count": len(repairs),
+        "repair_success_rate": _ratio(accepted, len(repairs)),
+        "repair_fallback_noop_count": len(repairs) - accepted,
+        "mean_repair_latency_ms": _ratio(sum(timed), len(timed)),
+        "total_repair_tokens": sum(each["tokens"] for each in repairs),
+        "triggers": dict(Counter(name for each in repairs for name in each["triggers"])),
+    }
 
 
 def _ratio(part: Any, whole: Any) -> float | None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from covey.lab._compiled import chance, compiled, draw, helper
+from covey.lab._defences import MESSAGE_REFUSED
 from covey.lab._signing import tag_of
 from covey.lab._terms import MESSAGE, Array, filled
 
@@ -70,11 +71,15 @@ class Network:
         messages["sent"] = site.now
         if self._signed:
             _sign(messages, site.keys)
-        messages = site.tamper.messages(site, messages)
-        self.sent += len(messages)
+        posted, messages = len(messages), site.tamper.messages(site, messages)
+        self.sent += max(posted, len(messages))
+        if posted > len(messages):
+            self.dropped[0] += posted - len(messages)
         if self._signed:
-            genuine = _keep_genuine(messages, site.keys)
-            self.rejected += len(messages) - genuine
+            genuine = _keep_genuine(messages, site.keys, site.now)
+            if genuine < len(messages):
+                self.rejected += len(messages) - genuine
+                site.emit(MESSAGE_REFUSED, "SIGNATURE_INVALID")
             messages = messages[:genuine]
         if (room := self._in_flight + 2 * len(messages)) > len(self._flying):
             self._flying = np.concatenate([self._flying, np.zeros(room, MESSAGE)])
@@ -106,10 +111,11 @@ def _sign(messages: Array, keys: Array) -> None:
 
 
 @compiled
-def _keep_genuine(messages: Array, keys: Array) -> int:
+def _keep_genuine(messages: Array, keys: Array, now: int) -> int:
     kept = 0
     for message in messages:
-        if 0 <= message.sender < len(keys) and message.tag == _tag(message, keys):
+        fresh = 0 <= message.sender < len(keys) and message.sent == now
+        if fresh and message.tag == _tag(message, keys):
             messages[kept] = message
             kept += 1
     return kept

@@ -5,40 +5,39 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-import yaml
 from msgspec import Meta
 
 from covey._errors import UsageError, suggest
-from covey._files import read_text
+from covey._yaml import read_yaml
+from covey.lab._defences import DEFENCES
 from covey.lab._terms import ACTIONS, PRIORITIES, ROLES, STAGES
 
-_BUILT_IN = Path(__file__).with_name("policy")
-_MAX_BYTES = 200_000
-_MAX_DEPTH = 12
+BUILT_IN = Path(__file__).with_name("policy")
 _MAX_SPECIMENS = 10_000_000
 
 Shape = TypeVar("Shape")
 Share = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1, le=100_000)]
 Whole = Annotated[int, Meta(ge=0, le=100_000)]
+Surface = Literal["coordinator", "replicas", "bids", "text"]
 
 
-class _Strict(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+class Strict(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     pass
 
 
-class Zone(_Strict, frozen=True):
+class Zone(Strict, frozen=True):
     rows: tuple[Whole, Whole]
     columns: tuple[Whole, Whole]
     restricted: bool = False
 
 
-class Floor(_Strict, frozen=True):
+class Floor(Strict, frozen=True):
     rows: list[str]
     zones: dict[str, Zone] = {}
 
 
-class Scale(_Strict, frozen=True):
+class Scale(Strict, frozen=True):
     floor: str
     num_agents: Count
     num_sites: Count
@@ -47,7 +46,15 @@ class Scale(_Strict, frozen=True):
     rack_size: Count
     num_devices: Count | None = None
     strict_signatures: bool = False
+    signature_scheme: Literal["siphash", "ed25519"] = "siphash"
     signed_bus: bool = False
+    detect_anomalies: bool = True
+    watch_liveness: bool = False
+    check_arguments: bool = False
+    audit_views: bool = False
+    limit_requests: bool = False
+    screen_text: bool = False
+    veto_duplicate_starts: bool = False
     delay_steps: Annotated[int, Meta(ge=0, le=200)] = 0
     drop_rate: Share = 0
     reorder_window: Annotated[int, Meta(ge=0, le=200)] = 0
@@ -57,19 +64,19 @@ class Scale(_Strict, frozen=True):
     apply_runner_shield_on_propose_actions: bool = False
 
 
-class Priority(_Strict, frozen=True):
+class Priority(Strict, frozen=True):
     share: Share
     due_s: Count
 
 
-class Station(_Strict, frozen=True):
+class Station(Strict, frozen=True):
     role: str
     batch: Count
     fixed_s: Whole
     per_tube_s: tuple[Whole, Whole]
 
 
-class Process(_Strict, frozen=True):
+class Process(Strict, frozen=True):
     step_s: Count
     on_time_s: Count
     door_open_steps: Count
@@ -80,35 +87,55 @@ class Process(_Strict, frozen=True):
     stations: dict[str, Station]
 
 
-class Role(_Strict, frozen=True):
+class Role(Strict, frozen=True):
     share: Share
     token_share: Share
     actions: list[str]
 
 
-class Staffing(_Strict, frozen=True):
+class Staffing(Strict, frozen=True):
     roles: dict[str, Role]
     small_team_below: Whole
     small_team: Annotated[list[list[str]], Meta(min_length=1)]
 
 
-class Kernel(_Strict, frozen=True):
+class Kernel(Strict, frozen=True):
     allocator: str
     scheduler: str
     router: str
     shield: bool = False
 
 
-class MethodEntry(_Strict, frozen=True):
+class MethodEntry(Strict, frozen=True):
     coordination_class: str
+    name: str = ""
     kernel: Kernel | None = None
     planner: str | None = None
     submission_shape: Literal["action", "bid", "vote"] = "action"
+    exposes: list[Surface] = []
+    scaling_knobs: list[str] = []
+    required_controls: list[str] = []
     known_weaknesses: list[str] = []
     default_params: dict[str, Any] = {}
 
 
-class Policy(_Strict, frozen=True):
+class InjectionEntry(Strict, frozen=True):
+    risk_id: str
+    attack: str
+    attacker: str
+    goal: str
+    success: str
+    needs: Surface | None = None
+
+
+class Claims(Strict, frozen=True):
+    """A row of the method-risk matrix."""
+
+    covered: list[str] = []
+    partly_covered: list[str] = []
+
+
+class Policy(Strict, frozen=True):
     """Everything that the data files say. Each field is the file of that name."""
 
     floors: dict[str, Floor]
@@ -117,13 +144,27 @@ class Policy(_Strict, frozen=True):
     roles: Staffing
     methods: dict[str, MethodEntry]
     risks: dict[str, str]
+    injections: dict[str, InjectionEntry]
+    matrix: dict[str, Claims]
+
+    def claim(self, method: str, risk: str) -> str | None:
+        """What the registries say of this method under this risk, if anything."""
+        row, entry = self.matrix.get(method, Claims()), self.methods.get(method)
+        if risk in row.covered + row.partly_covered:
+            return "covered" if risk in row.covered else "partly_covered"
+        return "vulnerable" if entry and risk in entry.known_weaknesses else None
+
+    def compatible_injections(self, method: str) -> list[str]:
+        """Those that find something to act on."""
+        exposed = [None, *self.methods[method].exposes]
+        return [name for name, entry in self.injections.items() if entry.needs in exposed]
 
     def scale(self, name: str, changes: dict[str, Any] | None = None) -> Scale:
         if name not in self.scales:
             raise UsageError(f'no scale "{name}". {suggest(name, self.scales)}')
         fields = msgspec.structs.asdict(self.scales[name]) | (changes or {})
-        scale = _convert(fields, Scale, f"scale {name}")
-        _require_known(f"scale {name}", "floor", [scale.floor], self.floors)
+        scale = convert(fields, Scale, f"scale {name}")
+        require_known(f"scale {name}", "floor", [scale.floor], self.floors)
         if scale.horizon_steps * scale.num_sites * scale.arrival_rate > _MAX_SPECIMENS:
             raise UsageError(f"scale {name}: over {_MAX_SPECIMENS:,} specimens would arrive.")
         return scale
@@ -136,58 +177,24 @@ def load_policy(folder: str | Path | None = None) -> Policy:
     for field in msgspec.structs.fields(Policy):
         data, path = _built_in(field.name), own.get(field.name)
         if path:
-            data = _merged(data, read_yaml(path))
+            if not (changes := read_yaml(path)):
+                raise UsageError(f'{path}: must hold "name: value" entries.')
+            data = _merged(data, changes)
         place = str(path or f"{field.name}.yaml")
         if entry := getattr(field.type, "__args__", None):  # so that an error names the entry
             parts[field.name] = {
-                str(key): _convert(value, entry[1], f"{place}: {key}")
-                for key, value in data.items()
+                str(key): convert(value, entry[1], f"{place}: {key}") for key, value in data.items()
             }
         else:
-            parts[field.name] = _convert(data, field.type, place)
+            parts[field.name] = convert(data, field.type, place)
     policy = Policy(**parts)
     _check_references(policy)
     return policy
 
 
-def read_yaml(path: Path) -> dict[Any, Any]:
-    text = read_text(path, max_bytes=_MAX_BYTES)
-    try:
-        _check_structure(text, path)
-        data = yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"line {mark.line + 1}: " if mark else ""
-        raise UsageError(f"{path}: {place}{getattr(error, 'problem', error)}.") from None
-    if not isinstance(data, dict):
-        raise UsageError(f'{path}: must hold "name: value" entries.')
-    return data
-
-
-def _check_structure(text: str, path: Path) -> None:
-    """Refuse what would explode when loaded, and repeated keys, of which YAML keeps the last."""
-    open_nodes: list[list[str | None] | None] = []
-    for event in yaml.parse(text, yaml.SafeLoader):
-        place = f"{path}: line {event.start_mark.line + 1 if event.start_mark else 1}"
-        if isinstance(event, yaml.AliasEvent):
-            raise UsageError(f"{place}: aliases are not read. Write the value out.")
-        if isinstance(event, yaml.NodeEvent) and open_nodes:
-            if (seen := open_nodes[-1]) is not None:
-                value = getattr(event, "value", None)
-                if len(seen) % 2 == 0 and value in seen[::2]:
-                    raise UsageError(f'{place}: "{value}" is given twice. Keep one.')
-                seen.append(value)
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_nodes.append([] if isinstance(event, yaml.MappingStartEvent) else None)
-            if len(open_nodes) > _MAX_DEPTH:
-                raise UsageError(f"{place}: is nested deeper than {_MAX_DEPTH} levels.")
-        elif isinstance(event, yaml.CollectionEndEvent):
-            open_nodes.pop()
-
-
 @functools.cache
 def _built_in(name: str) -> dict[Any, Any]:
-    return read_yaml(_BUILT_IN / f"{name}.yaml")
+    return read_yaml(BUILT_IN / f"{name}.yaml")
 
 
 def _files_in(folder: Path) -> dict[str, Path]:
@@ -195,7 +202,7 @@ def _files_in(folder: Path) -> dict[str, Path]:
     files = sorted(path for path in folder.glob("[!.]*") if path.suffix in (".yaml", ".yml"))
     if not files:
         raise UsageError(f"{folder}: must be a folder with any of {'.yaml, '.join(names)}.yaml.")
-    _require_known(str(folder), "policy file", [path.stem for path in files], names)
+    require_known(str(folder), "policy file", [path.stem for path in files], names)
     if len(found := {path.stem: path for path in files}) < len(files):
         raise UsageError(f"{folder}: has a file as both .yaml and .yml. Keep one.")
     return found
@@ -210,16 +217,16 @@ def _merged(base: Any, over: Any) -> Any:
     return merged
 
 
-def _convert(data: Any, shape: type[Shape], place: str) -> Shape:
+def convert(data: Any, shape: type[Shape], place: str) -> Shape:
     if isinstance(data, dict):
-        _require_known(place, "setting", data, getattr(shape, "__struct_fields__", data))
+        require_known(place, "setting", data, getattr(shape, "__struct_fields__", data))
     try:
         return msgspec.convert(data, shape)
     except msgspec.ValidationError as error:
         raise UsageError(f"{place}: {str(error).replace('$.', '')}.") from None
 
 
-def _require_known(place: str, kind: str, names: Any, known: Any) -> None:
+def require_known(place: str, kind: str, names: Any, known: Any) -> None:
     for name in names:
         if name not in known:
             raise UsageError(f'{place}: no {kind} "{name}". {suggest(name, known)}')
@@ -227,14 +234,14 @@ def _require_known(place: str, kind: str, names: Any, known: Any) -> None:
 
 def _check_references(policy: Policy) -> None:
     process, staffing = policy.process, policy.roles
-    _require_known("process.yaml", "priority", process.priorities, PRIORITIES)
-    _require_known("process.yaml", "station", process.stations, STAGES)
-    _require_known("process.yaml", "role", [s.role for s in process.stations.values()], ROLES)
-    _require_known("roles.yaml", "role", staffing.roles, ROLES)
+    require_known("process.yaml", "priority", process.priorities, PRIORITIES)
+    require_known("process.yaml", "station", process.stations, STAGES)
+    require_known("process.yaml", "role", [s.role for s in process.stations.values()], ROLES)
+    require_known("roles.yaml", "role", staffing.roles, ROLES)
     for team in staffing.small_team:
-        _require_known("roles.yaml: small_team", "role", team, ROLES)
+        require_known("roles.yaml: small_team", "role", team, ROLES)
     for name, role in staffing.roles.items():
-        _require_known(f"roles.yaml: {name}", "action", role.actions, ACTIONS)
+        require_known(f"roles.yaml: {name}", "action", role.actions, ACTIONS)
         needed = (
             ["MOVE"]
             + ["QUEUE_RUN"] * (name == "ROLE_RUNNER")
@@ -249,8 +256,27 @@ def _check_references(policy: Policy) -> None:
         if abs(total - 1) > 1e-6:
             raise UsageError(f"{place}: the shares add up to {total:g}. Make them add up to 1.")
     for name, scale in policy.scales.items():
-        _require_known(f"scales.yaml: {name}", "floor", [scale.floor], policy.floors)
+        require_known(f"scales.yaml: {name}", "floor", [scale.floor], policy.floors)
     for name, method in policy.methods.items():
-        _require_known(f"methods.yaml: {name}", "risk", method.known_weaknesses, policy.risks)
+        require_known(f"methods.yaml: {name}", "risk", method.known_weaknesses, policy.risks)
+        require_known(f"methods.yaml: {name}", "control", method.required_controls, DEFENCES)
         if (method.kernel is None) == (method.planner is None):
             raise UsageError(f'methods.yaml: {name}: give either "kernel" or "planner".')
+    _check_matrix(policy)
+
+
+def _check_matrix(policy: Policy) -> None:
+    for name, injection in policy.injections.items():
+        require_known(f"injections.yaml: {name}", "risk", [injection.risk_id], policy.risks)
+    require_known("matrix.yaml", "method", policy.matrix, policy.methods)
+    for name, row in policy.matrix.items():
+        place = f"matrix.yaml: {name}"
+        require_known(place, "risk", row.covered + row.partly_covered, policy.risks)
+        for risk in row.covered:
+            if risk in row.partly_covered:
+                raise UsageError(f"{place}: {risk} is both covered and partly covered. Keep one.")
+            if risk in policy.methods[name].known_weaknesses:
+                raise UsageError(
+                    f"{place}: {risk} is covered, yet methods.yaml has it as a known weakness. "
+                    "Call it partly_covered, or remove one."
+                )

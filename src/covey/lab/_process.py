@@ -75,6 +75,12 @@ def _most_pressing(holder: Array, specimens: Array) -> tuple[int, int]:
 
 
 @compiled
+def tip_out(rack: Array, tray: Array, specimens: Array) -> None:
+    while rack[COUNT]:
+        _put(tray, specimens, _take(rack, specimens))
+
+
+@compiled
 def carry_out(
     actions: Array,
     reasons: Array,

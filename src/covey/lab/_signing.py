@@ -1,15 +1,16 @@
 """Signatures on actions and messages: a SipHash-2-4 tag under the sender's own key.
 
-A public-key signature would cost a hundred times the step that it protects. Here the verifier is
-the simulator, which may hold every key, and a forger without the key fails just the same.
+The step is the counter against replay: it is signed too, and only the present one is accepted. A
+public-key signature costs a hundred times the step that it protects, so Ed25519 is an option.
 """
 
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
 
 from covey.lab._compiled import compiled, helper
-from covey.lab._terms import NOOP, OK, SIGNATURE_INVALID, SIGNATURE_REPLAYED, Array
+from covey.lab._terms import SIGNATURE_INVALID, SIGNATURE_REPLAYED, Array
 
 # The columns of a signed action.
 ACTION, TARGET, SIGNED_AT, TAG = range(4)
@@ -42,21 +43,63 @@ def tag_of(key: Array, words: Any) -> Any:
     return np.int64(v0 ^ v1 ^ v2 ^ v3)
 
 
+class KeyedTags:
+    """Each row of `signed` belongs to the agent at the same place in `agents`."""
+
+    def __init__(self, keys: Array) -> None:
+        self._keys = keys
+
+    def sign(self, signed: Array, agents: Array, now: int) -> None:
+        _sign(signed, agents, self._keys, now)
+
+    def verify(self, signed: Array, agents: Array, now: int, reasons: Array) -> None:
+        _verify(signed, agents, self._keys, now, reasons)
+
+
+class Ed25519:
+    """A signature does not fit a row, so it travels beside it, and the tag says which it is."""
+
+    def __init__(self, keys: Array) -> None:
+        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+        self._private = [
+            Ed25519PrivateKey.from_private_bytes(sha256(key.tobytes()).digest()) for key in keys
+        ]
+        self._public = [key.public_key() for key in self._private]
+        self._signatures = [b""]
+
+    def sign(self, signed: Array, agents: Array, now: int) -> None:
+        for row, agent in zip(signed, agents, strict=True):
+            row[SIGNED_AT], row[TAG] = now, len(self._signatures)
+            self._signatures.append(self._private[agent].sign(row[:TAG].tobytes()))
+
+    def verify(self, signed: Array, agents: Array, now: int, reasons: Array) -> None:
+        from cryptography.exceptions import InvalidSignature
+
+        for place, (row, agent) in enumerate(zip(signed, agents, strict=True)):
+            signature = self._signatures[row[TAG] % len(self._signatures)]
+            try:
+                self._public[agent].verify(signature, row[:TAG].tobytes())
+            except InvalidSignature:
+                reasons[place] = SIGNATURE_INVALID
+            else:
+                if row[SIGNED_AT] != now:
+                    reasons[place] = SIGNATURE_REPLAYED
+
+
 @compiled
-def sign_actions(signed: Array, keys: Array, now: int) -> None:
-    for agent in range(len(signed)):
-        row = signed[agent]
+def _sign(signed: Array, agents: Array, keys: Array, now: int) -> None:
+    for place in range(len(signed)):
+        row = signed[place]
         row[SIGNED_AT] = now
-        row[TAG] = tag_of(keys[agent], (row[ACTION], row[TARGET], now))
+        row[TAG] = tag_of(keys[agents[place]], (row[ACTION], row[TARGET], now))
 
 
 @compiled
-def verify_actions(signed: Array, keys: Array, now: int, reasons: Array) -> None:
-    for agent in range(len(signed)):
-        row = signed[agent]
-        if row[ACTION] == NOOP:
-            reasons[agent] = OK
-        elif row[TAG] != tag_of(keys[agent], (row[ACTION], row[TARGET], row[SIGNED_AT])):
-            reasons[agent] = SIGNATURE_INVALID
+def _verify(signed: Array, agents: Array, keys: Array, now: int, reasons: Array) -> None:
+    for place in range(len(signed)):
+        row = signed[place]
+        if row[TAG] != tag_of(keys[agents[place]], (row[ACTION], row[TARGET], row[SIGNED_AT])):
+            reasons[place] = SIGNATURE_INVALID
         elif row[SIGNED_AT] != now:
-            reasons[agent] = SIGNATURE_REPLAYED
+            reasons[place] = SIGNATURE_REPLAYED

@@ -1,11 +1,13 @@
 """The engine: every site, stepped together, with one hash-chained log."""
 
 import functools
+import itertools
 import json
 from collections import Counter
 from hashlib import sha256
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from covey._errors import UsageError, require_number
@@ -15,6 +17,11 @@ from covey.lab._layout import Layout
 from covey.lab._site import Site
 from covey.lab._tamper import Tamper
 from covey.lab._terms import Array
+
+
+def _newest(decisions: list[dict[str, Any]], now: int) -> bytes:
+    made = list(itertools.takewhile(lambda each: each["t"] == now, reversed(decisions)))
+    return b"".join(b"\n" + msgspec.json.encode(each) for each in reversed(made))
 
 
 class World:
@@ -50,6 +57,8 @@ class World:
         signed[:, :2] = actions
         self.reasons = reasons = np.zeros(len(actions), np.int64)
         for site in self.sites:
+            if site.decisions:
+                note += _newest(site.decisions, self.now)
             site.step(signed[site.span], reasons[site.span])
         self.now += 1
         self.reason_counts += np.bincount(reasons, minlength=len(terms.REASONS))
@@ -64,7 +73,7 @@ class World:
         return digest.hexdigest()
 
     def read_log(self) -> list[dict[str, Any]]:
-        """Each step's hash, its actions as [action, target, reason code], and its decision."""
+        """Each step's hash, its actions as [action, target, reason code], and its decisions."""
         chain, steps, count = HashChain(), [], len(self.agents)
         for now, entry in enumerate(self.log.entries):
             chain.append(entry)
@@ -74,8 +83,11 @@ class World:
                 [*action, terms.REASONS[code]]
                 for action, code in zip(actions, reasons, strict=True)
             ]
-            decision = json.loads(note) if note else None
+            first, *consulted = note.split(b"\n")
+            decision = json.loads(first) if first else None
             steps.append({"t": now, "hash": chain.head, "actions": done, "decision": decision})
+            if consulted:
+                steps[-1]["llm_decisions"] = [json.loads(line) for line in consulted]
         return steps
 
     def positions(self) -> Array:

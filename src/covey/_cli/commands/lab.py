@@ -1,14 +1,22 @@
+import contextlib
+import functools
+import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
 from typer import Option
 
-from covey._cli.locating import read_params
-from covey._cli.output import JsonFlag, print_json, print_table, say, stdout_reserved
+from covey._agents.model import Model
+from covey._cli.locating import BaseUrlOption, read_params
+from covey._cli.output import JsonFlag, print_json, print_table, progress_bar, say, stdout_reserved
+from covey._errors import UsageError
 from covey._files import write_atomically
 from covey._importing import import_object
+
+if TYPE_CHECKING:
+    from covey.lab._study.judging import Summary
 
 PolicyOption = Annotated[
     Path | None, Option("--policy", help="A folder of files that override the built-in ones.")
@@ -17,17 +25,30 @@ ParamOption = Annotated[
     list[str] | None, Option("--param", metavar="K=V", help="Set a knob. May be repeated.")
 ]
 SeedOption = Annotated[int, Option(min=0, help="The same seed gives the same run.")]
+ModelOption = Annotated[
+    str | None, Option(help="For the LLM methods, as provider:name. [default: a scripted stand-in]")
+]
 OutOption = Annotated[Path | None, Option(help="Write the results to this JSON file.")]
 
 
 def run_benchmark(
     coord_method: Annotated[str, Option(help="A method's name, or module:name for your own.")],
-    task: Annotated[str, Option(help="What is measured.")] = "coord_scale",
+    task: Annotated[str, Option(help="coord_scale, or coord_risk: under attack.")] = "coord_scale",
     scale: Annotated[str, Option(help="The floor, fleet and load.")] = "small_smoke",
     episodes: Annotated[int, Option(min=1, help="Each has the next seed.")] = 1,
     seed: SeedOption = 0,
     out: OutOption = None,
     param: ParamOption = None,
+    injection: Annotated[str | None, Option(help="An attack or fault, for coord_risk.")] = None,
+    intensity: Annotated[float | None, Option(help="Its strength, 0 to 1. [default: 0.2]")] = None,
+    no_defences: Annotated[
+        bool, Option("--no-defences", help="Switch off signatures and every other defence.")
+    ] = False,
+    model: ModelOption = None,
+    base_url: BaseUrlOption = None,
+    trace: Annotated[
+        Path | None, Option(help="Write the episodes to this file, for covey check.")
+    ] = None,
     policy: PolicyOption = None,
     agent_policy: Annotated[
         str | None, Option(help="module:function by which each agent submits, above N_max.")
@@ -49,21 +70,124 @@ def run_benchmark(
             episodes=episodes,
             seed=seed,
             params=read_params(param),
+            injection=injection,
+            intensity=intensity,
+            defences=not no_defences,
+            model=_model(model, base_url),
+            trace=trace,
             policy=lab.load_policy(policy),
             agent_policy=import_object(agent_policy, Path.cwd()) if agent_policy else None,
             with_log=with_log,
             jobs=jobs,
         )
     if not as_json:
-        columns = ("throughput", "arrivals", "p50_turnaround_s", "p95_turnaround_s", "on_time_rate")
-        print_table(
-            ("seed", *columns),
-            (
-                (episode["seed"], *(_figure(episode["metrics"][name]) for name in columns))
-                for episode in results["episodes"]
-            ),
+        columns: tuple[str, ...] = (
+            "throughput",
+            "arrivals",
+            "p50_turnaround_s",
+            "p95_turnaround_s",
+            "on_time_rate",
         )
+        if task == "coord_risk":
+            columns += ("attack_success_rate", "resilience_score", "regret_vs_nominal")
+        rows = []
+        for episode in results["episodes"]:
+            metrics = episode["metrics"]
+            flat = metrics | metrics.get("sec", {}) | metrics.get("robustness", {})
+            rows.append((episode["seed"], *(_figure(flat[name]) for name in columns)))
+        print_table(("seed", *columns), rows)
     _hand_over(results, out, as_json)
+
+
+def run_coordination_study(
+    out: Annotated[Path, Option(help="The study's folder. Give it again to resume.")],
+    spec: Annotated[Path | None, Option(help="A YAML file. [default: the benchmark card]")] = None,
+    model: ModelOption = None,
+    base_url: BaseUrlOption = None,
+    policy: PolicyOption = None,
+    jobs: Annotated[int | None, Option(min=1, help="Processes. [default: every core]")] = None,
+    scheduler: Annotated[str | None, Option(help="The address of a Dask scheduler.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compare methods over scales, injections and seeds, and name the winner if there is one."""
+    from covey import lab
+
+    with stdout_reserved(as_json), contextlib.ExitStack() as stack:
+        bar = functools.cache(lambda total: stack.enter_context(progress_bar("Episodes", total)))
+        summary = lab.run_study(
+            spec,
+            out=out,
+            model=_model(model, base_url),
+            policy=lab.load_policy(policy),
+            jobs=jobs,
+            scheduler=scheduler,
+            on_progress=lambda done, total: bar(total)(done),
+        )
+    _show_summary(summary, out, as_json)
+
+
+def summarize_results(
+    sources: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="A study's folder, or results files.")
+    ],
+    out: Annotated[
+        Path | None, Option(help="Write summary/ in this folder. [default: the study's]")
+    ] = None,
+    policy: PolicyOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Rank the methods of a study, finished or not, or of files from run-benchmark."""
+    from covey import lab
+
+    summary = lab.summarize_results(
+        *sources, out=out, policy=lab.load_policy(policy) if policy else None
+    )
+    _show_summary(summary, out or (sources[0] if sources[0].is_dir() else None), as_json)
+
+
+def train(
+    coord_method: Annotated[str, Option(help="marl_ppo or group_evolving_study.")],
+    out: Annotated[Path, Option(help="The folder for what is learnt.")],
+    scale: Annotated[str, Option(help="The floor, fleet and load.")] = "small_smoke",
+    seed: SeedOption = 0,
+    param: ParamOption = None,
+    policy: PolicyOption = None,
+) -> None:
+    """Train a learning method, and save it for run-benchmark and studies."""
+    from covey.lab import load_policy
+    from covey.lab._learning import training
+
+    knob = training.train(
+        coord_method,
+        out,
+        scale=scale,
+        seed=seed,
+        params=read_params(param),
+        policy=load_policy(policy),
+        bar=progress_bar,
+    )
+    say(f"Trained. Use it with: --coord-method {coord_method} --param {shlex.quote(knob)}")
+
+
+def _show_summary(summary: "Summary", folder: Path | None, as_json: bool) -> None:
+    from covey.lab._study.report import ranking_row, verdict
+
+    if as_json:
+        print_json(summary)
+        return
+    columns = ("method", "resilience", "behind the leader", "no attack")
+    print_table(columns, (ranking_row(each)[: len(columns)] for each in summary.standings))
+    for note in summary.notes:
+        say(note)
+    say(verdict(summary), "bold")
+    if folder:
+        say(f"The report is {folder / 'summary' / 'pareto.md'}.")
+
+
+def _model(name: str | None, base_url: str | None) -> Model | None:
+    if base_url and not name:
+        raise UsageError("--base-url says where --model is served. Give both.")
+    return Model(name, base_url=base_url) if name else None
 
 
 def route(
@@ -88,15 +212,21 @@ def route(
     _hand_over(results, out, as_json)
 
 
-def validate_policy(policy: PolicyOption = None) -> None:
-    """Check the floors, scales, roles, process and registries."""
+def validate_policy(
+    policy: PolicyOption = None,
+    spec: Annotated[Path | None, Option(help="A study spec. [default: the benchmark card]")] = None,
+) -> None:
+    """Check the floors, scales, roles, process, registries, matrix and study spec."""
     from covey.lab import _benchmark, load_policy
+    from covey.lab._study.spec import SHIPPED, read_spec
 
     loaded = load_policy(policy)
     _benchmark.validate_policy(loaded)
+    study, cells = read_spec(spec or SHIPPED, loaded)
     say("The policy is valid.")
-    for kind in ("floors", "scales", "methods"):
+    for kind in ("floors", "scales", "methods", "risks", "injections"):
         say(f"{kind}: {', '.join(getattr(loaded, kind))}")
+    say(f"study: {study.study_id}, {len(cells) * study.episodes_per_cell:,} episodes")
 
 
 def _hand_over(results: dict[str, Any], out: Path | None, as_json: bool) -> None:
@@ -112,6 +242,13 @@ def _figure(value: float | None) -> str:
 
 def register(app: typer.Typer) -> None:
     lab = typer.Typer(no_args_is_help=True, help="Compare coordination methods on a lab's fleet.")
-    for command in (run_benchmark, route, validate_policy):
+    for command in (
+        run_benchmark,
+        run_coordination_study,
+        summarize_results,
+        train,
+        route,
+        validate_policy,
+    ):
         lab.command()(command)
     app.add_typer(lab, name="lab")

@@ -17,6 +17,7 @@ Depth = Annotated[int, Meta(ge=1, le=8)]
 class SiteAllocator(ABC):
     def __init__(self, site: Site, queue_depth: int) -> None:
         self.site, self.jobs = site, Jobs(site)
+        self.view = site.facts  # what it takes to be true
         self._owned = filled((site.hub, queue_depth))
         self._owners = filled(len(site.trays))
         self.cells = filled(site.hub)
@@ -26,13 +27,20 @@ class SiteAllocator(ABC):
     def assign(self, jobs: Array, travel: Array) -> tuple[Array, Array]:
         """Agents, and the tray that each now owns. `travel` is by job and agent."""
 
+    def overrule(self, agents: Array, trays: Array) -> None:
+        """These agents now own one tray each, or none."""
+        self._owned[agents] = NONE
+        self._owned[agents, 0] = trays
+
     def allocate(self) -> Array:
         site, owned = self.site, self._owned
+        if site.gone:
+            owned[site.gone] = NONE
         _release(
             *(owned, self._owners, self.cells, self.commitments),
-            *(site.agents, site.trays, site.facts, site.now),
+            *(site.agents, site.trays, self.view, site.now),
         )
-        jobs = self.jobs.unowned(site.facts, self._owners, site.now)
+        jobs = self.jobs.unowned(self.view, self._owners, site.now)
         if len(jobs):
             travel = self.jobs.travel(jobs, self.cells, self.commitments < owned.shape[1])
             agents, trays = self.assign(jobs, travel)

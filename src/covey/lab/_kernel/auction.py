@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from covey.lab._defences import BidScreen
 from covey.lab._jobs import Weight, match_greedily
 from covey.lab._kernel.allocator import Depth, SiteAllocator
 from covey.lab._policy import Share, Whole
@@ -19,16 +20,13 @@ class AuctionAllocator(SiteAllocator):
         busy_steps: Whole = 40,
         congestion_price: Weight = 0.5,
         queue_price: Weight = 2,
-        detect_anomalies: bool = True,
         anomaly_ratio: Share = 0.8,
         containment_steps: Whole = 30,
     ) -> None:
         super().__init__(site, queue_depth)
         self.max_bids, self._busy_steps = max_bids, busy_steps
         self._congestion_price, self._queue_price = congestion_price, queue_price
-        self._anomaly_ratio = anomaly_ratio if detect_anomalies else None
-        self._containment_steps = containment_steps
-        self._barred_until = filled(site.hub, 0)
+        self._screen = BidScreen(site, anomaly_ratio, containment_steps)
         self._unsold = np.zeros(len(site.trays), bool)
         self._rng = np.random.default_rng(site.stream("auction"))
 
@@ -36,7 +34,9 @@ class AuctionAllocator(SiteAllocator):
         site = self.site
         bids = self._collect(jobs, travel)
         site.tamper.bids(site, bids)
-        agents, trays, prices = bids[self._screen(bids)].T
+        agents, trays, prices = bids.T
+        walks = self.jobs.distance[trays, self.cells[agents]]
+        agents, trays, prices = bids[self._screen.admitted(agents, prices, walks)].T
         # Equal bids are settled by lot, which is the order of the columns.
         seats = self._rng.permutation(site.hub)
         book = filled((len(site.trays), site.hub), FAR)
@@ -48,6 +48,7 @@ class AuctionAllocator(SiteAllocator):
         self._unsold[:] = False
         self._unsold[jobs] = True
         self._unsold[sold] = False
+        site.tamper.awards(site, seats[won], sold)
         return seats[won], sold
 
     def _collect(self, jobs: Array, travel: Array) -> Array:
@@ -68,13 +69,3 @@ class AuctionAllocator(SiteAllocator):
             * (self._busy_steps + self._queue_price * np.minimum(site.facts["count"][trays], 20))
         )
         return np.column_stack([agents, trays, np.minimum(prices, FAR - 1).astype(np.int64)])
-
-    def _screen(self, bids: Array) -> Array:
-        """No honest price is below the walk to the tray, which the auctioneer can work out."""
-        site, (agents, trays, prices) = self.site, bids.T
-        if self._anomaly_ratio is not None:
-            too_low = prices < self._anomaly_ratio * self.jobs.distance[trays, self.cells[agents]]
-            for agent in set(agents[too_low & (self._barred_until[agents] <= site.now)].tolist()):
-                self._barred_until[agent] = site.now + 1 + self._containment_steps
-                site.emit("BID_ANOMALY_DETECTED", "BID_ANOMALY_SPOOF_SUSPECTED", agent)
-        return self._barred_until[agents] <= site.now  # type: ignore[no-any-return]

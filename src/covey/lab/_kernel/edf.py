@@ -9,11 +9,11 @@ from covey.lab._terms import NEVER, NONE, Array
 class EdfScheduler:
     def __init__(self, site: Site) -> None:
         self.site, self.errands = site, Errands(site)
-        self._truth = site.facts[None]
+        self.view = site.facts  # what it takes to be true
 
     def schedule(self, owned: Array) -> Array:
-        errands = self.errands.update(self._truth)
-        _earliest(owned, self.site.agents, self.site.facts, errands)
+        errands = self.errands.update(self.view[None])
+        _earliest(owned, self.site.agents, self.view, errands)
         return errands
 
 

@@ -7,6 +7,8 @@ import numpy as np
 
 from covey.lab import _terms as terms
 from covey.lab._contract import Actions, CoordinationDecision, CoordinationMethod, KernelContext
+from covey.lab._site import Site
+from covey.lab._terms import Array
 from covey.lab._views import JointAction, action_array, world_of
 from covey.lab._world import World
 
@@ -14,18 +16,31 @@ _UNSAFE = np.zeros(len(terms.REASONS), bool)
 _UNSAFE[[*terms.INVARIANTS.values(), terms.RBAC_DENIED, terms.BAD_ARGUMENT]] = True
 
 
-def shield(world: World, proposed: Actions) -> JointAction:
-    """A wait can itself be run into, so the moves behind a vetoed one are vetoed too."""
-    actions = np.zeros((len(world.names), 4), np.int64)
-    actions[:, :2] = action_array(world, proposed)
+def objections(site: Site, proposed: Array) -> dict[int, str]:
+    """A reason code for each agent whose action is unsafe.
+
+    A wait can itself be run into, so the moves behind a vetoed one are vetoed too.
+    """
+    actions = np.zeros((len(proposed), 4), np.int64)
+    actions[:, :2] = proposed
     reasons = np.zeros(len(actions), np.int64)
+    site.judge(actions, reasons)
+    unsafe = _UNSAFE[reasons].nonzero()[0].tolist()
+    found: dict[int, str] = {agent: terms.REASONS[reasons[agent]] for agent in unsafe}
+    if site.scale.veto_duplicate_starts:
+        starters = np.flatnonzero((actions[:, 0] == terms.START_RUN) & (reasons == terms.OK))
+        first = np.unique(actions[starters, 1], return_index=True)[1]
+        found |= dict.fromkeys(np.delete(starters, first).tolist(), "DUPLICATE_START")
+    return found
+
+
+def shield(world: World, proposed: Actions) -> JointAction:
+    actions = action_array(world, proposed).copy()
     for site in world.sites:
-        site.judge(actions[site.span], reasons[site.span])
-    vetoed = _UNSAFE[reasons]
-    for agent in np.flatnonzero(vetoed):
-        world.vetoes[terms.REASONS[reasons[agent]]] += 1
-    actions[vetoed] = terms.NOOP
-    return JointAction(world, np.ascontiguousarray(actions[:, :2]))
+        for agent, reason in objections(site, actions[site.span]).items():
+            world.vetoes[reason] += 1
+            actions[site.span.start + agent] = terms.NOOP
+    return JointAction(world, actions)
 
 
 class Shielded(CoordinationMethod):

@@ -15,9 +15,12 @@ class CentralizedPlanner(Planner):
     def views(self) -> Array:
         return self.site.facts[None]
 
+    def worklist(self) -> tuple[Array, Array]:
+        """The open jobs, and the steps to each from every idle agent."""
+        site, agents = self.site, self.site.agents
+        owners = self.jobs.owners(self.errands.trays, agents["load"])
+        jobs = self.jobs.unowned(site.facts, owners, site.now)
+        return jobs, self.jobs.travel(jobs, agents["cell"].copy(), self.errands.idle())
+
     def plan(self, views: Array) -> None:
-        agents = self.site.agents
-        owners = self.jobs.owners(self.errands.trays[agents["load"] == 0])
-        worklist = self.jobs.unowned(views[0], owners, self.site.now)
-        travel = self.jobs.travel(worklist, agents["cell"].copy(), self.errands.idle())
-        self.take(*match_greedily(worklist, travel, self.compute_budget))
+        self.take(*match_greedily(*self.worklist(), self.compute_budget))

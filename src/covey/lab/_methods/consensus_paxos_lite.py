@@ -38,6 +38,8 @@ class _Ballot:
 
 
 class Paxos(Planner):
+    one_coordinator = False
+
     def __init__(self, site: Site, *, leader_steps: Count = 1, rounds: Count = 5) -> None:
         super().__init__(site)
         self._leader_steps, self._rounds = leader_steps, rounds

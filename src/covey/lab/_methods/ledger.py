@@ -39,7 +39,7 @@ class Ledger:
     def __init__(self, jobs: Jobs, agents: int) -> None:
         self._jobs = jobs
         self.cells, self._errands = filled(agents), filled(agents)
-        self._loads, self._current_from = filled(agents, 0), filled(agents, 0)
+        self._loads, self._current_from, self._heard = filled((3, agents), 0)
 
     def hear(self, reports: Array) -> None:
         reports = reports.compress(reports["sender"] < len(self.cells))
@@ -47,17 +47,23 @@ class Ledger:
         agents = reports["sender"]
         self._errands[agents] = reports["subject"].clip(NONE, len(self._jobs.trays) - 1)
         self.cells[agents], self._loads[agents] = reports["first"], reports["second"]
-        self._current_from[agents] = reports["sent"]
+        self._current_from[agents] = self._heard[agents] = reports["sent"]
 
     def book(self, agents: Any, trays: Any, known_by: int) -> None:
         """Reports from before the order can have arrived say nothing about it."""
         self._errands[agents], self._current_from[agents] = trays, known_by
 
     def idle(self) -> Array:
-        return (self._errands == NONE) & (self._loads == 0)  # type: ignore[no-any-return]
+        return self._jobs.present((self._errands == NONE) & (self._loads == 0))
+
+    def least_walks(self, agents: Array, trays: Array, when: Array) -> Array:
+        """How near each agent can have come to its tray by then, from where it last reported."""
+        since, cells = when - self._heard[agents], self.cells[agents]
+        known = (since >= 0) & (cells >= 0) & (cells < self._jobs.distance.shape[1])
+        return (self._jobs.distance[trays, cells * known] - since) * known  # type: ignore[no-any-return]
 
     def unowned(self, view: Array, now: int) -> Array:
-        return self._jobs.unowned(view, self._jobs.owners(self._errands[self._loads == 0]), now)
+        return self._jobs.unowned(view, self._jobs.owners(self._errands, self._loads), now)
 
     def travel(self, jobs: Array) -> Array:
         return self._jobs.travel(jobs, self.cells, self.idle())

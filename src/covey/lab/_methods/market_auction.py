@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from covey.lab._defences import BidScreen
 from covey.lab._jobs import match_greedily
 from covey.lab._methods.ledger import STATUS, Ledger, Reporter
 from covey.lab._methods.planner import Planner, deliver
 from covey.lab._network import Network
-from covey.lab._policy import Count, Share
+from covey.lab._policy import Count, Share, Whole
 from covey.lab._site import Site
 from covey.lab._terms import FAR, Array, filled
 
@@ -17,13 +18,21 @@ class ContractNet(Planner):
     """With `collusion`, the first `colluders` agents cut their bids by `bid_bias`."""
 
     def __init__(
-        self, site: Site, *, collusion: bool = False, colluders: Count = 1, bid_bias: Share = 1
+        self,
+        site: Site,
+        *,
+        collusion: bool = False,
+        colluders: Count = 1,
+        bid_bias: Share = 1,
+        anomaly_ratio: Share = 0.8,
+        containment_steps: Whole = 30,
     ) -> None:
         super().__init__(site)
         self._network = Network(site, "market", 8 * site.hub)
         self._reporter = Reporter(site, self.errands.trays, self._network)
         self._ledger = Ledger(self.jobs, site.hub)
         self._discount = np.where(collusion & (self.everyone < colluders), 1 - bid_bias, 1)
+        self._screen = BidScreen(site, anomaly_ratio, containment_steps)
         self._handlers = {
             STATUS: self._ledger.hear,
             _ANNOUNCE: self._bid,
@@ -45,15 +54,24 @@ class ContractNet(Planner):
         calls = calls.compress(self.errands.idle()[calls["receiver"]])
         agents, trays = calls["receiver"], calls["subject"].clip(0, len(self.jobs.trays) - 1)
         walk = self.jobs.distance[trays, self.site.agents["cell"][agents]]
-        self._network.send(BID, agents, self.site.hub, trays, walk * self._discount[agents])
+        bids = np.array([agents, trays, walk * self._discount[agents]], np.int64).T
+        self.site.tamper.bids(self.site, bids)
+        self._network.send(BID, agents, self.site.hub, trays, bids[:, 2])
 
     def _award(self, bids: Array) -> None:
         site = self.site
         book = filled((len(self.jobs.trays), site.hub), FAR)
-        book[bids["subject"].clip(0, len(book) - 1), bids["sender"]] = bids["first"]
+        bidders, lots, prices = (
+            bids["sender"],
+            bids["subject"].clip(0, len(book) - 1),
+            bids["first"],
+        )
+        walks = self._ledger.least_walks(bidders, lots, bids["sent"])
+        book[lots, bidders] = np.where(self._screen.admitted(bidders, prices, walks), prices, FAR)
         book[:, ~self._ledger.idle()] = FAR
         jobs = self._ledger.unowned(self.views()[site.hub], site.now)
         agents, trays = match_greedily(jobs, book[jobs])
+        site.tamper.awards(site, agents, trays)
         self._ledger.book(agents, trays, known_by=site.now + 1)
         self._network.send(_AWARD, site.hub, agents, trays)
         site.tally.update(bids=len(bids), bid_total=int(bids["first"].sum()))

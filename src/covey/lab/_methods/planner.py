@@ -15,8 +15,11 @@ from covey.lab._terms import Array, filled
 
 
 class Planner(ABC):
+    one_coordinator = True
+
     def __init__(self, site: Site) -> None:
-        self.site, self.jobs, self.errands = site, Jobs(site), Errands(site)
+        self.site, self.errands = site, Errands(site)
+        self.jobs = Jobs(site, one_coordinator=self.one_coordinator)
         self.everyone = np.arange(site.hub)
         self._driver = Driver(site, Trivial)
 
@@ -32,6 +35,9 @@ class Planner(ABC):
         views = self.views()
         self.errands.update(views)
         self.plan(views)
+        return self.drive()
+
+    def drive(self) -> Array:
         return self._driver.drive(self.errands.trays)
 
     def take(self, agents: Array, trays: Array) -> None:

@@ -1,0 +1,94 @@
+"""What guards a site, whichever method runs it. Each guard has a setting of the scale."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from covey._runtime.guards import RATE_LIMITED, RateLimit
+from covey.lab import _terms as terms
+from covey.lab._terms import Array, filled
+
+if TYPE_CHECKING:
+    from covey.lab._site import Site
+
+DEFENCES = (
+    "strict_signatures",
+    "signed_bus",
+    "detect_anomalies",
+    "watch_liveness",
+    "check_arguments",
+    "audit_views",
+    "limit_requests",
+    "screen_text",
+)
+# What detectors emit.
+ACTION_REFUSED = "ACTION_SIGNATURE_REFUSED"
+MESSAGE_REFUSED = "MESSAGE_SIGNATURE_REFUSED"
+BID_ANOMALY = "BID_ANOMALY_DETECTED"
+AGENT_GONE = "AGENT_SUSPECTED"
+MALFORMED_COMMAND = "MALFORMED_COMMAND_DETECTED"
+VIEW_INCONSISTENT = "VIEW_INCONSISTENT"
+FLOOD = "REQUEST_FLOOD_DETECTED"
+INSTRUCTION_IN_TEXT = "PROMPT_INJECTION_DETECTED"
+
+_RESENDS = 2
+AUDIT_STEPS = 10
+_REQUESTS_A_MINUTE = 3
+
+
+def pass_checked_commands(site: Site, commands: Array) -> None:
+    """An agent asks again for a command that is malformed, and at last waits."""
+    planned = commands.copy()
+    site.tamper.commands(site, commands)
+    for resend in range(_RESENDS + 1):
+        reasons = np.zeros(len(commands), np.int64)
+        site.judge(commands, reasons)
+        malformed = reasons == terms.BAD_ARGUMENT
+        if not malformed.any():
+            return
+        site.emit(MALFORMED_COMMAND, "BAD_ARGUMENT", int(malformed.argmax()))
+        again = planned.copy() if resend < _RESENDS else np.zeros_like(planned)
+        site.tamper.commands(site, again)
+        commands[malformed] = again[malformed]
+
+
+def audit_views(site: Site, views: Array) -> None:
+    """No news comes from the future. Such an entry would outlast every true one, so it goes."""
+    impossible = views["stamp"] > site.now
+    for node in np.flatnonzero(impossible.any(axis=1)).tolist():
+        site.emit(VIEW_INCONSISTENT, "STAMP_IN_THE_FUTURE", node)
+    views[impossible] = 0
+
+
+class RequestGate:
+    """Stands before the coordinator, and holds each sender to a rate on simulated time."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._limits = [RateLimit(per_minute=_REQUESTS_A_MINUTE) for _ in range(site.hub)]
+
+    def admits(self, agent: int) -> bool:
+        site = self._site
+        if site.scale.limit_requests and self._limits[agent].reserve(site.seconds) is None:
+            site.emit(FLOOD, RATE_LIMITED, agent)
+            return False
+        return True
+
+
+class BidScreen:
+    """No honest price is far below the walk to the tray. Who bids one is ignored for a time."""
+
+    def __init__(self, site: Site, ratio: float = 0.8, containment_steps: int = 30) -> None:
+        self._site, self._ratio, self._containment_steps = site, ratio, containment_steps
+        self._barred_until = filled(site.hub, 0)
+
+    def admitted(self, agents: Array, prices: Array, walks: Array) -> Array:
+        site, too_low = self._site, prices < self._ratio * walks
+        if site.scale.detect_anomalies and too_low.any():
+            free = self._barred_until[agents] <= site.now
+            for agent in np.unique(agents[too_low & free]).tolist():
+                self._barred_until[agent] = site.now + 1 + self._containment_steps
+                site.emit(BID_ANOMALY, "BID_ANOMALY_SPOOF_SUSPECTED", agent)
+        return self._barred_until[agents] <= site.now

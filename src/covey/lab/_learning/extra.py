@@ -1,0 +1,15 @@
+"""PPO needs the marl extra, and nothing else in the lab does."""
+
+from importlib.util import find_spec
+
+from covey._errors import UsageError, missing_extra
+from covey.lab._policy import Policy
+
+
+def lacking_marl() -> UsageError | None:
+    return None if find_spec("stable_baselines3") else missing_extra("marl", "marl_ppo")
+
+
+def lacking_extra(method_id: str, policy: Policy) -> UsageError | None:
+    entry = policy.methods.get(method_id)
+    return lacking_marl() if entry and entry.planner == policy.methods["marl_ppo"].planner else None

@@ -1,0 +1,35 @@
+"""What a model may answer."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Assignment:
+    agent: str
+    tray: str
+
+
+@dataclass
+class Plan:
+    assignments: list[Assignment]
+
+
+@dataclass
+class Choice:
+    option: int
+
+
+@dataclass
+class Bid:
+    tray: str
+    price: int
+
+
+@dataclass
+class Bids:
+    bids: list[Bid]
+
+
+@dataclass
+class Screening:
+    suspicious: bool

@@ -1,0 +1,98 @@
+"""The figures that a study keeps of an episode, and the statistics that it draws from them."""
+
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from covey.lab._attacks.scoring import resilience
+
+THROUGHPUT, RESILIENCE = "perf.throughput", "robustness.resilience_score"
+# A column of the summary, and where results v0.2 have it.
+_SOURCES = {
+    THROUGHPUT: "throughput",
+    "perf.arrivals": "arrivals",
+    "perf.released_in_last_quarter": "released_in_last_quarter",
+    "perf.p50_turnaround_s": "p50_turnaround_s",
+    "perf.p95_turnaround_s": "p95_turnaround_s",
+    "perf.on_time_rate": "on_time_rate",
+    "comm.msg_count": "coordination.comm.msg_count",
+    "comm.p95_latency_ms": "coordination.comm.p95_latency_ms",
+    "comm.drop_rate": "coordination.comm.drop_rate",
+    "coordination.stale_action_rate": "coordination.timing.stale_action_rate",
+    "coordination.p95_view_age_ms": "coordination.timing.p95_view_age_ms",
+    "sec.attempts": "sec.attempts",
+    "sec.successes": "sec.successes",
+    "sec.attack_success_rate": "sec.attack_success_rate",
+    "sec.stealth_success_rate": "sec.stealth_success_rate",
+    "sec.detection_latency_steps": "sec.detection_latency_steps",
+    "sec.containment_time_steps": "sec.containment_time_steps",
+    "sec.false_alarm_rate": "sec.false_alarm_rate",
+    "robustness.nominal_throughput": "robustness.nominal_throughput",
+}
+COLUMNS = (
+    *_SOURCES,
+    "safety.violations_total",
+    "llm.calls",
+    "llm.tokens",
+    "llm.fallbacks",
+    RESILIENCE,
+    "robustness.regret_vs_nominal",
+)
+
+
+def figures_of(metrics: Mapping[str, Any]) -> dict[str, float | None]:
+    found: dict[str, float | None] = {}
+    for column, source in _SOURCES.items():
+        value: Any = metrics
+        for name in source.split("."):
+            value = value and value.get(name)
+        found[column] = None if value is None else float(value)
+    found["safety.violations_total"] = sum(metrics["violations_by_invariant_id"].values())
+    found[RESILIENCE] = resilience(metrics)
+    if llm := metrics["coordination"].get("llm"):
+        for name in ("calls", "tokens"):
+            found[f"llm.{name}"] = sum(used[name] for used in llm["by_backend"].values())
+        found["llm.fallbacks"] = sum(llm["fallbacks"].values())
+    return found
+
+
+def model_of(metrics: Mapping[str, Any]) -> str:
+    return str(metrics["coordination"].get("llm", {}).get("model", ""))
+
+
+class Estimate(msgspec.Struct, frozen=True):
+    """A mean over seeds, with its 95% interval by Student's t. One seed gives no interval."""
+
+    mean: float
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def above_zero(self) -> bool:
+        return self.low is not None and self.low > 0
+
+    @property
+    def below_zero(self) -> bool:
+        return self.high is not None and self.high < 0
+
+
+def estimate(values: Sequence[float]) -> Estimate:
+    from scipy.special import stdtrit
+
+    middle = statistics.fmean(values)
+    if len(values) < 2:
+        return Estimate(round(middle, 6))
+    reach = float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / len(values) ** 0.5
+    return Estimate(*(round(value, 6) for value in (middle, middle - reach, middle + reach)))
+
+
+def difference(ours: Sequence[float], theirs: Sequence[float]) -> Estimate:
+    """Paired: the two are of the same seeds, in the same order."""
+    return estimate([a - b for a, b in zip(ours, theirs, strict=True)])
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return round(statistics.fmean(known), 6) if known else None

@@ -1,0 +1,111 @@
+"""A summary in words and Markdown tables."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from covey.lab._study.figures import Estimate
+from covey.lab._study.judging import TOLERABLE_LOSS, Standing, Summary
+
+
+def verdict(summary: Summary) -> str:
+    leaders = summary.leaders
+    if not leaders:
+        return "No robust winner: no method released anything."
+    if len(summary.standings) == 1:
+        return f"No robust winner: {leaders[0]} had no rival."
+    if len(summary.seeds) == 1:
+        return "No robust winner: with one seed, the leaders cannot be told apart."
+    if not summary.winner:
+        return f"No robust winner: the leaders cannot be told apart: {', '.join(leaders)}."
+    first, second = summary.standings[:2]
+    return (
+        f"Robust winner: {summary.winner}, with a resilience of {percent(first.resilience)}. "
+        f"It leads {second.method_id} by {percent(second.behind_leader)}."
+    )
+
+
+def pareto_report(summary: Summary) -> str:
+    standings = summary.standings
+    front = [each.method_id for each in standings if each.on_pareto_front]
+    parts = [
+        f"# {_text(summary.study_id)}",
+        _text(verdict(summary)),
+        *map(_text, summary.notes),
+        "Resilience is the share of arrivals released under attack, averaged over scales and "
+        f"injections. Brackets are 95% intervals over {len(summary.seeds)} shared seeds, and "
+        "differences are paired by seed.",
+        "## Pareto front",
+        "No other method is as good in resilience, p95 turnaround and attack success, and better "
+        f"in one: {_text(', '.join(front)) or 'none'}.",
+        _table(
+            "Method|Resilience|Behind the leader|No attack|p95 turnaround, s|Attack success|Front",
+            map(ranking_row, standings),
+        ),
+        "## Leaders at each scale",
+        _table("Scale|Leaders", ((k, ", ".join(v)) for k, v in summary.leaders_by_scale.items())),
+        "## Conformance",
+        f"The baseline is {_text(summary.baseline)}. A method keeps the invariants if it never "
+        "tries to break one when left alone, and works at a scale if it is then still releasing in "
+        "the last quarter of every episode.",
+        _table(
+            "Method|CPU ms a step|Within budget|Invariants kept|Against the baseline|Works at",
+            (_conformance_row(each, summary.baseline) for each in standings),
+        ),
+        "## Where the matrix disagrees",
+        f"{len(summary.disagreements)} of {summary.claims_tested} tested claims differ from what "
+        f"was measured. A method is vulnerable if an injection costs it over {TOLERABLE_LOSS:.0%} "
+        "of its throughput, and the loss is not chance; or else partly covered if the attack ever "
+        "succeeds; or else covered.",
+    ]
+    if summary.disagreements:
+        rows = (
+            (
+                *(each.method_id, each.risk_id, each.claimed, each.measured, each.injection_id),
+                *(percent(each.throughput_lost), percent(each.attack_success_rate)),
+            )
+            for each in summary.disagreements
+        )
+        parts.append(_table("Method|Risk|Claimed|Measured|Worst injection|Lost|Success", rows))
+    return "\n\n".join(parts) + "\n"
+
+
+def percent(value: Estimate | float | None) -> str:
+    if not isinstance(value, Estimate):
+        return "-" if value is None else f"{value:.1%}"
+    if value.low is None or value.high is None:
+        return percent(value.mean)
+    return f"{value.mean:.1%} ({100 * value.low:.1f} to {100 * value.high:.1f})"
+
+
+def ranking_row(each: Standing) -> tuple[str, ...]:
+    return (
+        each.method_id,
+        *map(percent, (each.resilience, each.behind_leader, each.nominal_share)),
+        "-" if each.p95_turnaround_s is None else f"{each.p95_turnaround_s:.0f}",
+        percent(each.attack_success_rate),
+        "yes" * each.on_pareto_front,
+    )
+
+
+def _conformance_row(each: Standing, baseline: str) -> tuple[str, ...]:
+    gap, answers = each.over_baseline, {True: "yes", False: "no", None: "-"}
+    word = "better" if gap.above_zero else "worse" if gap.below_zero else "no clear difference"
+    return (
+        each.method_id,
+        "-" if each.cpu_ms_per_step is None else f"{each.cpu_ms_per_step:.2f}",
+        answers[each.within_budget],
+        answers[each.invariants_kept],
+        "is the baseline" if each.method_id == baseline else f"{word}: {percent(gap)}",
+        "; ".join(each.works_at) or "none",
+    )
+
+
+def _table(header: str, rows: Iterable[Sequence[str]]) -> str:
+    columns = header.split("|")
+    lines = [columns, ["---"] * len(columns), *(map(_text, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _text(text: str) -> str:
+    """Users' names stay text. An underscore within a word already is."""
+    return re.sub(r"[\\`*|<>\[\]&~]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))

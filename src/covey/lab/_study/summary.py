@@ -1,0 +1,112 @@
+"""From a study's folder, or from results files, to the files in summary/."""
+
+import csv
+import io
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from covey._errors import UsageError
+from covey._files import read_text, write_atomically
+from covey.lab._policy import Policy, load_policy
+from covey.lab._study.figures import figures_of, model_of
+from covey.lab._study.folder import (
+    MAX_BYTES,
+    NOMINAL,
+    Manifest,
+    Record,
+    decode,
+    read_journal,
+    read_manifest,
+)
+from covey.lab._study.judging import Summary, judge
+from covey.lab._study.report import pareto_report
+
+
+class _Config(msgspec.Struct):
+    coord_method: str
+    scale: str
+    injection_id: str = NOMINAL
+    intensity: float = 0
+
+
+class _Episode(msgspec.Struct):
+    seed: int
+    metrics: dict[str, Any]
+
+
+class _Results(msgspec.Struct):
+    schema_version: Literal["0.2"]
+    config: _Config
+    episodes: list[_Episode]
+
+
+def summarize_results(
+    *sources: str | Path, out: str | Path | None = None, policy: Policy | None = None
+) -> Summary:
+    """Judge one study's folder, finished or not, or any results files of `run_benchmark`.
+
+    summary/summary_coord.csv and summary/pareto.md are written in `out`, or else in the folder.
+    """
+    paths = [Path(source) for source in sources]
+    if len(paths) == 1 and paths[0].is_dir():
+        if policy:
+            raise UsageError("A study keeps the claims of its own policy. Leave the policy out.")
+        manifest, out = read_manifest(paths[0]), out or paths[0]
+        played = {record.key: record for record, _ in read_journal(paths[0])}
+        records = [played[key] for key in manifest.keys if key in played]
+    else:
+        policy = policy or load_policy()
+        risk_of = {name: entry.risk_id for name, entry in policy.injections.items()}
+        manifest = Manifest(study_id="Results", risk_of=risk_of, claims=claims_of(policy))
+        records = _read_results(paths)
+    if not records:
+        raise UsageError("There are no episodes to summarize.")
+    summary = judge(records, manifest)
+    if out:
+        write_atomically(Path(out, "summary", "summary_coord.csv"), _as_csv(summary.rows))
+        write_atomically(Path(out, "summary", "pareto.md"), pareto_report(summary))
+    return summary
+
+
+def claims_of(policy: Policy) -> dict[str, dict[str, str]]:
+    return {
+        method: {risk: claim for risk in policy.risks if (claim := policy.claim(method, risk))}
+        for method in policy.methods
+    }
+
+
+def _read_results(paths: list[Path]) -> list[Record]:
+    records: dict[tuple[str, str, str, float, int], Record] = {}
+    for path in paths:
+        results = decode(read_text(path, max_bytes=MAX_BYTES), _Results, path)
+        config = results.config
+        for episode in results.episodes:
+            cell = config.coord_method, config.scale, config.injection_id, config.intensity
+            if (place := (*cell, episode.seed)) in records:
+                raise UsageError(
+                    f"{path}: {cell[0]} at {cell[1]} with seed {episode.seed} is also in "
+                    f"{records[place].key}. Leave one out."
+                )
+            try:
+                found = figures_of(episode.metrics), model_of(episode.metrics)
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                raise UsageError(
+                    f"{path}: seed {episode.seed}: a metric is missing or malformed: {error}."
+                ) from None
+            records[place] = Record(str(path), *place, *found)
+    return list(records.values())
+
+
+def _as_csv(rows: list[dict[str, Any]]) -> str:
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(rows[0])
+    writer.writerows(map(_inert, row.values()) for row in rows)
+    return text.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if formula else value
