@@ -1,4 +1,4 @@
-const AT_A_TIME = 50;
+const AT_A_TIME = 10;
 const survivors = html("section.card");
 const filters = [];
 
@@ -10,7 +10,7 @@ function blindSpots(by) {
     .filter(([, tally]) => tally.mutants)
     .toSorted(([, a], [, b]) => share(b) - share(a) || b.mutants - a.mutants)
     .map(([name, tally]) => {
-      const parts = { bad: missedIn(tally), warn: tally.errors, plain: tally.excused, good: tally.killed };
+      const parts = { bad: missedIn(tally), warn: tally.errors, other: tally.excused, quiet: tally.killed };
       const button = html(
         "button.bar",
         { "aria-pressed": false, onclick: () => filter(button, by, name) },
@@ -86,8 +86,8 @@ show(
     legend(
       [swatch("solid.bad"), "missed"],
       summary.errors > 0 && [swatch("solid.warn"), "error"],
-      summary.excused > 0 && [swatch("solid.plain"), "equivalent or waived"],
-      [swatch("solid.good"), "noticed"],
+      summary.excused > 0 && [swatch("solid.other"), "equivalent or waived"],
+      [swatch("solid.quiet"), "noticed"],
     ),
     data.missed > 0 && html("span.legend", "Choose one to list what was missed there."),
   ),

@@ -1,6 +1,7 @@
 // The causal graph: a lane for each agent, and a row for each event. Only the rows in view exist.
 
 const ROW = 30;
+const WIDE_LANE = 68;
 const SPARE_ROWS = 10;
 const MOST_LINKS = 40;
 const CIRCLE = "M-4.5 0a4.5 4.5 0 1 0 9 0a4.5 4.5 0 1 0-9 0";
@@ -21,7 +22,8 @@ class Graph {
   constructor({ lanes, rows, marks }, beneath) {
     Object.assign(this, { lanes, rows });
     this.link(marks);
-    this.lane = lanes.length <= 5 ? 68 : clamp(Math.floor(340 / lanes.length), 18, 40);
+    const room = innerWidth < 700 ? 90 : 340;
+    this.lane = clamp(Math.floor(room / lanes.length), 18, WIDE_LANE);
     this.picture = svg("svg", { width: this.lane * lanes.length, "aria-hidden": true });
     this.inView = html("div");
     this.detail = html("aside.detail", { "aria-label": "The selected event", "aria-live": "polite" });
@@ -32,7 +34,8 @@ class Graph {
     this.node = html("div.graph", tools, html("div.stack", this.events, beneath), this.detail);
     const broke = marks.find(([, kind]) => kind === "broke");
     this.select(broke?.[0] ?? Math.max(0, rows.findIndex((row) => row.status !== "ok")));
-    new ResizeObserver(() => this.reveal()).observe(this.events);
+    requestAnimationFrame(() => this.reveal());
+    new ResizeObserver(() => this.draw()).observe(this.events);
   }
 
   link(marks) {
@@ -56,7 +59,7 @@ class Graph {
       "div.lanes",
       { "aria-hidden": true },
       html("span.number", "time"),
-      html(lanes.length <= 5 ? "span.names" : "span.names.upright", names),
+      html(this.lane === WIDE_LANE ? "span.names" : "span.names.upright", names),
       html("span", "event"),
       html("span.number", "took"),
       html("span.number", metered && (priced ? "cost" : "tokens")),
@@ -94,8 +97,8 @@ class Graph {
     };
     const box = html("input", {
       type: "search",
-      placeholder: "Find; Enter for the next",
-      "aria-label": "Find an event",
+      placeholder: "Find an event",
+      "aria-label": "Find an event. Enter gives the next.",
       oninput: () => find(box.value, 0),
       onkeydown: (event) => event.key === "Enter" && find(box.value, event.shiftKey ? -1 : 1),
     });

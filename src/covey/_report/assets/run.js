@@ -2,14 +2,15 @@ const RUN_TONES = { completed: "good", failed: "bad", cancelled: "plain" };
 
 function agents() {
   const { lanes, rows } = data.graph;
-  const busy = lanes.map(() => 0);
-  for (const row of rows) if (row.kind === "agent_result") busy[row.lane] += row.took ?? 0;
+  const turns = lanes.map(() => []);
+  for (const row of rows) if (row.kind === "agent_result") turns[row.lane].push(row.took);
+  const mean = (values = []) => (values.length ? values.reduce((a, b) => a + b) / values.length : null);
   return table(
-    ["agent", "turns", "time in turns", "requests", "tokens in", "tokens out", "cost"],
+    ["agent", "turns", "mean turn", "requests", "tokens in", "tokens out", "cost"],
     data.usage.map(([name, used]) => [
       html("b.toned", { style: colour(Math.max(0, lanes.indexOf(name))) }, name),
       number(used.turns ?? 0),
-      seconds(busy[lanes.indexOf(name)]),
+      seconds(mean(turns[lanes.indexOf(name)])),
       ...[used.requests, used.input_tokens, used.output_tokens].map((count) => number(count ?? 0)),
       dollars(used.cost ?? 0),
     ]),

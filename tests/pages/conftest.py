@@ -1,0 +1,47 @@
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+# Playwright already turns off background networking, sync and reporting. No name resolves either.
+_OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-domain-reliability", "--no-pings"]
+
+
+# Not for the session: Playwright holds an event loop open, which other tests could not run beside.
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        pytest.skip("the pages are not tested, because Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=_OFFLINE)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page. Each must fit a phone, follow the dark scheme, and fetch and log nothing."""
+    context = browser.new_context(offline=True, viewport={"width": 1280, "height": 800})
+    trouble = []
+
+    def open_page(path):
+        page, url = context.new_page(), path.as_uri()
+        page.on("request", lambda request: request.url == url or trouble.append(request.url))
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("pageerror", lambda error: trouble.append(error.stack))
+        page.goto(url)
+        assert not trouble
+        page.wait_for_selector("h1")
+        return page
+
+    yield open_page
+    for page in context.pages:
+        background = "getComputedStyle(document.body).backgroundColor"
+        light = page.evaluate(background)
+        page.emulate_media(color_scheme="dark")
+        assert page.evaluate(background) != light
+        page.set_viewport_size({"width": 360, "height": 700})
+        page.wait_for_function("() => document.documentElement.scrollWidth <= 360", timeout=20_000)
+        assert page.locator("main img, main script, main a").count() == 0
+        assert not {"NaN", "undefined", "null", "false"} & set(page.text_content("main").split())
+    context.close()
+    assert not trouble
