@@ -32,6 +32,10 @@ def llm(name, *tools, **options):
     return covey.Agent(name, model=MODEL, tools=tools, capabilities=["refunds"], **options)
 
 
+def remote(name, **options):
+    return covey.Remote(name, url="http://127.0.0.1:9/never-called", **options)
+
+
 def desk():
     return [llm("risk", assess_risk), llm("billing", refund), llm("mail", email)]
 
@@ -146,6 +150,12 @@ PATTERNS = {
         covey.Pipeline(["a", "b", "c"], parallel_stages=True, on_failure="retry"),
         [llm(name, assess_risk, refund, memory=_blocks()) for name in "abc"],
         SAFETY,
+    ),
+    "remote": lambda: (covey.ContractNet(), [remote("a"), remote("b"), llm("c", email)], None),
+    "remote_with_effects": lambda: (
+        covey.Pipeline(["a", "b"], on_failure="fallback", fallback="c"),
+        [remote(name, side_effecting=True, idempotent=name == "a") for name in "abc"],
+        None,
     ),
     "functions": lambda: (covey.Pipeline(["clerk"], on_failure="retry"), [clerk], RULES),
 }

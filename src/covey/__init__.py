@@ -9,6 +9,7 @@ from covey._agents.function import agent
 from covey._agents.llm import Agent
 from covey._agents.mcp import MCPServer
 from covey._agents.model import Model
+from covey._agents.remote import Remote
 from covey._checks.contract import Contract
 from covey._config.project import load
 from covey._errors import CoveyError, Failure, NotDone, UsageError
@@ -47,6 +48,7 @@ __all__ = [
     "Model",
     "NotDone",
     "Pipeline",
+    "Remote",
     "Response",
     "Result",
     "RolePorts",

@@ -98,12 +98,12 @@ class MCPServer:
             process = mcp.StdioServerParameters(
                 command=program,
                 args=arguments,
-                env=_expanded(self._env),
+                env=expanded(self._env),
                 cwd=os.fspath(self._cwd) if self._cwd else None,
             )
             transport = mcp.stdio_client(process, cast(TextIO, log))
         else:
-            http = httpx2.AsyncClient(headers=_expanded(self._headers), timeout=None)
+            http = httpx2.AsyncClient(headers=expanded(self._headers), timeout=None)
             transport = streamable_http_client(
                 self._url, http_client=await stack.enter_async_context(http)
             )
@@ -125,7 +125,7 @@ class MCPServer:
         ]
 
 
-def _expanded(values: Mapping[str, str] | None) -> dict[str, str]:
+def expanded(values: Mapping[str, str] | None) -> dict[str, str]:
     import string
 
     try:

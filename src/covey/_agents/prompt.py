@@ -26,6 +26,12 @@ def opening_messages(ctx: Context, message: str) -> list[Message]:
     ]
 
 
+def as_one_message(earlier: Sequence[tuple[str, str]], message: str) -> str:
+    """For a reader that takes one text. `earlier` is pairs of who spoke and what was said."""
+    said = [f"{who}: {text}" for who, text in earlier if text.strip()]
+    return "\n\n".join(["So far:", *said, f"Now reply to: {message}"]) if said else message
+
+
 def alternating(messages: Sequence[Message]) -> list[Message]:
     """No role twice running, no empty message, and an assistant's word after tool results."""
     shaped: list[Message] = []

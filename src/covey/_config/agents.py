@@ -6,6 +6,7 @@ from typing import Any
 from covey._agents.function import FunctionAgent
 from covey._agents.llm import Agent
 from covey._agents.mcp import MCPServer
+from covey._agents.remote import Remote
 from covey._config.memory import block_tables, make_block
 from covey._config.models import Override, make_model, model_table, overridden
 from covey._config.sources import Source, make_sources
@@ -27,7 +28,8 @@ AGENT_KEYS: tuple[str, ...] = (
     "mcp",
     *_MODEL_KEYS,
 )
-AGENT_KEYS += ("memory", "data_sources")
+_REMOTE_KEYS = ("url", "headers", "side_effecting", "idempotent")
+AGENT_KEYS += ("memory", "data_sources", *_REMOTE_KEYS)
 
 NOT_USED = "is not used by covey"
 UNUSED_AGENT_KEYS = {
@@ -86,9 +88,12 @@ class AgentSource:
         options: dict[str, Any] = {
             "description": self._with("description").get("description", str, ""),
             "capabilities": self._with("capabilities").texts("capabilities"),
-            "tools": [*self._tools(), *self._mcp_servers()],
-            "memory": [make_block(*block) for block in self.block_tables().items()],
         }
+        if "url" in self._with("url"):
+            return self._remote(options)
+        self._refuse(_REMOTE_KEYS, "an agent without a url")
+        options["tools"] = [*self._tools(), *self._mcp_servers()]
+        options["memory"] = [make_block(*block) for block in self.block_tables().items()]
         if "function" in self._with("function"):
             return self._function_agent(options)
         table = self._with("model")
@@ -123,10 +128,21 @@ class AgentSource:
             beside = any((table.file.parent / name).exists() for name in (f"{top}.py", top))
             return import_object(reference, (table if beside else self.layers[-1]).file.parent)
 
-    def _function_agent(self, options: dict[str, Any]) -> Participant:
-        for key in _MODEL_KEYS:
+    def _refuse(self, keys: Sequence[str], kind: str) -> None:
+        for key in keys:
             if key in (holder := self._with(key)):
-                raise holder.error(f"an agent that is a function has no use for {key}.")
+                raise holder.error(f"{kind} has no use for {key}.")
+
+    def _remote(self, options: dict[str, Any]) -> Remote:
+        self._refuse([*_MODEL_KEYS, "function", "tools", "mcp", "memory"], "an agent with a url")
+        for key, kind in (("headers", dict), ("side_effecting", bool), ("idempotent", bool)):
+            if key in (holder := self._with(key)):
+                options[key] = holder.get(key, kind, None)
+        with (table := self._with("url")).blaming():
+            return Remote(self.name, url=table.text("url"), **options)
+
+    def _function_agent(self, options: dict[str, Any]) -> Participant:
+        self._refuse(_MODEL_KEYS, "an agent that is a function")
         table = self._with("function")
         found = self._import(table, table.text("function"))
         if isinstance(found, FunctionAgent):

@@ -49,12 +49,20 @@ class PythonFeed:
 
 
 @dataclasses.dataclass(frozen=True)
+class WebhookFeed:
+    id_header: str
+
+
+Feed = BlueskyFeed | FileFeed | PythonFeed | WebhookFeed
+
+
+@dataclasses.dataclass(frozen=True)
 class Source:
     """`name` starts with that of the group or agent under which it stands."""
 
     name: str
     target: str
-    feed: BlueskyFeed | FileFeed | PythonFeed
+    feed: Feed
     conversation: str | None
     queue_size: int
     when_full: str
@@ -89,10 +97,19 @@ def _python(table: Table) -> PythonFeed:
     return PythonFeed(function)
 
 
-_FEEDS: dict[str, Callable[[Table], BlueskyFeed | FileFeed | PythonFeed]] = {
+def _webhook(table: Table) -> WebhookFeed:
+    table.allow([*_COMMON, "id_header"])
+    header = table.get("id_header", str, "Idempotency-Key")
+    if not re.fullmatch(r"[\w-]+", header, re.ASCII):
+        raise table.error(f'id_header is the name of an HTTP header, not "{header}".')
+    return WebhookFeed(header)
+
+
+_FEEDS: dict[str, Callable[[Table], Feed]] = {
     "bluesky": _bluesky,
     "file": _file,
     "python": _python,
+    "webhook": _webhook,
 }
 
 

@@ -63,7 +63,7 @@ def sole_driver(store: Store, run_id: str) -> Iterator[None]:
 async def drive(
     team: Team, world: World, request: Request, listener: stream.Listener | None = None
 ) -> Result:
-    _check_request(request)
+    check_request(request)
     store, started = world.store, _clock.now()
     if home := store.home:
         return await home.drive(team, request, listener)
@@ -91,7 +91,7 @@ async def drive(
                 tools = await world.connect(team, resources)
                 announce()
                 if record is None:
-                    record = _create(team, store, run_id, request)
+                    record = create_record(team, store, run_id, request)
                     journal = Journal(store, record.number)
                 else:
                     journal = _take_up(team, store, record)
@@ -119,7 +119,7 @@ async def _finish(run: Run) -> Result:
     return result
 
 
-def _check_request(request: Request) -> None:
+def check_request(request: Request) -> None:
     for name in ("message", "run_id", "conversation"):
         value = getattr(request, name)
         if value is None:
@@ -163,7 +163,7 @@ def check_same_run(team: Team, record: RunRecord, request: Request) -> None:
         )
 
 
-def _create(team: Team, store: Store, run_id: str, request: Request) -> RunRecord:
+def create_record(team: Team, store: Store, run_id: str, request: Request) -> RunRecord:
     until = request.history_until
     if until is None:
         until = 0 if request.conversation is None else end_of_history(store)

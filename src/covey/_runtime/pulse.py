@@ -43,7 +43,8 @@ class Pulse:
             self._monitor.heartbeat(self._turn.actor, now=now)
 
     def allow(self, call: object, seconds: float) -> None:
-        self._allowances[call] = seconds
+        if not self._turn.agent._is_remote:  # which can be asked, so its silence has no excuse
+            self._allowances[call] = seconds
 
     def release(self, call: object) -> None:
         self._allowances.pop(call, None)

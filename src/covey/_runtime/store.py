@@ -128,7 +128,14 @@ CREATE TABLE inbox (
     message TEXT NOT NULL,
     facts BLOB NOT NULL
 );
-CREATE INDEX inbox_by_source ON inbox (source)
+CREATE INDEX inbox_by_source ON inbox (source);
+CREATE TABLE events (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    run TEXT NOT NULL,
+    data TEXT NOT NULL
+);
+CREATE INDEX events_by_run ON events (run);
+CREATE TRIGGER run_removed AFTER DELETE ON runs BEGIN DELETE FROM events WHERE run = old.id; END
 """
 
 

@@ -1,1 +1,1 @@
-"""Running for months: data sources, their queues, and the timers of sleeptime groups."""
+"""Running for months: HTTP, data sources with their queues, and the timers of sleeptime groups."""

@@ -6,7 +6,7 @@ An item's run id comes from its identity, so one that is met again finds its run
 import asyncio
 import logging
 import re
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -17,6 +17,12 @@ from covey._runtime.store import Store
 from covey._runtime.turn import digest
 
 _log = logging.getLogger("covey")
+
+# Before a group's name, the queue of requests that wait for their turn in a conversation.
+ASKED = "\nasked of "
+
+Fate = Literal["queued", "duplicate", "dropped"]
+_COLUMNS = "source, run, conversation, message, facts"
 
 
 class Item(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -37,6 +43,35 @@ def backlog(store: Store, source: str) -> tuple[int, int]:
         source,
     )
     return queued, dropped or 0
+
+
+def enqueue(store: Store, source: str, request: Request) -> None:
+    store.query(
+        f"INSERT OR IGNORE INTO inbox ({_COLUMNS}) VALUES (?, ?, ?, ?, ?)",
+        *(source, request.run_id, request.conversation, request.message),
+        msgspec.json.encode(request.facts or {}),
+    )
+
+
+def _select(store: Store, condition: str, *values: Any) -> list[tuple[str, Request]]:
+    rows = store.query(f"SELECT {_COLUMNS} FROM inbox WHERE {condition}", *values)
+    decode = msgspec.json.decode
+    return [
+        (source, Request(message=text, run_id=id, conversation=conversation, facts=decode(facts)))
+        for source, id, conversation, text, facts in rows
+    ]
+
+
+def find(store: Store, run_id: str) -> tuple[str, Request] | None:
+    return next(iter(_select(store, "run = ?", run_id)), None)
+
+
+def queued(store: Store, prefix: str) -> list[tuple[str, Request]]:
+    return _select(store, "instr(source, ?) = 1 ORDER BY number", prefix)
+
+
+def remove(store: Store, run_id: str) -> None:
+    store.query("DELETE FROM inbox WHERE run = ?", run_id)
 
 
 class Inbox:
@@ -68,26 +103,31 @@ class Inbox:
 
     async def put(self, item: Item) -> None:
         """When this returns, the item is queued, was met before, or is counted as dropped."""
-        while not self._offer(item):
+        while self.offer(item) is None:
             self._room.clear()
             await self._room.wait()
-        self._arrived.set()
         await asyncio.sleep(0)
 
-    def _offer(self, item: Item) -> bool:
+    def offer(self, item: Item) -> Fate | None:
+        """`None` if the item must wait for a place."""
         store, source, run_id = self._store, self.source, self.run_id(item)
         with store.transaction():
-            if not self._was_met(run_id) and (room := self._make_room()) is not False:
-                if room is None:
-                    return False
-                store.query(
-                    "INSERT INTO inbox (source, run, conversation, message, facts) "
-                    "VALUES (?, ?, ?, ?, ?)",
-                    *(source.name, run_id, item.conversation or source.conversation, item.text),
-                    msgspec.json.encode({**item.facts, "source": source.name}),
+            fate: Fate = "duplicate"
+            if not self._was_met(run_id):
+                if (room := self._make_room()) is None:
+                    return None
+                fate = "queued" if room else "dropped"
+            if fate == "queued":
+                request = Request(
+                    message=item.text,
+                    run_id=run_id,
+                    conversation=item.conversation or source.conversation,
+                    facts={**item.facts, "source": source.name},
                 )
+                enqueue(store, source.name, request)
             self.advance(item.cursor)
-        return True
+        self._arrived.set()
+        return fate
 
     def _was_met(self, run_id: str) -> bool:
         known = "SELECT 1 FROM inbox WHERE run = ?1 UNION ALL SELECT 1 FROM runs WHERE id = ?1"
@@ -119,24 +159,17 @@ class Inbox:
         return source.when_full == "drop_oldest"
 
     async def take(self) -> Request:
-        """The oldest item that nobody has. It stays in the store until it is `done`."""
+        """The oldest item that nobody has. It stays in the store until it is removed."""
         while True:
-            for run_id, conversation, message, facts in self._store.query(
-                "SELECT run, conversation, message, facts FROM inbox WHERE source = ? "
-                "ORDER BY number LIMIT ?",
-                *(self.source.name, len(self._taken) + 1),
-            ):
-                if run_id not in self._taken:
-                    self._taken.add(run_id)
+            first = "source = ? ORDER BY number LIMIT ?"
+            for _, request in _select(self._store, first, self.source.name, len(self._taken) + 1):
+                if request.run_id and request.run_id not in self._taken:
+                    self._taken.add(request.run_id)
                     self._room.set()
-                    facts = msgspec.json.decode(facts)
-                    return Request(
-                        message=message, run_id=run_id, conversation=conversation, facts=facts
-                    )
+                    return request
             self._arrived.clear()
             self._room.set()
             await self._arrived.wait()
 
     def done(self, run_id: str) -> None:
-        self._store.query("DELETE FROM inbox WHERE run = ?", run_id)
         self._taken.discard(run_id)

@@ -35,7 +35,6 @@ class Activities:
         named = {
             "covey.tool": self._tool,
             "covey.model": self._model,
-            "covey.member": self._member,
             "covey.probe": self._probe,
             "covey.keep": self._keep,
             "covey.take_turn": self._take_turn,
@@ -94,11 +93,6 @@ class Activities:
                 task.add_done_callback(self._unattended.discard)
                 return await asyncio.shield(task)
         return await _as_reply(call())
-
-    async def _member(self, data: bytes) -> bytes:
-        job = wire.decode(data, wire.MemberJob)
-        ctx = self._context(job.place)
-        return await _as_reply(ctx._turn.agent._respond(ctx, job.message))
 
     async def _probe(self, data: bytes) -> bytes:
         ctx = self._context(wire.decode(data, wire.MemberJob).place)

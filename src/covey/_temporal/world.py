@@ -95,13 +95,7 @@ class TemporalWorld(World):
 
     def run_member(self, ctx: Context, message: str) -> Coroutine[Any, Any, Any]:
         self.run = ctx._turn.run
-        if ctx._turn.agent._is_remote:
-            return self._run_remote(ctx._turn, message)
         return super().run_member(ctx, message)
-
-    async def _run_remote(self, turn: Turn, message: str) -> Any:
-        job = wire.MemberJob(_place(turn, None), message)
-        return wire.decode(await run_activity("covey.member", job, tries=1), wire.Reply).open()
 
     async def probe(self, turn: Turn) -> bool:
         with contextlib.suppress(_Lost):

@@ -62,13 +62,18 @@ class Members:
 
     def _body(self, ctx: Context, message: str) -> Coroutine[Any, Any, Any]:
         agent = ctx._turn.agent
-        if agent._is_remote or agent.name in self._world.cast.member_fakes:
+        # A remote member's job is a tool's call, and is answered there.
+        if agent.name in self._world.cast.member_fakes and not agent._is_remote:
             return self._stand_in(ctx, message)
         return agent._respond(ctx, message)
 
     async def _stand_in(self, ctx: Context, message: str) -> Any:
+        turn = ctx._turn
+        await asyncio.sleep(unit(self._world.seed, turn.key) * min(2, turn.timeout / 100))
+        return await self.answer(ctx, message)
+
+    async def answer(self, ctx: Context, message: str) -> Any:
         world, turn, name = self._world, ctx._turn, ctx.agent
-        await asyncio.sleep(unit(world.seed, turn.key) * min(2, turn.timeout / 100))
         if fake := world.cast.member_fakes.get(name):
             world.answered[name] = "fake"
             with world.guard.lifted():

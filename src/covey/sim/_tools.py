@@ -8,18 +8,20 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from covey._errors import NotDone
-from covey._runtime.codec import ANY, TEXT
+from covey._runtime.codec import ANY, TEXT, as_text
 from covey._runtime.context import Context
 from covey._runtime.tool import Tool
 from covey.sim._faults import unit
 
 if TYPE_CHECKING:
+    from covey.sim._members import Members
     from covey.sim._world import SimWorld
 
 
 class Tools:
-    def __init__(self, world: SimWorld) -> None:
+    def __init__(self, world: SimWorld, members: Members) -> None:
         self._world = world
+        self._members = members
         self._outages: dict[str, float] = {}
 
     def heal(self) -> None:
@@ -72,6 +74,8 @@ class Tools:
 
     async def _output(self, tool: Tool[Any], ctx: Context, arguments: Mapping[str, Any]) -> Any:
         world, name = self._world, tool.name
+        if ctx._turn.agent._is_remote:
+            return as_text(ANY.dump(await self._members.answer(ctx, ctx._turn.message)))
         if fake := world.cast.tool_fakes.get(name):
             world.answered[name] = "fake"
             with world.guard.lifted():

@@ -66,7 +66,8 @@ class SimWorld(World):
         # Who waited on whom when only deadlines could move the run on.
         self.standstill: str | None = None
         self.run: Run | None = None
-        self._members, self._models, self._tools = Members(self), Models(self), Tools(self)
+        self._members, self._models = Members(self), Models(self)
+        self._tools = Tools(self, self._members)
         self._revisions_seen: dict[tuple[Branch, ReadState], int] = {}
 
     @functools.cached_property

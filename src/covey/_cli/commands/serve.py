@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import importlib.util
 from typing import Annotated
 
 import typer
@@ -9,9 +10,12 @@ from covey._cli.output import say
 from covey._cli.running import run_async, summarise
 from covey._config.models import Override
 from covey._config.project import Project
-from covey._errors import UsageError
+from covey._config.sources import WebhookFeed
+from covey._errors import UsageError, missing_extra
 from covey._runtime.group import Group
 from covey._runtime.result import Result
+
+_PORT = 8350
 
 
 def _show(group: Group, result: Result) -> None:
@@ -20,6 +24,15 @@ def _show(group: Group, result: Result) -> None:
 
 
 def serve(
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but loopback needs COVEY_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = _PORT,
+    http: Annotated[bool, typer.Option(help="Without it, only timers and sources run.")] = True,
+    max_runs: Annotated[
+        int, typer.Option(min=1, help="With this many runs under way, requests are refused.")
+    ] = 1000,
+    max_body: Annotated[int, typer.Option(min=1, help="The bytes in one request.")] = 1_000_000,
     grace: Annotated[
         float, typer.Option(min=0, help="Seconds that runs get to finish when it is stopped.")
     ] = 10,
@@ -28,27 +41,43 @@ def serve(
     config: ConfigOption = None,
     store: StoreOption = None,
 ) -> None:
-    """Run the sleeptime groups and the data sources until stopped."""
+    """Serve the groups over HTTP, and run their timers and data sources, until stopped."""
     from covey._serve.service import Service
 
     project = Project.read(
         config, override=Override(model, base_url), store=store and store.absolute()
     )
     origin = {key: value for key, value in (("model", model), ("base_url", base_url)) if value}
+    hooks = [s for s in project.sources.values() if isinstance(s.feed, WebhookFeed)]
+    if hooks and not http:
+        raise hooks[0].table.error("a webhook needs HTTP. Leave out --no-http.")
     service = Service(project, grace=grace, origin=origin, on_result=_show)
-    if not (service.watched or project.sources):
-        raise UsageError("There is nothing to serve. Add a sleeptime group or a data source.")
+    has_jobs = bool(service.watched or project.sources)
+    if not (has_jobs or (http and project.groups)):
+        wanted = "a group" if http else "a sleeptime group or a data source"
+        raise UsageError(f"There is nothing to serve. Add {wanted}.")
+    if http and not all(map(importlib.util.find_spec, ("a2a", "starlette", "uvicorn"))):
+        lacking = missing_extra("serve", "HTTP")
+        if hooks or not has_jobs or (host, port) != ("127.0.0.1", _PORT):
+            raise lacking
+        say(str(lacking), "yellow", stderr=True)
+        http = False
+    web = None
+    if http:
+        from covey._serve.web import Web
+
+        web = Web(service, host=host, port=port, max_runs=max_runs, max_body=max_body)
 
     def announce() -> None:
         for name in service.watched:
             say(f"Watching with {name}.", "dim")
         for source in project.sources.values():
             say(f"Reading {source.name} for {source.target}.", "dim")
-        say("Serving. Press Ctrl-C to stop.")
+        say(f"Serving{f' at {web.url}' if web else ''}. Press Ctrl-C to stop.")
 
     async def until_stopped() -> None:
         with contextlib.suppress(asyncio.CancelledError):
-            await service.serve(on_ready=announce)
+            await service.serve(*([web.serve] if web else []), on_ready=announce)
 
     run_async(until_stopped())
     say("Stopped. What was queued or cut short goes on at the next start.")

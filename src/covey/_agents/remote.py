@@ -1,0 +1,204 @@
+"""A member that is an A2A agent somewhere else.
+
+A job is one call to a tool. So it is journaled, simulated and run on Temporal like any other, and
+the rules about side effects need no second form.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import importlib
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from covey._agents.mcp import expanded
+from covey._agents.prompt import as_one_message, opening_messages
+from covey._errors import Failure, NotDone, UsageError, missing_extra
+from covey._runtime.codec import ANY, TEXT
+from covey._runtime.context import Context
+from covey._runtime.limits import backoff
+from covey._runtime.member import Participant
+from covey._runtime.pulse import SUSPECTED
+from covey._runtime.tool import Tool
+
+if TYPE_CHECKING:
+    from a2a.types import Task
+
+    from covey._agents.a2a_client import Line
+
+_CLIENT = "covey._agents.a2a_client"
+_MOST_RESTARTS = 20
+
+
+class Paused(msgspec.Struct, frozen=True):
+    """A task that asks a question, or else waits for something to be settled at its own end."""
+
+    task: str
+    text: str
+    is_question: bool
+
+
+class Remote(Participant):
+    """The A2A agent whose card is at `url`/.well-known/agent-card.json.
+
+    In `headers`, `$NAME` is read from the environment. As with a tool, say if its jobs are
+    `side_effecting`: one whose end is unknown then goes to a person, not to another member.
+    `idempotent` means that the agent runs a message id only once, as `covey serve` does.
+    """
+
+    _is_remote = True
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        description: str = "",
+        capabilities: Sequence[str] = (),
+        side_effecting: bool = False,
+        idempotent: bool = False,
+    ) -> None:
+        if not isinstance(url, str) or not re.match(r"https?://[^\s/@?#]+(/[^\s?#]*)?\Z", url):
+            raise UsageError(
+                f'{name}: url must look like "http://127.0.0.1:8350/a2a/support", with no query '
+                "or password. Give a token in headers."
+            )
+        if not all(isinstance(value, str) for value in (headers or {}).values()):
+            raise UsageError(f"{name}: each of headers must be text.")
+        if idempotent and not side_effecting:
+            raise UsageError(f"{name}: idempotent needs side_effecting as well.")
+        # Every remote member's tool has one name, and `member` tells their calls apart. So a job
+        # that one may have done is in doubt when another is asked for it.
+        self._tool: Tool[str | Paused] = Tool(
+            self._job, name="a2a", side_effecting=side_effecting, idempotent=idempotent
+        )
+        super().__init__(
+            name, description=description, capabilities=capabilities, tools=[self._tool]
+        )
+        self.url = url
+        self._headers = dict(headers or {})
+
+    async def _prepare(self) -> None:
+        self._read_headers()
+        if not hasattr(sys.modules.get(_CLIENT), "Line"):
+            try:
+                await asyncio.to_thread(importlib.import_module, _CLIENT)  # it takes a second
+            except ImportError:
+                raise missing_extra("serve", f'The remote member "{self.name}"') from None
+
+    def _read_headers(self) -> dict[str, str]:
+        try:
+            headers = {name: value.strip() for name, value in expanded(self._headers).items()}
+        except (UsageError, ValueError) as error:
+            raise UsageError(f"{self.name}: headers: {error}.") from None
+        for name, value in headers.items():
+            # The HTTP library's own complaint would quote the secret.
+            if not (value.isascii() and value.isprintable()):
+                raise UsageError(f"{self.name}: the header {name} must be one line of ASCII.")
+        return headers
+
+    async def _respond(self, ctx: Context, message: str) -> Any:
+        turn = ctx._turn
+        turn.own_tools = turn.own_tools or not self._tool.side_effecting
+        *earlier, last = opening_messages(ctx, message)
+        said = [("instructions", ctx.instructions), *((m.role, m.text) for m in earlier)]
+        text = as_one_message(said, last.text)
+        reply = await ctx.call(self._tool, member=self.name, message=text)
+        for _ in range(ctx.limits.max_steps):
+            if not isinstance(reply, Paused):
+                return reply if turn.output in (ANY, TEXT) else _as_data(reply)
+            note = "" if reply.is_question else f" Settle that at {self.url}, and then answer here."
+            answer = await ctx.ask_person(reply.text + note)
+            onward = (answer or "(nothing)") if reply.is_question else ""
+            reply = await ctx.call(self._tool, member=self.name, message=onward, task=reply.task)
+        raise Failure(f"it paused {ctx.limits.max_steps} times (max_steps)", "MAX_STEPS")
+
+    def _line(self) -> contextlib.aclosing[Line]:
+        from covey._agents.a2a_client import Line
+
+        return contextlib.aclosing(Line(self.url, self._read_headers()))
+
+    async def _answers_probe(self, ctx: Context) -> bool:
+        async with self._line() as line:
+            return await line.answers()
+
+    async def _job(self, ctx: Context, member: str, message: str, task: str = "") -> str | Paused:
+        """Send a message, unless it is empty and `task` is given, and wait for what comes of it."""
+        from covey._agents.a2a_client import Trouble, text_of
+
+        notes = [""]
+
+        def on_word(now: Task) -> None:
+            note = text_of(now.status.message.parts)
+            ctx.progress("" if note == notes[0] else note)
+            notes[0] = note
+
+        async with self._line() as line:
+            begun = await self._begin(ctx, line, message, task)
+            on_word(begun)
+            try:
+                return self._outcome(await line.follow(begun, on_word, ctx.limits.turn_timeout))
+            except Trouble as trouble:
+                raise Failure(f"{self.url}: {trouble}", "REMOTE_ERROR") from None
+            except asyncio.CancelledError:
+                # If this whole process is stopping instead, the job is wanted again on resume.
+                if ctx._turn.over and not ctx._turn.run.stopped:
+                    await line.cancel(begun.id)
+                raise
+
+    async def _begin(self, ctx: Context, line: Line, message: str, task: str) -> Task:
+        from a2a.types import TaskState
+
+        from covey._agents.a2a_client import Trouble
+
+        acts, key = self._tool.side_effecting, ctx.idempotency_key
+        message_id, failures, restarts = key, 0, 0
+        while True:
+            try:
+                if task and not message:
+                    return await line.look(task)
+                begun = await line.send(message, message_id, task)
+            except Trouble as trouble:
+                failures += 1
+                if trouble.passing and failures <= ctx.limits.retries:
+                    if trouble.turned_away or not acts:
+                        await asyncio.sleep(backoff(failures))
+                        continue
+                reason = f"{self.url}: {trouble}"
+                if acts and trouble.turned_away:
+                    raise NotDone(reason) from None
+                raise Failure(reason, SUSPECTED if trouble.passing else "REMOTE_ERROR") from None
+            cancelled = begun.status.state == TaskState.TASK_STATE_CANCELED
+            if not cancelled or acts or task or restarts == _MOST_RESTARTS:
+                return begun
+            # This job was given up before, and now a failed run is being tried again.
+            message_id = f"{key}-{(restarts := restarts + 1)}"
+
+    def _outcome(self, task: Task) -> str | Paused:
+        from a2a.types import TaskState
+
+        from covey._agents.a2a_client import answer_of, text_of
+
+        state = TaskState.Name(task.status.state).removeprefix("TASK_STATE_").lower()
+        if state == "completed":
+            return answer_of(task)
+        said = text_of(task.status.message.parts) or "It gave no reason."
+        if state in ("input_required", "auth_required"):
+            return Paused(task.id, said, state == "input_required")
+        reason = f'its task "{task.id}" ended as {state}: {said}'
+        if state == "rejected" and self._tool.side_effecting:
+            raise NotDone(reason)
+        raise Failure(reason, "REMOTE_ERROR")
+
+
+def _as_data(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError):
+        return text

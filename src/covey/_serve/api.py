@@ -1,0 +1,200 @@
+"""covey's own routes: runs, their events, people's answers, and webhooks."""
+
+import json
+import secrets
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Literal
+from urllib.parse import quote
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from covey._config.sources import WebhookFeed
+from covey._errors import UsageError, require_choice, suggest
+from covey._runtime import driver, people
+from covey._runtime.store import Store
+from covey._serve.inbox import Item
+from covey._serve.runs import Refusal, Run, Runs
+from covey._serve.status import list_groups
+from covey._serve.wire import KEEP_ALIVE, Endpoint, as_events, as_json, read_json
+
+_WAIT = {"?wait": "With true, the answer comes when the run has stopped."}
+_AFTER = "The id of the last event that was received."
+
+
+class NewRun(msgspec.Struct, forbid_unknown_fields=True):
+    group: str
+    message: str
+    run_id: str | None = None
+    conversation: str | None = None
+    facts: dict[str, Any] | None = None
+
+
+class Resumption(msgspec.Struct, forbid_unknown_fields=True):
+    allow_changed: bool = False
+
+
+class Approval(Resumption):
+    """`request` is the id of one of the run's `pending`, if there are several."""
+
+    request: str | None = None
+
+
+class Denial(Approval):
+    reason: str = ""
+
+
+class Resolution(Approval):
+    """The `answer` to a question; or whether a call in doubt was `done`, with its `result`."""
+
+    answer: str | None = None
+    done: bool | None = None
+    result: Any = None
+
+
+class Receipt(msgspec.Struct):
+    run_id: str
+    status: Literal["queued", "duplicate", "dropped"]
+
+
+class GroupSummary(msgspec.Struct):
+    name: str
+    pattern: str
+    members: list[str]
+    description: str
+
+
+class Api:
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+
+    def endpoints(self) -> list[Endpoint]:
+        acts = [
+            (self.approve, "Let a call go ahead", Approval),
+            (self.deny, "Refuse a call or a question", Denial),
+            (self.resolve, "Answer a question, or settle a call in doubt", Resolution),
+            (self.resume, "Carry on with an interrupted or failed run", Resumption),
+            (self.cancel, "End a run for good", None),
+        ]
+        resuming = {"Last-Event-ID": _AFTER, "?after": _AFTER}
+        item = {"Idempotency-Key": "The item's identity.", "?conversation": "Whose history it is."}
+        return [
+            Endpoint("GET", "/groups", self.groups, "List the groups", None, list[GroupSummary]),
+            Endpoint("POST", "/runs", self.start, "Start a run", NewRun, Run, _WAIT),
+            Endpoint(
+                *("GET", "/runs/{run_id}/events", self.events, "Stream a run's events"),
+                options=resuming,
+                streams=True,
+            ),
+            Endpoint("GET", "/runs/{run_id}", self.read, "Read a run", None, Run, _WAIT),
+            *(
+                Endpoint("POST", f"/runs/{{run_id}}/{act.__name__}", act, does, takes, Run, _WAIT)
+                for act, does, takes in acts
+            ),
+            Endpoint(
+                "POST", "/sources/{source}", self.post_item, "Post to a webhook", str, Receipt, item
+            ),
+        ]
+
+    async def groups(self, request: Request) -> Response:
+        return as_json(list_groups(self._runs.service.project))
+
+    async def start(self, request: Request) -> Response:
+        waits, new = _waits(request), await read_json(request, NewRun)
+        asked = driver.Request(
+            message=new.message, run_id=new.run_id, conversation=new.conversation, facts=new.facts
+        )
+        return await self._show(await self._runs.submit(new.group, asked), waits)
+
+    async def _show(self, run_id: str, waits: bool) -> Response:
+        run = await (self._runs.stopped if waits else self._runs.read)(run_id)
+        place = {"Location": f"/runs/{quote(run_id, safe='')}"}
+        return as_json(run, 202 if run.under_way else 200, place)
+
+    async def read(self, request: Request) -> Response:
+        look = self._runs.stopped if _waits(request) else self._runs.read
+        return as_json(await look(request.path_params["run_id"]))
+
+    async def events(self, request: Request) -> Response:
+        runs, run_id = self._runs, request.path_params["run_id"]
+        given = request.headers.get("Last-Event-ID") or request.query_params.get("after", "0")
+        if not (given.isdecimal() and len(given) < 19):
+            raise UsageError(f'An event\'s id is a number, not "{given:.40}".')
+        await runs.read(run_id)
+        if not (await runs.has_more_to_come(run_id) or runs.events.after(run_id, int(given))):
+            if (await runs.read(run_id)).status != "interrupted":
+                return Response(status_code=204)  # which tells an EventSource not to come back
+
+        async def frames() -> AsyncIterator[str]:
+            async for event in runs.follow(run_id, int(given)):
+                if event is None:
+                    yield KEEP_ALIVE
+                else:
+                    number, data = event
+                    yield f"id: {number}\nevent: {json.loads(data)['type']}\ndata: {data}\n\n"
+
+        return as_events(frames())
+
+    async def _carry_on(
+        self, request: Request, body: Resumption, act: Callable[[Store, str], None] | None
+    ) -> Response:
+        waits, run_id = _waits(request), request.path_params["run_id"]
+        answer = None if act is None else lambda store: act(store, run_id)
+        await self._runs.carry_on(run_id, answer, allow_changed=body.allow_changed)
+        return await self._show(run_id, waits)
+
+    async def approve(self, request: Request) -> Response:
+        body = await read_json(request, Approval)
+        return await self._carry_on(
+            request, body, lambda s, id: people.approve(s, id, body.request)
+        )
+
+    async def deny(self, request: Request) -> Response:
+        body = await read_json(request, Denial)
+        return await self._carry_on(
+            request, body, lambda store, id: people.deny(store, id, body.request, body.reason)
+        )
+
+    async def resolve(self, request: Request) -> Response:
+        body = await read_json(request, Resolution)
+
+        def act(store: Store, id: str) -> None:
+            people.resolve(
+                store, id, body.request, answer=body.answer, done=body.done, result=body.result
+            )
+
+        return await self._carry_on(request, body, act)
+
+    async def resume(self, request: Request) -> Response:
+        return await self._carry_on(request, await read_json(request, Resumption), None)
+
+    async def cancel(self, request: Request) -> Response:
+        waits, run_id = _waits(request), request.path_params["run_id"]
+        await self._runs.cancel(run_id)
+        return await self._show(run_id, waits)
+
+    async def post_item(self, request: Request) -> Response:
+        name, inboxes = request.path_params["source"], self._runs.service.inboxes
+        inbox = inboxes.get(name)
+        if inbox is None or not isinstance(feed := inbox.source.feed, WebhookFeed):
+            hooks = [key for key in inboxes if isinstance(inboxes[key].source.feed, WebhookFeed)]
+            raise Refusal(404, "NO_SOURCE", f'No webhook source "{name}". {suggest(name, hooks)}')
+        try:
+            text = (await request.body()).decode("utf-8-sig").strip()
+        except UnicodeDecodeError as error:
+            raise UsageError(f"The body is not UTF-8 at byte {error.start}.") from None
+        if not text:
+            raise UsageError("The body is empty. It is the message that the group gets.")
+        identity = request.headers.get(feed.id_header) or secrets.token_hex(16)
+        conversation = request.query_params.get("conversation", "").strip() or None
+        item = Item(identity, text, conversation=conversation)
+        if (fate := inbox.offer(item)) is None:
+            message = f"The queue of {name} holds {inbox.source.queue_size}, and is full."
+            raise Refusal(429, "QUEUE_FULL", f"{message} Send the item again soon.")
+        return as_json(Receipt(inbox.run_id(item), fate), 202 if fate == "queued" else 200)
+
+
+def _waits(request: Request) -> bool:
+    require_choice("wait", given := request.query_params.get("wait", "false"), ("true", "false"))
+    return given == "true"

@@ -1,0 +1,175 @@
+"""Each group as a model that speaks OpenAI's chat protocol."""
+
+import json
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from covey._agents.prompt import as_one_message
+from covey._errors import CoveyError, UsageError
+from covey._runtime import driver
+from covey._runtime.codec import as_text
+from covey._runtime.turn import digest
+from covey._serve.runs import Refusal, Run, Runs
+from covey._serve.wire import KEEP_ALIVE, Endpoint, as_events, as_json, as_refusal, read_json
+
+
+class ChatPart(msgspec.Struct):
+    type: str
+    text: str = ""
+
+
+class ChatMessage(msgspec.Struct):
+    role: str
+    content: str | list[ChatPart] | None = None
+
+    @property
+    def text(self) -> str:
+        if not isinstance(self.content, list):
+            return self.content or ""
+        for part in self.content:
+            if part.type != "text":
+                raise UsageError(f'A group reads only text, and this has a part "{part.type}".')
+        return "\n".join(part.text for part in self.content)
+
+
+class ChatRequest(msgspec.Struct):
+    """`model` is a group's name. Settings for sampling belong to its members, and are not read."""
+
+    model: str
+    messages: list[ChatMessage]
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    metadata: dict[str, str] | None = None
+    n: int | None = None
+    tool_choice: Any = None
+    response_format: dict[str, Any] | None = None
+
+
+class Chat:
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+        self._since = int(time.time())
+
+    def endpoints(self) -> list[Endpoint]:
+        options = {
+            "Covey-Conversation": "Whose history this is. Only the last message is then read.",
+            "Idempotency-Key": "The same key again gives the same run.",
+        }
+        return [
+            Endpoint("GET", "/v1/models", self.models, "The groups, as OpenAI models", None, dict),
+            Endpoint("GET", "/v1/models/{group}", self.model, "One of them", None, dict),
+            Endpoint(
+                *("POST", "/v1/chat/completions", self.chat, "Run a group as an OpenAI model"),
+                *(ChatRequest, dict, options),
+                streams=True,
+            ),
+        ]
+
+    def _as_model(self, name: str) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": self._since, "owned_by": "covey"}
+
+    async def models(self, request: Request) -> Response:
+        groups = self._runs.service.project.groups
+        return as_json({"object": "list", "data": [self._as_model(name) for name in groups]})
+
+    async def model(self, request: Request) -> Response:
+        return as_json(self._as_model(self._runs.group(request.path_params["group"]).name))
+
+    async def chat(self, request: Request) -> Response:
+        chat = await read_json(request, ChatRequest)
+        run_id = await self._runs.submit(chat.model, _as_run(chat, request))
+        head = {"id": run_id, "created": int(time.time()), "model": chat.model}
+        headers = {"Covey-Run-Id": quote(run_id)}
+        if chat.stream:
+            return as_events(self._chunks(chat, run_id, head), headers)
+        try:
+            run = await self._answered(run_id)
+        except Refusal as refusal:
+            response = as_refusal(refusal)
+            response.headers.update(headers)
+            return response
+        message = {"role": "assistant", "content": as_text(run.output)}
+        choices = [{"index": 0, "message": message, "finish_reason": "stop"}]
+        body = {**head, "object": "chat.completion", "choices": choices, "usage": _usage(run)}
+        return as_json(body, headers=headers)
+
+    async def _answered(self, run_id: str) -> Run:
+        """Anything but a completed run is an error, so that no program takes it for an answer."""
+        run = await self._runs.stopped(run_id)
+        if run.status == "waiting":
+            reasons = " ".join(pending.text for pending in run.pending)
+            raise Refusal(409, "WAITING", f'Run "{run_id}" is waiting for a person. {reasons}')
+        if run.status != "completed":
+            raise Refusal(502, run.error_code or "FAILED", f'Run "{run_id}" failed: {run.error}')
+        return run
+
+    async def _chunks(
+        self, chat: ChatRequest, run_id: str, head: dict[str, Any]
+    ) -> AsyncIterator[str]:
+        """Whose words are the answer is known only at the end, so until then they are reasoning."""
+
+        def frame(**body: Any) -> str:
+            return f"data: {json.dumps({**head, 'object': 'chat.completion.chunk', **body})}\n\n"
+
+        def delta(finish: str | None = None, **change: str) -> str:
+            return frame(choices=[{"index": 0, "delta": change, "finish_reason": finish}])
+
+        yield delta(role="assistant", content="")
+        speaking = None
+        try:
+            async for stored in self._runs.follow(run_id):
+                if stored is None:
+                    yield KEEP_ALIVE
+                elif (event := json.loads(stored[1]))["type"].endswith("_chunk") and event["text"]:
+                    gap = "\n\n" if speaking else ""
+                    label = "" if event["turn"] == speaking else f"{gap}[{event['agent']}] "
+                    speaking = event["turn"]
+                    yield delta(reasoning_content=label + event["text"])
+            run = await self._answered(run_id)
+        except CoveyError as error:
+            yield f"data: {bytes(as_refusal(error).body).decode()}\n\n"
+            return
+        yield delta(content=as_text(run.output))
+        yield delta("stop")
+        if (chat.stream_options or {}).get("include_usage"):
+            yield frame(choices=[], usage=_usage(run))
+        yield "data: [DONE]\n\n"
+
+
+def _as_run(chat: ChatRequest, request: Request) -> driver.Request:
+    for name, unusual in (
+        ("n", chat.n not in (None, 1)),
+        ("tool_choice", chat.tool_choice not in (None, "auto", "none")),
+        ("response_format", (chat.response_format or {}).get("type", "text") != "text"),
+    ):
+        if unusual:
+            raise UsageError(f"A group gives one answer in its own way. Leave out {name}.")
+    if not chat.messages or chat.messages[-1].role != "user":
+        raise UsageError('The last of the messages must have the role "user".')
+    *earlier, last = chat.messages
+    if not last.text.strip():
+        raise UsageError("The message is empty.")
+    named = (chat.metadata or {}).get("conversation")
+    conversation = request.headers.get("Covey-Conversation", named)
+    said = [] if conversation else [(each.role, each.text) for each in earlier]
+    key = request.headers.get("Idempotency-Key")
+    return driver.Request(
+        message=as_one_message(said, last.text),
+        run_id=f"chat-{digest(repr([chat.model, key]), 12)}" if key else None,
+        conversation=conversation,
+    )
+
+
+def _usage(run: Run) -> dict[str, int]:
+    used = run.total_usage
+    return {
+        "prompt_tokens": used.input_tokens,
+        "completion_tokens": used.output_tokens,
+        "total_tokens": used.tokens,
+    }

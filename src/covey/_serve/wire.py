@@ -1,0 +1,69 @@
+"""JSON in and out, and the table of routes that both the router and its description come from."""
+
+import dataclasses
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from covey._errors import CoveyError, UsageError
+from covey._serve.runs import Refusal
+
+T = TypeVar("T")
+
+KEEP_ALIVE = ": still at work\n\n"
+
+
+class Problem(msgspec.Struct):
+    code: str
+    message: str
+
+
+class Refused(msgspec.Struct):
+    """Why a request was not carried out."""
+
+    error: Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Endpoint:
+    """`takes` and `gives` are the bodies' types. `options` describes "?query" names and headers."""
+
+    method: str
+    path: str
+    handle: Callable[[Request], Awaitable[Response]]
+    summary: str
+    takes: Any = None
+    gives: Any = None
+    options: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    streams: bool = False
+
+
+async def read_json(request: Request, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await request.body() or b"{}", type=kind)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"The body does not fit: {error}. See /openapi.json.") from None
+
+
+def as_json(data: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(data), status, headers, "application/json")
+
+
+def as_events(frames: AsyncIterator[str], headers: Mapping[str, str] | None = None) -> Response:
+    unbuffered = {"Cache-Control": "no-store", "X-Accel-Buffering": "no", **(headers or {})}
+    return StreamingResponse(frames, 200, unbuffered, "text/event-stream")
+
+
+def as_refusal(error: CoveyError) -> Response:
+    if not isinstance(error, Refusal):
+        kind = (400, "BAD_REQUEST") if isinstance(error, UsageError) else (500, "STORE_ERROR")
+        error = Refusal(*kind, str(error))
+    # OpenAI's clients repeat a request after a 409 or a 5xx, which would start another run.
+    headers = {"Retry-After": "1"} if error.status == 429 else {"X-Should-Retry": "false"}
+    if error.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    message = str(error).encode(errors="backslashreplace").decode()
+    return as_json(Refused(Problem(error.code, message)), error.status, headers)
