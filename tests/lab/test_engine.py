@@ -170,14 +170,6 @@ def test_the_logs_show_a_changed_entry_and_the_blackboard_replays():
         assert not log.verify()
 
 
-def test_positions_can_be_recorded():
-    world = make_world(horizon_steps=50)
-    episode = Episode(world, make_coordination_method("kernel_pibt"), record_positions=True)
-    episode.run()
-    assert np.shape(episode.positions) == (51, 4, 2)
-    assert abs(np.diff(episode.positions, axis=0)).sum(axis=2).max() == 1
-
-
 def held(site):
     for holder in site.holders.tolist():
         tubes = []

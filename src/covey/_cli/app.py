@@ -7,6 +7,7 @@ import pkgutil
 import sys
 import threading
 import time
+import traceback
 from typing import Annotated
 
 import typer
@@ -100,4 +101,10 @@ def _run_command() -> None:
         sys.exit(_INTERRUPTED)
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(FOUND_SOMETHING)
+    except Exception as error:
+        if isinstance(error, UnicodeEncodeError) and error.object in arguments:
+            say(f'error: "{error.object}" is not UTF-8. Give it as UTF-8.', "red", stderr=True)
+            sys.exit(BAD_USAGE)
+        say(traceback.format_exc(), stderr=True, end="")  # Python would print escape codes raw
         sys.exit(FOUND_SOMETHING)

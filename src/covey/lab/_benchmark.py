@@ -1,7 +1,7 @@
 """Episodes of one method at one scale, as results v0.2."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from covey.lab._contract import CoordinationMethod
 from covey.lab._episode import AgentPolicy, Episode
 from covey.lab._episode_trace import Recorder
 from covey.lab._factory import make_coordination_method
+from covey.lab._film import Camera, Film
 from covey.lab._layout import Layout
 from covey.lab._metrics import measure
 from covey.lab._policy import Policy, Scale, convert, load_policy
@@ -54,6 +55,7 @@ def run_benchmark(
     with_log: bool = False,
     trace: str | Path | None = None,
     jobs: int = 1,
+    _on_film: Callable[[Film], None] | None = None,
 ) -> dict[str, Any]:
     """Run the seeds from `seed` upwards. `params` holds the method's knobs and the scale's.
 
@@ -73,11 +75,12 @@ def run_benchmark(
     coordinator = _method(method, policy, knobs | ({} if model is None else {"model": model}))
     method_id = coordinator.method_id or type(coordinator).__name__
 
-    def play(seed: int) -> tuple[dict[str, Any], AgentCase | None]:
+    def play(seed: int) -> tuple[dict[str, Any], AgentCase | None, Film | None]:
         world = trial.world(seed)
         recorder = Recorder(world) if trace else None
         episode = Episode(world, coordinator, agent_policy=agent_policy)
-        episode.run(recorder.stepped if recorder else None)
+        camera = Camera(world) if _on_film and seed == seeds[0] else None
+        episode.run(*(each.stepped for each in (recorder, camera) if each))
         metrics = undisturbed = measure_under_risk(world) if at_risk else measure(world)
         if nominal:
             calm = Episode(nominal.world(seed), coordinator, agent_policy=agent_policy)
@@ -86,10 +89,12 @@ def run_benchmark(
             metrics["robustness"] = robustness(metrics, undisturbed["throughput"])
         log = {"log": world.read_log()} if with_log else {}
         case = recorder.case(method_id, metrics["throughput"]) if recorder else None
-        return {"seed": seed, "metrics": metrics, **log}, case
+        return {"seed": seed, "metrics": metrics, **log}, case, camera.film if camera else None
 
     seeds = list(range(seed, seed + episodes))
-    played, cases = zip(*spread(play, seeds, jobs=jobs), strict=True)
+    played, cases, films = zip(*spread(play, seeds, jobs=jobs), strict=True)
+    if _on_film:
+        _on_film(films[0])
     if trace:
         suite = {"schema_version": "2.0", "cases": cases}
         write_atomically(Path(trace), msgspec.json.encode(suite) + b"\n")

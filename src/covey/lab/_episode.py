@@ -7,7 +7,6 @@ import msgspec
 
 from covey.lab._contract import CoordinationMethod, KernelContext
 from covey.lab._kernel.shield import shield
-from covey.lab._terms import Array
 from covey.lab._views import ByAgent, Observations, action_array, outcome, snapshot
 from covey.lab._world import World
 
@@ -21,11 +20,9 @@ class Episode:
         method: CoordinationMethod,
         *,
         agent_policy: AgentPolicy | None = None,
-        record_positions: bool = False,
     ) -> None:
         self.world, self._method = world, method
         self._agent_policy = agent_policy if len(world.names) > world.scale.N_max else None
-        self.positions: list[Array] = [world.positions()] if record_positions else []
         self._obs, self._outcomes = Observations(world), ByAgent(world, outcome)
         self._constants: dict[str, Any] = {
             "obs": self._obs,
@@ -50,12 +47,10 @@ class Episode:
             actions = shield(world, actions)
         world.step(action_array(world, actions), msgspec.json.encode(decision) if decision else b"")
         method.on_step_result(self._outcomes)
-        if self.positions:
-            self.positions.append(world.positions())
 
-    def run(self, after_step: Callable[[], None] | None = None) -> World:
+    def run(self, *after_step: Callable[[], None]) -> World:
         while self.world.now < self.world.scale.horizon_steps:
             self.step()
-            if after_step:
-                after_step()
+            for watch in after_step:
+                watch()
         return self.world

@@ -10,12 +10,22 @@ from typer import Option
 
 from covey._agents.model import Model
 from covey._cli.locating import BaseUrlOption, read_params
-from covey._cli.output import JsonFlag, print_json, print_table, progress_bar, say, stdout_reserved
+from covey._cli.output import (
+    HtmlOption,
+    JsonFlag,
+    print_json,
+    print_table,
+    progress_bar,
+    save_page,
+    say,
+    stdout_reserved,
+)
 from covey._errors import UsageError
 from covey._files import write_atomically
 from covey._importing import import_object
 
 if TYPE_CHECKING:
+    from covey.lab._film import Film
     from covey.lab._study.judging import Summary
 
 PolicyOption = Annotated[
@@ -57,11 +67,13 @@ def run_benchmark(
         bool, Option("--with-log", help="Include every step's actions, decision and hash.")
     ] = False,
     jobs: Annotated[int, Option(min=1, help="Processes to use.")] = 1,
+    html: HtmlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run a coordination method on the lab, and measure what it gets done."""
     from covey import lab
 
+    films: list[Film] = []
     with stdout_reserved(as_json):
         results = lab.run_benchmark(
             coord_method,
@@ -79,6 +91,7 @@ def run_benchmark(
             agent_policy=import_object(agent_policy, Path.cwd()) if agent_policy else None,
             with_log=with_log,
             jobs=jobs,
+            _on_film=films.append if html else None,
         )
     if not as_json:
         columns: tuple[str, ...] = (
@@ -97,6 +110,10 @@ def run_benchmark(
             rows.append((episode["seed"], *(_figure(flat[name]) for name in columns)))
         print_table(("seed", *columns), rows)
     _hand_over(results, out, as_json)
+    if html:
+        from covey._report.replay import episode_page
+
+        save_page(html, episode_page(results, films[0]))
 
 
 def run_coordination_study(
@@ -107,6 +124,7 @@ def run_coordination_study(
     policy: PolicyOption = None,
     jobs: Annotated[int | None, Option(min=1, help="Processes. [default: every core]")] = None,
     scheduler: Annotated[str | None, Option(help="The address of a Dask scheduler.")] = None,
+    html: HtmlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Compare methods over scales, injections and seeds, and name the winner if there is one."""
@@ -123,7 +141,7 @@ def run_coordination_study(
             scheduler=scheduler,
             on_progress=lambda done, total: bar(total)(done),
         )
-    _show_summary(summary, out, as_json)
+    _show_summary(summary, out, html, as_json)
 
 
 def summarize_results(
@@ -134,6 +152,7 @@ def summarize_results(
         Path | None, Option(help="Write summary/ in this folder. [default: the study's]")
     ] = None,
     policy: PolicyOption = None,
+    html: HtmlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Rank the methods of a study, finished or not, or of files from run-benchmark."""
@@ -142,7 +161,7 @@ def summarize_results(
     summary = lab.summarize_results(
         *sources, out=out, policy=lab.load_policy(policy) if policy else None
     )
-    _show_summary(summary, out or (sources[0] if sources[0].is_dir() else None), as_json)
+    _show_summary(summary, out or (sources[0] if sources[0].is_dir() else None), html, as_json)
 
 
 def train(
@@ -169,9 +188,15 @@ def train(
     say(f"Trained. Use it with: --coord-method {coord_method} --param {shlex.quote(knob)}")
 
 
-def _show_summary(summary: "Summary", folder: Path | None, as_json: bool) -> None:
+def _show_summary(
+    summary: "Summary", folder: Path | None, html: Path | None, as_json: bool
+) -> None:
     from covey.lab._study.report import ranking_row, verdict
 
+    if html:
+        from covey._report.study import study_page
+
+        save_page(html, study_page(summary))
     if as_json:
         print_json(summary)
         return
@@ -198,10 +223,11 @@ def route(
     seed: SeedOption = 0,
     out: OutOption = None,
     param: ParamOption = None,
+    html: HtmlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Judge a router on a map: each agent that reaches its goal is given another."""
-    from covey.lab._lifelong import route_lifelong
+    from covey.lab._lifelong import read_map, route_lifelong
 
     results = route_lifelong(
         map_file, agents=agents, steps=steps, router=router, seed=seed, params=read_params(param)
@@ -210,6 +236,10 @@ def route(
         reached = results["goals_reached"]
         say(f"{reached} goals reached in {steps} steps: {reached / steps:.2f} a step.")
     _hand_over(results, out, as_json)
+    if html:
+        from covey._report.replay import route_page
+
+        save_page(html, route_page(results, read_map(map_file)))
 
 
 def validate_policy(

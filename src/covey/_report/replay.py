@@ -1,0 +1,55 @@
+"""The page of a lab episode, or of routing on a map."""
+
+import base64
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from covey._report.page import page
+from covey.lab._film import Film, film_of_route
+from covey.lab._grid import Grid
+from covey.lab._terms import Array
+
+_METRICS = ("throughput", "arrivals", "p50_turnaround_s", "p95_turnaround_s", "on_time_rate")
+
+
+def episode_page(results: Mapping[str, Any], film: Film) -> str:
+    """`film` is of the first episode."""
+    config = results["config"]
+    under = f", under {config['injection_id']}" if "injection_id" in config else ""
+    data = {
+        "command": "lab run-benchmark",
+        "title": config["coord_method"],
+        "about": f"{config['num_agents']:,} agents at the scale {config['scale']}{under}. "
+        f"The replay is of seed {results['base_seed']}, and a step is {config['step_s']} s.",
+        "steps": results["episodes"][0]["metrics"]["steps"],
+        "warnings": results["metadata"]["warnings"],
+        "episodes": [
+            {"seed": str(each["seed"]), **{name: each["metrics"][name] for name in _METRICS}}
+            for each in results["episodes"]
+        ],
+    }
+    return _page(data, film)
+
+
+def route_page(results: Mapping[str, Any], grid: Grid) -> str:
+    data = {
+        "command": "lab route",
+        "title": results["map"],
+        "about": f"{results['agents']:,} agents routed by {results['router']}, with seed "
+        f"{results['seed']}, reached {results['goals_reached']:,} goals.",
+        "steps": results["steps"],
+        "warnings": [],
+        "episodes": [],
+    }
+    return _page(data, film_of_route(grid, results))
+
+
+def _page(data: dict[str, Any], film: Film) -> str:
+    drawn = {"rows": film.rows, "zones": film.zones, "sites": film.sites, "counts": film.counts}
+    frames = {"places": _packed(film.places), "states": _packed(film.states)}
+    return page("replay", data | drawn | frames, "chart")
+
+
+def _packed(frames: Sequence[Array]) -> str:
+    return base64.b64encode(zlib.compress(b"".join(each.tobytes() for each in frames))).decode()
