@@ -9,6 +9,8 @@ import httpx2
 import pytest
 from support import COVEY, wait_until
 
+os.environ["OTEL_INSTRUMENTATION_A2A_SDK_ENABLED"] = "false"
+
 DESK = """
 import asyncio, pathlib, covey
 

@@ -37,7 +37,9 @@ async def until(condition):
 
 def runs_at(server):
     with contextlib.closing(sqlite3.connect(server.folder / ".covey" / "state.db")) as store:
-        rows = store.execute("SELECT json_extract(CAST(opening AS TEXT), '$.message'), id FROM runs")
+        rows = store.execute(
+            "SELECT json_extract(CAST(opening AS TEXT), '$.message'), id FROM runs"
+        )
         return dict(rows)
 
 
@@ -126,14 +128,10 @@ def test_nor_is_it_given_to_another_member(server, idempotent):
 def test_a_job_that_is_given_up_is_cancelled_and_can_be_tried_again(server):
     group = alone(remote(server), limits=covey.Limits(turn_timeout=2))
 
-    async def main():
-        assert (await group.run("hold slow", run_id="r")).error.code == "TIMEOUT"
-        ended = await asyncio.to_thread(server.ended, runs_at(server)["hold slow"])
-        assert ended["status"] == "cancelled"
-        server.release("hold slow")
-        assert (await group.resume("r")).output == "done hold slow"
-
-    asyncio.run(main())
+    assert asyncio.run(group.run("hold slow", run_id="r")).error.code == "TIMEOUT"
+    assert server.ended(runs_at(server)["hold slow"])["status"] == "cancelled"
+    server.release("hold slow")
+    assert asyncio.run(group.resume("r")).output == "done hold slow"
 
 
 def test_what_it_waits_for_reaches_a_person(server):

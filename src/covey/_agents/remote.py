@@ -9,9 +9,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import importlib
+import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -25,6 +26,7 @@ from covey._runtime.limits import backoff
 from covey._runtime.member import Participant
 from covey._runtime.pulse import SUSPECTED
 from covey._runtime.tool import Tool
+from covey._runtime.turn import Turn
 
 if TYPE_CHECKING:
     from a2a.types import Task
@@ -33,6 +35,13 @@ if TYPE_CHECKING:
 
 _CLIENT = "covey._agents.a2a_client"
 _MOST_RESTARTS = 20
+_FAREWELL_SECONDS = 1
+
+
+async def import_a2a(module: str) -> Any:
+    """The SDK takes a second to import, so that is done late, and off the loop."""
+    os.environ.setdefault("OTEL_INSTRUMENTATION_A2A_SDK_ENABLED", "false")
+    return await asyncio.to_thread(importlib.import_module, module)
 
 
 class Paused(msgspec.Struct, frozen=True):
@@ -83,14 +92,20 @@ class Remote(Participant):
         )
         self.url = url
         self._headers = dict(headers or {})
+        self._jobs: dict[asyncio.Task[str | Paused], Turn] = {}
 
-    async def _prepare(self) -> None:
+    @contextlib.asynccontextmanager
+    async def _connect(self) -> AsyncIterator[None]:
         self._read_headers()
         if not hasattr(sys.modules.get(_CLIENT), "Line"):
             try:
-                await asyncio.to_thread(importlib.import_module, _CLIENT)  # it takes a second
+                await import_a2a(_CLIENT)
             except ImportError:
                 raise missing_extra("serve", f'The remote member "{self.name}"') from None
+        yield
+        # The process may end with the run, before the agent has been told to stop.
+        if leaving := [job for job, turn in self._jobs.items() if turn.over and job.cancelling()]:
+            await asyncio.wait(leaving, timeout=_FAREWELL_SECONDS)
 
     def _read_headers(self) -> dict[str, str]:
         try:
@@ -130,6 +145,13 @@ class Remote(Participant):
 
     async def _job(self, ctx: Context, member: str, message: str, task: str = "") -> str | Paused:
         """Send a message, unless it is empty and `task` is given, and wait for what comes of it."""
+        # It gets a task of its own, since a turn that is over may not linger to cancel the job.
+        job = asyncio.ensure_future(self._see_through(ctx, message, task))
+        self._jobs[job] = ctx._turn
+        job.add_done_callback(self._jobs.pop)
+        return await job
+
+    async def _see_through(self, ctx: Context, message: str, task: str) -> str | Paused:
         from covey._agents.a2a_client import Trouble, text_of
 
         notes = [""]
@@ -148,7 +170,8 @@ class Remote(Participant):
                 raise Failure(f"{self.url}: {trouble}", "REMOTE_ERROR") from None
             except asyncio.CancelledError:
                 # If this whole process is stopping instead, the job is wanted again on resume.
-                if ctx._turn.over and not ctx._turn.run.stopped:
+                run = ctx._turn.run
+                if ctx._turn.over and not (run.stopped and run.record.status == "running"):
                     await line.cancel(begun.id)
                 raise
 

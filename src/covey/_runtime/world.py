@@ -47,10 +47,8 @@ class World:
         connected: dict[int, Sequence[Tool[Any]]] = {}
         tools: dict[str, dict[str, Tool[Any]]] = {}
         for agent in team._everyone.values():
-            if prepare := getattr(agent, "_prepare", None):
-                await prepare()
-            for model in agent._models:
-                if connect := getattr(model, "_connect", None):
+            for part in (agent, *agent._models):
+                if connect := getattr(part, "_connect", None):
                     await resources.enter_async_context(connect())
             for toolset in agent._toolsets:
                 if id(toolset) not in connected:

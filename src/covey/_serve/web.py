@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-import importlib
 import logging
 import os
+import resource
 import socket
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +17,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from covey._agents.remote import import_a2a
 from covey._errors import CoveyError, UsageError
 from covey._serve.api import Api
 from covey._serve.chat import Chat
@@ -30,6 +31,7 @@ _LEAST_TOKEN = 16
 _BACKLOG = 4096
 # Longer than clients keep a connection, so that it is never closed under a request.
 _IDLE_SECONDS = 75
+_EXPECTED = (CoveyError, HTTPException)
 
 
 def _read_token(host: str) -> str | None:
@@ -42,6 +44,15 @@ def _read_token(host: str) -> str | None:
             f"{TOKEN_VARIABLE} needs {_LEAST_TOKEN} or more ASCII characters: {advice}"
         )
     return token
+
+
+def _allow_sockets(count: int) -> None:
+    """The usual limit of 1,024 open files is too few for a client and a model for each run."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count if hard == resource.RLIM_INFINITY else min(count, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class _Server(uvicorn.Server):
@@ -57,6 +68,7 @@ class Web:
         self, service: Service, *, host: str, port: int, max_runs: int, max_body: int
     ) -> None:
         token = _read_token(host)
+        _allow_sockets(1024 + 8 * max_runs)
         host = host.strip("[]")
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -114,10 +126,8 @@ class Web:
         return as_json(describe(self._endpoints, has_token=self._has_token))
 
     async def _a2a_module(self) -> Any:
-        """It takes a second to import, which a server that never needs it is spared."""
         if self._a2a is None:
-            loading = asyncio.to_thread(importlib.import_module, "covey._serve.a2a_agent")
-            self._a2a = asyncio.ensure_future(loading)
+            self._a2a = asyncio.ensure_future(import_a2a("covey._serve.a2a_agent"))
         return await asyncio.shield(self._a2a)
 
     async def a2a_card(self, request: Request) -> Response:
@@ -132,9 +142,6 @@ class Web:
             self._dispatchers[name] = make(self._runs, name, grace=self._runs.service.grace)
         response: Response = await self._dispatchers[name].handle_requests(request)
         return response
-
-
-_EXPECTED = (CoveyError, HTTPException)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
