@@ -6,6 +6,8 @@ import re
 import pytest
 from support import covey_command
 
+from covey._cli.output import print_table
+
 TEXT = "[red]a[/][/] :smile: \x1b[2J\x1b]0;b\x07\x9b\u202e\rc"
 SHOWN = r"[red]a[/][/] :smile: \x1b[2J\x1b]0;b\x07\x9b\u202e"
 PROJECT = f"""
@@ -60,6 +62,12 @@ def test_in_a_run_its_log_its_tables_and_its_json(shown):
 )
 def test_in_errors(shown, arguments, expected):
     assert expected in shown(*arguments)
+
+
+def test_in_a_long_table(capsys):
+    print_table(["n", "text"], ([n, f"{TEXT}\nforged"] for n in range(1000)))
+    lines = capsys.readouterr().out.splitlines()
+    assert (len(lines), lines[0], lines[8]) == (1001, "n    text", rf"7    {SHOWN}\rc forged")
 
 
 def test_an_argument_that_is_not_utf8_is_named(shown):

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 FOUND_SOMETHING, BAD_USAGE, WAITING = 1, 2, 3
+# Fitting a table to the screen takes about a millisecond a row.
+_MOST_ROWS_FITTED = 500
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
 HtmlOption = Annotated[
@@ -91,6 +93,10 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     from rich.table import Table
     from rich.text import Text
 
+    rows = list(rows)
+    if len(rows) > _MOST_ROWS_FITTED:
+        _print_unfitted([columns, *rows])
+        return
     table = Table(box=None, header_style="bold", pad_edge=False)
     for column in columns:
         table.add_column(Text(harmless(column)), overflow="fold")
@@ -100,6 +106,12 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     if not screen.is_terminal:  # a pipe has no width, and a folded id cannot be searched for
         screen.width = 10_000
     screen.print(table, soft_wrap=False)
+
+
+def _print_unfitted(rows: Sequence[Sequence[object]]) -> None:
+    lines = [[harmless(cell).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    console().out("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
 
 
 @contextlib.contextmanager

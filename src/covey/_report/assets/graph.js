@@ -18,6 +18,12 @@ const shape = (kind, attributes) =>
   svg(kind === "message" ? "path.node.hollow" : "path.node", { d: KINDS[kind][1], ...attributes });
 const tokens = (used) => (used.input_tokens ?? 0) + (used.output_tokens ?? 0);
 
+function edge(x1, y1, down, x2, y2) {
+  const bend = (xa, ya, xb, yb) => `C${xa} ${(ya + yb) / 2} ${xb} ${(ya + yb) / 2} ${xb} ${yb}`;
+  if (y2 - y1 <= ROW) return `M${x1} ${y1}${bend(x1, y1, x2, y2)}`;
+  return `M${x1} ${y1}${bend(x1, y1, down, y1 + ROW)}V${y2 - ROW}${bend(down, y2 - ROW, x2, y2)}`;
+}
+
 class Graph {
   constructor({ lanes, rows, marks }, beneath) {
     Object.assign(this, { lanes, rows });
@@ -150,15 +156,22 @@ class Graph {
     const { rows, events } = this;
     const first = Math.max(0, Math.floor(events.scrollTop / ROW) - SPARE_ROWS);
     const end = Math.min(rows.length, first + Math.ceil(events.clientHeight / ROW) + 2 * SPARE_ROWS);
+    const view = `${first} ${end} ${this.selected}`;
+    if (view === this.drawn) return;
+    this.drawn = view;
     const shown = rows.slice(first, end);
     const height = ROW * shown.length;
     const x = (lane) => (lane + 0.5) * this.lane;
     const y = (index) => (clamp(index, first - 3, end + 3) - first + 0.5) * ROW;
-    // Cut to the view, the many edges of a wide join come out alike, and are drawn once.
-    const [near, others] = [new Set(), new Set()];
+    // The many edges of a wide join that only pass through the view come out alike, and are drawn once.
+    const [near, others] = [new Map(), new Map()];
     for (let to = first; to < rows.length; to++) {
       for (const from of rows[to].after) {
-        if (from < end) (from === this.selected || to === this.selected ? near : others).add(this.edge(from, to, x, y));
+        if (from >= end) continue;
+        const edges = from === this.selected || to === this.selected ? near : others;
+        const down = this.track(from, to, x);
+        const key = from < first && to >= end ? down : `${from} ${to}`;
+        if (!edges.has(key)) edges.set(key, edge(x(rows[from].lane), y(from), down, x(rows[to].lane), y(to)));
       }
     }
     this.picture.setAttribute("height", height);
@@ -166,23 +179,19 @@ class Graph {
     fill(
       this.picture,
       this.lanes.map((_, lane) => svg("path.rail", { d: `M${x(lane)} 0V${height}`, style: colour(lane) })),
-      svg("path.edge", { d: [...others].join("") }),
-      svg("path.edge.near", { d: [...near].join("") }),
+      svg("path.edge", { d: [...others.values()].join("") }),
+      svg("path.edge.near", { d: [...near.values()].join("") }),
       shown.map((row, n) => this.dot(row, `translate(${x(row.lane)} ${y(first + n)})`)),
     );
     fill(this.inView, shown.map((row, n) => this.line(row, first + n)));
   }
 
   // An edge runs down one lane, and steps aside where that would take it through another event.
-  edge(from, to, x, y) {
+  track(from, to, x) {
     const [source, target] = [this.rows[from], this.rows[to]];
-    const bend = (x1, y1, x2, y2) => `C${x1} ${(y1 + y2) / 2} ${x2} ${(y1 + y2) / 2} ${x2} ${y2}`;
-    const [x1, y1, x2, y2] = [x(source.lane), y(from), x(target.lane), y(to)];
-    if (to - from < 2) return `M${x1} ${y1}${bend(x1, y1, x2, y2)}`;
     const handedOver = source.kind === "delegation" && source.to === target.lane;
     const blocked = handedOver ? target.above > from : source.below < to;
-    const down = (handedOver ? x2 : x1) + (blocked ? Math.min(14, this.lane / 2 - 1) : 0);
-    return `M${x1} ${y1}${bend(x1, y1, down, y1 + ROW)}V${y2 - ROW}${bend(down, y2 - ROW, x2, y2)}`;
+    return x((handedOver ? target : source).lane) + (blocked ? Math.min(14, this.lane / 2 - 1) : 0);
   }
 
   dot(row, transform) {
