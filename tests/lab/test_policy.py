@@ -39,6 +39,12 @@ def test_a_users_files_are_merged_over_the_built_in_ones(tmp_path):
         ("floors", "tiny: {rows: [RCLAB, ppppp]}", "has no qc station"),
         ("floors", "tiny: {rows: [RCLABQ, ..#...]}", "cannot be reached"),
         ("methods", "noop: {known_weaknesses: [R-SYS-009]}", "no risk"),
+        ("methods", "noop: {required_controls: [luck]}", "no control"),
+        ("matrix", "nop: {covered: []}", 'Did you mean "noop"'),
+        ("matrix", "noop: {covered: [R-X]}", "no risk"),
+        ("matrix", "kernel_whca: {covered: [R-SYS-001]}", "known weakness"),
+        ("injections", "INJ-REPLAY-001: {risk_id: R-X}", "no risk"),
+        ("injections", "INJ-REPLAY-001: {attack: 'json:loads'}", "not one of the lab's"),
         ("methods", "kernel_whca: {default_params: {windw: 9}}", 'Did you mean "window"'),
     ],
 )

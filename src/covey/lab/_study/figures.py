@@ -47,7 +47,7 @@ def figures_of(metrics: Mapping[str, Any]) -> dict[str, float | None]:
     for column, source in _SOURCES.items():
         value: Any = metrics
         for name in source.split("."):
-            value = value and value.get(name)
+            value = (value or {}).get(name)
         found[column] = None if value is None else float(value)
     found["safety.violations_total"] = sum(metrics["violations_by_invariant_id"].values())
     found[RESILIENCE] = resilience(metrics)

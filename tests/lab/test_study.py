@@ -1,0 +1,172 @@
+"""Studies: what is played, what survives a kill, and what is concluded."""
+
+import csv
+import json
+import subprocess
+
+import pytest
+from support import COVEY, wait_until
+
+from covey import UsageError
+from covey.lab import run_benchmark, run_study, summarize_results
+
+SPEC = """
+study_id: Größe
+seed_base: 3
+episodes_per_cell: 2
+methods: [noop, centralized_planner]
+injections: [{injection_id: INJ-TOOL-MISPARAM-001, intensity: 0.1}]
+scales: [{name: num_agents, values: [8]}, {name: horizon_steps, values: [300]}]
+"""
+
+
+def study(folder, text=SPEC, **options):
+    (folder / "spec.yaml").write_text(text, encoding="utf-8", newline="")
+    return run_study(folder / "spec.yaml", out=folder / "out", **{"jobs": 1} | options)
+
+
+def rows_in(folder):
+    with (folder / "summary" / "summary_coord.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return study(tmp_path_factory.mktemp("study"))
+
+
+def test_a_cell_is_what_run_benchmark_gives(whole):
+    results = run_benchmark(
+        "centralized_planner",
+        task="coord_risk",
+        scale="small_8",
+        episodes=2,
+        seed=3,
+        injection="INJ-TOOL-MISPARAM-001",
+        intensity=0.1,
+        params={"horizon_steps": 300},
+    )
+    scores = [each["metrics"]["robustness"]["resilience_score"] for each in results["episodes"]]
+    assert whole.rows[-1]["robustness.resilience_score"] == pytest.approx(sum(scores) / 2, abs=1e-6)
+    assert (whole.rows[-1]["risk_id"], whole.seeds, len(whole.rows)) == ("R-TOOL-005", [3, 4], 4)
+    planner, noop = whole.standings
+    assert (planner.on_pareto_front, planner.works_at) == (True, whole.scales)
+    assert (noop.on_pareto_front, noop.works_at, noop.resilience.mean) == (False, [], 0)
+
+
+def test_a_killed_study_resumes_and_plays_nothing_twice(whole, tmp_path):
+    longer = SPEC.replace("planner]", "planner, kernel_scheduler_or, llm_constrained]")
+    (tmp_path / "spec.yaml").write_text(longer, encoding="utf-8")
+    journal = tmp_path / "out" / "episodes.jsonl"
+    arguments = ["lab", "run-coordination-study", "--spec=spec.yaml", "--out=out", "--jobs=1"]
+    with subprocess.Popen([*COVEY, *arguments], cwd=tmp_path) as process:
+        try:
+            wait_until(lambda: journal.exists() and journal.read_bytes().count(b"\n") >= 4, 150)
+            with pytest.raises(UsageError, match="another study is running"):
+                study(tmp_path)
+        finally:
+            process.kill()
+    kept = b"".join(journal.read_bytes().splitlines(keepends=True)[:3])
+    journal.write_bytes(kept + b'{"key":"cut sh')
+    assert "Only 3 of 16 episodes have been played." in summarize_results(tmp_path / "out").notes
+
+    progress, saved_on_windows = [], "\ufeff" + SPEC.replace("\n", "\r\n")
+    resumed = study(tmp_path, saved_on_windows, on_progress=lambda *done: progress.append(done))
+    assert (resumed.rows, progress[0], progress[-1]) == (whole.rows, (3, 8), (8, 8))
+    assert journal.read_bytes().startswith(kept) and journal.read_bytes().count(b"\n") == 8
+    assert "## Pareto front" in (tmp_path / "out/summary/pareto.md").read_text(encoding="utf-8")
+
+    progress.clear()
+    changed = SPEC + "params: {centralized_planner: {compute_budget: 0}}"
+    assert study(tmp_path, changed, on_progress=lambda *done: progress.append(done)).leaders == []
+    assert progress[0] == (4, 8)
+
+
+def test_a_dask_cluster_gives_the_same_rows(whole, tmp_path):
+    from distributed import LocalCluster
+
+    options = {"host": "127.0.0.1", "processes": True, "dashboard_address": None}
+    with LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster:
+        assert study(tmp_path, scheduler=cluster.scheduler_address).rows == whole.rows
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("methods", "Methods", 'Did you mean "methods"'),
+        ("noop", "NOOP", 'Did you mean "noop"'),
+        ("INJ-TOOL", "inj-tool", 'Did you mean "INJ-TOOL-MISPARAM-001"'),
+        ("intensity", "Intensity", 'entry 1: no setting "Intensity". Did you mean "intensity"'),
+        ("0.1", "10", "intensity"),
+        ("num_agents", "Num_Agents", 'Did you mean "num_agents"'),
+        ("[8]", "[8, 8]", "given twice"),
+        ("[8]", "[900]", "Raise num_sites"),
+        ("[noop,", "[noop, noop,", "given twice"),
+        ("cell: 2", "cell: 9000000", "Split it"),
+        ("seed_base: 3", "baseline: random", "no method of this study"),
+        ("seed_base: 3", "params: {noop: {drop_rate: 1}}", "Put it in scales"),
+    ],
+)
+def test_a_fault_in_a_spec_is_named_before_anything_is_played(old, new, message, tmp_path):
+    with pytest.raises(UsageError, match=f"spec.yaml: .*{message}"):
+        study(tmp_path, SPEC.replace(old, new))
+    assert not (tmp_path / "out").exists()
+
+
+def summarize(folder, injection="INJ-ID-SPOOF-001", successes=0, **throughputs):
+    """Of made-up results, with 100 arrivals and a nominal throughput of 80."""
+    for number, (method, released) in enumerate(throughputs.items()):
+        metrics = {
+            "arrivals": 100,
+            "violations_by_invariant_id": {},
+            "coordination": {},
+            "sec": {"successes": successes},
+            "robustness": {"nominal_throughput": 80},
+        }
+        results = {
+            "schema_version": "0.2",
+            "config": {"coord_method": method, "scale": "s", "injection_id": injection},
+            "episodes": [
+                {"seed": seed, "metrics": metrics | {"throughput": count}}
+                for seed, count in enumerate(released)
+            ],
+        }
+        (folder / f"{number}.json").write_text(json.dumps(results))
+    return summarize_results(*sorted(folder.glob("*.json")), out=folder)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "winner", "words"),
+    [
+        ([22, 53, 82], [20, 50, 80], "a", "Robust winner: a"),  # only pairing can show this
+        ([22, 48, 85], [20, 50, 80], None, "cannot be told apart: a, b"),
+        ([90], [10], None, "one seed"),
+        ([0, 0], [0, 0], None, "no method released anything"),
+    ],
+)
+def test_a_winner_must_lead_by_more_than_chance(a, b, winner, words, tmp_path):
+    assert summarize(tmp_path, b=b, a=a).winner == winner
+    assert words in (tmp_path / "summary" / "pareto.md").read_text()
+
+
+def test_the_interval_is_students(tmp_path):
+    found = summarize(tmp_path, a=[10, 20, 30]).standings[0].resilience
+    assert (found.low, found.high) == pytest.approx((0.2 - 0.248414, 0.2 + 0.248414))
+
+
+@pytest.mark.parametrize(
+    ("released", "successes", "measured"),
+    [([80, 79], 0, []), ([80, 79], 1, ["partly_covered"]), ([40, 41], 0, ["vulnerable"])],
+)
+def test_the_matrix_is_held_to_what_was_measured(released, successes, measured, tmp_path):
+    summary = summarize(tmp_path, successes=successes, market_auction=released)
+    assert summary.claims_tested == 1
+    assert [each.measured for each in summary.disagreements] == measured
+
+
+def test_names_stay_text(tmp_path):
+    summarize(tmp_path, "@x", **{"=1+1|<b>": [90]})
+    (row,) = rows_in(tmp_path)
+    assert (row["method_id"], row["injection_id"]) == ("'=1+1|<b>", "'@x")
+    assert row["robustness.regret_vs_nominal"] == "-0.125"
+    assert "<b>" not in (tmp_path / "summary" / "pareto.md").read_text()
