@@ -86,7 +86,9 @@ def test_a_conversation_takes_turns_and_a_queued_run_can_be_cancelled(server):
 
 def test_a_webhook_runs_each_item_once_and_says_when_it_is_full(server):
     def post(text, identity):
-        return server.http.post("/sources/desk.hook", content=text, headers={"X-Delivery": identity})
+        return server.http.post(
+            "/sources/desk.hook", content=text, headers={"X-Delivery": identity}
+        )
 
     first = post("hold hook", "1").json()
     wait_until(lambda: server.noted("hold hook"))
@@ -157,7 +159,9 @@ def test_a_token_the_limit_on_runs_a_kill_and_a_clean_stop(serve):
         response = server.http.get("/groups", headers={"Authorization": wrong})
         assert refusal(response) == (401, "BAD_TOKEN")
     assert server.http.get("/groups", headers={"Host": "proxy.example"}).status_code == 200
-    held, queued = (server.start(m, conversation="c").json()["run_id"] for m in ("hold a", "recall"))
+    held, queued = (
+        server.start(m, conversation="c").json()["run_id"] for m in ("hold a", "recall")
+    )
     assert refusal(server.start("one more")) == (429, "TOO_MANY_RUNS")
     before = list(itertools.islice(server.events(held), 4))
     assert before[-1][1]["type"] == "tool_call_completed"
