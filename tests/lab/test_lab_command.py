@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import typer
 from support import covey_command
@@ -82,4 +83,6 @@ def test_route_writes_paths_and_goals(tmp_path):
 
 
 def test_the_built_in_policy_is_valid():
-    assert lab_command("validate-policy").startswith("The policy is valid.")
+    said = lab_command("validate-policy")
+    assert said.startswith("The policy is valid.")
+    assert "study_id: Benchmark card" in Path(said.split("spec is ")[1].strip()).read_text()

@@ -16,10 +16,23 @@ def test_a_users_files_are_merged_over_the_built_in_ones(tmp_path):
     assert results["episodes"][0]["metrics"]["throughput"] == 0
 
 
+def test_no_file_that_was_meant_as_policy_is_passed_over(tmp_path):
+    (tmp_path / "scales.YAML").write_text("small_8: {arrival_rate: 1e-1}")
+    assert load_policy(tmp_path).scales["small_8"].arrival_rate == 0.1
+    (tmp_path / "roles.yaml.txt").write_text("small_team_below: 2")
+    with pytest.raises(UsageError, match=r"Rename it to roles\.yaml"):
+        load_policy(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         ("scales", "", "must hold"),
+        ("scales", "Small_8: {num_agents: 3}", 'Did you mean "small_8"'),
+        ("scales", "small_8: {signature_scheme: Ed25519}", 'Did you mean "ed25519"'),
+        ("process", "stations: {qc: {per_tube_s: [9, 1]}}", "qc: per_tube_s .* Swap"),
+        ("methods", "noop: {coordination_class: LLM}", 'Did you mean "llm"'),
+        ("methods", "kernel_whca: {scaling_knobs: [windw]}", 'Did you mean "window"'),
         ("scale", "", 'Did you mean "scales"'),
         ("scales", "small_8: {num_agent: 3}", 'small_8: no setting "num_agent". Did you mean'),
         ("scales", "small_8: {num_agents: many}", "small_8: Expected `int`.*num_agents"),

@@ -113,6 +113,40 @@ def test_a_fault_in_a_spec_is_named_before_anything_is_played(old, new, message,
     assert not (tmp_path / "out").exists()
 
 
+def test_a_spec_may_be_typed_loosely(tmp_path):
+    text = (
+        "study_id: 2026\nversion: 1\nrisks:\nmethods: [noop]\nepisodes_per_cell: 1\n"
+        "injections: [INJ-REPLAY-001, {injection_id: INJ-REPLAY-001, intensity: 1e-1}]\n"
+        "scales: [{name: num_agents, values: ['4']}, {name: horizon_steps, values: [2]}]"
+    )
+    summary = study(tmp_path, text)
+    assert (summary.study_id, [row["intensity"] for row in summary.rows]) == (
+        "2026 1",
+        [0, 0.2, 0.1],
+    )
+
+
+def test_results_files_are_paired_only_under_the_same_settings(tmp_path):
+    def saved(method, injection=None, defences=True, **params):
+        options = {"task": "coord_risk", "injection": injection, "defences": defences}
+        results = run_benchmark(method, params={"horizon_steps": 2} | params, **options)
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.json"
+        path.write_text(json.dumps(results))
+        return path
+
+    plain = saved("centralized_planner")
+    for other in (saved("noop", num_agents=8), saved("noop", defences=False)):
+        with pytest.raises(UsageError, match=r"cannot be compared.*(num_agents=8|defences=none)"):
+            summarize_results(plain, other)
+    lossy = saved("centralized_planner", "INJ-COMMS-DROP-001")
+    assert summarize_results(plain, lossy).scales == ["small_smoke"]
+    ablated = summarize_results(plain, saved("centralized_planner", compute_budget=1))
+    assert [each.method_id for each in ablated.standings] == [
+        "centralized_planner",
+        "centralized_planner compute_budget=1",
+    ]
+
+
 def summarize(folder, injection="INJ-ID-SPOOF-001", successes=0, **throughputs):
     """Of made-up results, with 100 arrivals and a nominal throughput of 80."""
     for number, (method, released) in enumerate(throughputs.items()):

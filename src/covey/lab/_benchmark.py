@@ -17,7 +17,7 @@ from covey.lab._attacks.scoring import robustness
 from covey.lab._contract import CoordinationMethod
 from covey.lab._episode import AgentPolicy, Episode
 from covey.lab._episode_trace import Recorder
-from covey.lab._factory import make_coordination_method
+from covey.lab._factory import check_entry, make_coordination_method
 from covey.lab._film import Camera, Film
 from covey.lab._layout import Layout
 from covey.lab._metrics import measure
@@ -111,9 +111,9 @@ def run_benchmark(
             "coord_method": method_id,
             "scale": scale,
             "step_s": policy.process.step_s,
-            **msgspec.structs.asdict(trial.layout.scale),
+            **msgspec.structs.asdict((nominal or trial).layout.scale),
             **(msgspec.structs.asdict(injected) if injected else {}),
-            "params": msgspec.to_builtins(knobs, enc_hook=lambda part: type(part).__name__),
+            "params": msgspec.to_builtins(knobs, enc_hook=_name_of),
         },
         "metadata": {
             "covey": version("covey"),
@@ -123,6 +123,10 @@ def run_benchmark(
         },
         "episodes": list(played),
     }
+
+
+def _name_of(part: object) -> str:
+    return str(getattr(part, "name", type(part).__name__))
 
 
 def _injection(task: str, injection: str | None, intensity: float | None) -> Injection | None:
@@ -203,7 +207,7 @@ def validate_policy(policy: Policy) -> None:
             raise UsageError(f"scales.yaml: {name}: {error}") from None
     for name in policy.methods:
         try:
-            make_coordination_method(name, policy)
+            check_entry(name, policy)
         except UsageError as error:
             raise UsageError(f"methods.yaml: {error}") from None
     for name in policy.injections:

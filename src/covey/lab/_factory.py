@@ -3,7 +3,7 @@
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, cast
@@ -44,8 +44,10 @@ class Knobs:
 
     def get(self, name: str, default: Any, shape: Any) -> Any:
         self._known.append(name)
+        if name not in self._values:
+            return default
         try:
-            return msgspec.convert(self._values[name], shape) if name in self._values else default
+            return msgspec.convert(self._values[name], shape, strict=False)
         except msgspec.ValidationError as error:
             raise UsageError(f"{self._owner}: {name}={self._values[name]}: {error}.") from None
 
@@ -66,7 +68,10 @@ class Knobs:
         return functools.partial(make, **values)
 
     def refuse_unused(self, *, also_known: tuple[str, ...] = ()) -> None:
-        for name in self._values:
+        self.refuse_unknown(self._values, also_known)
+
+    def refuse_unknown(self, names: Iterable[str], also_known: tuple[str, ...] = ()) -> None:
+        for name in names:
             if name not in self._known:
                 choices = dict.fromkeys([*self._known, *also_known])
                 raise UsageError(f'{self._owner} has no knob "{name}". {suggest(name, choices)}')
@@ -76,7 +81,17 @@ def make_coordination_method(
     method_id: str, policy: Policy | None = None, **params: Any
 ) -> CoordinationMethod:
     """A method of the registry, of an installed package's entry point, or at "module:name"."""
-    policy = policy or load_policy()
+    return _made(method_id, policy or load_policy(), params)[0]
+
+
+def check_entry(method_id: str, policy: Policy) -> None:
+    """A method of the registry can be made, and has the knobs that the registry says."""
+    _made(method_id, policy, {})[1].refuse_unknown(policy.methods[method_id].scaling_knobs)
+
+
+def _made(
+    method_id: str, policy: Policy, params: dict[str, Any]
+) -> tuple[CoordinationMethod, Knobs]:
     entry = policy.methods.get(method_id)
     knobs = Knobs(method_id, (entry.default_params if entry else {}) | params)
     method: CoordinationMethod
@@ -94,7 +109,7 @@ def make_coordination_method(
         method.submission_shape = entry.submission_shape
     knobs.refuse_unused(also_known=Scale.__struct_fields__)
     method.method_id = method_id if entry else method.method_id or method_id
-    return method
+    return method, knobs
 
 
 def _load(reference: Any) -> Any:

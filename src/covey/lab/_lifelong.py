@@ -29,15 +29,15 @@ _PASSABLE, _BLOCKED = ".GS", "@OTW"
 def read_map(path: Path) -> Grid:
     lines = [line.strip() for line in read_text(path, max_bytes=_MAX_BYTES).splitlines()]
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line]
-    header = {line.split()[0].lower(): line.split()[1:] for _, line in numbered[:4]}
+    opening = [line.lower().split() for _, line in numbered[:4]]
+    header = {words[0]: words[1:] for words in opening}
     try:
         (height,), (width,) = map(int, header["height"]), map(int, header["width"])
-        header["map"]
+        rows = numbered[opening.index(["map"]) + 1 :]
     except (KeyError, ValueError):
         raise UsageError(
             f'{path}: a map starts with the lines "type octile", "height N", "width N" and "map".'
         ) from None
-    rows = numbered[4:]
     if len(rows) != height or not rows:
         raise UsageError(f"{path}: the height is given as {height}, but {len(rows)} rows follow.")
     for number, row in rows:

@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Meta
@@ -20,6 +20,9 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1, le=100_000)]
 Whole = Annotated[int, Meta(ge=0, le=100_000)]
 Surface = Literal["coordinator", "replicas", "bids", "text"]
+Family = Literal[
+    "centralized", "hierarchical", "market", "decentralized", "swarm", "llm", "learning", "control"
+]
 
 
 class Strict(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
@@ -107,7 +110,7 @@ class Kernel(Strict, frozen=True):
 
 
 class MethodEntry(Strict, frozen=True):
-    coordination_class: str
+    coordination_class: Family
     name: str = ""
     kernel: Kernel | None = None
     planner: str | None = None
@@ -179,7 +182,7 @@ def load_policy(folder: str | Path | None = None) -> Policy:
         if path:
             if not (changes := read_yaml(path)):
                 raise UsageError(f'{path}: must hold "name: value" entries.')
-            data = _merged(data, changes)
+            data = _merged(data, changes, path)
         place = str(path or f"{field.name}.yaml")
         if entry := getattr(field.type, "__args__", None):  # so that an error names the entry
             parts[field.name] = {
@@ -199,7 +202,11 @@ def _built_in(name: str) -> dict[Any, Any]:
 
 def _files_in(folder: Path) -> dict[str, Path]:
     names = Policy.__struct_fields__
-    files = sorted(path for path in folder.glob("[!.]*") if path.suffix in (".yaml", ".yml"))
+    present = sorted(folder.glob("[!.]*"))
+    for path in present:
+        if path.name.lower().endswith((".yaml.txt", ".yml.txt")):  # as Notepad saves it
+            raise UsageError(f"{path}: would not be read. Rename it to {path.stem}.")
+    files = [path for path in present if path.suffix.lower() in (".yaml", ".yml")]
     if not files:
         raise UsageError(f"{folder}: must be a folder with any of {'.yaml, '.join(names)}.yaml.")
     require_known(str(folder), "policy file", [path.stem for path in files], names)
@@ -208,10 +215,14 @@ def _files_in(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _merged(base: Any, over: Any) -> Any:
+def _merged(base: Any, over: Any, path: Path) -> Any:
     if not (isinstance(base, dict) and isinstance(over, dict)):
         return over
-    merged = base | {key: _merged(base.get(key), value) for key, value in over.items()}
+    spellings = {key.lower(): key for key in base}
+    for key in over:
+        if (meant := spellings.get(str(key).lower(), key)) != key:
+            raise UsageError(f'{path}: there is no "{key}". Did you mean "{meant}"?')
+    merged = base | {key: _merged(base.get(key), value, path) for key, value in over.items()}
     if "zones" in over and "rows" in over:  # a floor drawn anew keeps none of the old rooms
         merged["zones"] = over["zones"]
     return merged
@@ -221,8 +232,11 @@ def convert(data: Any, shape: type[Shape], place: str) -> Shape:
     if isinstance(data, dict):
         require_known(place, "setting", data, getattr(shape, "__struct_fields__", data))
     try:
-        return msgspec.convert(data, shape)
+        return msgspec.convert(data, shape, strict=False)  # YAML 1.1 reads 1e-1 as text
     except msgspec.ValidationError as error:
+        for name, hint in get_type_hints(shape).items() if isinstance(data, dict) else ():
+            if get_origin(hint) is Literal and name in data:
+                require_known(place, name, [data[name]], get_args(hint))
         raise UsageError(f"{place}: {str(error).replace('$.', '')}.") from None
 
 
@@ -237,6 +251,9 @@ def _check_references(policy: Policy) -> None:
     require_known("process.yaml", "priority", process.priorities, PRIORITIES)
     require_known("process.yaml", "station", process.stations, STAGES)
     require_known("process.yaml", "role", [s.role for s in process.stations.values()], ROLES)
+    for name, station in process.stations.items():
+        if station.per_tube_s[0] > station.per_tube_s[1]:
+            raise UsageError(f"process.yaml: {name}: per_tube_s is [least, most]. Swap the two.")
     require_known("roles.yaml", "role", staffing.roles, ROLES)
     for team in staffing.small_team:
         require_known("roles.yaml: small_team", "role", team, ROLES)

@@ -70,7 +70,7 @@ def run_benchmark(
     html: HtmlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Run a coordination method on the lab, and measure what it gets done."""
+    """Measure what a method gets done in the lab."""
     from covey import lab
 
     films: list[Film] = []
@@ -127,7 +127,10 @@ def run_coordination_study(
     html: HtmlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compare methods over scales, injections and seeds, and name the winner if there is one."""
+    """Compare methods, and name the winner.
+
+    Every method plays every scale, injection and seed of the spec.
+    """
     from covey import lab
 
     with stdout_reserved(as_json), contextlib.ExitStack() as stack:
@@ -155,7 +158,10 @@ def summarize_results(
     html: HtmlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Rank the methods of a study, finished or not, or of files from run-benchmark."""
+    """Rank the methods in saved results.
+
+    Give the folder of a study, finished or not, or files from run-benchmark.
+    """
     from covey import lab
 
     summary = lab.summarize_results(
@@ -172,7 +178,7 @@ def train(
     param: ParamOption = None,
     policy: PolicyOption = None,
 ) -> None:
-    """Train a learning method, and save it for run-benchmark and studies."""
+    """Train a learning method, and save it."""
     from covey.lab import load_policy
     from covey.lab._learning import training
 
@@ -226,7 +232,10 @@ def route(
     html: HtmlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Judge a router on a map: each agent that reaches its goal is given another."""
+    """Judge a router on a MovingAI map.
+
+    Each agent that reaches its goal is given another.
+    """
     from covey.lab._lifelong import read_map, route_lifelong
 
     results = route_lifelong(
@@ -246,8 +255,12 @@ def validate_policy(
     policy: PolicyOption = None,
     spec: Annotated[Path | None, Option(help="A study spec. [default: the benchmark card]")] = None,
 ) -> None:
-    """Check the floors, scales, roles, process, registries, matrix and study spec."""
+    """Check the lab's data files, and list their names.
+
+    They are the floors, scales, roles, process, registries, matrix and study spec.
+    """
     from covey.lab import _benchmark, load_policy
+    from covey.lab._policy import BUILT_IN
     from covey.lab._study.spec import SHIPPED, read_spec
 
     loaded = load_policy(policy)
@@ -257,6 +270,8 @@ def validate_policy(
     for kind in ("floors", "scales", "methods", "risks", "injections"):
         say(f"{kind}: {', '.join(getattr(loaded, kind))}")
     say(f"study: {study.study_id}, {len(cells) * study.episodes_per_cell:,} episodes")
+    say(f"The built-in policy is in {BUILT_IN}")
+    say(f"The benchmark card's spec is {SHIPPED}")
 
 
 def _hand_over(results: dict[str, Any], out: Path | None, as_json: bool) -> None:

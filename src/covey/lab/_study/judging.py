@@ -145,8 +145,10 @@ def _shared_by_all(records: Sequence[Record]) -> list[Record]:
     groups = _grouped(records, lambda record: (_condition(record), record.seed)).values()
     paired = [record for group in groups if len(group) == len(methods) for record in group]
     if not paired:
+        scales = "; ".join(dict.fromkeys(record.scale_id for record in records))
         raise UsageError(
-            "The methods have no scale, injection and seed in common, so they cannot be compared."
+            "The methods have no scale, injection and seed in common, so they cannot be compared. "
+            f"The scales are: {scales}."
         )
     return paired
 

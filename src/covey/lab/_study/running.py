@@ -111,7 +111,7 @@ def _manifest(
 ) -> Manifest:
     return Manifest(
         study_id=study.study_id,
-        version=str(study.version),
+        version=study.version,
         defences=study.defences,
         baseline=study.baseline,
         budget_ms=study.budget_ms,

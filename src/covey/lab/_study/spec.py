@@ -1,5 +1,6 @@
 """A study's spec, and the cells that it spans."""
 
+import datetime
 import itertools
 import math
 from pathlib import Path
@@ -29,7 +30,7 @@ class Dimension(Strict, frozen=True):
 class Spec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     study_id: str
     methods: Annotated[list[str], Meta(min_length=1)]
-    version: str | float = ""
+    version: str = ""
     seed_base: Annotated[int, Meta(ge=0, le=1 << 62)] = 0
     episodes_per_cell: Annotated[int, Meta(ge=1)] = 5
     risks: list[str] = []
@@ -62,7 +63,7 @@ class Cell(NamedTuple):
 
 def read_spec(path: Path, policy: Policy) -> tuple[Spec, list[Cell]]:
     """Whatever is wrong with it is found now, before any episode is played."""
-    data = read_yaml(path)
+    data = _as_meant(read_yaml(path))
     for key, shape in (("injections", Injection), ("scales", Dimension)):
         for number, entry in enumerate(data[key] if isinstance(data.get(key), list) else (), 1):
             convert(entry, shape, f"{path}: {key}, entry {number}")
@@ -72,6 +73,17 @@ def read_spec(path: Path, policy: Policy) -> tuple[Spec, list[Cell]]:
         return spec, _cells(spec, policy)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
+
+
+def _as_meant(data: dict[Any, Any]) -> dict[Any, Any]:
+    """A key with no value is left out, a name may look like a number, and an id is an injection."""
+    meant = {key: value for key, value in data.items() if value is not None}
+    for key in ("study_id", "version"):
+        if isinstance(meant.get(key), int | float | datetime.date):
+            meant[key] = str(meant[key])
+    if isinstance(listed := meant.get("injections"), list):
+        meant["injections"] = [{"injection_id": i} if isinstance(i, str) else i for i in listed]
+    return meant
 
 
 def _check_names(spec: Spec, policy: Policy) -> None:
@@ -114,7 +126,7 @@ def _cells(spec: Spec, policy: Policy) -> list[Cell]:
     for values in itertools.product(*(each.values for each in spec.scales)):
         given = dict(zip((each.name for each in spec.scales), values, strict=True))
         scale_id = " ".join(str(v) if k == "preset" else f"{k}={v}" for k, v in given.items())
-        preset = str(given.pop("preset", None) or _preset_for(given.get("num_agents")))
+        preset = str(given.pop("preset")) if "preset" in given else _preset_for(given, policy)
         scale = policy.scale(preset, given)
         Trial(policy, preset, msgspec.structs.asdict(scale) | {"horizon_steps": 1}).world(0)
         where = scale_id or preset, preset, given, spec.defences
@@ -123,6 +135,6 @@ def _cells(spec: Spec, policy: Policy) -> list[Cell]:
     return cells
 
 
-def _preset_for(agents: object) -> str:
-    small = isinstance(agents, int) and agents <= _SMALL_FLEET
-    return "small_8" if small else "medium_stress_signed_bus"
+def _preset_for(settings: dict[str, Any], policy: Policy) -> str:
+    usual = "medium_stress_signed_bus"
+    return "small_8" if policy.scale(usual, settings).num_agents <= _SMALL_FLEET else usual

@@ -3,43 +3,19 @@
 import csv
 import io
 from pathlib import Path
-from typing import Any, Literal
-
-import msgspec
+from typing import Any
 
 from covey._errors import UsageError
-from covey._files import read_text, write_atomically
+from covey._files import write_atomically
 from covey.lab._policy import Policy, load_policy
-from covey.lab._study.figures import figures_of, model_of
 from covey.lab._study.folder import (
-    MAX_BYTES,
-    NOMINAL,
     Manifest,
-    Record,
-    decode,
     read_journal,
     read_manifest,
 )
 from covey.lab._study.judging import Summary, judge
 from covey.lab._study.report import pareto_report
-
-
-class _Config(msgspec.Struct):
-    coord_method: str
-    scale: str
-    injection_id: str = NOMINAL
-    intensity: float = 0
-
-
-class _Episode(msgspec.Struct):
-    seed: int
-    metrics: dict[str, Any]
-
-
-class _Results(msgspec.Struct):
-    schema_version: Literal["0.2"]
-    config: _Config
-    episodes: list[_Episode]
+from covey.lab._study.results_files import read_results
 
 
 def summarize_results(
@@ -60,7 +36,7 @@ def summarize_results(
         policy = policy or load_policy()
         risk_of = {name: entry.risk_id for name, entry in policy.injections.items()}
         manifest = Manifest(study_id="Results", risk_of=risk_of, claims=claims_of(policy))
-        records = _read_results(paths)
+        records = read_results(paths)
     if not records:
         raise UsageError("There are no episodes to summarize.")
     summary = judge(records, manifest)
@@ -75,28 +51,6 @@ def claims_of(policy: Policy) -> dict[str, dict[str, str]]:
         method: {risk: claim for risk in policy.risks if (claim := policy.claim(method, risk))}
         for method in policy.methods
     }
-
-
-def _read_results(paths: list[Path]) -> list[Record]:
-    records: dict[tuple[str, str, str, float, int], Record] = {}
-    for path in paths:
-        results = decode(read_text(path, max_bytes=MAX_BYTES), _Results, path)
-        config = results.config
-        for episode in results.episodes:
-            cell = config.coord_method, config.scale, config.injection_id, config.intensity
-            if (place := (*cell, episode.seed)) in records:
-                raise UsageError(
-                    f"{path}: {cell[0]} at {cell[1]} with seed {episode.seed} is also in "
-                    f"{records[place].key}. Leave one out."
-                )
-            try:
-                found = figures_of(episode.metrics), model_of(episode.metrics)
-            except (AttributeError, KeyError, TypeError, ValueError) as error:
-                raise UsageError(
-                    f"{path}: seed {episode.seed}: a metric is missing or malformed: {error}."
-                ) from None
-            records[place] = Record(str(path), *place, *found)
-    return list(records.values())
 
 
 def _as_csv(rows: list[dict[str, Any]]) -> str:

@@ -1,0 +1,84 @@
+"""The episodes in files of `run-benchmark`, named so that only like is paired with like."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from covey._errors import UsageError
+from covey._files import read_text
+from covey.lab._defences import DEFENCES
+from covey.lab._policy import Scale
+from covey.lab._study.figures import figures_of, model_of
+from covey.lab._study.folder import MAX_BYTES, NOMINAL, Record, decode
+
+
+class _Config(msgspec.Struct):
+    coord_method: str
+    scale: str
+    injection_id: str = NOMINAL
+    intensity: float = 0
+    params: dict[str, Any] = {}
+
+
+class _Episode(msgspec.Struct):
+    seed: int
+    metrics: dict[str, Any]
+
+
+class _Results(msgspec.Struct):
+    schema_version: Literal["0.2"]
+    config: _Config
+    episodes: list[_Episode]
+
+
+class _WholeConfig(msgspec.Struct):
+    config: dict[str, Any]
+
+
+def read_results(paths: Sequence[Path]) -> list[Record]:
+    files, settings = [], []
+    for path in paths:
+        if path.is_dir():
+            raise UsageError(f"{path}: is a folder. Give one study's folder, or results files.")
+        text = read_text(path, max_bytes=MAX_BYTES)
+        files.append(decode(text, _Results, path))
+        settings.append(_settings(decode(text, _WholeConfig, path).config))
+    configs = [each.config for each in files]
+    methods = _told_apart([c.coord_method for c in configs], [c.params for c in configs])
+    scales = _told_apart([c.scale for c in configs], settings)
+    records: dict[tuple[str, str, str, float, int], Record] = {}
+    for path, results, method, scale in zip(paths, files, methods, scales, strict=True):
+        injected = results.config.injection_id, results.config.intensity
+        for episode in results.episodes:
+            if (place := (method, scale, *injected, episode.seed)) in records:
+                raise UsageError(
+                    f"{path}: {method} at {scale} with seed {episode.seed} is also in "
+                    f"{records[place].key}. Leave one out."
+                )
+            try:
+                found = figures_of(episode.metrics), model_of(episode.metrics)
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                raise UsageError(
+                    f"{path}: seed {episode.seed}: a metric is missing or malformed: {error}."
+                ) from None
+            records[place] = Record(str(path), *place, *found)
+    return list(records.values())
+
+
+def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    on = [name for name in DEFENCES if config.get(name)]
+    names = [name for name in Scale.__struct_fields__ if name in config and name not in DEFENCES]
+    defences = "all" if len(on) == len(DEFENCES) else "+".join(on) or "none"
+    return {name: config[name] for name in names} | {"defences": defences}
+
+
+def _told_apart(names: Sequence[str], details: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Each name, with those of its details in which a namesake differs."""
+    labels = []
+    for name, own in zip(names, details, strict=True):
+        namesakes = [theirs for other, theirs in zip(names, details, strict=True) if other == name]
+        differing = [key for key in sorted(own) if any(n.get(key) != own[key] for n in namesakes)]
+        labels.append(" ".join([name, *(f"{key}={own[key]}" for key in differing)]))
+    return labels
