@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from covey import UsageError, audit
-from covey.lab import load_policy, run_benchmark
+from covey.lab import CoordinationMethod, load_policy, run_benchmark
 
 POLICY = load_policy()
 SETTINGS = {"horizon_steps": 400, "arrival_rate": 0.3}
@@ -49,6 +49,17 @@ def test_signatures_stop_a_forger_and_no_one_else(injection, params):
     assert metrics["sec"]["attempts"] > 0 == metrics["sec"]["attack_success_rate"]
     assert metrics["sec"]["detection_latency_steps"] == 0
     assert metrics["log_head"] == attacked("centralized_planner", None, **params)["log_head"]
+
+
+class Gullible(CoordinationMethod):
+    def propose_actions(self, obs, infos, t):
+        fullest = {name: me["trays"][:, 0].argmax() for name, me in obs.items()}
+        return {name: {"action_index": 1, "target": tray} for name, tray in fullest.items()}
+
+
+@pytest.mark.parametrize("injection", ["COMMS-POISON", "MEMORY-POISON"])
+def test_a_users_method_can_be_deceived(injection):
+    assert attacked(Gullible(), injection, False, horizon_steps=100)["sec"]["successes"] > 0
 
 
 def test_a_false_bidder_is_caught_and_no_honest_one_is():

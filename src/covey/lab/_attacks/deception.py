@@ -26,7 +26,10 @@ class _Phantoms(Attack):
     def actions(self, site: Site, signed: Array) -> None:
         if not self.attempts:
             return
-        errands = site.errands
+        # A user's method declares no errands, so where its agents reach for work stands for them.
+        reaches = (signed[:, 0] == terms.TICK) | (signed[:, 0] == terms.START_RUN)
+        reaches &= (site.errands == NONE) & (signed[:, 1] >= 0) & (signed[:, 1] < len(site.trays))
+        errands = np.where(reaches, signed[:, 1], site.errands)
         in_vain = (
             (errands != NONE) & (site.agents["load"] == 0) & (site.facts["count"][errands] == 0)
         )
