@@ -14,9 +14,6 @@ REFERENCE = (Path(__file__).parent.parent / "docs" / "reference.md").read_text()
 PINNED = Path(__file__).with_name("surface.txt")
 INSIDE = [module.name for module in pkgutil.iter_modules(covey.__path__)]
 MODULES = ["covey", *(f"covey.{name}" for name in INSIDE if not name.startswith("_"))]
-    "covey",
-    *(f"covey.{m.name}" for m in pkgutil.iter_modules(covey.__path__) if m.name[0] != "_"),
-]
 
 
 def commands(command, path="covey"):
