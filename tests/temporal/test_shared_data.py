@@ -135,3 +135,33 @@ def test_what_cannot_work_there_is_refused(on):
         asyncio.run(group.run("go", deps=object()))
     with pytest.raises(covey.UsageError, match="Temporal"):
         group.forget("x")
+
+
+def test_a_method_of_the_pattern_is_a_tool(on):
+    heard = []
+    trigger = {"name": "t", "condition": {"type": "pattern_detected", "pattern_name": "all"}}
+    pattern = covey.Sleeptime([trigger], patterns={"all": "."}, notify=heard.append)
+    assert on.answer(pattern, [says("a", "Awake.")]).status == "completed"
+    assert [notice.text for notice in heard] == ["Awake."]
+
+
+class Mailer:
+    def send(self) -> None: ...
+
+    async def run(self, ctx, message):
+        await ctx.call(covey.tool(Mailer().send, side_effecting=True))
+
+
+def test_a_method_of_another_object_is_refused_and_not_in_doubt(on):
+    assert "any worker may get a call" in on.answer(Mailer(), [says("a")]).error.message
+
+
+def test_the_caller_lets_go_of_old_runs_and_can_read_them_again(on, monkeypatch):
+    monkeypatch.setattr("covey._temporal.client._MIRRORED_SECONDS", 0)
+    group = on.group(ALONE, [says("a")])
+
+    async def in_turn():
+        return [await group.run(name, run_id=name) for name in ("one", "two", "one")]
+
+    assert [each.output for each in on.run(group, in_turn())] == ["a(one)", "a(two)", "a(one)"]
+    assert group._world.store.query("SELECT id FROM runs") == [("one",)]

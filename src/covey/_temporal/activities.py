@@ -41,10 +41,13 @@ class Activities:
         }
         return [activity.defn(name=name)(_beating(work)) for name, work in named.items()]
 
+    def _team(self, place: wire.Place) -> Team:
+        top = self._served.team
+        return cast(Team, top if place.group == top.name else top._everyone[place.group])
+
     def _context(self, place: wire.Place) -> Context:
         """A `Context` as a tool gets it: it can tell where it is, and make no calls."""
-        top, space = self._served.team, types.SimpleNamespace
-        team = cast(Team, top if place.group == top.name else top._everyone[place.group])
+        top, team, space = self._served.team, self._team(place), types.SimpleNamespace
         agent = top._everyone.get(place.agent, team)
         record = space(
             id=place.run_id, conversation=place.conversation, opening=space(facts=place.facts)
@@ -71,12 +74,14 @@ class Activities:
         listed = self._served.tools.get(job.place.agent) or (agent._tools if agent else {})
         if job.tool in listed:
             return listed[job.tool]
+        if job.source.startswith("."):
+            return Tool(getattr(self._team(job.place).pattern, job.source[1:]), name=job.tool)
         with contextlib.suppress(UsageError):
             found = import_object(job.source, Path.cwd())
             return found if isinstance(found, Tool) else Tool(found, name=job.tool)
         raise NotDone(
-            "on Temporal any worker may get a call, so a tool must be on its member's list or at "
-            "the top level of a module"
+            "on Temporal any worker may get a call, so a tool must be on its member's list, at "
+            "the top level of a module, or a method of the pattern"
         )
 
     async def _tool(self, data: bytes) -> bytes:
@@ -86,13 +91,11 @@ class Activities:
             tool = self._find_tool(job)
             return tool._returns.dump(await tool._invoke(self._context(job.place), job.arguments))
 
-        with contextlib.suppress(NotDone):
-            if self._find_tool(job).side_effecting:
-                task = asyncio.ensure_future(_as_reply(call()))
-                self._unattended.add(task)
-                task.add_done_callback(self._unattended.discard)
-                return await asyncio.shield(task)
-        return await _as_reply(call())
+        if not job.side_effecting:
+            return await _as_reply(call())
+        self._unattended.add(task := asyncio.ensure_future(_as_reply(call())))
+        task.add_done_callback(self._unattended.discard)
+        return await asyncio.shield(task)
 
     async def _probe(self, data: bytes) -> bytes:
         ctx = self._context(wire.decode(data, wire.MemberJob).place)

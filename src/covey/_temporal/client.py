@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -46,6 +47,8 @@ _WORKER_PATIENCE = 10
 _QUERY_TIMEOUT = timedelta(seconds=20)
 _QUICK_POLL, _SLOW_POLL = 0.02, 0.25
 _MOST_LISTED = 200
+# Longer than any query takes, so that no run is dropped from the mirror while it is being copied.
+_MIRRORED_SECONDS = 300
 _PASSING = (
     RPCStatusCode.DEADLINE_EXCEEDED,
     RPCStatusCode.CANCELLED,
@@ -95,6 +98,7 @@ class TemporalHome:
         self._place = place
         self._mirror = mirror
         self._client: Client | None = None
+        self._last_seen: OrderedDict[str, float] = OrderedDict()
 
     @contextlib.asynccontextmanager
     async def _calling(self) -> AsyncIterator[Client]:
@@ -212,6 +216,7 @@ class TemporalHome:
         """Copy what is new of a run into the mirror. The view has the mirror's record."""
         store, events = self._mirror, list[msgspec.Raw]()
         while True:
+            self._keep(run_id)
             known = store.query("SELECT number FROM runs WHERE id = ?", run_id)
             rows_read = len(store.read_journal(known[0][0])) if known else 0
             read = [rows_read, None if events_read is None else events_read + len(events)]
@@ -232,6 +237,19 @@ class TemporalHome:
                 self._copy(view.record, view.rows, rows_read)
             if not view.more:
                 return msgspec.structs.replace(view, events=events)
+
+    def _keep(self, run_id: str) -> None:
+        """Drop the runs that nobody has looked at lately, or a server would grow for ever."""
+        store, seen, now = self._mirror, self._last_seen, time.monotonic()
+        with store.transaction():
+            seen[run_id] = now
+            seen.move_to_end(run_id)
+            while seen[oldest := next(iter(seen))] < now - _MIRRORED_SECONDS:
+                del seen[oldest]
+                for (number,) in store.query(
+                    "DELETE FROM runs WHERE id = ? RETURNING number", oldest
+                ):
+                    store.delete_journal(number)
 
     def _copy(self, record: RunRecord, rows: list[msgspec.Raw], first: int) -> None:
         store = self._mirror

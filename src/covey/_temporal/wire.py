@@ -110,8 +110,10 @@ class Place(msgspec.Struct):
 class ToolJob(msgspec.Struct):
     place: Place
     tool: str
+    # "module:name", or ".name" for a method of the group's pattern, or empty if it has no name.
     source: str
     arguments: dict[str, Any]
+    side_effecting: bool
 
 
 class MemberJob(msgspec.Struct):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import inspect
 import math
 import random
 from collections.abc import Callable, Coroutine, Mapping
@@ -108,9 +109,9 @@ class TemporalWorld(World):
     async def run_tool(self, tool: Tool[Any], ctx: Context, arguments: Mapping[str, Any]) -> Any:
         if tool.pure:
             return await tool._invoke(ctx, arguments)
-        function, turn = tool.function, ctx._turn
-        source = f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', '')}"
-        job = wire.ToolJob(_place(turn, ctx.idempotency_key), tool.name, source, dict(arguments))
+        turn = ctx._turn
+        place, source = _place(turn, ctx.idempotency_key), _source(tool, turn)
+        job = wire.ToolJob(place, tool.name, source, dict(arguments), tool.side_effecting)
         # A lost side effect is in doubt. covey's own rules say whether to repeat it, not Temporal.
         tries = 1 if tool.side_effecting else _TRIES_IF_A_WORKER_DIES
         self._calls[caller := asyncio.current_task()] = None
@@ -193,6 +194,13 @@ class TemporalWorld(World):
             raise StoreError(reply.problem.message)
         value: T = reply.open(wire.result_type(type(operation)))
         return value
+
+
+def _source(tool: Tool[Any], turn: Turn) -> str:
+    function: Any = tool.function
+    if inspect.ismethod(function):
+        return f".{function.__name__}" if function.__self__ is turn.scene.team.pattern else ""
+    return f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', '')}"
 
 
 def _place(turn: Turn, key: str | None) -> wire.Place:
