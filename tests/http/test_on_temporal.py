@@ -26,9 +26,13 @@ def test_a_served_group_on_temporal_asks_a_remote_member(temporal_address, serve
             run_id = front.start("hold temporal").json()["run_id"]
             front.kill()
             front.spawn().ready()
-            server.release("hold temporal")
-            *_, (_, last) = front.events(run_id)
-            assert last["result"]["output"] == "done hold temporal"
+            events = []
+            for _, event in front.events(run_id):
+                events.append(event)
+                if event["type"] == "started" and event["resumed"]:
+                    server.release("hold temporal")
+            assert [each["type"] for each in events[-2:]] == ["agent_completed", "complete"]
+            assert events[-1]["result"]["output"] == "done hold temporal"
             assert server.noted("hold temporal") == 1
         finally:
             worker.kill()

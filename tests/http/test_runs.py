@@ -1,6 +1,7 @@
 """covey's own routes."""
 
 import itertools
+import json
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,6 +27,22 @@ def test_a_run_is_started_and_read_and_a_repeated_request_starts_nothing(server)
     assert (run["status"], run["output"]) == ("completed", "done hold first a1")
     assert server.start("hold first", **asked).json() == run
     assert server.noted("hold first") == 1
+
+
+@pytest.mark.parametrize("run_id", ["order/events", "two\nlines", "100%25"])
+def test_a_run_of_any_name_can_be_read(server, run_id):
+    saved = json.dumps({"group": "desk", "message": "x", "run_id": run_id}).encode("utf-8-sig")
+    place = server.http.post("/runs?wait=true", content=saved).headers["Location"]
+    assert server.http.get(place).json()["run_id"] == run_id
+    assert "event: complete" in server.http.get(f"{place}/events").text
+
+
+def test_a_conversation_has_one_name_in_a_header_and_in_a_body(server):
+    chat = {"model": "desk", "messages": [{"role": "user", "content": "one"}]}
+    server.http.post(
+        "/v1/chat/completions", json=chat, headers={"Covey-Conversation": "Zoë".encode()}
+    )
+    assert server.start("recall", "true", conversation="Zoë").json()["output"] == "one|done one"
 
 
 def test_the_description_fits_what_is_answered(server):

@@ -1,6 +1,7 @@
 """`covey serve` as a real process."""
 
 import json
+import os
 import subprocess
 import threading
 from urllib.parse import parse_qs, urlsplit
@@ -9,6 +10,8 @@ import pytest
 from support import COVEY, covey_command, wait_until
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve as serve_websocket
+
+import covey
 
 DESK = """
 import asyncio, pathlib, covey
@@ -25,7 +28,17 @@ async def clerk(ctx, message):
         pathlib.Path("waiting").touch()
         while not pathlib.Path("go").exists():
             await asyncio.sleep(0.01)
-    return f"done {message}"
+    return f"done {message}" + (ctx.deps or "")
+
+def make_deps():
+    return " with deps"
+
+async def ticks():
+    for text in ("tick", " ", "tick", "tock"):
+        yield text
+
+async def needy(cursor, account):
+    yield account
 
 async def burst(cursor):
     for n, text in enumerate(["slow", "a", "b", "c", "d"]):
@@ -50,11 +63,11 @@ class Desk:
         self.folder, self.process = folder, None
         (folder / "desk.py").write_text(DESK)
 
-    def start(self, source=None):
+    def start(self, source=None, *options):
         if source:
             (self.folder / "covey.toml").write_text(FILE + source)
         with (self.folder / "out").open("w") as out:
-            command = [*COVEY, "serve", "--no-http", "--grace", "0.2"]
+            command = [*COVEY, "serve", "--no-http", "--grace", "0.2", *options]
             self.process = subprocess.Popen(command, cwd=self.folder, stdout=out, stderr=out)
         self.prints("Serving")
 
@@ -102,8 +115,10 @@ def test_each_line_starts_one_run_through_a_kill_a_stop_and_a_rotation(desk, tmp
     (tmp_path / "saved").replace(log)
     desk.prints("done edited")
     log.rename(tmp_path / "in.1")
-    log.write_text("rotated\n")
+    log.write_text("rotated\nunfinished")
     desk.prints("done rotated")
+    desk.prints("is read from the top")
+    desk.prints("waits for a line break")
     assert desk.stop() == 0
     lines = ["Zoë", "slow", "same", "same", "half", "edited", "rotated"]
     assert desk.read("notes").splitlines() == lines
@@ -126,6 +141,34 @@ def test_a_full_queue_does_what_it_says(desk, tmp_path, when_full, kept):
     assert desk.read("notes").split() == ["slow", *kept]
     [source] = json.loads(desk.command("group", "status", "desk", "--json").stdout)["sources"]
     assert source == {"name": "desk.feed", "queued": 0, "dropped": 4 - len(kept)}
+
+
+def test_plain_text_is_its_own_identity_and_runs_get_deps(desk):
+    desk.start('type = "python"\nfunction = "desk:ticks"', "--deps", "desk:make_deps")
+    desk.prints("done tock with deps")
+    desk.prints("'tick' came before")
+    assert desk.read("notes").splitlines() == ["tick", "tock"]
+
+
+def test_a_pipe_does_not_block_the_server(desk, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    desk.start('type = "file"\npath = "pipe"')
+    desk.prints("is not a regular file")
+    assert desk.stop() == 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "says"),
+    [
+        ('type = "python"\nfunction = "desk:needy"', 'needs "account"'),
+        ('type = "bluesky"\nnsids = ["app.bsky.graph.fo*"]', "nsids are like"),
+        ('type = "bluesky"\nkeywords = ["a", " "]', "keywords has an empty entry"),
+    ],
+)
+def test_a_source_that_could_never_work_is_refused(desk, tmp_path, keys, says):
+    (tmp_path / "covey.toml").write_text(FILE + keys)
+    with pytest.raises(covey.UsageError, match=f"feed: .*{says}"):
+        covey.load("desk", tmp_path)
 
 
 def post(second, text, did="did:plc:ann", operation="create", kind="post", **record):
@@ -163,7 +206,7 @@ def test_bluesky_is_filtered_and_resumed_and_a_pruned_item_does_not_run_again(de
             post(100, "Birds one", facets=me),
             {"did": "did:plc:ann", "time_us": 101 * 10**6, "kind": "identity", "identity": {}},
             post(102, "birds, nobody mentioned"),
-            post(103, "birdseed", facets=me),
+            post(103, "birdseed, birdsé and котлета", facets=me),
             post(104, "birds spam", facets=me),
             post(105, "birds auf Deutsch", facets=me, langs=["de"]),
             post(106, "birds from a pest", did="did:plc:pest", facets=me),
@@ -183,7 +226,7 @@ def test_bluesky_is_filtered_and_resumed_and_a_pruned_item_does_not_run_again(de
             endpoint = "ws://127.0.0.1:{server.socket.getsockname()[1]}"
             dids = ["did:plc:ann", "did:plc:pest"]
             exclude_dids = ["did:plc:pest"]
-            keywords = ["birds"]
+            keywords = ["birds", "кот", "鳥"]
             exclude_keywords = ["spam"]
             languages = ["en"]
             mentions = ["did:plc:me", "me.example"]
@@ -191,11 +234,11 @@ def test_bluesky_is_filtered_and_resumed_and_a_pruned_item_does_not_run_again(de
         desk.prints("done birds two")
         desk.stop("kill")
         assert "Deleted 2 runs" in desk.command("runs", "prune", "--keep", "0").stdout
-        jetstream.events.append(post(111, "birds three @me.example"))
+        jetstream.events.append(post(111, "three 小鳥が @me.example"))
         desk.start()
-        desk.prints("done birds three")
+        desk.prints("done three")
         assert desk.stop() == 0
-    assert desk.read("notes").splitlines() == ["Birds one", "birds two", "birds three @me.example"]
+    assert desk.read("notes").splitlines() == ["Birds one", "birds two", "three 小鳥が @me.example"]
     assert [query.get("cursor") for query in jetstream.queries] == [
         None,
         ["96000000"],

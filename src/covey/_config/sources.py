@@ -21,6 +21,7 @@ _FILTERS = (
     "exclude_keywords",
     "exclude_dids",
 )
+_MOST_NSIDS = 100
 _PUBLIC_JETSTREAM = "wss://jetstream2.us-east.bsky.network/subscribe"
 
 
@@ -75,10 +76,18 @@ def _bluesky(table: Table) -> BlueskyFeed:
     endpoint = table.get("endpoint", str, table.get("jetstream_endpoint", str, _PUBLIC_JETSTREAM))
     if not re.match(r"wss?://\S+\Z", endpoint):
         raise table.error(f'endpoint must start with ws:// or wss://, but is "{endpoint}".')
-    filters = {key: table.texts(key) for key in _FILTERS}
+    filters = {key: [entry.strip() for entry in table.texts(key)] for key in _FILTERS}
     for did in (*filters["dids"], *filters["exclude_dids"]):
         if not did.startswith("did:"):
             raise table.error(f'"{did}" is no DID. The feed knows accounts only as "did:plc:...".')
+    for key, entries in filters.items():
+        if not all(entries):
+            raise table.error(f"{key} has an empty entry. Remove it.")
+    for nsid in filters["nsids"]:
+        if not re.fullmatch(r"([A-Za-z0-9-]+\.){2,}([A-Za-z0-9]+|\*)", nsid):
+            raise table.error(f'nsids are like "app.bsky.feed.post" or "app.bsky.*", not "{nsid}".')
+    if len(filters["nsids"]) > _MOST_NSIDS:
+        raise table.error(f'Jetstream takes {_MOST_NSIDS} nsids. Use a prefix, as "app.bsky.*".')
     filters["nsids"] = filters["nsids"] or ["app.bsky.feed.post"]
     return BlueskyFeed(endpoint, **filters)
 
@@ -94,6 +103,10 @@ def _python(table: Table) -> PythonFeed:
     function = import_object(table.text("function"), table.file.parent)
     if not inspect.isasyncgenfunction(function):
         raise table.error("function must be an async generator: `async def` with a `yield`.")
+    for name, taken in inspect.signature(function).parameters.items():
+        gathers = taken.kind in (taken.VAR_POSITIONAL, taken.VAR_KEYWORD)
+        if name != "cursor" and taken.default is taken.empty and not gathers:
+            raise table.error(f'function can be given only "cursor", but needs "{name}".')
     return PythonFeed(function)
 
 

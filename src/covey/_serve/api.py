@@ -17,7 +17,7 @@ from covey._runtime.store import Store
 from covey._serve.inbox import Item
 from covey._serve.runs import Refusal, Run, Runs
 from covey._serve.status import list_groups
-from covey._serve.wire import KEEP_ALIVE, Endpoint, as_events, as_json, read_json
+from covey._serve.wire import KEEP_ALIVE, Endpoint, as_events, as_json, read_json, read_text
 
 _WAIT = {"?wait": "With true, the answer comes when the run has stopped."}
 _AFTER = "The id of the last event that was received."
@@ -180,11 +180,7 @@ class Api:
         if inbox is None or not isinstance(feed := inbox.source.feed, WebhookFeed):
             hooks = [key for key in inboxes if isinstance(inboxes[key].source.feed, WebhookFeed)]
             raise Refusal(404, "NO_SOURCE", f'No webhook source "{name}". {suggest(name, hooks)}')
-        try:
-            text = (await request.body()).decode("utf-8-sig").strip()
-        except UnicodeDecodeError as error:
-            raise UsageError(f"The body is not UTF-8 at byte {error.start}.") from None
-        if not text:
+        if not (text := read_text(await request.body(), "The body")):
             raise UsageError("The body is empty. It is the message that the group gets.")
         identity = request.headers.get(feed.id_header) or secrets.token_hex(16)
         conversation = request.query_params.get("conversation", "").strip() or None

@@ -19,6 +19,11 @@ _REWIND_US = 5_000_000
 _SAVE_EVERY_US = 1_000_000
 # More would make the address too long, so they are then filtered here alone.
 _DIDS_IN_ADDRESS = 100
+# A letter or digit, but not of the East Asian scripts in which words run together.
+_LETTER = (
+    r"[^\W_\u0e00-\u109f\u1780-\u17ff\u2e80-\ud7af\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff]"
+)
+_WORD_EDGE = rf"(?!(?<={_LETTER}){_LETTER})"
 
 
 class _Commit(msgspec.Struct):
@@ -47,7 +52,7 @@ _decode = msgspec.json.Decoder(_Event).decode
 def _any_of(words: list[str]) -> re.Pattern[str] | None:
     """Whole words, but in scripts that are written without spaces, anywhere."""
     spelled = "|".join(re.escape(word.casefold()) for word in words)
-    return re.compile(rf"(?<![a-z0-9])(?:{spelled})(?![a-z0-9])") if words else None
+    return re.compile(f"{_WORD_EDGE}(?:{spelled}){_WORD_EDGE}") if words else None
 
 
 class _Filter:

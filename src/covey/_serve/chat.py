@@ -16,7 +16,15 @@ from covey._runtime import driver
 from covey._runtime.codec import as_text
 from covey._runtime.turn import digest
 from covey._serve.runs import Refusal, Run, Runs
-from covey._serve.wire import KEEP_ALIVE, Endpoint, as_events, as_json, as_refusal, read_json
+from covey._serve.wire import (
+    KEEP_ALIVE,
+    Endpoint,
+    as_events,
+    as_json,
+    as_refusal,
+    read_json,
+    read_text,
+)
 
 
 class ChatPart(msgspec.Struct):
@@ -155,8 +163,9 @@ def _as_run(chat: ChatRequest, request: Request) -> driver.Request:
     *earlier, last = chat.messages
     if not last.text.strip():
         raise UsageError("The message is empty.")
-    named = (chat.metadata or {}).get("conversation")
-    conversation = request.headers.get("Covey-Conversation", named)
+    conversation = (chat.metadata or {}).get("conversation")
+    if (header := request.headers.get("Covey-Conversation")) is not None:
+        conversation = read_text(header.encode("latin-1"), "Covey-Conversation")
     said = [] if conversation else [(each.role, each.text) for each in earlier]
     key = request.headers.get("Idempotency-Key")
     return driver.Request(

@@ -12,12 +12,14 @@ from typing import BinaryIO
 import msgspec
 
 from covey._config.sources import FileFeed
+from covey._errors import UsageError
 from covey._serve.inbox import Inbox, Item
 
 _log = logging.getLogger("covey")
 
 _MAX_LINE_BYTES = 1_000_000
 _MARK_BYTES = 512
+_UNFINISHED_POLLS = 20
 
 
 class _Cursor(msgspec.Struct, frozen=True):
@@ -39,18 +41,25 @@ async def read_file(feed: FileFeed, inbox: Inbox) -> None:
         inbox.advance(_Cursor(0, 0, ""))  # all that it will hold is new, even with from_end
     if not feed.path.exists():
         _log.warning("%s: waiting for %s to exist.", inbox.source.name, feed.path)
+    unfinished, polls = None, 0
     while True:
         if not feed.path.exists():
             await asyncio.sleep(feed.poll_interval)
             continue
+        if not feed.path.is_file():  # opening a pipe would block the whole server
+            raise UsageError(f"{feed.path} is not a regular file")
         with feed.path.open("rb") as file:
             await _catch_up(file, feed, inbox)
             await asyncio.sleep(feed.poll_interval)
             # If it was moved away meanwhile, its last lines are still to be had here.
-            await _catch_up(file, feed, inbox)
+            before, unfinished = unfinished, await _catch_up(file, feed, inbox)
+        polls = polls + 1 if unfinished and unfinished == before else 0
+        if polls == _UNFINISHED_POLLS:
+            _log.warning("%s: its last line waits for a line break.", feed.path)
 
 
-async def _catch_up(file: BinaryIO, feed: FileFeed, inbox: Inbox) -> None:
+async def _catch_up(file: BinaryIO, feed: FileFeed, inbox: Inbox) -> range | None:
+    """Gives the bytes that are left for want of a line break."""
     if (saved := inbox.cursor) is None:
         cursor = _cursor_at(file, 0, file.seek(0, os.SEEK_END) if feed.from_end else 0)
         inbox.advance(cursor)
@@ -58,8 +67,10 @@ async def _catch_up(file: BinaryIO, feed: FileFeed, inbox: Inbox) -> None:
         cursor = msgspec.convert(saved, _Cursor)
     if _cursor_at(file, cursor.generation, cursor.offset) != cursor:
         if not file.seek(0, os.SEEK_END):  # it may be in the middle of being saved
-            return
-        cursor = _cursor_at(file, cursor.generation + 1, 0)
+            return None
+        if cursor.offset:
+            _log.warning("%s: was rotated or rewritten, so it is read from the top.", feed.path)
+        inbox.advance(cursor := _cursor_at(file, cursor.generation + 1, 0))
     file.seek(0, os.SEEK_END)  # drops what was buffered before a rewrite
     file.seek(cursor.offset)
     while True:
@@ -69,7 +80,7 @@ async def _catch_up(file: BinaryIO, feed: FileFeed, inbox: Inbox) -> None:
             line = file.readline(_MAX_LINE_BYTES)
             whole = False
         if not line:
-            return
+            return range(start, file.tell())
         cursor = _cursor_at(file, cursor.generation, file.tell())
         text = line.decode("utf-8-sig", errors="surrogateescape").strip()
         readable = "\0" not in text and text.encode(errors="replace").decode() == text

@@ -22,6 +22,11 @@ _log = logging.getLogger("covey")
 ASKED = "\nasked of "
 
 Fate = Literal["queued", "duplicate", "dropped"]
+_WHEN_FULL = {
+    "wait": "new items must wait",
+    "drop_oldest": "it drops the oldest",
+    "drop_newest": "it drops the newest",
+}
 _COLUMNS = "source, run, conversation, message, facts"
 
 
@@ -70,6 +75,11 @@ def queued(store: Store, prefix: str) -> list[tuple[str, Request]]:
     return _select(store, "instr(source, ?) = 1 ORDER BY number", prefix)
 
 
+def sources_with_items(store: Store) -> list[str]:
+    names = store.query("SELECT DISTINCT source FROM inbox")
+    return [name for (name,) in names if not name.startswith(ASKED)]
+
+
 def remove(store: Store, run_id: str) -> None:
     store.query("DELETE FROM inbox WHERE run = ?", run_id)
 
@@ -101,12 +111,12 @@ class Inbox:
         name = re.sub(r"\W+", "-", self.source.name).strip("-").casefold()[:30]
         return f"{name}-{digest(repr([self.source.name, str(item.id)]), 12)}"
 
-    async def put(self, item: Item) -> None:
-        """When this returns, the item is queued, was met before, or is counted as dropped."""
-        while self.offer(item) is None:
+    async def put(self, item: Item) -> Fate:
+        while (fate := self.offer(item)) is None:
             self._room.clear()
             await self._room.wait()
         await asyncio.sleep(0)
+        return fate
 
     def offer(self, item: Item) -> Fate | None:
         """`None` if the item must wait for a place."""
@@ -147,9 +157,7 @@ class Inbox:
             return True
         if not self._told_full:
             self._told_full = True
-            does = source.when_full.replace("wait", "reading waits").replace(
-                "drop_", "it drops the "
-            )
+            does = _WHEN_FULL[source.when_full]
             _log.warning("%s: its queue of %d is full, so %s.", source.name, count, does)
         if source.when_full == "wait":
             return None

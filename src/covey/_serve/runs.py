@@ -1,6 +1,7 @@
 """What a client may do with runs, whichever protocol it speaks."""
 
 import asyncio
+import contextlib
 import json
 import secrets
 from collections.abc import AsyncIterator, Callable
@@ -229,6 +230,7 @@ class Runs:
         """Numbered events as JSON, until the run stops. `None` marks a long silence."""
         clock = asyncio.get_running_loop().time
         heard = clock()
+        await self._listen_to(run_id)
         while True:
             more = await self.has_more_to_come(run_id)
             if page := self.events.after(run_id, after):
@@ -243,6 +245,13 @@ class Runs:
             if clock() - heard >= _KEEP_ALIVE_SECONDS:
                 heard = clock()
                 yield None
+
+    async def _listen_to(self, run_id: str) -> None:
+        """A run on Temporal goes on without this process, and its events come only if followed."""
+        if self._store.home and run_id not in self.service.live:
+            if (record := await self._find(run_id)) and record.status == "running":
+                with contextlib.suppress(CoveyError):
+                    self.service.launch(record.team, Request(run_id=run_id))
 
     async def has_more_to_come(self, run_id: str) -> bool:
         """A run that stopped elsewhere, or just before a crash, gets its last event here."""

@@ -24,7 +24,7 @@ from covey._serve.bluesky import read_bluesky
 from covey._serve.events import EventLog
 from covey._serve.following import read_file
 from covey._serve.generators import read_generator
-from covey._serve.inbox import ASKED, Inbox, enqueue, queued, remove
+from covey._serve.inbox import ASKED, Inbox, enqueue, queued, remove, sources_with_items
 
 _log = logging.getLogger("covey")
 
@@ -48,20 +48,26 @@ class Service:
         project: Project,
         *,
         grace: float = 10,
+        deps: Any = None,
         origin: dict[str, str] | None = None,
         on_result: Callable[[Group, Result], None] | None = None,
     ) -> None:
         self.project = project
-        if project.temporal and project.sources:
-            source = next(iter(project.sources.values()))
-            raise source.table.error("a data source needs the embedded store, not Temporal.")
+        self._deps = deps
+        timed = {
+            n: g.pattern for n, g in project.groups.items() if isinstance(g.pattern, Sleeptime)
+        }
+        local = [*map(project.group_table, timed), *(s.table for s in project.sources.values())]
+        if project.temporal and local:
+            raise local[0].error(
+                "timers and data sources need the embedded store, and this file is on Temporal. "
+                "Move this to a file without [runtime], where a remote member can reach the rest."
+            )
         # On Temporal, this holds only the events that clients may come back for.
         self.store = Store(project.store)
         self.inboxes = {name: Inbox(self.store, source) for name, source in project.sources.items()}
         self._watchers = {
-            name: group.pattern._watcher(group, None)
-            for name, group in project.groups.items()
-            if isinstance(group.pattern, Sleeptime)
+            name: pattern._watcher(project.groups[name], deps) for name, pattern in timed.items()
         }
         feeds = [source.feed for source in project.sources.values()]
         if any(isinstance(feed, BlueskyFeed) for feed in feeds):
@@ -94,7 +100,7 @@ class Service:
         if self.stopping:
             raise UsageError("The service is stopping, and starts no more runs.")
         group = self.project.group(target)
-        request.origin = {**self._origin, "group": target}
+        request.origin, request.deps = {**self._origin, "group": target}, self._deps
         live = self.live[run_id] = Live(target, request, asyncio.get_running_loop().create_future())
         live.task = asyncio.create_task(self._drive(group, run_id, live))
         return live
@@ -181,6 +187,11 @@ class Service:
                     self._see_through(source.removeprefix(ASKED), request)
             else:
                 remove(self.store, run_id)
+        for name in sources_with_items(self.store):
+            if name not in self.inboxes:
+                _log.warning(
+                    'Items wait for the source "%s", which is no longer in the file.', name
+                )
 
     async def serve(
         self,

@@ -8,14 +8,15 @@ import resource
 import socket
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Match, Route
+from starlette.types import Scope
 
 from covey._agents.remote import import_a2a
 from covey._errors import CoveyError, UsageError
@@ -61,6 +62,16 @@ class _Server(uvicorn.Server):
         yield  # the command has its own handlers
 
 
+class _Route(Route):
+    """Matches the path as it was sent, so that an escaped slash in a name divides nothing."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        match, found = super().matches({**scope, "path": scope["raw_path"].decode("latin-1")})
+        if names := found.get("path_params"):
+            found["path_params"] = {key: unquote(name) for key, name in names.items()}
+        return match, found
+
+
 class Web:
     """It listens from the moment that it is made, so that a port in use is found at once."""
 
@@ -95,7 +106,7 @@ class Web:
         ]
         # Names may have slashes in them.
         routes = [
-            Route(each.path.replace("}", ":path}"), each.handle, methods=[each.method])
+            _Route(each.path.replace("}", ":path}"), each.handle, methods=[each.method])
             for each in self._endpoints
         ]
         app = Starlette(routes=routes, exception_handlers=dict.fromkeys(_EXPECTED, _refuse))

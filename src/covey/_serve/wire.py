@@ -1,5 +1,6 @@
 """JSON in and out, and the table of routes that both the router and its description come from."""
 
+import codecs
 import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, TypeVar
@@ -42,10 +43,18 @@ class Endpoint:
 
 
 async def read_json(request: Request, kind: type[T]) -> T:
+    body = (await request.body()).removeprefix(codecs.BOM_UTF8)
     try:
-        return msgspec.json.decode(await request.body() or b"{}", type=kind)
+        return msgspec.json.decode(body or b"{}", type=kind)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"The body does not fit: {error}. See /openapi.json.") from None
+
+
+def read_text(data: bytes, what: str) -> str:
+    try:
+        return data.decode("utf-8-sig").strip()
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{what} is not UTF-8 at byte {error.start}.") from None
 
 
 def as_json(data: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

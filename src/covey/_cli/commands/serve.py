@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
+from covey._cli.commands.worker import DepsOption, make_deps
 from covey._cli.locating import BaseUrlOption, ConfigOption, ModelOption, StoreOption
-from covey._cli.output import say
+from covey._cli.output import harmless, say
 from covey._cli.running import run_async, summarise
 from covey._config.models import Override
 from covey._config.project import Project
@@ -19,8 +20,14 @@ _PORT = 8350
 
 
 def _show(group: Group, result: Result) -> None:
-    say(f"{group.name}, run {result.run_id}", "bold")
-    summarise(result, group.store)
+    heading = f"{group.name}, run {result.run_id}"
+    if result.status == "completed" and not result.violations:
+        # Styled, this would be a fifth of what a run costs.
+        print(harmless(f"{heading}: {result.text}"), flush=True)
+    else:
+        say(heading, "bold")
+        cancelled = result.error is not None and result.error.code == "CANCELLED"
+        summarise(result, group.store, status="cancelled" if cancelled else "")
 
 
 def serve(
@@ -36,6 +43,7 @@ def serve(
     grace: Annotated[
         float, typer.Option(min=0, help="Seconds that runs get to finish when it is stopped.")
     ] = 10,
+    deps: DepsOption = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
     config: ConfigOption = None,
@@ -51,7 +59,10 @@ def serve(
     hooks = [s for s in project.sources.values() if isinstance(s.feed, WebhookFeed)]
     if hooks and not http:
         raise hooks[0].table.error("a webhook needs HTTP. Leave out --no-http.")
-    service = Service(project, grace=grace, origin=origin, on_result=_show)
+    if deps and project.temporal:
+        raise UsageError("On Temporal, tools run in the workers. Use `covey worker --deps`.")
+    live = make_deps(deps, project.file.parent)
+    service = Service(project, grace=grace, deps=live, origin=origin, on_result=_show)
     has_jobs = bool(service.watched or project.sources)
     if not (has_jobs or (http and project.groups)):
         wanted = "a group" if http else "a sleeptime group or a data source"
@@ -69,6 +80,9 @@ def serve(
         web = Web(service, host=host, port=port, max_runs=max_runs, max_body=max_body)
 
     def announce() -> None:
+        models = (model for agent in project.every_agent() for model in agent._models)
+        if any(model.name.startswith("scripted:") for model in models):
+            say("A model here is scripted: its replies are written beforehand.", "dim")
         for name in service.watched:
             say(f"Watching with {name}.", "dim")
         for source in project.sources.values():

@@ -1,5 +1,6 @@
 import contextlib
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -7,8 +8,20 @@ from covey._cli.locating import BaseUrlOption, ConfigOption, ModelOption, locate
 from covey._cli.output import say
 from covey._cli.running import run_async
 from covey._config.project import Project
-from covey._errors import UsageError
+from covey._errors import UsageError, describe
 from covey._importing import import_object
+
+DepsOption = Annotated[
+    str | None, typer.Option(metavar="MODULE:NAME", help="ctx.deps, or a function that makes it.")
+]
+
+
+def make_deps(reference: str | None, folder: Path) -> Any:
+    found = import_object(reference, folder) if reference else None
+    try:
+        return found() if callable(found) else found
+    except Exception as error:
+        raise UsageError(f"--deps {reference}: {describe(error)}") from error
 
 
 def worker(
@@ -18,10 +31,7 @@ def worker(
             metavar="[GROUP]...", help="Names, or module:name. Left out, all in the file."
         ),
     ] = None,
-    deps: Annotated[
-        str | None,
-        typer.Option(metavar="MODULE:NAME", help="ctx.deps, or a function that makes it."),
-    ] = None,
+    deps: DepsOption = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
     config: ConfigOption = None,
@@ -38,15 +48,13 @@ def worker(
     place.open()  # says so if the extra is missing
     from covey._temporal.worker import work
 
-    live = import_object(deps, found[0].folder) if deps else None
+    live = make_deps(deps, found[0].folder)
 
     def ready() -> None:
         say(f"Serving {', '.join(each.group.name for each in found)} for {place.address}.")
 
     with contextlib.suppress(KeyboardInterrupt):
-        run_async(
-            work(place, [each.group for each in found], live() if callable(live) else live, ready)
-        )
+        run_async(work(place, [each.group for each in found], live, ready))
     say("Stopped.")
 
 
