@@ -80,6 +80,13 @@ def require_seconds(name: str, value: object) -> None:
         raise UsageError(f"{name} must be a number of seconds above 0, but is {value!r}.")
 
 
+def require_flags(owner: object, *names: str) -> None:
+    """Any text counts as true, so "false" would switch the option on."""
+    for name in names:
+        if not isinstance(value := getattr(owner, name), bool):
+            raise UsageError(f"{name} must be true or false, but is {value!r}.")
+
+
 def require_names(name: str, value: object) -> tuple[str, ...]:
     """A list of strings as a tuple. A lone string is refused: it would be read letter by letter."""
     if isinstance(value, str):

@@ -56,6 +56,8 @@ class Agent(Participant):
             raise UsageError(f'{name}: fallback_models must be a list: ["{fallback_models}"].')
         if max_messages is not None:
             require_number(f"{name}: max_messages", max_messages, least=1, whole=True)
+        if not isinstance(instructions, str):
+            raise UsageError(f"{name}: instructions must be text, not {instructions!r:.80}.")
         self.instructions = instructions
         self._models = tuple(as_model(each) for each in (model, *fallback_models))
         self._output = codec_for(output)
@@ -84,7 +86,7 @@ class Agent(Participant):
             blocks = await memory.prompt() if memory else ""
             prompt = f"{instructions}\n\n{blocks}".lstrip() if blocks else instructions
             request = ModelRequest(self.name, prompt, alternating(messages), ctx.tools, schema)
-            reply = await complete(turn, self._models, request)
+            reply, recorded = await complete(turn, self._models, request)
             if reply.message.calls:
                 said, results, mistake = await _use_tools(ctx, reply.message, step)
                 messages += [said, *results]
@@ -101,7 +103,8 @@ class Agent(Participant):
                     Message("assistant", reply.message.text, self.name),
                     Message("user", f"That reply cannot be used: {mistake}. Try again."),
                 ]
-            mistakes = mistakes + 1 if mistake else 0
+            # Counting recorded mistakes would fail a resumed run before its model was asked.
+            mistakes = mistakes + 1 if mistake and not recorded else 0
             if mistakes > limits.retries:
                 reason = f"its model went wrong {mistakes} times in a row, at last with: {mistake}"
                 raise Failure(reason, "BAD_REPLY", self.name)

@@ -16,7 +16,7 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
-from covey._errors import describe
+from covey._errors import UsageError, describe, suggest
 from covey._runtime.codec import ANY, as_text
 from covey._runtime.limits import Usage
 from covey._runtime.messages import (
@@ -40,6 +40,7 @@ _PROVIDER_FIELDS = ("id", "signature", "provider_name", "provider_details")
 
 class Client:
     def __init__(self, model: "Model", url: str | None, key: str) -> None:
+        _check_settings(model)
         self.users = 0
         self._model = model
         self._key = key
@@ -82,6 +83,10 @@ class Client:
             and response.usage.output_tokens <= 1
         ):
             raise ModelError(f"the reply from {self._wire.base_url} broke off before its end")
+        if response.finish_reason == "content_filter":
+            raise ModelError("the provider's content filter stopped the reply", status=400)
+        if response.finish_reason == "error":
+            raise ModelError(f"the reply from {self._wire.base_url} ended in an error")
         message = answer.unwrap(_from_wire(response), on_chunk)
         return ModelReply(message, self._usage(response), response.finish_reason == "length")
 
@@ -119,6 +124,14 @@ class Client:
             except (LookupError, ValueError):
                 _log.debug("%s has no known price, so max_cost does not count it", model.name)
         return Usage(0, 1, read, written, cost)
+
+
+def _check_settings(model: "Model") -> None:
+    """pydantic-ai passes over a setting that it does not know. A provider's own have a prefix."""
+    known = ModelSettings.__annotations__
+    for name in model.settings:
+        if name not in known and not name.startswith(("openai_", "anthropic_", "google_")):
+            raise UsageError(f'{model.name}: no setting "{name}". {suggest(name, known)}')
 
 
 def _wire_model(name: str, url: str | None, key: str, http: httpx2.AsyncClient) -> WireModel:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import logging
 import os
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from covey._agents.llm import Agent
+from covey._agents.model import Model
 from covey._config.models import Override, overridden
 from covey._config.project import DEFAULT_STORE, Project, find_config, store_of, temporal_of
 from covey._config.table import Table, shown
@@ -23,6 +25,8 @@ from covey._runtime.store import Store
 
 if TYPE_CHECKING:
     from covey._runtime.records import RunRecord
+
+_log = logging.getLogger("covey")
 
 # What the runs of `covey notebook` store as their group.
 NOTEBOOK = "covey:notebook"
@@ -147,6 +151,10 @@ def locate_group(
         project = Project.read(config, override=override, store=store and store.absolute())
         group, source = project.group(name), {"config": project.file}
         folder = project.file.parent
+    models = (each for agent in group._everyone.values() for each in agent._models)
+    if (model or base_url) and not any(isinstance(each, Model) for each in models):
+        flag = "--model" if model else "--base-url"
+        _log.warning('%s does nothing: no member of "%s" has a real model.', flag, group.name)
     origin = {}
     if group.store is not None:  # on Temporal, another machine's paths would mean nothing
         home = group.store.parent.resolve()

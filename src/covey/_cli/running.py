@@ -5,6 +5,8 @@ import contextlib
 import logging
 import shlex
 import signal
+import sysconfig
+import traceback
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,6 +26,9 @@ from covey._runtime.result import Result
 T = TypeVar("T")
 
 _CLEANUP_SECONDS = 0.2
+# A resumed run would replay its way to the same end.
+_FINAL = ("CANCELLED", "DENIED", "LOOP")
+_LIBRARIES = ("<", f"{Path(__file__).parents[1]}/", *map(sysconfig.get_path, ("stdlib", "purelib")))
 _HOW_TO_ANSWER = {
     "approval": ["approve {}", "deny {} --reason TEXT"],
     "question": ["resolve {} --answer TEXT"],
@@ -109,14 +114,28 @@ def summarise(
             say(f"  {_command(store, how, result.run_id, *which)}")
     if result.error is not None and result.error.code != "UNFINISHED":
         say(f"error: {result.error} [{result.error.code}]", "red", stderr=True)
-        if result.error.code != "CANCELLED" and _has_more_to_try(result):
-            again = _command(store, "resume {}", result.run_id)
+        if place := _raised_at(result.error.__cause__):
+            say(f"  raised at {place}; --verbose shows the traceback", stderr=True)
+        again = _command(store, "resume {}", result.run_id)
+        if result.error.code.startswith("MAX_"):
+            say(
+                f"What was done is kept. Raise the limit, then: {again} --allow-changed",
+                stderr=True,
+            )
+        elif result.error.code not in _FINAL and _has_more_to_try(result):
             say(f"What was done is kept. To try the rest again: {again}", stderr=True)
     used = result.total_usage
     figures = [f"{used.turns} turn{'s' * (used.turns != 1)}"]
     figures += [f"{used.tokens:,} tokens"] * bool(used.tokens)
     figures += [f"${used.cost:.4f}"] * bool(used.cost)
     say(f"{status or result.status}: {', '.join(figures)}", "dim")
+
+
+def _raised_at(error: BaseException | None) -> str | None:
+    """The last line of the user's own code that the error came through."""
+    frames = traceback.extract_tb(error.__traceback__) if error else []
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    return f"{shown(Path(own[-1].filename))}, line {own[-1].lineno}" if own else None
 
 
 def _has_more_to_try(result: Result) -> bool:

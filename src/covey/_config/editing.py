@@ -208,6 +208,12 @@ class Editor:
             elif table.pop(keys[-1], None) is None:
                 raise UsageError(f'group "{group}" has no key "{path}".')
 
+    def set_pattern_type(self, group: str, kind: str) -> None:
+        """The options stay if the type does."""
+        old = self.group(group).get("pattern")
+        if not isinstance(old, Mapping) or old.get("type") != kind:
+            self.set_pattern(group, {"type": kind})
+
     def set_pattern(self, group: str, pattern: Mapping[str, Any]) -> None:
         """Key by key, so that the comments in its table stay."""
         old = self.group(group).get("pattern")

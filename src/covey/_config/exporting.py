@@ -1,5 +1,6 @@
 """A group as one file that needs no other: what it refers to is written into it."""
 
+import ast
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -59,7 +60,8 @@ def _agent(project: Project, source: AgentSource, files: dict[str, str]) -> dict
         data |= {key: value for key, value in _inlined(layer).items() if key in AGENT_KEYS}
     for key in ("name", "id"):
         data.pop(key, None)
-    if "function" not in data and (model := source.model_table(project.default_model)):
+    model = source.model_table(project.default_model)
+    if model and not data.keys() & {"function", "url"}:
         data["model"] = dict(model.data)
         if isinstance(replies := model.data.get("replies"), dict):
             data["model"]["replies"] = replies[source.name]
@@ -86,13 +88,42 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _gather(data: Any, folders: list[Path], files: dict[str, str]) -> None:
+    """The modules and scripts that `data` names, and those beside them that they import."""
+    wanted: list[str] = []
     for text in _strings(data):
-        if found := _REFERENCE.fullmatch(text):
-            module = found[1]
-            path = module if module.endswith(".py") else f"{module.replace('.', '/')}.py"
-            beside = next((f / path for f in folders if (f / path).is_file()), None)
-            if beside is not None and is_module_path(path):
+        if (found := _REFERENCE.fullmatch(text)) or text.endswith(".py"):
+            name = found[1] if found else text
+            wanted += [name] if name.endswith(".py") else _paths_of(name.split("."))
+    while wanted:
+        path = wanted.pop(0)
+        if path not in files and is_module_path(path):
+            if beside := next((f / path for f in folders if (f / path).is_file()), None):
                 files[path] = read_text(beside, max_bytes=MAX_FILE_BYTES).replace("\r\n", "\n")
+                wanted += _imported_by(path, files[path])
+
+
+def _paths_of(module: list[str]) -> list[str]:
+    """Every file that importing it could run."""
+    stems = ("/".join(module[: end + 1]) for end in range(len(module)))
+    return [path for stem in stems for path in (f"{stem}.py", f"{stem}/__init__.py")]
+
+
+def _imported_by(path: str, code: str) -> Iterator[str]:
+    try:
+        nodes = ast.walk(ast.parse(code))
+    except (SyntaxError, ValueError, RecursionError):
+        return
+    folder = path.split("/")[:-1]
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            relative = isinstance(node, ast.ImportFrom) and node.level
+            # A script that is named by its path imports from its own folder.
+            roots = [path.split("/")[:-relative]] if relative else [[], folder]
+            source = getattr(node, "module", None)
+            for alias in node.names:
+                dotted = f"{source}.{alias.name}" if source else alias.name
+                for root in roots:
+                    yield from _paths_of([*root, *dotted.split(".")])
 
 
 def is_module_path(path: str) -> bool:

@@ -18,6 +18,7 @@ from covey._config.sources import Source, make_sources
 from covey._config.table import Table
 from covey._errors import UsageError, suggest
 from covey._patterns.pipeline import Pipeline
+from covey._patterns.sleeptime.pattern import Sleeptime
 from covey._runtime.group import Group
 from covey._runtime.home import Temporal
 from covey._runtime.member import Member, Participant
@@ -108,6 +109,7 @@ class Project:
         }
         self.groups = {name: self._group(name) for name in self._group_tables}
         self.sources = self._data_sources()
+        self._check_watches()
 
     @classmethod
     def read(
@@ -171,6 +173,16 @@ class Project:
             if sources.setdefault(source.name, source).table.data != source.table.data:
                 raise source.table.error("two sources have this name. Rename one.")
         return sources
+
+    def _check_watches(self) -> None:
+        """Only a warning, since a group written in Python may share the store."""
+        known = [*self.groups, *(agent.name for agent in self._defined)]
+        for name, group in self.groups.items():
+            watches = group.pattern.watches if isinstance(group.pattern, Sleeptime) else None
+            for watched in watches or ():
+                if watched not in known:
+                    hint = suggest(watched, self.groups)
+                    self._group_tables[name].warn(f'watches: no group "{watched}" here. {hint}')
 
     def _group(self, name: str) -> Group:
         if name in self.groups:

@@ -24,6 +24,8 @@ def require_member(name: str, members: Sequence[Member]) -> None:
 def apply_rules(pattern: Any, table: str, rules: Mapping[str, Any] | None) -> None:
     """Options may be given one by one, or as the table that a group file keeps them in."""
     known = [field.name for field in dataclasses.fields(pattern) if field.kw_only]
+    if not isinstance(rules, Mapping | None):
+        raise UsageError(f"{table} must be a table of options, but is {rules!r:.80}.")
     for name, value in (rules or {}).items():
         if name not in known:
             raise UsageError(f'{table}: no key "{name}". {suggest(name, known)}')

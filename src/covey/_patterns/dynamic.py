@@ -47,6 +47,10 @@ class Dynamic:
             raise Failure("no member is active", "NO_MEMBER")
         picked = await self._select(ctx, message, members)
         names = [picked] if isinstance(picked, str) else list(picked or ())
+        if not all(isinstance(name, str) for name in names):
+            raise UsageError(
+                f"a selector returns members' names, but this one gave {picked!r:.80}."
+            )
         if not names and not self.fallback:
             raise Failure(
                 "the selector picked nobody for this message. Address a member with @name, or "

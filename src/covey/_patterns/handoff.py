@@ -36,6 +36,7 @@ class Handoff:
             answer = await ctx.ask(
                 path[-1],
                 message,
+                task="reply",
                 instructions=_BRIEF.format(roster=roster(colleagues.members)),
                 tools=[tool(colleagues.handoff, pure=True, ends_turn=True)],
                 seen=notes,

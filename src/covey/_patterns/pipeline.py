@@ -8,6 +8,7 @@ from covey._errors import (
     Failure,
     UsageError,
     require_choice,
+    require_flags,
     require_number,
     require_seconds,
     suggest,
@@ -61,10 +62,15 @@ class Pipeline:
     fallback: str | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.stages, str) or not self.stages:
+        if isinstance(self.stages, str) or not (isinstance(self.stages, Sequence) and self.stages):
             raise UsageError("stages must be a list of at least one member's name.")
         self._stages = [self._stage(given) for given in self.stages]
+        require_flags(self, "parallel_stages")
+        retried = any(stage.on_failure == "retry" for stage in self._stages)
         for stage in self._stages:
+            own_count = stage.max_attempts != self.max_attempts and stage.on_failure != "retry"
+            if own_count or (self.max_attempts != Pipeline.max_attempts and not retried):
+                raise UsageError('max_attempts counts only with on_failure = "retry".')
             unused = stage.on_failure != "fallback" and stage.fallback != self.fallback
             if unused or (self.fallback and all(s.on_failure != "fallback" for s in self._stages)):
                 raise UsageError('A fallback is asked only with on_failure = "fallback".')

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from covey._errors import Failure, require_number
+from covey._errors import Failure, require_flags, require_number
 from covey._runtime.context import Context
 from covey._runtime.member import Member
 from covey._runtime.result import Response
@@ -25,6 +25,7 @@ class RoundRobin:
     current_index: int = 0
 
     def __post_init__(self) -> None:
+        require_flags(self, "skip_unavailable")
         require_number("turns", self.turns, least=1, whole=True)
         require_number("current_index", self.current_index, whole=True)
 

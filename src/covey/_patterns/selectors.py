@@ -11,7 +11,7 @@ from covey._errors import Failure, UsageError, require_choice, require_number, s
 from covey._patterns.common import expertise, named, roster, words
 from covey._runtime.context import Context
 from covey._runtime.member import Member
-from covey._runtime.tool import tool
+from covey._runtime.tool import is_async, tool
 
 
 class Selector(Protocol):
@@ -85,7 +85,12 @@ class BySupervisor:
         choose = tool(_Choice(members).choose, pure=True, ends_turn=True)
         for reminder in ("", "\nYour last reply did not name any of them."):
             answer = await ctx.ask(
-                chooser, message, task="choose", instructions=brief + reminder, tools=[choose]
+                chooser,
+                message,
+                task="choose",
+                instructions=brief + reminder,
+                tools=[choose],
+                own_tools=not chooser.uses_model,
             )
             chose = answer.action is not None and answer.action.name == "choose"
             said = re.split(r"[,\n]", answer.text.strip(" .*\"'`\n"))
@@ -120,6 +125,8 @@ def make_selector(selector: str | Selector, config: Mapping[str, Any]) -> Select
     if callable(selector):
         if config:
             raise UsageError("selector_config is for the built-in selectors only.")
+        if not is_async(selector):
+            raise UsageError("a selector is `async def select(ctx, message, members)`.")
         return selector
     require_choice("selector", selector, _SELECTORS)
     kind = _SELECTORS[selector]

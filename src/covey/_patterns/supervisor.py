@@ -53,7 +53,8 @@ class Supervisor:
         require_member(self.leader, members)
 
     async def run(self, ctx: Context, message: str) -> Response:
-        desk = _Desk(self, [member for member in ctx.members if member.name != self.leader])
+        workers = [member for member in ctx.members if member.name != self.leader]
+        desk = _Desk(self, workers, any(m.uses_model for m in ctx.members if m.name == self.leader))
         by_name = self.delegation_strategy == "capability"
         delegate = tool(desk.delegate if by_name else desk.assign, name="delegate", pure=True)
         brief = _BRIEF.format(roster=roster(active(desk.workers)))
@@ -63,9 +64,10 @@ class Supervisor:
 class _Desk:
     """Hands out one message's tasks."""
 
-    def __init__(self, rules: Supervisor, workers: list[Member]) -> None:
+    def __init__(self, rules: Supervisor, workers: list[Member], by_model: bool) -> None:
         self.rules = rules
         self.workers = workers
+        self.by_model = by_model
         self.busy: Counter[str] = Counter()
         self.given: Counter[str] = Counter()
         self.freed = asyncio.Event()
@@ -80,7 +82,7 @@ class _Desk:
         gone: list[Member] = []
         while True:
             try:
-                return await self._give(ctx, task, able)
+                return await self._give(ctx, task, able, member)
             except Failure as failure:
                 lost = named(failure.agent or "", self.workers)
                 if failure.code != "SUSPECTED" or lost is None or lost in gone:
@@ -95,7 +97,7 @@ class _Desk:
                 if not able:
                     raise
 
-    async def _give(self, ctx: Context, task: str, able: list[Member]) -> str:
+    async def _give(self, ctx: Context, task: str, able: list[Member], member: str | None) -> str:
         if able and self.rules.fallback_behavior == "queue":
             while self._pick(able) is None:
                 self.freed.clear()
@@ -111,8 +113,10 @@ class _Desk:
             return f"Not delegated, as {reason}. Do this task yourself."
         self.busy[name] += 1
         self.given[name] += 1
+        # A task that is repeated is still one task, whoever the strategy gives it to this time.
+        known_as = " ".join(f"{name if member else ''}: {task}".casefold().split())
         try:
-            return (await ctx.ask(name, task)).text
+            return (await ctx.ask(name, task, task=known_as if self.by_model else None)).text
         finally:
             self.busy[name] -= 1
             self.freed.set()

@@ -11,6 +11,7 @@ from covey._errors import (
     Failure,
     UsageError,
     require_choice,
+    require_flags,
     require_names,
     require_number,
     require_seconds,
@@ -53,6 +54,7 @@ class Voting:
         given: Any = self.tie_breaker
         if isinstance(given, Mapping) and list(given) == ["specific_agent"]:
             self.tie_breaker, self.tie_breaker_agent = "specific_agent", given["specific_agent"]
+        require_flags(self, "weight_by_expertise")
         require_number("quorum", self.quorum, least=1, whole=True)
         require_choice("tie_breaker", self.tie_breaker, get_args(TieBreaker))
         if (self.tie_breaker == "specific_agent") != bool(self.tie_breaker_agent):

@@ -61,9 +61,15 @@ async def ask(
     branch = turn.enter()
     if not message.isascii():
         message = _storable(message)
+    delegation = None
     if scene.turn is not turn:
-        _stop_repeats(turn, name, message)
+        wording = f"{name}\n{' '.join(message.casefold().split())}"
+        _stop_repeats(turn, name, message, wording)
+        if turn.agent._models:
+            delegation = task or wording
+            task = turn.delegated.get(delegation)
     key, event_id = turn.step(f"ask {name}", message, event=True)
+    failed = branch.failed_tasks if task is None else ()
     task = _task_for(branch, name, message, task)
     observing = member.role == "observer"
 
@@ -82,6 +88,8 @@ async def ask(
         )
         run.journal.add(asked := Asked(key, event, scene.budgets))
     task = asked.event.payload["task_id"]
+    if delegation is not None:
+        turn.delegated = {**turn.delegated, delegation: task.removeprefix(f"{turn.task}/")}
 
     answered = run.journal.ended.get(key)
     listener = None if observing else run.listener
@@ -94,6 +102,8 @@ async def ask(
     else:
         child = Turn(run, member.agent, message, key, event_id, task, turn)
         child.hard_timeout, child.instructions, child.own_tools = timeout, instructions, own_tools
+        if failed and all(earlier[2] != message for earlier in failed):
+            child.follows = [earlier[0] for earlier in failed if earlier[0] != task]
         if scene.liveness or watch or member.agent._is_remote:
             child.liveness = _liveness(scene.liveness, member)
         if tools:
@@ -245,9 +255,9 @@ def _task_for(branch: Branch, member: str, message: str, given: str | None) -> s
     return task or f"{prefix}{branch.path}{member}#{branch.count(member)}"
 
 
-def _stop_repeats(turn: Turn, member: str, message: str) -> None:
+def _stop_repeats(turn: Turn, member: str, message: str, wording: str) -> None:
     limit = turn.scene.limits.max_repeats
-    if turn.branch.count(f"{member}\n{' '.join(message.casefold().split())}") > limit:
+    if turn.branch.count(wording) > limit:
         raise turn.scene.abort(
             f"asked {member} the same thing more than {limit} times (max_repeats): {message:.80}",
             "LOOP",

@@ -92,8 +92,20 @@ def _refusal(branch: Branch, event_id: str, tool: str, reason: str, code: str) -
 
 async def _as_pattern_code(turn: Turn, tool: Tool[Any], arguments: dict[str, Any]) -> Any:
     """A pure tool that a pattern lent is part of the pattern, so it is replayed, not recorded."""
-    value = await tool._invoke(turn.run.context_for(turn), arguments)
-    return tool._returns.dump(value)
+    # One that ends the turn is streamed as the member's answer.
+    listener = None if tool.ends_turn else turn.run.listener
+    where = turn.actor, turn.event_id, f"{turn.event_id}.{turn.branch.count('()')}"
+    if listener:
+        listener(stream.ToolCallStarted(*where, tool.name, arguments))
+    try:
+        value = tool._returns.dump(await tool._invoke(turn.run.context_for(turn), arguments))
+    except Failure as failure:
+        if listener:
+            listener(stream.ToolCallCompleted(*where, tool.name, None, str(failure), False))
+        raise
+    if listener:
+        listener(stream.ToolCallCompleted(*where, tool.name, value, None, False))
+    return value
 
 
 class _Call:
@@ -247,11 +259,13 @@ class _Call:
             request = digest(f"reworded|{key}|{earlier.key}", 4)
             verdict = run.journal.resolutions.get(request)
             if verdict is None:
+                same = earlier.call.input_parameters == self.request.input_parameters
+                made = "made the same call" if same else f"called {spell(earlier.call)}"
                 raise self._wait(
                     request,
                     "doubt",
-                    f"{spell(self.request)} may already be done: an earlier attempt called "
-                    f"{spell(earlier.call)}. Give the tool key=[...] to tell such calls apart.",
+                    f"{spell(self.request)} may already be done: an earlier attempt {made}. "
+                    "Give the tool key=[...] to tell such calls apart.",
                 )
             if verdict.yes:
                 return earlier

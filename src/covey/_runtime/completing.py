@@ -19,11 +19,13 @@ from covey._runtime.turn import Turn
 
 async def complete(
     turn: Turn, models: Sequence[LanguageModel], request: ModelRequest
-) -> ModelReply:
+) -> tuple[ModelReply, bool]:
+    """The reply, and whether it came from the journal."""
     run = turn.run
     branch = turn.enter()
     key, _ = turn.step("model")
     entry = run.journal.ended.get(key)
+    recorded = entry is not None
     if isinstance(entry, Replied):
         if run.listener and entry.reply.message.text:
             text = entry.reply.message.text
@@ -35,7 +37,7 @@ async def complete(
             model, index, reply = await _first_reply(turn, models, request)
         run.write(entry := Replied(key, after, turn.actor, model, index, reply, turn.scene.budgets))
     _check_budget(turn, more=False)
-    return entry.reply
+    return entry.reply, recorded
 
 
 def _check_budget(turn: Turn, *, more: bool) -> None:

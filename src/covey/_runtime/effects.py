@@ -65,6 +65,8 @@ class Effect:
 class _Try:
     """One run of a tool's body. It is never cancelled: its result is worth having, however late."""
 
+    is_effect = True
+
     def __init__(self, deadline: float) -> None:
         self.deadline = deadline
         self.over = False
@@ -112,8 +114,13 @@ class Effects:
     def unmatched(self, turn: Turn, tool: Tool[Any]) -> Effect | None:
         """An earlier attempt's effect that a new call might be a rewording of."""
         if tool.key is None:
+            failed = _failed_before(turn)
             for effect in self._of(tool):
-                if _other_attempt(effect.lineage, turn.lineage) or self._is_stale(effect, turn):
+                if (
+                    _other_attempt(effect.lineage, turn.lineage)
+                    or any(task in failed for task, _ in effect.lineage)
+                    or self._is_stale(effect, turn)
+                ):
                     return effect
         return None
 
@@ -270,6 +277,16 @@ class Effects:
                 effect.tool = run.tools_of(agent).get(effect.call.name)
             most = min(effect.tries, run.team.limits.retries) if repeat else -1
             await self.settle(effect, repeats=most)
+
+
+def _failed_before(turn: Turn) -> set[str]:
+    """Failed tasks that this turn may be doing over: itself, or for whoever asked it."""
+    failed = {task for task, _, _ in turn.enter().failed_tasks}
+    link: Turn | None = turn
+    while link is not None:
+        failed.update(link.follows)
+        link = link.parent
+    return failed
 
 
 def _other_attempt(made_in: Lineage, here: Lineage) -> bool:

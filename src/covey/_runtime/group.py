@@ -212,6 +212,10 @@ class Group(Team):
             or not math.isfinite(value)
         ):
             raise UsageError(f'The metric "{name}" must be a number, but is {value!r}.')
+        require_metric = getattr(self.pattern, "_require_metric", None)
+        if require_metric is None:
+            raise UsageError(f'group "{self.name}": only the Sleeptime pattern reads metrics.')
+        require_metric(name)
         self._world.store.apply(WriteState(self.name, "store", METRIC + name, float(value)))
 
     async def watch(self, *, deps: Any = None) -> None:

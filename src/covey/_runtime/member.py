@@ -9,7 +9,7 @@ import types
 from collections.abc import Coroutine, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from covey._errors import UsageError, require_choice, require_names
+from covey._errors import UsageError, require_choice, require_flags, require_names
 from covey._runtime.blocks import Memory, as_memory
 from covey._runtime.codec import ANY, Codec
 from covey._runtime.messages import LanguageModel
@@ -102,6 +102,7 @@ class Member:
         self.domain = domain
         self.capabilities = tuple(dict.fromkeys(agent.capabilities + own))
         self.active = active
+        require_flags(self, "active")
 
     @property
     def tool_names(self) -> frozenset[str]:

@@ -91,6 +91,7 @@ class Run:
         self._tools = tools
         self._broken: StoreError | None = None
         self._poll: asyncio.TimerHandle | None = None
+        self._last_move = 0.0, -1
         self.root = Turn(self, team, record.opening.message, "", "start")
         if team.name in team._everyone:
             self.root.actor = f"{team.name} (group)"
@@ -150,7 +151,17 @@ class Run:
 
     def _watch_for_cancel(self) -> None:
         self.stop_if_cancelled()
+        self._stop_if_stuck()
         self._poll = self.loop.call_later(_CANCEL_POLL_SECONDS, self._watch_for_cancel)
+
+    def _stop_if_stuck(self) -> None:
+        """A pattern has no deadline, but may not sit for longer than a turn with nothing asked."""
+        root, now, steps = self.root, self.loop.time(), len(self.journal.ended)
+        if root.children or root.calls_open or steps != self._last_move[1]:
+            self._last_move = now, steps
+        elif now - self._last_move[0] > root.timeout + self.team.limits.grace:
+            reason = f"its pattern did nothing for {root.timeout:g} s (turn_timeout)"
+            root.finish(Failure(reason, "TIMEOUT", root.actor))
 
     async def within(self, seconds: float, body: Coroutine[Any, Any, T], what: str) -> T:
         """Await `body` under a deadline that holds even if it will not be cancelled."""

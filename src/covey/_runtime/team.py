@@ -18,7 +18,7 @@ from covey._runtime.codec import ANY, codec_for, hints_of
 from covey._runtime.limits import Limits
 from covey._runtime.member import Member, Participant, describe_code
 from covey._runtime.result import Response
-from covey._runtime.tool import Tool
+from covey._runtime.tool import Tool, is_async
 from covey._runtime.watchdog import interruptible
 from covey._trace.graph import canonical
 
@@ -65,6 +65,12 @@ class Team(Participant):
         try:
             if not isinstance(liveness, Liveness | bool | None):
                 raise UsageError("liveness must be True, False or a covey.liveness.Liveness.")
+            if not isinstance(limits, Limits | None):
+                raise UsageError("limits must be a covey.Limits(...).")
+            if not isinstance(contract, Contract | None):
+                raise UsageError("contract must be a covey.Contract(...).")
+            if contract and any(map(is_async, contract.checks)):
+                raise UsageError("contract: a check only reads the trace. Write it without async.")
             if not isinstance(members, Sequence) or not members:
                 raise UsageError("members must be a list with at least one agent.")
             self.members = tuple(m if isinstance(m, Member) else Member(m) for m in members)

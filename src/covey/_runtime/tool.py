@@ -13,9 +13,9 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, Protocol, TypedDict, TypeVar, Unpack, overload, runtime_checkable
 
 from covey._clock import in_thread
-from covey._errors import UsageError, require_names, require_seconds, suggest
+from covey._errors import UsageError, require_flags, require_names, require_seconds, suggest
 from covey._runtime.codec import ANY, Codec, Misfit, codec_for, hints_of
-from covey._runtime.watchdog import interruptible
+from covey._runtime.watchdog import SPENDING, interruptible
 
 T = TypeVar("T")
 
@@ -82,6 +82,14 @@ class Tool(Generic[T]):
         self._check_options()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.side_effecting or self.approval:
+            caller = SPENDING.get()
+            if caller is not None and not getattr(caller, "is_effect", False):
+                raise UsageError(
+                    f"{self.name} was called directly, where nothing would record or guard it. "
+                    f"In an agent, write `await ctx.call({self.name}, ...)`; a tool that calls it "
+                    "must be side_effecting itself."
+                )
         return self.function(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -106,6 +114,7 @@ class Tool(Generic[T]):
         return reading
 
     def _check_options(self) -> None:
+        require_flags(self, "side_effecting", "idempotent", "approval", "pure", "ends_turn")
         if not _TOOL_NAME.fullmatch(self.name):
             raise UsageError(
                 f'Models cannot call a tool named "{self.name}". Pass name=, with at most 64 '

@@ -115,11 +115,12 @@ class _Wait:
             turn.pulse.allow(self, allowance or turn.pulse.patience)
 
     def __enter__(self) -> None:
-        pass
+        self.turn.calls_open += 1
 
     def __exit__(self, *_: object) -> None:
         turn = self.turn
         turn.doing = ""
+        turn.calls_open -= 1
         if turn.pulse is not None:
             turn.pulse.release(self)
             turn.pulse.beat()
@@ -133,7 +134,12 @@ class Turn:
     seen: Sequence[Response] = ()
     action: Action | None = None
     work: Sequence[Message] = ()
+    # Failed tasks that this one may be a rewording of.
+    follows: Sequence[str] = ()
+    # The task that each of a model's delegations became, so that a repeat is another attempt.
+    delegated: Mapping[str, str] = {}
     doing = ""
+    calls_open = 0
     hard_timeout: float | None = None
     liveness: Liveness | None = None
     pulse: Pulse | None = None

@@ -47,7 +47,7 @@ def _apply(
     if description is not None:
         editor.set(name, "description", description)
     if pattern is not None:
-        editor.set_pattern(name, {"type": pattern})
+        editor.set_pattern_type(name, pattern)
     for setting in settings or ():
         key, equals, value = setting.partition("=")
         if not (key and equals):

@@ -112,6 +112,12 @@ class Sleeptime:
                         f'{suggest(name, known)} Register it, or write {key} = "module:function".'
                     )
 
+    def _require_metric(self, name: str) -> None:
+        """An evaluator may read any metric. Without one, a misspelt name would never fire."""
+        known = [t.settings["metric"] for t in self._triggers if "metric" in t.settings]
+        if name not in known and all(trigger.kind != "custom" for trigger in self._triggers):
+            raise UsageError(f'no trigger reads the metric "{name}". {suggest(name, known)}')
+
     def _detect(self, trigger: Trigger, message: str) -> Firing | None:
         return trigger.detect(self._patterns[trigger.settings["pattern_name"]], message)
 
