@@ -150,6 +150,16 @@ def test_it_is_shown_what_other_members_said(server):
     assert "[near] Blue." in asyncio.run(group.run("Which colour?")).responses[-1].text
 
 
+def test_it_is_told_the_type_of_its_answer_and_that_it_has_no_lent_tools(server):
+    class Counting:
+        async def run(self, ctx, message):
+            return await ctx.ask("far", message, output=list[int], tools=[covey.tool(free_port)])
+
+    asyncio.run(covey.Group("g", Counting(), [remote(server)]).run("Count."))
+    [sent] = [message for message in runs_at(server) if message.endswith("Count.")]
+    assert '"integer"' in sent and "cannot call the tools" in sent
+
+
 @pytest.mark.parametrize(("acts", "code"), [(False, "SUSPECTED"), (True, "NOT_DONE")])
 def test_a_server_that_is_down_loses_the_job_at_once(acts, code):
     down = covey.Remote("a", url=f"http://127.0.0.1:{free_port()}", side_effecting=acts)

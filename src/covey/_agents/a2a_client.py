@@ -23,6 +23,10 @@ AT_WORK = (_State.TASK_STATE_SUBMITTED, _State.TASK_STATE_WORKING, _State.TASK_S
 _MAX_REPLY_BYTES = 10_000_000
 _FIRST_POLL, _SLOWEST_POLL = 0.02, 1.0
 _BRIEF_SECONDS = 5
+_HINTS = {
+    **dict.fromkeys((401, 403), "; check its headers"),
+    404: "; check its url, which for `covey serve` ends with /a2a/GROUP",
+}
 _tls: Callable[[], ssl.SSLContext] = functools.cache(httpx2.create_ssl_context)
 
 
@@ -62,8 +66,7 @@ def _troubles() -> Iterator[None]:
         cause = error.__cause__ or error
         if isinstance(cause, httpx2.HTTPStatusError):
             status = cause.response.status_code
-            hint = "; check its headers" if status in (401, 403) else ""
-            text = f"HTTP {status} from {cause.request.url}{hint}"
+            text = f"HTTP {status} from {cause.request.url}{_HINTS.get(status, '')}"
             passing = status in (408, 429) or status >= 500
             raise Trouble(text, passing=passing, turned_away=status < 500) from None
         if isinstance(cause, httpx2.TransportError):

@@ -20,7 +20,7 @@ import msgspec
 from covey._agents.mcp import expanded
 from covey._agents.prompt import as_one_message, opening_messages
 from covey._errors import Failure, NotDone, UsageError, missing_extra
-from covey._runtime.codec import ANY, TEXT
+from covey._runtime.codec import ANY, TEXT, as_text
 from covey._runtime.context import Context
 from covey._runtime.limits import backoff
 from covey._runtime.member import Participant
@@ -122,7 +122,14 @@ class Remote(Participant):
         turn = ctx._turn
         turn.own_tools = turn.own_tools or not self._tool.side_effecting
         *earlier, last = opening_messages(ctx, message)
-        said = [("instructions", ctx.instructions), *((m.role, m.text) for m in earlier)]
+        told = [ctx.instructions]
+        if turn.lent:
+            told.append(
+                "You cannot call the tools that are named here, so give your reply as text."
+            )
+        if turn.output not in (ANY, TEXT):
+            told.append(f"Reply with JSON alone, which fits {as_text(turn.output.schema)}")
+        said = [("instructions", " ".join(told).strip()), *((m.role, m.text) for m in earlier)]
         text = as_one_message(said, last.text)
         reply = await ctx.call(self._tool, member=self.name, message=text)
         for _ in range(ctx.limits.max_steps):
