@@ -124,9 +124,7 @@ class Remote(Participant):
         *earlier, last = opening_messages(ctx, message)
         told = [ctx.instructions]
         if turn.lent:
-            told.append(
-                "You cannot call the tools that are named here, so give your reply as text."
-            )
+            told.append("You cannot call the tools that are named here, so reply in text.")
         if turn.output not in (ANY, TEXT):
             told.append(f"Reply with JSON alone, which fits {as_text(turn.output.schema)}")
         said = [("instructions", " ".join(told).strip()), *((m.role, m.text) for m in earlier)]
