@@ -1,16 +1,38 @@
 """What tests of any part share."""
 
 import asyncio
+import functools
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
+
+import pytest
 
 import covey
+from covey.notebook._sandbox import require_sandbox
 from covey.testing import ScriptedModel, VirtualClock
 
 COVEY = [sys.executable, "-m", "covey"]
+
+
+@functools.cache
+def _why_no_sandbox():
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            require_sandbox(Path(scratch))
+        except covey.UsageError as error:
+            return str(error).partition(" To run")[0]
+    return None
+
+
+def skip_without_sandbox():
+    # .ci/run installs bubblewrap, so there a sandbox that does not work is a failure.
+    if not os.environ.get("COVEY_REQUIRE_SANDBOX") and (why := _why_no_sandbox()):
+        pytest.skip(why)
 
 
 def covey_command(*arguments, cwd=None, env=None, input="", timeout=120):

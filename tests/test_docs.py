@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import tomlkit
 import typer.main
-from support import covey_command
+from support import covey_command, skip_without_sandbox
 
 from covey._cli.app import make_app
 
@@ -29,6 +29,8 @@ def pages_with(language):
 
 @pages_with("python")
 def test_the_python_runs(page, tmp_path):
+    if page.name == "notebook.md":
+        skip_without_sandbox()
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
     ran = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr

@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from support import skip_without_sandbox
 
 import covey
 from covey.testing import ScriptedModel, call
@@ -37,4 +38,5 @@ class Analysis:
 
 @pytest.fixture
 def analysis(tmp_path):
+    skip_without_sandbox()
     return Analysis(tmp_path)

@@ -1,6 +1,10 @@
+import os
 import socket
+import subprocess
+import sys
 
 import pytest
+from support import skip_without_sandbox
 
 import covey
 from covey.testing import call
@@ -85,3 +89,10 @@ def test_without_bubblewrap_it_says_so(analysis, tmp_path, monkeypatch):
     with pytest.raises(covey.UsageError, match=r"bubblewrap is not installed.*--no-sandbox"):
         analysis.run()
     assert not analysis.seen
+
+
+def test_python_may_be_started_by_a_path_through_another_folder(tmp_path):
+    skip_without_sandbox()
+    code = "import pathlib, covey.notebook._sandbox as s; s.require_sandbox(pathlib.Path.cwd())"
+    roundabout = f"{tmp_path}/{os.path.relpath(sys.executable, tmp_path)}"
+    assert subprocess.run([roundabout, "-c", code], cwd=tmp_path).returncode == 0

@@ -11,7 +11,6 @@ import shutil
 import signal
 import stat
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -27,7 +26,7 @@ from jupyter_client.connect import write_connection_file
 
 from covey._errors import Failure
 from covey.notebook._job import Job
-from covey.notebook._sandbox import confined, environment
+from covey.notebook._sandbox import PYTHON, confined, environment
 
 MAX_OUTPUT_BYTES = 4_000_000
 MAX_DISK_BYTES = 1_000_000_000
@@ -95,7 +94,7 @@ class Kernel:
         )
         launch = f"covey_inside.launch{file, job.memory_mb * 2**20, MAX_DISK_BYTES, job.sandbox}"
         code = f"import sys; sys.path.append({str(home)!r}); import covey_inside; {launch}"
-        command, variables = [sys.executable, "-c", code], environment(home)
+        command, variables = [PYTHON, "-c", code], environment(home)
         if job.sandbox:
             command = confined(command, self._root, [source.path for source in job.sources])
         else:

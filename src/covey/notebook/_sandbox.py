@@ -16,12 +16,14 @@ _SYSTEM = (
     *("/etc/ld.so.cache", "/etc/alternatives", "/etc/fonts", "/etc/localtime"),
 )
 _MAX_THREADS = 4
+# Started as ../venv/bin/python, it names a way through a folder that the sandbox does not have.
+PYTHON = os.path.normpath(sys.executable)
 
 
 def confined(command: list[str], writable: Path, readable: Iterable[str]) -> list[str]:
     """`command` with no network, no sight of other processes, and one folder to write in."""
     # A virtual environment's interpreter is a link, perhaps through a linked folder.
-    interpreter = Path(sys.executable)
+    interpreter = Path(PYTHON)
     linked = (
         interpreter.parent / interpreter.readlink() if interpreter.is_symlink() else interpreter
     )
@@ -35,7 +37,7 @@ def confined(command: list[str], writable: Path, readable: Iterable[str]) -> lis
     line = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--die-with-parent", "--new-session"]
     line += ["--cap-drop", "ALL", "--proc", "/proc", "--dev", "/dev"]
     mounted: list[Path] = []
-    for path in map(Path, (*_SYSTEM, *python, *readable)):
+    for path in (Path(os.path.normpath(each)) for each in (*_SYSTEM, *python, *readable)):
         if not any(path.is_relative_to(outer) for outer in mounted):
             mounted.append(path)
             line += ["--ro-bind-try", str(path), str(path)]
@@ -53,7 +55,7 @@ def environment(home: Path) -> dict[str, str]:
     """Built from nothing, so that no key can be in it."""
     threads = str(min(os.cpu_count() or 1, _MAX_THREADS))
     return {
-        "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
+        "PATH": f"{Path(PYTHON).parent}:/usr/bin:/bin",
         "HOME": str(home),
         "TMPDIR": str(home),
         "MPLCONFIGDIR": str(home / "matplotlib"),
@@ -72,7 +74,7 @@ def environment(home: Path) -> dict[str, str]:
 def require_sandbox(scratch: Path) -> None:
     try:
         trial = subprocess.run(
-            confined([sys.executable, "-S", "-c", ""], scratch, ()),
+            confined([PYTHON, "-S", "-c", ""], scratch, ()),
             env=environment(scratch),
             capture_output=True,
             text=True,
