@@ -120,7 +120,7 @@ def _openai(reply):
         yield chunk(
             {"tool_calls": [{"index": index, "function": {"arguments": _arguments(arguments)}}]}
         )
-    yield chunk({}, "tool_calls" if reply.get("calls") else "stop")
+    yield chunk({}, reply.get("finish", "tool_calls" if reply.get("calls") else "stop"))
     usage = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
     yield {**chunk({}), "choices": [], "usage": usage}
 

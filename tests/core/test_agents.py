@@ -197,3 +197,48 @@ def test_a_newer_store_and_a_strangers_file_are_refused_unchanged(tmp_path):
     with pytest.raises(covey.UsageError, match="cannot be opened"):
         run(alone(says("a"), store=other).run("go"))
     assert other.read_text() == "my notes " * 100
+
+
+@pytest.mark.parametrize("mistake", ["", call("subtract")])
+def test_resuming_after_bad_replies_asks_the_model_again(mistake):
+    group = alone(scripted("a", *[mistake] * 4, "fine"))
+    assert run(group.run("go", run_id="r")).error.code == "BAD_REPLY"
+    assert run(group.resume("r")).output == "fine"
+
+
+def test_a_delegation_is_streamed():
+    leader = scripted("lead", call("delegate", task="Add", member="a"), "done")
+    group = Group("g", covey.Supervisor("lead"), [leader, says("a", "3")])
+
+    async def collect():
+        return [event async for event in group.stream("go") if hasattr(event, "call_id")]
+
+    started, completed = run(collect())
+    assert (started.tool, started.arguments["task"], completed.result) == ("delegate", "Add", "3")
+    assert started.call_id == completed.call_id
+
+
+async def async_check(trace):
+    return False
+
+
+@pytest.mark.parametrize(
+    ("make", "said"),
+    [
+        (lambda: alone(says("a"), limits={"max_turns": 1}), "covey.Limits"),
+        (lambda: alone(says("a"), contract={"required": []}), "covey.Contract"),
+        (lambda: alone(says("a"), contract=covey.Contract(checks=[async_check])), "without async"),
+        (lambda: covey.Member(says("a"), active="false"), "true or false"),
+        (lambda: covey.tool(add.function, side_effecting="no"), "true or false"),
+        (lambda: RoundRobin(skip_unavailable="false"), "true or false"),
+        (lambda: Pipeline(["a"], max_attempts=5), "only with on_failure"),
+        (lambda: Pipeline([{"agent": "a", "max_attempts": 5}]), "only with on_failure"),
+        (lambda: Pipeline(5), "must be a list"),
+        (lambda: covey.Voting(1, voting_rules=3), "must be a table"),
+        (lambda: covey.Dynamic(lambda ctx, message, members: "a"), "async def"),
+        (lambda: scripted("a", "hi", instructions=["Be brief."]), "must be text"),
+    ],
+)
+def test_a_value_that_could_not_act_is_refused(make, said):
+    with pytest.raises(covey.UsageError, match=said):
+        make()

@@ -194,3 +194,14 @@ def test_the_virtual_clock_raises_on_deadlock_and_real_io():
         run(asyncio.Event().wait())
     with pytest.raises(covey.CoveyError, match="A thread"):
         run(asyncio.to_thread(print))
+
+
+def test_a_pattern_may_sleep_but_not_hang():
+    async def pattern(ctx, message):
+        await ctx.sleep(1.1)
+        await ctx.ask("a", message)
+        await asyncio.Event().wait()
+
+    group = Group("g", Own(pattern), [says("a")], limits=Limits(turn_timeout=0.3, grace=0))
+    result = asyncio.run(group.run("go"))
+    assert (result.error.code, len(result.responses)) == ("TIMEOUT", 1)

@@ -162,3 +162,13 @@ def test_a_real_model_streams_and_follows_a_schema():
     assert isinstance(result.output, Verdict)
     assert sum(isinstance(event, events.TextChunk) for event in seen) > 1
     assert result.usage["a"].tokens > 0
+
+
+def test_a_reply_that_a_filter_stopped_is_no_answer():
+    with ModelServer({"text": "The first half", "finish": "content_filter"}) as server:
+        assert "content filter" in streamed(Agent("a", model=model(server)))[1].error.message
+
+
+def test_a_misspelt_setting_is_refused():
+    with ModelServer() as server, pytest.raises(covey.UsageError, match='Did you mean "top_p"'):
+        streamed(Agent("a", model=model(server, settings={"topp": 1})))

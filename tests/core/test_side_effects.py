@@ -50,6 +50,70 @@ def test_a_retried_stage_does_not_pay_again():
     assert len(paid) == 1
 
 
+def delegate(task, member=None):
+    return call("delegate", task=task, **({"member": member} if member else {}))
+
+
+@pytest.mark.parametrize("next_move", [delegate("Please pay c1", "b"), call("pay", charge="c1")])
+def test_a_failed_delegation_is_not_paid_again_by_anyone_in_any_words(next_move):
+    pay, paid = payments()
+    leader = scripted("lead", delegate("Pay c1", "a"), next_move, "done", tools=[pay])
+    first = scripted("a", call("pay", charge="c1"), ModelError(status=400), tools=[pay])
+    group = Group("g", covey.Supervisor("lead"), [leader, first, payer(pay, "b")])
+    assert run(group.run("go", run_id="r")).pending[0].kind == "doubt"
+    assert (run(group.resolve("r", done=True)).output, len(paid)) == ("done", 1)
+
+
+@pytest.mark.parametrize(("strategy", "member"), [("capability", "w0"), ("round_robin", None)])
+def test_a_repeated_delegation_pays_once_and_stops_soon(strategy, member):
+    pay, paid = payments()
+    members = [scripted("lead", delegate("Pay", member)), *(payer(pay, f"w{n}") for n in range(9))]
+    pattern = covey.Supervisor("lead", delegation_strategy=strategy)
+    result = run(Group("g", pattern, members).run("go"))
+    assert (result.error.code, result.total_usage.turns, len(paid)) == ("LOOP", 4, 1)
+
+
+def test_one_task_for_each_of_several_members_is_several_effects():
+    pay, paid = payments()
+    leader = scripted("lead", *(delegate("Pay", name) for name in "abcde"), "done")
+    group = Group("g", covey.Supervisor("lead"), [leader, *(payer(pay, name) for name in "abcde")])
+    assert (run(group.run("go")).output, len(paid)) == ("done", 5)
+
+
+def test_hand_offs_do_not_pay_again():
+    pay, paid = payments()
+    first = scripted("a", call("pay", charge="c1"), call("handoff", to="b"), tools=[pay])
+    result = run(Group("g", covey.Handoff("a"), [first, payer(pay, "b")]).run("go"))
+    assert (result.output, len(paid)) == ("receipt 1", 1)
+
+
+def test_a_supervisor_that_only_chooses_cannot_act():
+    pay, paid = payments()
+    chooser = scripted("s", call("pay", charge="c1"), call("choose", members=["a"]), tools=[pay])
+    members = [covey.Member(chooser, role="supervisor"), payer(pay)]
+    assert run(Group("g", covey.Dynamic("supervisor"), members).run("go")).output == "receipt 1"
+    assert len(paid) == 1
+
+
+def test_an_effect_cannot_be_made_behind_the_journals_back():
+    pay, paid = payments()
+
+    @covey.tool(side_effecting=True)
+    async def pay_all(ctx: covey.Context) -> str:
+        return await pay(ctx, "c1")
+
+    async def directly(ctx, message):
+        return await pay(ctx, "c1")
+
+    async def properly(ctx, message):
+        return await ctx.call(pay_all)
+
+    result = run(Group("g", RETRY, [covey.agent(directly, name="a", tools=[pay])]).run("go"))
+    assert ("await ctx.call(pay, ...)" in result.error.message, paid) == (True, [])
+    result = run(Group("g", RETRY, [covey.agent(properly, name="a", tools=[pay_all])]).run("go"))
+    assert result.output == "receipt 1"
+
+
 def reworded(pay):
     first, second = (call("pay", charge="c1", note=note) for note in ("dup", "a duplicate"))
     return Group(

@@ -227,3 +227,27 @@ def test_a_deleted_run_cannot_repeat_its_effect_and_an_export_can_be_redacted(co
     assert run(group.run("ch_secret")).error.code == "CONTRACT"
     assert paid == ["ch_secret"]
     command("runs", "delete", "open", "--force")
+
+
+def test_an_export_has_what_its_modules_import_and_its_remote_members(command, tmp_path):
+    (tmp_path / "lib").mkdir()
+    modules = {"lib/__init__.py": "", "lib/a.py": "from . import b\n", "lib/b.py": "import json\n"}
+    modules["tools.py"] = "from lib import a\n" + (tmp_path / "tools.py").read_text()
+    for path, code in modules.items():
+        (tmp_path / path).write_text(code)
+    far = '[[groups]]\nname = "Far"\npattern = { type = "round_robin", turns = 2 }\n'
+    far += 'members = [{ name = "r", url = "http://127.0.0.1:9" }, { group = "Night" }]\n'
+    (tmp_path / "covey.toml").write_text(FILE + far)
+    command("group", "edit", "Far", "--pattern", "round_robin")
+    (empty := tmp_path / "empty").mkdir()
+    command("group", "export", "Far", "-o", empty / "g.toml")
+    assert tomllib.loads((empty / "g.toml").read_text())["files"] == modules
+    command("group", "create", "--from", "g.toml", "--config", "covey.toml", cwd=empty)
+    assert covey.load("Far", empty).pattern.turns == 2
+
+
+def test_watching_a_group_that_is_not_there_is_warned_of(command, tmp_path, caplog):
+    misspelt = FILE.replace('"sleeptime",', '"sleeptime", watches = ["Front Dsk"],')
+    (tmp_path / "covey.toml").write_text(misspelt)
+    covey.load("Night", tmp_path)
+    assert 'Did you mean "Front Desk"' in caplog.text

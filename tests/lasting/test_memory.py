@@ -240,3 +240,27 @@ def test_a_paused_member_is_passed_over_but_not_in_a_run_under_way():
     assert run(group.resolve(waiting.run_id, answer="yes")).output == "b"
     group.resume_member("b")
     assert {r.agent for r in run(group.run("go")).responses} == {"a", "b"}
+
+
+def test_a_task_that_is_tried_again_does_not_append_again():
+    attempts = []
+
+    @covey.agent
+    async def scribe(ctx, message):
+        attempts.append(message)
+        for text in ("x", "x", "y")[: len(attempts)]:
+            await ctx.memory.append("b", text)
+        assert len(attempts) >= 3
+
+    pattern = covey.Pipeline(["scribe"], on_failure="retry")
+    group = covey.Group("g", pattern, [scribe], memory=[covey.Memory("b")])
+    assert run(group.run("go")).status == "completed"
+    assert group.memory.read("b").content == "x\nx\ny"
+
+
+def test_an_agents_own_change_does_not_make_its_next_one_stale():
+    edits = [call("memory_replace", label="b", old=old, text=old.upper()) for old in "xy"]
+    block = covey.Memory("b", content="x y")
+    group = covey.Group("g", covey.RoundRobin(), [scripted("a", edits, "ok")], memory=[block])
+    run(group.run("go"))
+    assert group.memory.read("b").content == "X Y"

@@ -159,3 +159,11 @@ def test_a_webhook_is_tried_again_with_the_same_key():
 def test_a_slip_in_a_trigger_is_named(given, said):
     with pytest.raises(covey.UsageError, match=said):
         run(watcher(given)[0].watch())
+
+
+def test_a_metric_that_nothing_reads_is_refused():
+    group, _ = watcher(trigger("threshold_exceeded", metric="load", threshold=1))
+    with pytest.raises(covey.UsageError, match='Did you mean "load"'):
+        group.report_metric("laod", 2)
+    with pytest.raises(covey.UsageError, match="only the Sleeptime pattern"):
+        covey.Group("g", covey.RoundRobin(), [says("a")]).report_metric("load", 2)

@@ -4,6 +4,8 @@ import html
 import re
 from typing import Any
 
+from msgspec.structs import replace
+
 from covey._errors import Failure
 from covey._runtime.blocks import ALLOWS, MEMORY_TYPES, Block
 from covey._runtime.context import Context
@@ -79,9 +81,11 @@ class Remembering:
         block = self._seen(label)
         if block.memory_type == "archival" and not old:
             raise Failure("An archival block is changed piece by piece. Give old.", "BAD_ARGUMENTS")
-        await self._memory.replace(
+        revision = await self._memory.replace(
             label, _as_meant(text), revision=block.revision, old=_as_meant(old)
         )
+        # Its own change does not make the next one in the same reply stale.
+        self._shown[label] = replace(block, revision=revision)
         return "Replaced."
 
     async def memory_delete(self, label: str) -> str:

@@ -66,6 +66,9 @@ async def ask(
         wording = f"{name}\n{' '.join(message.casefold().split())}"
         _stop_repeats(turn, name, message, wording)
         if turn.agent._models:
+            # One task may go to many members at once, but not reply after reply.
+            if task and turn.branch.count(f"{task}\n{turn.branch.frontier}") == 1:
+                _stop_repeats(turn, "its team", message, f"\n{task}")
             delegation = task or wording
             task = turn.delegated.get(delegation)
     key, event_id = turn.step(f"ask {name}", message, event=True)

@@ -56,7 +56,7 @@ class Effect:
             digest(f"doubt|{self.key}|{journal.times_undone.get(self.key, 0)}", 4),
             "doubt",
             self.event.actor_id,
-            f"{spell(self.call)} may or may not have happened: {self.trouble}.",
+            f"{spell(self.call)} may or may not have happened: {self.trouble.rstrip('.')}.",
             self.call.name,
             self.call.input_parameters,
         )

@@ -42,6 +42,8 @@ class Journal:
         self.resolutions: dict[str, Resolved] = {}
         # The latest entry for each side effect that was made or may have been.
         self.effects: dict[str, Began | Called] = {}
+        # Appends to memory, by the digest of their task, block and text.
+        self.appends: dict[str, list[Event]] = {}
         self.times_undone: dict[str, int] = {}
         self.usage: defaultdict[str, Usage] = defaultdict(Usage)
         # By the group whose limits it counts against. The whole run is "".
@@ -83,6 +85,8 @@ class Journal:
         elif type(entry) is Answered or type(entry) is Noted:
             self.ended[entry.key] = entry
             self._add_event(entry.event)
+            if type(entry) is Noted and (line := entry.event.payload.get("line")):
+                self.appends.setdefault(line, []).append(entry.event)
         elif type(entry) is Decided:
             self.ended[entry.key] = entry
         elif type(entry) is Replied:

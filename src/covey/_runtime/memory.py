@@ -167,6 +167,12 @@ class TurnMemory:
         if action == "append" and not text:
             raise self._refusal(label, "cannot take an empty line.", "BAD_ARGUMENTS")
         key, event_id = turn.step(f"{action} memory {label}", ascii([text, old]), event=True)
+        marks = {}
+        if action == "append":
+            line = digest(ascii([turn.task, grant.holder, grant.label, text]))
+            marks = {"line": line, "attempt": turn.event_id}
+            if (made := self._appended_before(line)) and key not in run.journal.ended:
+                return int(made.payload["revision"])
         if grant.permission in NEEDS_APPROVAL:
             self._await_approval(key, label, action, text, old)
         after = branch.frontier
@@ -176,6 +182,7 @@ class TurnMemory:
                 return Decided(f"{key}.refused", after, [written.reason, written.code])
             name = f"memory.{grant.holder}.{grant.label}"
             payload = {"key": name, "value": text, "revision": written.revision, "action": action}
+            payload |= marks
             now = run.now()
             return Noted(
                 key, Event(event_id, "state_update", turn.actor, None, after, None, payload, now)
@@ -193,6 +200,14 @@ class TurnMemory:
         assert isinstance(entry, Noted)
         branch.returned(entry.event, entry.event.depends_on)
         return int(entry.event.payload["revision"])
+
+    def _appended_before(self, line: str) -> Event | None:
+        """Attempts at a task together add a line only as often as one of them asks to."""
+        turn = self._turn
+        appends = turn.run.journal.appends.get(line, ())
+        earlier = [event for event in appends if event.payload["attempt"] != turn.event_id]
+        count = turn.branch.count(line)
+        return earlier[count - 1] if count <= len(earlier) else None
 
     def _await_approval(self, key: str, label: str, action: Change, text: str, old: str) -> None:
         turn, request = self._turn, digest(f"approval|{key}", 4)
