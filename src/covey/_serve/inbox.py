@@ -158,7 +158,9 @@ class Inbox:
         if not self._told_full:
             self._told_full = True
             does = _WHEN_FULL[source.when_full]
-            _log.warning("%s: its queue of %d is full, so %s.", source.name, count, does)
+            _log.warning(
+                "%s: its queue of %d is full, so %s.", source.name, source.queue_size, does
+            )
         if source.when_full == "wait":
             return None
         store.query("UPDATE sources SET dropped = dropped + 1 WHERE name = ?", source.name)
