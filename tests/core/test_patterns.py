@@ -272,7 +272,7 @@ class TestMembers:
 
         @covey.agent
         async def watcher(ctx, message):
-            seen.extend(each.text for each in ctx.history)
+            seen[:] = [each.text for each in ctx.history]  # a replay runs this again
             return "unwanted"
 
         result = on.answer(Dynamic(), [says("a"), Member(watcher, role="observer")], "@all hi")
