@@ -3,12 +3,18 @@
 It trains what DIR does not hold yet. PPO is left out without the marl extra.
 """
 
+import json
+import logging
+import statistics
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import msgspec
+
 from covey.lab import run_benchmark
+from covey.lab._learning.weighted import Checkpoint
 from covey.lab._study.figures import difference
 
 
@@ -24,6 +30,16 @@ def released(method, scale="small_smoke", **params):
     return [episode["metrics"]["throughput"] for episode in results["episodes"]]
 
 
+def first_generation(folder):
+    """For each seed, the mean over all of its genomes."""
+    genomes = json.loads((folder / "mutation_log.jsonl").read_text().splitlines()[0])["genomes"]
+    file, played = folder / "founder.json", []
+    for weights in genomes:
+        file.write_bytes(msgspec.json.encode(Checkpoint(generation=0, weights=weights).sealed()))
+        played.append(released("group_evolving_study", checkpoint=str(file)))
+    return [statistics.fmean(counts) for counts in zip(*played, strict=True)]
+
+
 def compare(label, ours, theirs):
     gain = difference(ours, theirs)
     means = f"{sum(ours) / len(ours):7.1f}{sum(theirs) / len(theirs):7.1f}"
@@ -31,9 +47,11 @@ def compare(label, ours, theirs):
 
 
 if __name__ == "__main__":
+    logging.getLogger("covey.lab").setLevel(logging.ERROR)
     folder, method = Path(sys.argv[1]), "group_evolving_study"
     best = released(method, checkpoint=trained(method, folder / "evo/best.json"))
     first = released(method, checkpoint=str(folder / "evo/checkpoints/generation_000.json"))
+    compare("evolved, and its first generation's mean", best, first_generation(folder / "evo"))
     compare("evolved, and its first generation's best", best, first)
     compare("evolved, and centralized_planner", best, released("centralized_planner"))
     sharing = released("group_evolving_experience_sharing", "small_8")
