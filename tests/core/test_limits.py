@@ -172,6 +172,17 @@ def test_the_breaker_opens_and_closes_again():
     assert clock.run(group.run("go")).output == "ok"
 
 
+@pytest.mark.parametrize("status", [400, 429])
+def test_a_refusal_shows_that_the_service_is_up_and_closes_the_breaker(status):
+    replies, clock = iter([ModelError(status=503), ModelError(status=status), "ok"]), VirtualClock()
+    model = ScriptedModel(lambda request: next(replies))
+    group = alone(covey.Agent("a", model=model), breaker_failures=1, retries=0)
+    clock.run(group.run("go"))
+    clock.run(asyncio.sleep(31))
+    assert clock.run(group.run("go")).error.code != "CIRCUIT_BREAKER_OPEN"
+    assert clock.run(group.run("go")).output == "ok"
+
+
 def test_the_rate_limit_spaces_requests_or_says_that_it_cannot():
     def paced(**limits):
         limits = Limits(requests_per_minute=6, **limits)

@@ -93,6 +93,8 @@ async def _with_retries(
         except ModelError as error:
             if error.passing and error.status != 429:
                 breaker.failed(clock())
+            else:  # it refused this request, so it is up
+                breaker.succeeded()
             last = f"; the last error was: {describe(error)}"
             await _back_off(turn, model, error, tries)
         else:
