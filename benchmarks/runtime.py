@@ -58,6 +58,19 @@ async def covey_fan_out(width):
     return time.process_time() - started
 
 
+class Scatter:
+    async def run(self, ctx, message):
+        await ctx.gather(*(ctx.ask("worker", "go") for _ in range(int(message))))
+
+
+async def covey_scatter(width):
+    group = covey.Group("g", Scatter(), [covey.agent(instant, name="worker")], limits=ROOMY)
+    started = time.process_time()
+    result = await group.run(str(width))
+    assert len(result.responses) == width
+    return time.process_time() - started
+
+
 def extend(state, writes):
     return [*state, *(item for write in writes for item in write)]
 
@@ -99,6 +112,14 @@ async def langgraph_turns(turns, store=None):
 
 
 async def langgraph_fan_out(width):
+    builder = StateGraph(Plain)
+    for n in range(width):
+        builder.add_node(f"m{n}", node)
+        builder.add_edge(START, f"m{n}")
+    return await timed(builder.compile(), width)
+
+
+async def langgraph_scatter(width):
     async def fan(state):
         return [Send("worker", {"replies": []}) for _ in range(width)]
 
@@ -148,7 +169,8 @@ def start_up(*command):
 if __name__ == "__main__":
     gc.freeze()  # or each side's collections would also pay for the other's imports
     compare(f"{TURNS} turns in memory", covey_turns, langgraph_turns, TURNS)
-    compare(f"fan-out to {WIDTH}", covey_fan_out, langgraph_fan_out, WIDTH)
+    compare(f"fan-out to {WIDTH} agents", covey_fan_out, langgraph_fan_out, WIDTH)
+    compare(f"fan-out of {WIDTH} tasks to one agent", covey_scatter, langgraph_scatter, WIDTH)
     compare(f"{TURNS} turns on SQLite", covey_turns, langgraph_turns, TURNS, on_disk=True)
     print(f"import covey: {start_up('-c', 'import covey'):.2f} s of CPU")
     print(f"covey --help: {start_up('-m', 'covey', '--help'):.2f} s of CPU")

@@ -36,11 +36,9 @@ class _Stage:
             require_seconds("a stage's timeout", self.timeout)
         if self.on_failure == "fallback" and not self.fallback:
             raise UsageError('on_failure = "fallback" needs fallback = "a member\'s name".')
-
-    def attempts(self) -> list[str]:
+        self.attempts = [self.agent] * (self.max_attempts if self.on_failure == "retry" else 1)
         if self.on_failure == "fallback" and self.fallback:
-            return [self.agent, self.fallback]
-        return [self.agent] * (self.max_attempts if self.on_failure == "retry" else 1)
+            self.attempts.append(self.fallback)
 
 
 @dataclasses.dataclass
@@ -93,7 +91,7 @@ class Pipeline:
 
     def validate(self, members: Sequence[Member]) -> None:
         for stage in self._stages:
-            for name in set(stage.attempts()):
+            for name in set(stage.attempts):
                 require_member(name, members)
 
     async def run(self, ctx: Context, message: str) -> Response | str:
@@ -111,7 +109,7 @@ class Pipeline:
         self, ctx: Context, number: int, message: str, seen: list[Response]
     ) -> Response | Failure:
         stage = self._stages[number]
-        for member in stage.attempts():
+        for member in stage.attempts:
             try:
                 return await ctx.ask(
                     member, message, task=f"stage {number + 1}", timeout=stage.timeout, seen=seen

@@ -70,9 +70,10 @@ class _Fork:
         if any(branch.waiting for branch in branches):
             raise parent.suspend()
         turn.enter()
-        retried = {t for b in branches for t in self.failed_before if t not in b.failed_tasks}
-        failed = [*parent.failed_tasks, *(t for b in branches for t in b.failed_tasks)]
-        new = {t for b in branches for t in b.failed_tasks if t not in self.failed_before}
+        retried = {t for t in self.failed_before for b in branches if t not in b.failed_tasks}
+        left = [t for b in branches for t in b.failed_tasks]
+        failed = [*parent.failed_tasks, *left]
+        new = {t for t in left if t not in self.failed_before}
         parent.failed_tasks = tuple(
             dict.fromkeys(t for t in failed if t in new or t not in retried)
         )

@@ -12,7 +12,7 @@ from covey._trace.graph import Event
 Lineage = tuple[tuple[str, str], ...]
 
 
-class _Entry(msgspec.Struct, array_like=True, tag=str.lower):
+class _Entry(msgspec.Struct, array_like=True, tag=str.lower, gc=False):
     key: str
 
 

@@ -57,7 +57,7 @@ def backoff(tries: int) -> float:
     return min(0.5 * 2.0 ** min(tries - 1, 6), 30.0)
 
 
-class Usage(msgspec.Struct, omit_defaults=True):
+class Usage(msgspec.Struct, omit_defaults=True, gc=False):
     """What was used. `cost` is in US dollars, and leaves out models whose price is unknown."""
 
     turns: int = 0

@@ -66,6 +66,8 @@ class Participant:
 
     def _describe(self) -> list[Any]:
         """Plain data that changes whenever a recorded run might no longer fit this member."""
+        if not (self._tools or self._toolsets or self._memory):
+            return [self.name, self.capabilities, [], [], self._output.schema]
         tools = [tool._describe() for tool in self._tools.values()]
         toolsets = [toolset.name for toolset in self._toolsets]
         blocks = map(describe_code, self._memory)
@@ -131,7 +133,7 @@ def describe_code(value: Any, depth: int = 0) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(str(describe_code(item, depth + 1)) for item in value)
     if isinstance(value, list | tuple):
-        return [describe_code(item, depth + 1) for item in value]
+        return [item if type(item) is str else describe_code(item, depth + 1) for item in value]
     if isinstance(value, functools.partial):
         return describe_code(value.func, depth + 1)
     if inspect.isroutine(value):

@@ -54,8 +54,8 @@ def _from_row(row: Any) -> RunRecord:
 def find_run(store: Store, run_id: str) -> RunRecord | None:
     if store.home:
         store.home.refresh(run_id)
-    rows = store.query("SELECT * FROM runs WHERE id = ?", run_id)
-    return _from_row(rows[0]) if rows else None
+    row = store.read_run(run_id)
+    return _from_row(row) if row else None
 
 
 def get_run(store: Store, run_id: str) -> RunRecord:
@@ -97,25 +97,16 @@ def create_run(
             f'Run "{run_id}" was deleted, and running it again could repeat what it did. '
             "Use a new run id."
         )
-    [(number,)] = store.query(
-        "INSERT INTO runs (id, team, conversation, status, created, updated, opening) "
-        "VALUES (?, ?, ?, 'running', ?, ?, ?) RETURNING number",
-        *(run_id, team, conversation, now, now, msgspec.json.encode(opening)),
-    )
+    number = store.add_run(run_id, team, conversation, now, msgspec.json.encode(opening))
     return RunRecord(number, run_id, team, conversation, "running", now, now, opening)
 
 
 def save_run(store: Store, record: RunRecord, now: float) -> bool:
     """Write the record back, unless the run was cancelled meanwhile."""
     record.updated = now
-    outcome = record.outcome and msgspec.json.encode(record.outcome)
-    return bool(
-        store.query(
-            "UPDATE runs SET status = ?, updated = ?, opening = ?, outcome = ? "
-            "WHERE number = ? AND status != 'cancelled' RETURNING 1",
-            *(record.status, now, msgspec.json.encode(record.opening), outcome, record.number),
-        )
-    )
+    outcome = None if record.outcome is None else msgspec.json.encode(record.outcome)
+    opening = msgspec.json.encode(record.opening)
+    return store.update_run(record.number, record.status, now, opening, outcome)
 
 
 def is_cancelled(store: Store, number: int) -> bool:

@@ -21,7 +21,7 @@ class Action(msgspec.Struct, frozen=True):
     arguments: dict[str, Any]
 
 
-class Response(msgspec.Struct, frozen=True):
+class Response(msgspec.Struct, frozen=True, gc=False):
     """A member's answer. `output` is typed if a type was declared; `text` is it as text."""
 
     agent: str

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import functools
 import sqlite3
 import threading
 import time
@@ -138,6 +140,24 @@ CREATE INDEX events_by_run ON events (run);
 CREATE TRIGGER run_removed AFTER DELETE ON runs BEGIN DELETE FROM events WHERE run = old.id; END
 """
 
+_copying = threading.Lock()
+
+
+def _make_tables(db: sqlite3.Connection) -> None:
+    for statement in _SCHEMA.split(";\n"):
+        db.execute(statement)
+    db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+    db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+@functools.cache
+def _blank() -> sqlite3.Connection:
+    """Copying the tables takes a quarter of the time of making them."""
+    db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+    atexit.register(db.close)
+    _make_tables(db)
+    return db
+
 
 class StoreError(CoveyError):
     """The store cannot be read or written. What was recorded before is safe."""
@@ -166,15 +186,14 @@ class Store:
             raise UsageError(f"{path}: cannot be opened as a covey store: {error}") from None
 
     def _prepare(self) -> None:
-        if self._is_empty():
-            if self.path is not None:
-                self._switch_to_wal()
+        if self.path is None:
+            with _copying:
+                _blank().backup(self._db)
+        elif self._is_empty():
+            self._switch_to_wal()
             with self.transaction():
                 if self._is_empty():
-                    for statement in _SCHEMA.split(";\n"):
-                        self._db.execute(statement)
-                    self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                    self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+                    _make_tables(self._db)
         if self._db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
             raise UsageError(f"{self.path}: is another program's database. Choose another file.")
         version = self._db.execute("PRAGMA user_version").fetchone()[0]
@@ -250,6 +269,31 @@ class Store:
             finally:
                 if self._db.in_transaction:
                     self.query("RELEASE reading")
+
+    def read_run(self, run_id: str) -> Sequence[Any] | None:
+        return next(iter(self.query("SELECT * FROM runs WHERE id = ?", run_id)), None)
+
+    def add_run(
+        self, run_id: str, team: str, conversation: str | None, now: float, opening: bytes
+    ) -> int:
+        [(number,)] = self.query(
+            "INSERT INTO runs (id, team, conversation, status, created, updated, opening) "
+            "VALUES (?, ?, ?, 'running', ?, ?, ?) RETURNING number",
+            *(run_id, team, conversation, now, now, opening),
+        )
+        return int(number)
+
+    def update_run(
+        self, number: int, status: str, now: float, opening: bytes, outcome: bytes | None
+    ) -> bool:
+        """False, and nothing is written, if the run was cancelled."""
+        return bool(
+            self.query(
+                "UPDATE runs SET status = ?, updated = ?, opening = ?, outcome = ? "
+                "WHERE number = ? AND status != 'cancelled' RETURNING 1",
+                *(status, now, opening, outcome, number),
+            )
+        )
 
     def append_journal(self, run: int, entries: bytes) -> None:
         """In a transaction, do this last: in memory it is not rolled back."""

@@ -36,8 +36,14 @@ class Suspended(BaseException):
     """Unwinds a run that must wait for a person. Swallowing it gains nothing: see `Branch`."""
 
 
+# Copying a hash is quicker than setting one up.
+_EMPTY_HASHES = {size: blake2b(digest_size=size) for size in range(1, 17)}
+
+
 def digest(text: str, size: int = 8) -> str:
-    return blake2b(text.encode(), digest_size=size).hexdigest()
+    state = _EMPTY_HASHES[size].copy()
+    state.update(text.encode())
+    return state.hexdigest()
 
 
 class Scene:

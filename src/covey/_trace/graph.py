@@ -16,7 +16,7 @@ class ToolCall(msgspec.Struct, frozen=True, array_like=True):
     description: str | None = None
 
 
-class Event(msgspec.Struct, frozen=True, array_like=True):
+class Event(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One thing that happened. docs/traces.md lists the payload of each kind."""
 
     event_id: str

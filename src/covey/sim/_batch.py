@@ -1,7 +1,10 @@
 """A batch of seeds, and the tally of them that is all a worker sends back."""
 
+import contextlib
 import dataclasses
+import gc
 from collections import Counter
+from collections.abc import Iterator
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -83,9 +86,20 @@ class Tally:
             self._keep(cause, examples, later.causes[cause])
 
 
+@contextlib.contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """By default the collector goes over each run several times while it is still alive."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, 4000), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
+
+
 def run_batch(setup: Setup, menu: Menu, seeds: range) -> Tally:
     tally, store, stopwatch, stuck = Tally(), SimStore(), Stopwatch(), 0
-    with stopwatch.running():
+    with stopwatch.running(), _fewer_collections():
         for seed in seeds:
             stopwatch.laps += 1
             try:

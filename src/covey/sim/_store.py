@@ -1,6 +1,7 @@
 """A store in memory at whose journal writes the process can be killed."""
 
 import asyncio
+from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Any
 
@@ -18,15 +19,17 @@ def _die() -> None:
 
 
 class SimStore(Store):
-    """One serves many seeds, because making the tables costs as much as a run."""
+    """One serves many seeds. A seed that shares no data never reaches SQLite, which is slower."""
 
     def __init__(self) -> None:
         self.dead = False
-        # Whether anything but the table of runs has been written.
+        # Whether any table has been written. Until then, a query always has the same answer.
         self.shared_data = False
+        self._while_empty: dict[tuple[str, tuple[Any, ...]], list[Any]] = {}
+        self._runs: list[list[Any]] = []
         super().__init__()
         listed = "SELECT name FROM sqlite_schema WHERE type = 'table' AND name NOT LIKE '%fts%'"
-        self._tables = [name for (name,) in self.query(listed)]
+        self._tables = [name for (name,) in self._db.execute(listed)]
         self.reset(Dice())
 
     def reset(self, dice: Dice) -> None:
@@ -34,7 +37,8 @@ class SimStore(Store):
         self._dice = dice
         self._hash = blake2b(digest_size=8)
         self._journals.clear()
-        for table in self._tables if self.shared_data else ("runs", "sqlite_sequence"):
+        self._runs.clear()
+        for table in self._tables if self.shared_data else ():
             self.query(f"DELETE FROM {table}")
         self.shared_data = False
 
@@ -47,9 +51,36 @@ class SimStore(Store):
         return self._hash.digest()
 
     def query(self, sql: str, *values: Any) -> list[Any]:
+        self._require_alive()
+        if self.shared_data or not sql.startswith("SELECT"):
+            return super().query(sql, *values)
+        if (sql, values) not in self._while_empty:
+            self._while_empty[sql, values] = super().query(sql, *values)
+        return list(self._while_empty[sql, values])
+
+    def _require_alive(self) -> None:
         if self.dead and not self._db.in_transaction:
             raise StoreError("the process is dead")
-        return super().query(sql, *values)
+
+    def read_run(self, run_id: str) -> Sequence[Any] | None:
+        self._require_alive()
+        return next((row for row in self._runs if row[1] == run_id), None)
+
+    def add_run(
+        self, run_id: str, team: str, conversation: str | None, now: float, opening: bytes
+    ) -> int:
+        self._require_alive()
+        number = len(self._runs) + 1
+        self._runs.append([number, run_id, team, conversation, "running", now, now, opening, None])
+        return number
+
+    def update_run(
+        self, number: int, status: str, now: float, opening: bytes, outcome: bytes | None
+    ) -> bool:
+        self._require_alive()
+        row = self._runs[number - 1]
+        row[4], row[6], row[7], row[8] = status, now, opening, outcome
+        return True
 
     def append_journal(self, run: int, entries: bytes) -> None:
         loop = asyncio._get_running_loop()

@@ -22,7 +22,6 @@ _KEYS = {
     "constellation_activity": ("message_threshold", "time_threshold"),
     "custom": ("evaluator",),
 }
-CONDITIONS = tuple(_KEYS)
 _QUOTED_CHARS = 500
 
 Matcher = str | Callable[[str], Any]
