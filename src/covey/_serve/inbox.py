@@ -157,10 +157,8 @@ class Inbox:
             return True
         if not self._told_full:
             self._told_full = True
-            does = _WHEN_FULL[source.when_full]
-            _log.warning(
-                "%s: its queue of %d is full, so %s.", source.name, source.queue_size, does
-            )
+            size, does = source.queue_size, _WHEN_FULL[source.when_full]
+            _log.warning("%s: its queue of %d is full, so %s.", source.name, size, does)
         if source.when_full == "wait":
             return None
         store.query("UPDATE sources SET dropped = dropped + 1 WHERE name = ?", source.name)

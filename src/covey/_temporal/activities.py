@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import types
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any, cast
@@ -21,6 +22,8 @@ from covey._temporal import keeper, wire
 from covey._temporal.world import WORKER_SILENCE, Served
 
 _POLL_SECONDS = 0.1
+# How long a run's write is waited for. It may have gone to another worker.
+_FLOOR_SECONDS = 2
 _MAX_RESULT = wire.MAX_PAYLOAD // 2
 
 
@@ -30,6 +33,8 @@ class Activities:
         self._served = served
         # Side effects that nobody waits for any longer. They are never cancelled.
         self._unattended: set[asyncio.Task[bytes]] = set()
+        self._writers = weakref.WeakValueDictionary[str, asyncio.Event]()
+        self._last_in_line = weakref.WeakValueDictionary[str, asyncio.Event]()
 
     def all(self) -> list[Callable[..., Any]]:
         named = {
@@ -123,10 +128,30 @@ class Activities:
         return wire.encode(outcome)
 
     async def _keep(self, data: bytes) -> bytes:
+        errand, run = wire.decode(data, wire.Errand), activity.info().workflow_id or ""
+        if errand.to_write:
+            await self._take_the_floor(run, errand.keeper)
         try:
-            return await self._send(wire.decode(data, wire.Errand))
+            return await self._send(errand)
         except WorkflowUpdateFailedError as error:
             return wire.encode(wire.Reply(problem=wire.Problem("store", str(error.cause))))
+        finally:
+            if not errand.to_write and (written := self._writers.get(run)):
+                written.set()
+
+    async def _take_the_floor(self, run: str, keeper: str) -> None:
+        """Losers try again one at a time. All at once, they would need a round for each winner.
+
+        This only saves work: revisions keep the data right, also across workers.
+        """
+        loop = asyncio.get_running_loop()
+        before = self._last_in_line.get(keeper)
+        written = self._last_in_line[keeper] = self._writers[run] = asyncio.Event()
+        try:
+            if before is not None:
+                await before.wait()
+        finally:
+            loop.call_later(_FLOOR_SECONDS, written.set)
 
     def _send(self, errand: wire.Errand) -> Coroutine[Any, Any, bytes]:
         return keeper.send(self._client, self._served.task_queue, errand)

@@ -46,6 +46,8 @@ T = TypeVar("T")
 _WORKER_PATIENCE = 10
 _QUERY_TIMEOUT = timedelta(seconds=20)
 _QUICK_POLL, _SLOW_POLL = 0.02, 0.25
+# For all of a caller's runs together. Each poll takes a worker's time from the runs themselves.
+_POLLS_A_SECOND = 20
 _MOST_LISTED = 200
 # Longer than any query takes, so that no run is dropped from the mirror while it is being copied.
 _MIRRORED_SECONDS = 300
@@ -98,6 +100,7 @@ class TemporalHome:
         self._place = place
         self._mirror = mirror
         self._client: Client | None = None
+        self._followed = 0
         self._last_seen: OrderedDict[str, float] = OrderedDict()
 
     @contextlib.asynccontextmanager
@@ -131,7 +134,11 @@ class TemporalHome:
                 announce_start(team, run_id, record is not None, listener)
             finished = record is not None and record.status in ("completed", "cancelled")
             if record is None or not finished:
-                record = await self._follow(client, team, run_id, listener)
+                self._followed += 1
+                try:
+                    record = await self._follow(client, team, run_id, listener)
+                finally:
+                    self._followed -= 1
         result = result_of(record, Journal.read(self._mirror, record.number), team)
         if listener:
             announce_end(team, result, time.time() - started, listener)
@@ -198,7 +205,8 @@ class TemporalHome:
             if pause == _SLOW_POLL and (await handle.describe()).close_time and view.busy:
                 if (await self._view(client, run_id, None)).busy:
                     raise UsageError(f'Run "{run_id}" was terminated in Temporal.')
-            await asyncio.sleep(pause := min(1.2 * pause, _SLOW_POLL))
+            pause = min(1.2 * pause, _SLOW_POLL)
+            await asyncio.sleep(max(pause, self._followed / _POLLS_A_SECOND))
 
     def _with_output(self, team: Team, view: wire.View, event: Any) -> Any:
         """Only here are the members' types known, so a typed answer is made again."""

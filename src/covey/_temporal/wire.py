@@ -14,7 +14,7 @@ from covey._runtime.home import Temporal
 from covey._runtime.messages import Message, ModelReply
 from covey._runtime.records import RunRecord
 from covey._runtime.shared import Operation
-from covey._runtime.store import Store
+from covey._runtime.store import FORMAT_VERSION, Store, StoreError
 
 T = TypeVar("T")
 
@@ -153,6 +153,8 @@ class Errand(msgspec.Struct):
     kind: str
     operation: msgspec.Raw
     id: str | None = None
+    # A read by a run that lost a race to write, and is about to try again.
+    to_write: bool = False
 
     @classmethod
     def of(cls, keeper: str, operation: Operation[Any], id: str | None) -> "Errand":
@@ -190,5 +192,6 @@ def unpack(packed: bytes) -> Store:
         image.deserialize(zlib.decompress(packed))
         image.backup(store._db)
         image.close()
-        store._prepare()
+        if store.query("PRAGMA user_version")[0][0] > FORMAT_VERSION:
+            raise StoreError("This workflow's data is from a newer covey. Upgrade this worker.")
     return store

@@ -16,13 +16,14 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, CancelledError
 
 from covey._errors import CoveyError, NotDone, describe
+from covey._runtime.block_store import Written
 from covey._runtime.codec import ANY
 from covey._runtime.context import Context
 from covey._runtime.entries import Entry
 from covey._runtime.journal import Journal
 from covey._runtime.messages import LanguageModel, ModelError, ModelReply, ModelRequest, OnChunk
 from covey._runtime.run import Run
-from covey._runtime.shared import Claim, Operation, ReleaseClaim
+from covey._runtime.shared import Claim, Operation, ReleaseClaim, WriteState
 from covey._runtime.store import Store, StoreError
 from covey._runtime.team import Team
 from covey._runtime.tool import Tool
@@ -77,6 +78,7 @@ class TemporalWorld(World):
         super().__init__(store)
         self.run: Run | None = None
         self._served = served
+        self._lost_a_race = False
         self._in_order = asyncio.Lock()
         self._calls: dict[asyncio.Task[Any] | None, None] = {}
 
@@ -179,6 +181,8 @@ class TemporalWorld(World):
                 )
             result = await self.send(keeper, operation, writes=True)
         journal.write(record(result))
+        stale_block = isinstance(result, Written) and result.code == "STALE"
+        self._lost_a_race = stale_block or (isinstance(operation, WriteState) and result is None)
 
     def _keeper_of_claim(self, effect: str) -> str | None:
         rows = self.store.query("SELECT holder FROM claims WHERE effect = ?", effect)
@@ -189,6 +193,7 @@ class TemporalWorld(World):
             return operation.apply(self.store)
         async with self._in_order:
             errand = wire.Errand.of(keeper, operation, str(workflow.uuid4()) if writes else None)
+            errand.to_write, self._lost_a_race = self._lost_a_race and not writes, False
             reply = wire.decode(await run_activity("covey.keep", errand, tries=0), wire.Reply)
         if reply.problem and reply.problem.kind == "store":
             raise StoreError(reply.problem.message)
