@@ -165,3 +165,19 @@ def test_the_caller_lets_go_of_old_runs_and_can_read_them_again(on, monkeypatch)
 
     assert [each.output for each in on.run(group, in_turn())] == ["a(one)", "a(two)", "a(one)"]
     assert group._world.store.query("SELECT id FROM runs") == [("one",)]
+
+
+def test_runs_that_race_for_one_value_try_again_in_turn(on):
+    tries = []
+
+    @covey.agent
+    async def a(ctx, message):
+        return await ctx.update_state("count", lambda old: tries.append(old) or old + 1, 0)
+
+    group = on.group(ALONE, [a])
+
+    async def together():
+        return await asyncio.gather(*(group.run("go") for _ in range(8)))
+
+    assert sorted(each.output for each in on.run(group, together())) == list(range(1, 9))
+    assert len(tries) <= 20  # a round for each winner would be 36
