@@ -32,10 +32,18 @@ async def stuck(ctx, message):
     threading.Thread(target=time.sleep, args=(1000,)).start()
     await asyncio.sleep(1000)
 
+@covey.agent
+async def teller(ctx, message):
+    return ctx.deps[await ctx.ask_person("Whose balance?")]
+
+def accounts():
+    return {"a1": 12.5}
+
 def alone(agent, **options):
     return covey.Group(agent.name + "_group", covey.Pipeline([agent.name]), [agent], **options)
 
 desk, parrot, hung = alone(clerk), alone(echo), alone(stuck)
+bank = alone(teller)
 brief = alone(stuck, limits=covey.Limits(turn_timeout=0.1))
 lax = alone(echo, contract=covey.Contract(checks=[lambda trace: "never good enough"]))
 """
@@ -45,6 +53,14 @@ lax = alone(echo, contract=covey.Contract(checks=[lambda trace: "never good enou
 def covey(tmp_path):
     (tmp_path / "mine.py").write_text(CODE)
     return lambda *arguments, **options: covey_command(*arguments, cwd=tmp_path, **options)
+
+
+def test_deps_are_made_again_when_a_run_is_resumed(covey):
+    assert (
+        covey("run", "mine:bank", "go", "--run-id", "r", "--deps", "mine:accounts").returncode == 3
+    )
+    resumed = covey("runs", "resolve", "r", "--answer", "a1", "--json")
+    assert json.loads(resumed.stdout)["output"] == 12.5
 
 
 def test_a_run_waits_for_people_across_processes(covey, tmp_path):

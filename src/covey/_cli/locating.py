@@ -17,7 +17,7 @@ from covey._agents.model import Model
 from covey._config.models import Override, overridden
 from covey._config.project import DEFAULT_STORE, Project, find_config, store_of, temporal_of
 from covey._config.table import Table, shown
-from covey._errors import UsageError
+from covey._errors import UsageError, describe
 from covey._importing import import_object
 from covey._runtime.group import Group
 from covey._runtime.home import Temporal
@@ -45,6 +45,10 @@ ModelOption = Annotated[
     str | None, typer.Option("--model", help="A model for every agent, as provider:name.")
 ]
 BaseUrlOption = Annotated[str | None, typer.Option("--base-url", help="Where the model is served.")]
+DepsOption = Annotated[
+    str | None,
+    typer.Option("--deps", metavar="MODULE:NAME", help="ctx.deps, or a function that makes it."),
+]
 FactOption = Annotated[
     list[str] | None,
     typer.Option("--fact", metavar="NAME=TEXT", help="A trusted fact. NAME:=JSON for other data."),
@@ -65,6 +69,22 @@ class Located:
     origin: dict[str, str]
     # Where its modules are looked for.
     folder: Path
+
+    def make_deps(self, reference: str | None) -> Any:
+        """The reference goes into the run's origin, so that resuming makes them again."""
+        if reference:
+            self.origin["deps"] = reference
+        return make_deps(reference, self.folder, in_workers=self.group._temporal is not None)
+
+
+def make_deps(reference: str | None, folder: Path, *, in_workers: bool = False) -> Any:
+    if reference and in_workers:
+        raise UsageError("On Temporal, tools run in the workers. Use `covey worker --deps`.")
+    found = import_object(reference, folder) if reference else None
+    try:
+        return found() if callable(found) else found
+    except Exception as error:
+        raise UsageError(f"--deps {reference}: {describe(error)}") from error
 
 
 def read_message(given: str) -> str:
@@ -182,6 +202,12 @@ def _with_model(group: Group, override: Override) -> Group:
 def group_of_run(
     store: Store, record: RunRecord, config: Path | None = None, group: str | None = None
 ) -> Group:
+    return locate_run(store, record, config, group).group
+
+
+def locate_run(
+    store: Store, record: RunRecord, config: Path | None = None, group: str | None = None
+) -> Located:
     """The group that a recorded run belongs to, found the way it was found then."""
     origin = record.opening.origin
     home = (store.path or Path.cwd()).parent.resolve()
@@ -198,4 +224,4 @@ def group_of_run(
         origin.get("model"),
         origin.get("base_url"),
         folder=home / origin["folder"] if "folder" in origin and not group else None,
-    ).group
+    )

@@ -8,6 +8,7 @@ import typer
 from covey._cli.locating import (
     BaseUrlOption,
     ConfigOption,
+    DepsOption,
     FactOption,
     GroupArgument,
     ModelOption,
@@ -27,6 +28,7 @@ def chat(
     group: GroupArgument,
     conversation: Annotated[str | None, typer.Option(help="One to carry on with.")] = None,
     fact: FactOption = None,
+    deps: DepsOption = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
     config: ConfigOption = None,
@@ -34,7 +36,7 @@ def chat(
 ) -> None:
     """Talk with a group. End with /quit or Ctrl-D."""
     found = locate_group(group, config, store, model, base_url)
-    facts = read_facts(fact)
+    facts, live = read_facts(fact), found.make_deps(deps)
     conversation = conversation or f"chat-{secrets.token_hex(4)}"
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
@@ -45,11 +47,15 @@ def chat(
         while (message := input("you> ").strip()) not in ("/quit", "/exit"):
             if message:
                 request = Request(
-                    message=message, conversation=conversation, facts=facts, origin=found.origin
+                    message=message,
+                    conversation=conversation,
+                    facts=facts,
+                    deps=live,
+                    origin=found.origin,
                 )
                 result = watch_run(found.group, request)
                 while result.status == "waiting" and _settle(found.group, result):
-                    result = watch_run(found.group, Request(run_id=result.run_id))
+                    result = watch_run(found.group, Request(run_id=result.run_id, deps=live))
     say()
     if result is not None:
         raise exit_for(result)

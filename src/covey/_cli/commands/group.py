@@ -218,7 +218,7 @@ def status(
 @group_app.command()
 def export(
     name: NameArgument,
-    out: Annotated[Path | None, typer.Option("--output", "--out", "-o", help="A file.")] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="A file.")] = None,
     config: ConfigOption = None,
 ) -> None:
     """Write a group as one file, with its agents, prompts and Python modules inside."""

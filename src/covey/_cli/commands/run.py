@@ -5,6 +5,7 @@ import typer
 from covey._cli.locating import (
     BaseUrlOption,
     ConfigOption,
+    DepsOption,
     FactOption,
     GroupArgument,
     ModelOption,
@@ -24,6 +25,7 @@ def run(
     run_id: Annotated[str | None, typer.Option(help="The same id again resumes the run.")] = None,
     conversation: Annotated[str | None, typer.Option(help="Whose history this is.")] = None,
     fact: FactOption = None,
+    deps: DepsOption = None,
     allow_changed: Annotated[
         bool, typer.Option("--allow-changed", help="Resume though the group has changed.")
     ] = False,
@@ -36,11 +38,13 @@ def run(
     """Send a message to a group, and watch it answer."""
     with stdout_reserved(as_json):
         found = locate_group(group, config, store, model, base_url)
+        live = found.make_deps(deps)
     request = Request(
         message=read_message(message),
         run_id=run_id,
         conversation=conversation,
         facts=read_facts(fact),
+        deps=live,
         allow_changed=allow_changed,
         origin=found.origin,
     )

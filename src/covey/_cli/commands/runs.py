@@ -7,10 +7,11 @@ import typer
 
 from covey._cli.locating import (
     ConfigOption,
+    DepsOption,
     GroupOption,
     RunArgument,
     StoreOption,
-    group_of_run,
+    locate_run,
     open_store,
 )
 from covey._cli.output import (
@@ -153,6 +154,7 @@ def _carry_on(
     no_resume: bool,
     allow_changed: bool,
     group: str | None,
+    deps: str | None,
     config: Path | None,
     store: Path | None,
     as_json: bool,
@@ -169,12 +171,13 @@ def _carry_on(
             say(f"Recorded. Run {run_id} will use it when it is resumed.")
         return
     with stdout_reserved(as_json):
-        found = group_of_run(opened, record, config, group)
-    request = Request(run_id=run_id, allow_changed=allow_changed)
-    check_same_run(found, record, request)
+        found = locate_run(opened, record, config, group)
+        live = found.make_deps(deps or record.opening.origin.get("deps"))
+    request = Request(run_id=run_id, deps=live, allow_changed=allow_changed)
+    check_same_run(found.group, record, request)
     if answer is not None:
         answer(opened)
-    raise exit_for(watch_run(found, request, as_json=as_json))
+    raise exit_for(watch_run(found.group, request, as_json=as_json))
 
 
 @runs_app.command()
@@ -182,12 +185,13 @@ def resume(
     run_id: RunArgument,
     allow_changed: AllowChangedFlag = False,
     group: GroupOption = None,
+    deps: DepsOption = None,
     config: ConfigOption = None,
     store: StoreOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Carry on with a run that was interrupted, or try a failed one again."""
-    _carry_on(run_id, None, False, allow_changed, group, config, store, as_json)
+    _carry_on(run_id, None, False, allow_changed, group, deps, config, store, as_json)
 
 
 @runs_app.command()
@@ -197,6 +201,7 @@ def approve(
     no_resume: NoResumeFlag = False,
     allow_changed: AllowChangedFlag = False,
     group: GroupOption = None,
+    deps: DepsOption = None,
     config: ConfigOption = None,
     store: StoreOption = None,
     as_json: JsonFlag = False,
@@ -206,7 +211,7 @@ def approve(
     def answer(opened: Store) -> None:
         people.approve(opened, run_id, request)
 
-    _carry_on(run_id, answer, no_resume, allow_changed, group, config, store, as_json)
+    _carry_on(run_id, answer, no_resume, allow_changed, group, deps, config, store, as_json)
 
 
 @runs_app.command()
@@ -217,6 +222,7 @@ def deny(
     no_resume: NoResumeFlag = False,
     allow_changed: AllowChangedFlag = False,
     group: GroupOption = None,
+    deps: DepsOption = None,
     config: ConfigOption = None,
     store: StoreOption = None,
     as_json: JsonFlag = False,
@@ -226,7 +232,7 @@ def deny(
     def answer(opened: Store) -> None:
         people.deny(opened, run_id, request, reason)
 
-    _carry_on(run_id, answer, no_resume, allow_changed, group, config, store, as_json)
+    _carry_on(run_id, answer, no_resume, allow_changed, group, deps, config, store, as_json)
 
 
 @runs_app.command()
@@ -241,6 +247,7 @@ def resolve(
     no_resume: NoResumeFlag = False,
     allow_changed: AllowChangedFlag = False,
     group: GroupOption = None,
+    deps: DepsOption = None,
     config: ConfigOption = None,
     store: StoreOption = None,
     as_json: JsonFlag = False,
@@ -250,7 +257,7 @@ def resolve(
     def answer(opened: Store) -> None:
         people.resolve(opened, run_id, request, answer=text, done=done, result=result)
 
-    _carry_on(run_id, answer, no_resume, allow_changed, group, config, store, as_json)
+    _carry_on(run_id, answer, no_resume, allow_changed, group, deps, config, store, as_json)
 
 
 @runs_app.command()

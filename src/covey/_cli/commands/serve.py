@@ -5,8 +5,14 @@ from typing import Annotated
 
 import typer
 
-from covey._cli.commands.worker import DepsOption, make_deps
-from covey._cli.locating import BaseUrlOption, ConfigOption, ModelOption, StoreOption
+from covey._cli.locating import (
+    BaseUrlOption,
+    ConfigOption,
+    DepsOption,
+    ModelOption,
+    StoreOption,
+    make_deps,
+)
 from covey._cli.output import harmless, say
 from covey._cli.running import run_async, summarise
 from covey._config.models import Override
@@ -55,13 +61,12 @@ def serve(
     project = Project.read(
         config, override=Override(model, base_url), store=store and store.absolute()
     )
-    origin = {key: value for key, value in (("model", model), ("base_url", base_url)) if value}
+    chosen = {"model": model, "base_url": base_url, "deps": deps}
+    origin = {key: value for key, value in chosen.items() if value}
     hooks = [s for s in project.sources.values() if isinstance(s.feed, WebhookFeed)]
     if hooks and not http:
         raise hooks[0].table.error("a webhook needs HTTP. Leave out --no-http.")
-    if deps and project.temporal:
-        raise UsageError("On Temporal, tools run in the workers. Use `covey worker --deps`.")
-    live = make_deps(deps, project.file.parent)
+    live = make_deps(deps, project.file.parent, in_workers=bool(project.temporal))
     service = Service(project, grace=grace, deps=live, origin=origin, on_result=_show)
     has_jobs = bool(service.watched or project.sources)
     if not (has_jobs or (http and project.groups)):

@@ -1,27 +1,20 @@
 import contextlib
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from covey._cli.locating import BaseUrlOption, ConfigOption, ModelOption, locate_group
+from covey._cli.locating import (
+    BaseUrlOption,
+    ConfigOption,
+    DepsOption,
+    ModelOption,
+    locate_group,
+    make_deps,
+)
 from covey._cli.output import say
 from covey._cli.running import run_async
 from covey._config.project import Project
-from covey._errors import UsageError, describe
-from covey._importing import import_object
-
-DepsOption = Annotated[
-    str | None, typer.Option(metavar="MODULE:NAME", help="ctx.deps, or a function that makes it.")
-]
-
-
-def make_deps(reference: str | None, folder: Path) -> Any:
-    found = import_object(reference, folder) if reference else None
-    try:
-        return found() if callable(found) else found
-    except Exception as error:
-        raise UsageError(f"--deps {reference}: {describe(error)}") from error
+from covey._errors import UsageError
 
 
 def worker(
