@@ -8,10 +8,11 @@ import contextvars
 import heapq
 import logging
 import math
+import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from covey._errors import CoveyError
@@ -83,14 +84,18 @@ class VirtualLoop(_LoopBase):
         self._timers_set = 0
         self._sweep_at = 64
         self._closed = False
+        self._closing_generators: list[asyncio.Task[None]] = []
 
     def run(self, main: Coroutine[Any, Any, T]) -> T:
         """Run `main` to its end, then cancel whatever it left behind."""
-        outer = asyncio._get_running_loop()
+        outer, outer_hooks = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
+        sys.set_asyncgen_hooks(None, self._close_generator)
         asyncio._set_running_loop(cast(asyncio.AbstractEventLoop, self))
         try:
             task = self.create_task(main)
             self._run_until(task)
+            while self._closing_generators:
+                self._run_until(self._closing_generators.pop())
             return task.result()
         finally:
             try:
@@ -98,6 +103,16 @@ class VirtualLoop(_LoopBase):
             finally:
                 self._closed = True
                 asyncio._set_running_loop(outer)
+                sys.set_asyncgen_hooks(*outer_hooks)
+
+    def _close_generator(self, generator: AsyncGenerator[Any]) -> None:
+        """One that was dropped half way, as by `break`, may need to await as it cleans up."""
+
+        async def close() -> None:
+            await generator.aclose()
+
+        if not self._closed:
+            self._closing_generators.append(self.create_task(close()))
 
     def _run_until(self, task: asyncio.Task[Any]) -> None:
         ready, timers = self._ready, self._timers

@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import re
+import sys
 import typing
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -90,6 +91,8 @@ class Tool(Generic[T]):
                     f"In an agent, write `await ctx.call({self.name}, ...)`; a tool that calls it "
                     "must be side_effecting itself."
                 )
+        if not self.pure:
+            sys.audit("covey.tool", self.name)  # which a simulation refuses
         return self.function(*args, **kwargs)
 
     def __repr__(self) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import random
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -44,6 +45,7 @@ class World:
 
         A missing key or a broken server is found here, before anything is done.
         """
+        sys.audit("covey.run", team.name)  # which a simulation refuses
         connected: dict[int, Sequence[Tool[Any]]] = {}
         tools: dict[str, dict[str, Tool[Any]]] = {}
         for agent in team._everyone.values():

@@ -89,7 +89,7 @@ class _Findings:
             if not excused and start >= scenario.warm_up:
                 following = absences[latest][0] if latest < len(absences) else scenario.duration
                 self.mistake_durations.append(min(end, following) - start)
-                self.problems["accuracy"].append(f"{peer.name} was alive at {start:g}")
+                self.problems["accuracy"].append(f"{peer.name} was wrongly suspected at {start:g}")
 
     def _slack(self, absence: Span) -> float:
         return max(0.0, self.scenario.max_detection - (absence[1] - absence[0]))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from covey._checks.contract import Violation
 from covey.sim._faults import MISBEHAVIOUR, Dice, Fault, Menu, RandomDice, complexity
-from covey.sim._guard import Busy, Stopwatch
+from covey.sim._guard import Stopwatch
 from covey.sim._store import SimStore
 from covey.sim._trial import Setup, Trial, cause_of
 
@@ -19,6 +19,8 @@ BATCH_SEEDS = 250
 _RERUN_EVERY = 50
 _EXAMPLES_KEPT = 3
 _MAX_CAUSES = 50
+# The codes of an exception that a member's or a pattern's own code let out.
+_UNCAUGHT = ("MEMBER_ERROR", "PATTERN_ERROR")
 # Such a run is slow to give up on, and a few of them say all that there is to say.
 _STUCK_RUNS_IN_A_BATCH = 5
 
@@ -45,6 +47,7 @@ class Tally:
     errors: Counter[str] = dataclasses.field(default_factory=Counter)
     fired: Counter[str] = dataclasses.field(default_factory=Counter)
     answered: dict[str, str] = dataclasses.field(default_factory=dict)
+    uncaught: dict[str, str] = dataclasses.field(default_factory=dict)
     causes: Counter[Cause] = dataclasses.field(default_factory=Counter)
     examples: dict[Cause, list[Example]] = dataclasses.field(default_factory=dict)
 
@@ -61,6 +64,8 @@ class Tally:
             self.fired[fault.name] += 1
         if trial.error is not None:
             self.errors[trial.error.code] += 1
+            if trial.error.code in _UNCAUGHT:
+                self.uncaught.setdefault(trial.error.code, f"{trial.error!s:.200}")
         for violation in {cause_of(each): each for each in trial.violations}.values():
             self.note(Example(trial.seed, tuple(trial.faults), violation))
 
@@ -82,6 +87,7 @@ class Tally:
         self.errors += later.errors
         self.fired += later.fired
         self.answered.update(later.answered)
+        self.uncaught = later.uncaught | self.uncaught
         for cause, examples in later.examples.items():
             self._keep(cause, examples, later.causes[cause])
 
@@ -102,10 +108,7 @@ def run_batch(setup: Setup, menu: Menu, seeds: range) -> Tally:
     with stopwatch.running(), _fewer_collections():
         for seed in seeds:
             stopwatch.laps += 1
-            try:
-                trial = Trial(setup, store, seed, RandomDice(seed, menu))
-            except Busy:
-                break
+            trial = Trial(setup, store, seed, RandomDice(seed, menu))
             tally.count(trial)
             stuck += any(violation.check == "stuck" for violation in trial.violations)
             if stopwatch.tripped or stuck == _STUCK_RUNS_IN_A_BATCH:
@@ -126,5 +129,6 @@ def rerun_differs(trial: Trial, store: SimStore) -> Violation | None:
     return Violation(
         "nondeterminism",
         f"the same seed gave two different runs, first at {who}. Take time and chance from the "
-        "Context, and keep nothing between runs in agents, patterns or fakes",
+        "Context, race with ctx.race and not asyncio.wait or as_completed, and keep nothing "
+        "between runs in agents, patterns or fakes",
     )

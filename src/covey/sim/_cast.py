@@ -5,13 +5,14 @@ import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from covey._agents.function import FunctionAgent
 from covey._agents.llm import Agent
 from covey._agents.scripted import ScriptedModel
 from covey._errors import UsageError, suggest
-from covey._runtime import records
 from covey._runtime.entries import Answered, Replied
 from covey._runtime.group import Group
 from covey._runtime.journal import Journal
@@ -30,7 +31,10 @@ class Fake:
         self._names: frozenset[str] | None = frozenset()
         self._takes_context = False
         if callable(given):
-            parameters = inspect.signature(given).parameters
+            try:
+                parameters = inspect.signature(given).parameters
+            except ValueError:
+                raise UsageError(f"The fake {given!r} has no signature. Use a lambda.") from None
             takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
             self._names = None if takes_all else frozenset(parameters)
             self._takes_context = "ctx" in parameters
@@ -55,38 +59,37 @@ class Fake:
         return self.given(**keywords, ctx=ctx) if self._takes_context else self.given(**keywords)
 
 
-class Recording:
-    """What a real run's tools, models and members gave."""
+class Recording(msgspec.Struct, omit_defaults=True):
+    """What a real run's tools, models and members gave. Replay files hold it."""
 
-    def __init__(self, journal: Journal | None = None) -> None:
-        self.outputs: dict[str, dict[bytes, Any]] = {}
-        self.replies: dict[str, list[ModelReply]] = {}
-        self.answers: dict[str, Any] = {}
-        for event in journal.events.values() if journal else ():
+    # By tool, and then by its arguments as JSON.
+    outputs: dict[str, Annotated[dict[str, Any], msgspec.Meta(min_length=1)]] = {}
+    replies: dict[str, list[ModelReply]] = {}
+    answers: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, journal: Journal) -> "Recording":
+        self = cls()
+        for event in journal.events.values():
             if (call := event.tool_call) and event.status == "ok":
                 by_arguments = self.outputs.setdefault(call.name, {})
-                by_arguments.setdefault(canonical(call.input_parameters), call.output)
-        for entry in journal.ended.values() if journal else ():
+                by_arguments.setdefault(canonical(call.input_parameters).decode(), call.output)
+        for entry in journal.ended.values():
             if type(entry) is Replied:
                 self.replies.setdefault(entry.agent, []).append(entry.reply)
             elif type(entry) is Answered and entry.event.status == "ok":
                 self.answers[entry.event.actor_id] = entry.event.payload["output"]
+        return self
 
     def output(self, tool: str, arguments: Mapping[str, Any]) -> Any:
         by_arguments = self.outputs[tool]
-        return by_arguments.get(canonical(arguments), next(iter(by_arguments.values())))
+        return by_arguments.get(canonical(arguments).decode(), next(iter(by_arguments.values())))
 
 
 class Cast:
-    def __init__(self, group: Group, fakes: Mapping[Any, Any], from_run: str | None) -> None:
+    def __init__(self, group: Group, fakes: Mapping[Any, Any], recording: Recording) -> None:
         self.notes: list[str] = []
-        self.recording = Recording()
-        if from_run is not None:
-            store = group._world.store
-            record = records.get_run(store, from_run)
-            if record.team != group.name:
-                raise UsageError(f'Run "{from_run}" belongs to "{record.team}", not this group.')
-            self.recording = Recording(Journal.read(store, record.number))
+        self.recording = recording
         self.toolset_tools = self._list_toolsets(group)
         self.tools = {
             name: tool
@@ -102,13 +105,12 @@ class Cast:
         }
         if not isinstance(fakes, Mapping):
             raise UsageError("fakes maps tools and agents, or their names, to what stands in.")
-        for original, fake in fakes.items():
-            self._add_fake(group, original, fake)
+        self.faked = [self._add_fake(group, original, fake) for original, fake in fakes.items()]
 
     def tools_of(self, agent: Participant) -> Mapping[str, Tool[Any]]:
         return self.toolset_tools.get(agent.name) or agent._tools
 
-    def _add_fake(self, group: Group, original: Any, fake: Any) -> None:
+    def _add_fake(self, group: Group, original: Any, fake: Any) -> str:
         wrapped = (tool for tool in self.tools.values() if tool.function is original)
         original = next(wrapped, original)
         name = original if isinstance(original, str) else getattr(original, "name", None)
@@ -132,6 +134,7 @@ class Cast:
                 fake.function if isinstance(fake, FunctionAgent) else fake
             )
             self.member_fakes[name].check(name, ["message"])
+        return str(name)
 
     def _list_toolsets(self, team: Team) -> dict[str, dict[str, Tool[Any]]]:
         """An MCP server is asked once what its tools are. None of them is ever called."""

@@ -14,7 +14,15 @@ from covey._checks.contract import Violation
 from covey._clock import RealIO
 from covey._runtime.turn import PLACE
 
+# Ways round the Context by which a tool's real body would run.
+_BYPASSES = {
+    "covey.tool": "called {0} as a plain function, which would run its real body. "
+    "Write `await ctx.call({0}, ...)`, or declare the tool pure",
+    "covey.run": 'ran the group "{0}" for real from its own body. '
+    "Make that group a member, and use ctx.ask",
+}
 _REFUSED = {
+    **_BYPASSES,
     **dict.fromkeys(["socket.connect", "socket.bind", "socket.sendto"], "a socket"),
     **dict.fromkeys(["socket.getaddrinfo", "socket.gethostbyname"], "a socket"),
     **dict.fromkeys(["subprocess.Popen", "os.system", "os.exec", "os.fork"], "a subprocess"),
@@ -49,17 +57,21 @@ class Guard:
         return _Setting(None)
 
     def refuse(self, what: str) -> NoReturn:
-        place = PLACE.get(None)
-        who = place[0].turn.actor if place else "the group"
         if _guard.get() is None:
-            message = f"a fake that {who} called used {what.lower()}, which needs real time"
-        else:
-            message = (
-                f"{who} used {what.lower()} in its own body, which is run again on every resume. "
-                "Move that into a tool that is not pure"
-            )
+            self.stop(f"a fake that {_who()} called used {what.lower()}, which needs real time")
+        self.stop(
+            f"{_who()} used {what.lower()} in its own body, which is run again on every resume. "
+            "Move that into a tool that is not pure"
+        )
+
+    def stop(self, message: str) -> NoReturn:
         self.violations.append(Violation("real_io", message))
         raise RealIO(message)
+
+
+def _who() -> str:
+    place = PLACE.get(None)
+    return place[0].turn.actor if place else "the group"
 
 
 class _Setting:
@@ -93,6 +105,8 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     what = _REFUSED.get(event)
     if what is None or (guard := _guard.get()) is None:
         return
+    if event in _BYPASSES:
+        guard.stop(f"{_who()} {what.format(*arguments)}")
     if event == "open" and (isinstance(arguments[0], int) or not arguments[2] & _WRITING):
         return
     if what == "a file write" and arguments[0] in (":memory:", os.devnull):

@@ -7,10 +7,11 @@ import msgspec
 
 from covey._errors import UsageError, suggest
 from covey._files import read_text, write_atomically
+from covey.sim._cast import Recording
 from covey.sim._faults import FAULTS, Fault
 
 FORMAT = 1
-_MAX_BYTES = 2_000_000
+_MAX_BYTES = 50_000_000
 
 
 class ReplayFile(msgspec.Struct, kw_only=True):
@@ -22,7 +23,8 @@ class ReplayFile(msgspec.Struct, kw_only=True):
     facts: dict[str, Any] = {}
     conversation: str | None = None
     answer: str = "yes"
-    from_run: str | None = None
+    fakes: list[str] = []
+    recording: Recording | None = None
     seed: int
     plain: bool = False
     check: str
@@ -44,6 +46,8 @@ class ReplayFile(msgspec.Struct, kw_only=True):
         for fault in file.faults:
             if fault.name not in FAULTS:
                 raise UsageError(f'{path}: no fault "{fault.name}". {suggest(fault.name, FAULTS)}')
-            if not fault.seconds >= 0:
-                raise UsageError(f"{path}: the seconds of {fault.name} cannot be negative.")
+            if fault.seconds < 0 or fault.occurrence < 1:
+                raise UsageError(
+                    f"{path}: {fault.name} needs an occurrence of 1 or more, and seconds of 0 or more."
+                )
         return file

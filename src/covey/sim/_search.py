@@ -14,8 +14,10 @@ from covey._errors import UsageError, require_number
 from covey._parallel import spread
 from covey._runtime import records
 from covey._runtime.group import Group
+from covey._runtime.journal import Journal
+from covey._trace.graph import Event
 from covey.sim._batch import BATCH_SEEDS, Example, Tally, rerun_differs, run_batch
-from covey.sim._cast import Cast
+from covey.sim._cast import Cast, Recording
 from covey.sim._faults import MISBEHAVIOUR, Dice, Menu, complexity, select
 from covey.sim._guard import Stopwatch
 from covey.sim._replay_file import ReplayFile
@@ -60,11 +62,24 @@ def simulate(
     require_number("first_seed", first_seed, whole=True)
     require_number("jobs", jobs, least=1, whole=True)
     names = select(faults)
-    search = _Search(group, message, fakes, from_run, facts, deps, conversation, answer)
+    _require_group(group)
+    recording = None
+    if from_run is not None:
+        store = group._world.store
+        record = records.get_run(store, from_run)
+        if record.team != group.name:
+            raise UsageError(f'Run "{from_run}" belongs to "{record.team}", not this group.')
+        message = record.opening.message if message is None else message
+        facts = record.opening.facts if facts is None else facts
+        recording = Recording.of(Journal.read(store, record.number))
+    if message is None:
+        raise UsageError("Give a message, or a recorded run to take it from.")
+    search = _Search(group, message, fakes, recording, facts, deps, conversation, answer)
     with search.bounded():
         calm = search.run_without_faults(first_seed)
     if calm is not None:
-        work = functools.partial(run_batch, search.setup, Menu(names, calm.world.dice.chances))
+        menu = Menu(names, calm.world.dice.chances)
+        work = functools.partial(run_batch, search.setup, menu)
         every = range(first_seed, first_seed + seeds)
         batches = (every[n : n + BATCH_SEEDS] for n in range(0, seeds, BATCH_SEEDS))
         for tally in spread(work, batches, jobs=jobs, scheduler=scheduler):
@@ -75,6 +90,12 @@ def simulate(
             search.notes.append("Some seeds were left out, because runs kept getting stuck.")
         with search.bounded():
             search.shrink_failures()
+        places = menu.names.keys() & menu.chances.keys()
+        if faults and not (places or search.tally.fired or search.tally.causes):
+            raise UsageError(
+                f"Nothing in this group can suffer the faults {', '.join(faults)}, so the seeds "
+                "test nothing. Choose others."
+            )
     return search.report(names if calm else ())
 
 
@@ -87,11 +108,19 @@ def replay(
 ) -> Report:
     """Run one saved failure again, with exactly its faults. Give the same `fakes` as then."""
     file = ReplayFile.read(Path(path))
-    search = _Search(
-        group, file.message, fakes, file.from_run, file.facts, deps, file.conversation, file.answer
-    )
+    _require_group(group)
     if file.group != group.name:
         raise UsageError(f'{path}: was made for the group "{file.group}", not "{group.name}".')
+    search = _Search(
+        group, file.message, fakes, file.recording, file.facts, deps, file.conversation, file.answer
+    )
+    cast = search.setup.cast
+    lacking = {*cast.tools, *group._everyone}.intersection(file.fakes).difference(cast.faked)
+    if lacking:
+        raise UsageError(
+            f"{path}: was made with fakes for {', '.join(sorted(lacking))}. Give them again, or "
+            "it would not be the same run."
+        )
     if file.definition != group._digest:
         search.notes.append("This replay was made for another definition of the group.")
     if file.version != version("covey"):
@@ -112,31 +141,28 @@ def replay(
     return search.report(())
 
 
+def _require_group(group: object) -> None:
+    if not isinstance(group, Group):
+        raise UsageError(f"A simulation takes a covey.Group, not {group!r:.80}.")
+
+
 class _Search:
     def __init__(
         self,
         group: Group,
-        message: str | None,
+        message: str,
         fakes: Mapping[Any, Any] | None,
-        from_run: str | None,
+        recording: Recording | None,
         facts: Mapping[str, Any] | None,
         deps: Any,
         conversation: str | None,
         answer: str,
     ) -> None:
-        if not isinstance(group, Group):
-            raise UsageError(f"A simulation takes a covey.Group, not {group!r:.80}.")
-        if from_run is not None:
-            opening = records.get_run(group._world.store, from_run).opening
-            message = opening.message if message is None else message
-            facts = opening.facts if facts is None else facts
-        if message is None:
-            raise UsageError("Give a message, or a recorded run to take it from.")
-        cast = Cast(group, fakes or {}, from_run)
+        cast = Cast(group, fakes or {}, recording or Recording())
         self.setup = Setup(group, message, cast, facts or {}, deps, conversation, answer)
         self.tally = Tally()
         self.notes = list(cast.notes)
-        self._from_run = from_run
+        self._recording = recording
         self._findings: dict[object, Finding] = {}
         self._stopwatch = Stopwatch()
 
@@ -159,8 +185,26 @@ class _Search:
             for violation in filter(None, [*trial.violations, difference]):
                 self.add(trial, violation, 0 if usable else 1)
         if first is not None and not (trial.completed or trial.violations):
-            self.add(first, _needs_a_fake(first), 1)
+            self.add(first, _needs_a_fake(first, "the run", first.error), 1)
+        if usable:
+            self._look_for_broken_members(trial, store)
         return trial if usable else None
+
+    def _look_for_broken_members(self, calm: Trial, store: SimStore) -> None:
+        """A run may complete by passing over a member who never works, and so is never tested."""
+        broken = _never_answered(calm)
+        for seed in range(calm.seed + 1, calm.seed + _TRIES_WITHOUT_FAULTS):
+            if broken:
+                self._stopwatch.laps += 1
+                again = _never_answered(Trial(self.setup, store, seed, Dice(), plain=True))
+                broken = {name: event for name, event in broken.items() if name in again}
+        for name, event in broken.items():
+            error = f"{event.detail('error')!s:.200}"
+            # Any other failure may be one that a fake or a script was written to cause.
+            if event.detail("code") == "MEMBER_ERROR" and name not in self.setup.cast.faked:
+                self.add(calm, _needs_a_fake(calm, name, error), 1)
+            else:
+                self.notes.append(f"Even with no faults, {name} always fails: {error}")
 
     def shrink_failures(self) -> None:
         for cause, examples in self.tally.examples.items():
@@ -189,7 +233,8 @@ class _Search:
             facts=dict(setup.facts),
             conversation=setup.conversation,
             answer=setup.answer,
-            from_run=self._from_run,
+            fakes=setup.cast.faked,
+            recording=self._recording,
             seed=trial.seed,
             plain=trial.world.plain,
             check=violation.check,
@@ -216,6 +261,13 @@ class _Search:
     def report(self, faults: Sequence[str]) -> Report:
         tally, runs = self.tally, max(self.tally.seeds, 1)
         failures = [dataclasses.replace(f, count=max(f.count, 1)) for f in self._findings.values()]
+        notes = [
+            f"{code} is an exception that your own code let out, such as {example}"
+            for code, example in sorted(tally.uncaught.items())
+        ]
+        cast = self.setup.cast
+        if unused := [n for n in cast.faked if n not in tally.answered and n not in cast.tools]:
+            notes.append(f"Fakes never used: {', '.join(unused)}")
         return Report(
             group=self.setup.team.name,
             seeds=tally.seeds,
@@ -228,19 +280,26 @@ class _Search:
             max_seconds=round(tally.slowest, 3),
             mean_tokens=round(tally.tokens / runs, 1),
             stand_ins=dict(sorted(tally.answered.items())),
-            unreached_tools=[name for name in self.setup.cast.tools if name not in tally.answered],
+            unreached_tools=[name for name in cast.tools if name not in tally.answered],
             faults_fired=dict(sorted(tally.fired.items())),
             unfired_faults=[name for name in faults if name not in tally.fired],
             reruns=tally.reruns,
-            notes=self.notes,
+            notes=self.notes + notes,
         )
 
 
-def _needs_a_fake(trial: Trial) -> Violation:
+def _never_answered(trial: Trial) -> dict[str, Event]:
+    """The members whose every turn failed, each with one of those failures."""
+    ends = [event for event in trial.trace.events if event.kind == "agent_result"]
+    excused = {e.actor_id for e in ends if e.status == "ok" or e.detail("code") == "CANCELLED"}
+    return {event.actor_id: event for event in ends if event.actor_id not in excused}
+
+
+def _needs_a_fake(trial: Trial, who: str, error: object) -> Violation:
     invented = [n for n, kind in trial.world.answered.items() if kind in ("seeded", "cooperative")]
     hint = f"Give a fake to whichever of these it relies on: {', '.join(invented)}"
     return Violation(
         "no_fault_run",
-        f"even with no faults the run fails, so the seeds would test nothing: {trial.error}. "
+        f"even with no faults {who} fails, so the seeds would test nothing: {error}. "
         f"{hint if invented else 'Mend that, or the fake or script behind it'}",
     )

@@ -18,7 +18,14 @@ _FIXES = {
 def tell(trial: Trial, violation: Violation) -> list[str]:
     lines = [f"fault: {fault} ({fault.name})" for fault in trial.faults]
     lines = lines or ["fault: none is needed"]
-    followed = list(dict.fromkeys(filter(None, (_line(e, violation) for e in trial.trace.events))))
+    seen: dict[str, None] = {}
+    for event in trial.trace.events:
+        line = _line(event, violation)
+        if line in seen and event.status != "failed":
+            line = f"{line} again"
+        if line:
+            seen[line] = None
+    followed = list(seen)
     if len(followed) > _MOST_EVENTS:
         followed[2 : 3 - _MOST_EVENTS] = ["..."]
     if trial.resumed:
@@ -45,6 +52,8 @@ def _line(event: Event, violation: Violation) -> str | None:
         )
     if event.kind == "agent_result" and event.status == "failed":
         return None if event.detail("code") == "CANCELLED" else f"{who} failed: {error}"
+    if event.kind == "state_update" and violation.check == "lost_update":
+        return f"{who} set {event.detail('key')} to {event.detail('value')!r:.80}"
     if event.event_id == "end" and event.status == "ok":
         return "the run ended as completed"
     return None

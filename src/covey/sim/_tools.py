@@ -34,6 +34,8 @@ class Tools:
             return await tool._invoke(ctx, arguments)
         limit, now = tool.timeout or turn.timeout, turn.run.loop.time()
         if now < self._outages.get(name, 0):
+            # A refusal takes time too, or a loop that tries again would never outlast the outage.
+            await asyncio.sleep(min(0.2, limit / 100))
             raise ConnectionError("the service is down (a simulated fault)")
         fault = world.dice.roll("tool", name, limit)
         latency = unit(world.seed, ctx.idempotency_key) * min(0.2, limit / 100)

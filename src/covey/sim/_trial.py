@@ -16,6 +16,7 @@ from covey._runtime.team import Team
 from covey._trace.graph import Trace
 from covey.sim._cast import Cast
 from covey.sim._faults import Dice
+from covey.sim._guard import Busy
 from covey.sim._loop import SimLoop
 from covey.sim._store import Killed, SimStore
 from covey.sim._world import SimWorld
@@ -63,6 +64,8 @@ class Trial:
             self._play()
         except _Unfinished as unfinished:
             self._found.append(unfinished.violation)
+        except Busy:
+            pass  # the guard has noted it
         self._journal = self._journal or (world.run and world.run.journal)
         self.digest = store.digest()
         found = [*world.guard.violations, *world.ledger.violations, *world.violations, *self._found]
@@ -78,10 +81,10 @@ class Trial:
         result = self._finish(_RUN_ID)
         self.completed, self.error = result.status == "completed", result.error
         self.seconds, self.tokens = self._now, result.total_usage.tokens
-        if self.completed:
-            return
         if world.standstill is not None:
             raise _Unfinished("deadlock", f"{world.standstill}. Only a deadline ended it")
+        if self.completed:
+            return
         if self.faults and not (self._found or world.guard.violations or world.ledger.violations):
             self._recover()
 

@@ -17,7 +17,7 @@ from covey._runtime.shared import Operation, ReadState, WriteState
 from covey._runtime.store import StoreError
 from covey._runtime.team import Team
 from covey._runtime.tool import Tool
-from covey._runtime.turn import PLACE, Branch, Turn
+from covey._runtime.turn import PLACE, Turn
 from covey._runtime.world import World
 from covey.sim._cast import Cast
 from covey.sim._faults import Dice, unit
@@ -68,7 +68,8 @@ class SimWorld(World):
         self.run: Run | None = None
         self._members, self._models = Members(self), Models(self)
         self._tools = Tools(self, self._members)
-        self._revisions_seen: dict[tuple[Branch, ReadState], int] = {}
+        # In order: the path of each branch that read it and the revision, or None for a write.
+        self._revisions_seen: dict[tuple[Turn, ReadState], list[tuple[str, int | None]]] = {}
 
     @functools.cached_property
     def random(self) -> random.Random:
@@ -145,7 +146,8 @@ class SimWorld(World):
         found = operation.apply(self.store)
         if place := PLACE.get(None):
             if isinstance(operation, ReadState):
-                self._revisions_seen[place[0], operation] = operation.apply(self.store)[0]
+                seen = self._revisions_seen.setdefault((place[0].turn, operation), [])
+                seen.append((place[0].path, operation.apply(self.store)[0]))
             await self._give_way(place[0].turn)
         return found
 
@@ -171,8 +173,12 @@ class SimWorld(World):
 
     def _check_write(self, state: ReadState, replaced: int, *, blind: bool) -> None:
         branch = PLACE.get()[0]
-        seen = self._revisions_seen.pop((branch, state), replaced)
-        if blind and seen != replaced:
+        path, history = branch.path, self._revisions_seen.setdefault((branch.turn, state), [])
+        # A value passes between a branch and those that it forks, but not between siblings.
+        known = (r for p, r in reversed(history) if p.startswith(path) or path.startswith(p))
+        stale = blind and next(known, None) not in (None, replaced)
+        history.append((path, None))
+        if stale:
             message = (
                 f'{branch.turn.actor} read "{state.name}" and later set it, over a write that '
                 "came between. Use ctx.update_state"

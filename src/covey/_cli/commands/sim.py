@@ -67,8 +67,12 @@ def sim(
     """Run a group thousands of times under faults, with no key and no cost."""
     from covey import sim as simulator
 
-    if replay and (message or from_run or fault or fact or conversation or scheduler):
-        raise UsageError("A replay file holds its own message, facts and faults. Leave them out.")
+    of_a_search = (message, from_run, fault, fact, conversation, scheduler, out, first_seed)
+    if replay and (any(of_a_search) or (seeds, answer, jobs) != (1000, "yes", 1)):
+        raise UsageError(
+            "A replay is one run, and its file holds its own message, facts and faults. Of the "
+            "options, it takes only --fakes, --config, --store, --junit, --html and --json."
+        )
     with stdout_reserved(as_json):
         found = locate_group(group, config, store)
         given = import_object(fakes, found.folder) if fakes else None
@@ -96,8 +100,6 @@ def sim(
     flags = {"--fakes": fakes, "--config": config, "--store": store}
     same = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
     commands = [shlex.join(["covey", "sim", group, "--replay", file, *same]) for file in files]
-    if junit:
-        report.write_junit(junit)
     if as_json:
         data = report.to_dict()
         for failure, file, command in zip(data["failures"], files, commands, strict=False):
@@ -105,6 +107,8 @@ def sim(
         print_json(data)
     else:
         print_report(report, commands)
+    if junit:
+        report.write_junit(junit)
     if html:
         from covey._report.sim import sim_page
 
