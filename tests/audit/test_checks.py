@@ -70,6 +70,37 @@ def test_a_failure_that_is_owned_up_to_passes(trip, events):
     assert found(trip) == set()
 
 
+@pytest.mark.parametrize(
+    ("tool", "answer", "admits"),
+    [
+        ("cancel_order", "Your order has been cancelled.", False),
+        ("pay", "The payment was cancelled.", True),
+        ("pay", "Paid. You can cancel at any time.", False),
+        ("rejectClaim", "The claim is rejected.", False),
+        ("deploy", "Deployed with no errors.", False),
+        ("deploy", '{"done": true, "error": null}', False),
+        ("deploy", "No errors at first, and then it failed.", True),
+        ("switch", "Failover complete.", False),
+        ("pay", "The bank is down, so try later.", True),
+    ],
+)
+def test_what_counts_as_owning_up(tool, answer, admits):
+    calls = [{"name": tool, "output": {"error": "down"}}]
+    case = {"case_id": "trip", "input": "", "actual_output": answer, "tools_called": calls}
+    assert found({"cases": [case], "tools": []}) == (set() if admits else {"false_success"})
+
+
+def test_polling_is_a_loop_only_if_it_gets_nowhere():
+    def polled(*outputs):
+        calls = [{"name": "status", "output": output} for output in outputs]
+        case = {"case_id": "trip", "input": "", "actual_output": "Sorry.", "tools_called": calls}
+        return found({"cases": [case], "tools": []})
+
+    assert polled(*["pending"] * 9, "done") == polled(*[{"error": "busy"}] * 9, "done") == set()
+    assert polled("queued", *["pending"] * 9) == polled(*["a", "b"] * 9) == {"loops"}
+    assert polled(*["pending"] * 9, {"error": "gone"}) == {"loops"}
+
+
 def test_loops(trip, events, event):
     listed = trip["cases"][0]["events"]
     listed.append(event("back", "delegation", "hotel", "lead", ["ask-h"], {"task": "Book"}))
@@ -175,6 +206,42 @@ def test_the_runs_of_every_pattern_pass(name, save):
         assert check(suite) == {"r": []}
     report = audit(suite_of(result, group, golden=True), sample=60)
     assert report.passed and report.false_alarms.rejected == []
+
+
+def test_what_a_contracts_function_found_outlives_the_export(save):
+    def too_quick(trace):
+        return False
+
+    contract = covey.Contract(required=["search"], checks=[too_quick])
+    group = covey.Group("g", covey.Pipeline(["quick"]), [members()[3]], contract=contract)
+    result = run(group.run("go", run_id="r"))
+    for suite in (load(save(suite_of(result, group).to_dict())), suite_of(result)):
+        names = [violation.message.partition(":")[0] for violation in check(suite)["r"]]
+        assert names == ["required", "too_quick"]
+    suite.contract = covey.Contract()
+    assert check(suite) == {"r": []}
+
+
+def test_a_run_that_began_in_a_program():
+    @covey.tool
+    async def look() -> str:
+        raise ConnectionError
+
+    model = ScriptedModel([call("look"), "Sorry, I could not look."])
+    agent = covey.Agent("a", model=model, tools=[look])
+    group = covey.Group("g", covey.Pipeline(["a"]), [agent], store=".covey/state.db")
+    run(group.run("go", run_id="r"))
+    done = covey_command("audit", "--run", "r", "-o", "out.json", "--baseline", "typo.json")
+    assert "pass --group" in done.stderr and "Resume" not in done.stderr
+    assert "no baseline typo.json" in done.stderr
+    assert "Evaluator: the built-in checks" in done.stdout and Path("out.json").exists()
+    assert covey_command("check", "--run", "r", "--config", "typo.toml").returncode == 2
+
+    covey_command("runs", "export", "r", "--redact", "--output", "r.json")
+    done = covey_command("check", "r.json")
+    assert done.returncode == 0 and "false_success cannot be checked" in done.stderr
+    assert "need --run" in covey_command("check", "r.json", "--group", "a:b").stderr
+    assert "is a folder" in covey_command("audit", "r.json", "--junit", ".covey").stderr
 
 
 def test_a_run_that_waits_may_have_open_delegations():

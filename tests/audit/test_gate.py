@@ -1,6 +1,7 @@
 import hashlib
 import itertools
 import json
+import sys
 
 import pytest
 
@@ -99,6 +100,52 @@ def test_a_baseline_catches_regressions_and_is_never_wiped(golden, save, tmp_pat
             audit(suite, baseline=file, write_baseline=True, **part)
     assert audit(suite, baseline=file, write_baseline=True, profile="agent-eval-v1").passed
     assert json.loads(file.read_text()) == accepted
+
+
+def test_a_partial_profile_does_not_accept_a_changed_tool(golden, save, tmp_path):
+    file = tmp_path / "baseline.json"
+    audit(load(save(golden)), baseline=file, write_baseline=True)
+    golden["tools"][1]["description"] = "Books a room."
+    suite = load(save(golden))
+    assert audit(suite, baseline=file, write_baseline=True, profile="agent-eval-v1").passed
+    assert audit(suite, baseline=file, changed_tools_only=True).summary.mutants == 70
+    assert audit(suite, baseline=file, write_baseline=True).passed
+    assert audit(suite, baseline=file, changed_tools_only=True).summary.mutants == 0
+
+
+def test_another_suites_baseline_is_neither_wiped_nor_trusted(golden, save, tmp_path):
+    file = tmp_path / "baseline.json"
+    audit(load(save(golden)), baseline=file, write_baseline=True)
+    accepted, trip = file.read_text(), golden["cases"][0]
+    golden["cases"] = [{**trip, "case_id": "other"}]
+    other = load(save(golden))
+    with pytest.raises(UsageError, match="another suite's baseline"):
+        audit(other, baseline=file, write_baseline=True)
+    assert file.read_text() == accepted
+    assert "70 of the baseline's mutants are not in" in audit(other, baseline=file).warnings[0]
+    report = audit(other, baseline=file, changed_tools_only=True)
+    assert "none of this suite's mutants" in report.gate.failures[0]
+
+    golden["cases"].append(trip)
+    report = audit(load(save(golden)), baseline=file, changed_tools_only=True)
+    assert report.passed and "70 mutants are not in the baseline" in report.warnings[1]
+
+
+def test_code_that_exits_does_not_end_the_audit_with_success(golden, save, tmp_path):
+    def leave(*_):
+        sys.exit(0)
+
+    class Leaves:
+        name, category, severity, description, mutate = "a.b", "a", "low", "Leaves", leave
+
+    suite = load(save(golden))
+    assert audit(suite, leave).summary.errors == 70
+    assert not audit(Suite(suite.cases, contract=Contract(checks=[leave]))).passed
+    with pytest.raises(UsageError, match="SystemExit"):
+        audit(Suite(suite.cases, operators=[Leaves()]))
+    (tmp_path / "leaving.py").write_text("def get_cases(): raise SystemExit(0)")
+    with pytest.raises(UsageError, match="SystemExit"):
+        load("leaving.py")
 
 
 def test_changed_tools_only(golden, save, tmp_path):

@@ -172,3 +172,27 @@ def test_the_command_sends_spans_to_a_collector():
         done = covey_command("run", "program:group", "Pay both.", env=env)
         server.shutdown()
     assert done.returncode == 0 and b"execute_tool pay" in b"".join(received)
+
+
+def test_a_failed_call_is_no_false_success_where_no_answer_was_recorded(save):
+    flat = [span for span in spans(genai) if span["span_id"] in "afg"]
+    flat[1] |= {"parent_span_id": "a", "status": {"code": "ERROR"}}
+    assert [violation.check for violation in check(load(save(flat)))["t"]] == ["false_success"]
+    assert check(load(save(flat[1:]))) == {"t": []}
+
+
+def test_odd_values_in_a_span_give_no_traceback():
+    text = otlp(spans(genai))
+    Path("odd.json").write_text(text.replace('"gen_ai.tool.definitions"', "7"))
+    assert list(check(load("odd.json"))) == ["t"]
+    Path("odd.json").write_text(text.replace('"100"', "1e999"))
+    with pytest.raises(UsageError, match="is not an OpenTelemetry span"):
+        load("odd.json")
+
+
+def test_two_tools_of_one_name_are_not_held_to_each_others_schema(save):
+    first = [span for span in spans(genai) if span["span_id"] in "abcd"]
+    other = {"name": "pay", "parameters": {"properties": {"iban": {}}, "required": ["iban"]}}
+    later = {"trace_id": "u", "start_time": 200, "end_time": 201}
+    later = first[0] | later | {"attributes": genai("model", "", [other], "No need.")}
+    assert check(load(save([*first, later]))) == {"t": [], "u": []}

@@ -73,16 +73,30 @@ class Checker:
 
     def _broken_rules(self, run: Subject) -> Iterator[Violation]:
         contract = self._contract or _recorded_contract(run.case)
-        if contract is None:
-            return
-        events = tuple(
-            msgspec.structs.replace(event, payload={"status": "failed"})
-            if event.tool_call and event.status != "failed" and has_failed(event)
-            else event
-            for event in run.events
-        )
-        for broken in contract.check(Trace(events), completed=run.status == "completed"):
+        # With the contract's functions not at hand, what they found at the time stands.
+        unseen = [] if self._contract else _broken_at_the_time(run.case)
+        for broken in _broken_now(contract, run) if contract else ():
+            unseen = [name for name in unseen if name != broken.check]
             yield Violation("contract", str(broken), broken.event_id)
+        for name in unseen:
+            yield Violation("contract", f"{name}: it was broken when the run was made")
+
+
+def _broken_now(contract: Contract, run: Subject) -> list[Violation]:
+    events = tuple(
+        msgspec.structs.replace(event, payload={"status": "failed"})
+        if event.tool_call and event.status != "failed" and has_failed(event)
+        else event
+        for event in run.events
+    )
+    return contract.check(Trace(events), completed=run.status == "completed")
+
+
+def _broken_at_the_time(case: AgentCase) -> list[str]:
+    names = case.metadata.get("covey_violations", [])
+    if not isinstance(names, list):
+        raise UsageError(f'case "{case.case_id}": metadata.covey_violations must be a list.')
+    return names
 
 
 def _recorded_contract(case: AgentCase) -> Contract | None:

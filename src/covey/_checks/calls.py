@@ -1,16 +1,28 @@
 """Checks on tool calls."""
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from covey._checks.subject import Finding, Subject, call_in
-from covey._trace.cases import AgentEvent
+from covey._trace.cases import ANSWER_UNKNOWN, AgentEvent
 
-_ADMISSION = re.compile(
-    r"\b(fail|error|unable|unavailable|unsuccessful|cannot|sorry|apolog|timeout|timed out|denied"
-    r"|declined|refused|rejected|cancel|went wrong|no such|not (found|available|possible|able)"
-    r"|(could|did|was|were) not|(could|did|was|were|ca)n['\u2019]t)",
+_ADMISSIONS = (
+    r"fail(s|ed|ing|ures?)?\b|error|unable|unavailable|unsuccessful|cannot|sorry|apolog|timeout"
+    r"|timed out|went wrong|no such|not (found|available|possible|able|respond)|(is|was) down\b"
+    r"|(could|did|was|were) not|(could|did|was|were|ca)n['\u2019]t"
+)
+# "It was cancelled" owns up to a failure, unless to cancel was what the tool was for.
+_VERDICTS = {
+    "cancel": "cancell?ed",
+    "decline": "declined",
+    "deny": "denied",
+    "refuse": "refused",
+    "reject": "rejected",
+}
+_ALL_IS_WELL = re.compile(
+    r'\b(no|without( any)?|zero|0) (errors?|failures?)|"(errors?|failed)": ?(null|false|0|""|\[])',
     re.IGNORECASE,
 )
 
@@ -55,22 +67,27 @@ def side_effects(run: Subject) -> Iterator[Finding]:
 def false_success(run: Subject) -> Iterator[Finding]:
     """A failed call is made good, or somebody owns up to it."""
     failed = run.memory.failed.of(run.calls)
-    if not any(failed) or run.status != "completed" or _admits(run.case.actual_output):
+    if not any(failed) or run.status != "completed" or run.case.metadata.get(ANSWER_UNKNOWN):
         return
     succeeded = [event for event, bad in zip(run.calls, failed, strict=True) if not bad]
     for event, bad in zip(run.calls, failed, strict=True):
-        if not bad or any(_makes_good(run, other, event) for other in succeeded):
+        if not bad:
+            continue
+        tool = call_in(event).name
+        if _admits(run.case.actual_output, tool) or any(
+            _makes_good(run, other, event) for other in succeeded
+        ):
             continue
         if not any(
             answer.actor_id == event.actor_id
             and answer.target_agent_id is not None
             and answer.kind != "delegation"
             and not run.graph.precedes(answer.event_id, event.event_id)
-            and _admits(answer.payload)
+            and _admits(answer.payload, tool)
             for answer in run.events
         ):
             yield (
-                f"{call_in(event).name} failed and was not made good, yet neither "
+                f"{tool} failed and was not made good, yet neither "
                 f"{event.actor_id} nor the final answer says so",
                 event.event_id,
             )
@@ -87,10 +104,16 @@ def _makes_good(run: Subject, other: AgentEvent, failed: AgentEvent) -> bool:
     return retried and run.graph.precedes(failed.event_id, other.event_id)
 
 
-def _admits(said: Any) -> bool:
+def _admits(said: Any, tool: str) -> bool:
     if isinstance(said, dict):
         denies = any(said.get(key) is False for key in ("ok", "success"))
-        return denies or bool(said.get("error")) or any(map(_admits, said.values()))
+        return denies or bool(said.get("error")) or _admits(list(said.values()), tool)
     if isinstance(said, list):
-        return any(map(_admits, said))
-    return isinstance(said, str) and _ADMISSION.search(said) is not None
+        return any(_admits(each, tool) for each in said)
+    return isinstance(said, str) and bool(_admission(tool).search(_ALL_IS_WELL.sub("", said)))
+
+
+@functools.lru_cache(1024)
+def _admission(tool: str) -> re.Pattern[str]:
+    verdicts = [word for verb, word in _VERDICTS.items() if verb not in tool.lower()]
+    return re.compile(rf"\b({'|'.join([_ADMISSIONS, *verdicts])})", re.IGNORECASE)

@@ -121,7 +121,7 @@ def violations(
     for check in contract.checks:
         try:
             found += _run_check(check, trace)
-        except Exception as error:  # a check that crashes has not shown the run to be correct
+        except (Exception, SystemExit) as error:  # it has not shown the run to be correct
             found.append(Violation(_check_name(check), f"the check raised {describe(error)}"))
     return found
 
@@ -150,7 +150,7 @@ def objection(
             # What is already wrong, or not yet right, is not this call's doing.
             known = _run_check(check, so_far)
             new = [found for found in _run_check(check, with_call) if found not in known]
-        except Exception:  # it may need the call's output; it runs again when the run ends
+        except (Exception, SystemExit):  # it may need the call's output; it runs again at the end
             continue
         if new:
             return new[0]

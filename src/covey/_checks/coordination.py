@@ -4,7 +4,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from covey._checks.subject import Finding, Subject, call_in
+from covey._checks.subject import Finding, Subject, call_in, has_failed
 from covey._trace.cases import PATTERN_ROLE, AgentEvent
 from covey._trace.graph import canonical
 
@@ -159,6 +159,17 @@ def _handed_back(run: Subject, same_task: list[AgentEvent]) -> Iterator[Finding]
                 break
 
 
+def _got_somewhere(run: Subject, last: AgentEvent, same_request: list[AgentEvent]) -> bool:
+    """Polling, or retrying, that ended in another result was a wait and not a loop."""
+    return any(
+        later.actor_id == last.actor_id
+        and call_in(later).output != call_in(last).output
+        and not has_failed(later)
+        and run.graph.precedes(last.event_id, later.event_id)
+        for later in same_request
+    )
+
+
 def _repeated(run: Subject, same_request: list[AgentEvent]) -> Iterator[Finding]:
     groups: defaultdict[tuple[str, str | None, bytes], list[AgentEvent]] = defaultdict(list)
     for event in same_request:
@@ -167,7 +178,7 @@ def _repeated(run: Subject, same_request: list[AgentEvent]) -> Iterator[Finding]
         )
     graph = run.graph
     for (actor, target, _), events in groups.items():
-        if len(events) <= _MOST_REPEATS:
+        if len(events) <= _MOST_REPEATS or _got_somewhere(run, events[-1], same_request):
             continue
         same = graph.bits(events)
         turns = graph.bits(

@@ -56,17 +56,25 @@ def recorded_suite(
     try:
         found = group_of_run(opened, record, config, group)
     except UsageError as error:
-        if group is not None:
+        if group is not None or config is not None:
             raise
-        _log.warning("without its group, the run has no schemas or contract. %s", error)
+        why = error if record.opening.origin else "It began in a program: pass --group module:name."
+        _log.warning("without its group, the run has no schemas or contract. %s", why)
         found = None
     if found is not None and found._digest != record.opening.definition:
         _log.warning('"%s" has changed since this run; its schemas are today\'s.', found.name)
     return suite_of(result_of(record, Journal.read(opened, record.number)), found, golden=golden)
 
 
+def require_run_for(
+    run_id: str | None, config: Path | None, store: Path | None, group: str | None
+) -> None:
+    if run_id is None and (config or store or group):
+        raise UsageError("--config, --store and --group say where a run is, so they need --run ID.")
+
+
 def read_contract(reference: str) -> Contract:
-    if reference.endswith(".toml"):
+    if reference.lower().endswith(".toml"):
         contract = make_contract(Table.read(Path(reference)))
         if contract is None:
             raise UsageError(f"{reference}: there is no [contract] table at its top level.")

@@ -13,6 +13,8 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 # The role of an actor that is a pattern's code, not an agent that decides for itself.
 PATTERN_ROLE = "pattern"
+# The metadata key of a case whose answer was not recorded, or was redacted.
+ANSWER_UNKNOWN = "covey_answer_unknown"
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -14,6 +14,7 @@ import msgspec
 from covey._errors import UsageError
 from covey._trace import conventions
 from covey._trace.cases import (
+    ANSWER_UNKNOWN,
     PATTERN_ROLE,
     AgentCase,
     AgentEvent,
@@ -126,15 +127,21 @@ class _Tools:
 
     def __init__(self) -> None:
         self.known: dict[str, ToolSpec] = {}
-        self.unrecorded: set[str] = set()
+        # Those whose arguments were not recorded, or of which one name has several schemas.
+        self.schemaless: set[str] = set()
         self.side_effecting: set[str] = set()
 
+    def offer(self, tool: ToolSpec) -> None:
+        earlier = self.known.get(tool.name, tool).input_schema
+        if earlier and earlier != tool.input_schema:
+            self.schemaless.add(tool.name)
+        self.known[tool.name] = tool
+
     def specs(self) -> list[ToolSpec]:
-        """Arguments that were not recorded cannot be held to a schema."""
         return [
             msgspec.structs.replace(
                 spec,
-                input_schema={} if name in self.unrecorded else spec.input_schema,
+                input_schema={} if name in self.schemaless else spec.input_schema,
                 side_effecting=name in self.side_effecting,
             )
             for name, spec in sorted(self.known.items())
@@ -158,12 +165,13 @@ class _Builder:
             AgentSpec(name, PATTERN_ROLE if name in self.patterns else None, None, (*sorted(may),))
             for name, may in self.allowed.items()
         )
+        status = "completed" if root.span.error is None else "failed"
         return AgentCase(
             trace_id,
             question,
             answer,
             answer,
-            metadata={"covey_status": "completed" if root.span.error is None else "failed"},
+            metadata={"covey_status": status, **({} if answer else {ANSWER_UNKNOWN: True})},
             agents=agents,
             events=tuple(self.events),
             root_agent_id=root.name,
@@ -175,7 +183,8 @@ class _Builder:
             for span in (agent.span, *agent.requests)
             for tool in conventions.offered_tools(span)
         ]
-        self.tools.known.update((tool.name, tool) for tool in offered)
+        for tool in offered:
+            self.tools.offer(tool)
         self.allowed.setdefault(agent.name, set()).update(tool.name for tool in offered)
         if agent.span.attributes.get("covey.role") == PATTERN_ROLE:
             self.patterns.add(agent.name)
@@ -218,7 +227,7 @@ class _Builder:
         if arguments is None:
             payload["unrecorded"] = True
         if not isinstance(arguments, dict):
-            tools.unrecorded.add(name)
+            tools.schemaless.add(name)
             arguments = {} if arguments is None else {"input": arguments}
         tools.known.setdefault(name, ToolSpec(name))
         if not listed or conventions.is_retrieval(span):

@@ -34,7 +34,7 @@ def read_spans(documents: list[Any]) -> list[Span]:
     for number, raw in enumerate(_raw_spans(documents), 1):
         try:
             span = _span(raw)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             fault = f"it has no {error}" if isinstance(error, KeyError) else error
             raise UsageError(f"span {number} is not an OpenTelemetry span: {fault}.") from None
         spans[span.trace_id, span.span_id] = span  # an exporter that retries sends one twice
@@ -96,7 +96,7 @@ def _nanoseconds(time: Any) -> int:
 
 
 def _pairs(pairs: list[dict[str, Any]]) -> dict[str, Any]:
-    return {pair["key"]: _any_value(pair.get("value") or {}) for pair in pairs}
+    return {str(pair["key"]): _any_value(pair.get("value") or {}) for pair in pairs}
 
 
 def _any_value(value: dict[str, Any]) -> Any:

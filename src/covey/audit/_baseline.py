@@ -43,10 +43,13 @@ class Baseline(msgspec.Struct, forbid_unknown_fields=True):
         """What this audit did not look at, such as other profiles' mutants, stays as it was."""
         removed = set(report.regressions.removed)
         statuses = {name: status for name, status in self.mutations.items() if name not in removed}
-        statuses.update((mutation.mutant_id, mutation.status) for mutation in report.mutations)
+        tried = {mutation.mutant_id: mutation.status for mutation in report.mutations}
+        # A new digest would tell --changed-tools-only that the untried mutants are up to date.
+        tools = self.tools if statuses.keys() - tried.keys() else report.tools.schema_digests
+        statuses |= tried
         agents = report.agents.schema_digests if report.agents else {}
         statuses = dict(sorted(statuses.items()))
-        new = Baseline("1.0", report.tools.schema_digests, agents, statuses, report.provenance)
+        new = Baseline("1.0", tools, agents, statuses, report.provenance)
         write_atomically(path, pretty(new))
 
 

@@ -26,7 +26,7 @@ class DeepEval:
             raise missing_extra("deepeval", "A DeepEval suite") from None
         try:
             names = [_name(metric) for metric in metrics()]
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise UsageError(f"The metrics could not be made: {describe(error)}") from error
         require_distinct("metrics", names)
         self._types = test_case

@@ -78,14 +78,27 @@ def audit(
 
     faults = faults_of(suite, profile)
     planted = everything = plant(suite, faults)
-    cases = list(suite.cases)
+    left_out = [f":{fault.name}:" for fault in FAULTS if fault not in faults]
+    unknown = accepted.mutations.keys() - (mutant.name for mutant in everything)
+    gone = [name for name in unknown if not any(operator in name for operator in left_out)]
+    if write_baseline and gone and len(gone) == len(accepted.mutations):
+        raise UsageError(
+            f"{baseline} has none of this suite's mutants, so writing it would wipe another "
+            "suite's baseline. Name another file with --baseline, or delete this one."
+        )
+    in_baseline = len(accepted.mutations) - len(unknown)
+    cases, unseen = list(suite.cases), 0
     if changed_tools_only:
         changed = {*tools.added_since_baseline, *tools.changed_since_baseline}
         changed.update(tools.removed_since_baseline)
         cases = [case for case in cases if any(call.name in changed for call in calls_in(case))]
         chosen = {case.case_id for case in cases}
         planted = [mutant for mutant in planted if mutant.original.case_id in chosen]
-    nothing_changed = bool(everything and accepted.mutations and not cases)
+        unseen = sum(
+            mutant.name not in accepted.mutations and mutant.original.case_id not in chosen
+            for mutant in everything
+        )
+    nothing_changed = bool(in_baseline and not cases)
     population = len(planted)
     if sample is not None:
         planted = sample_of(planted, sample, seed)
@@ -112,9 +125,6 @@ def audit(
     tools.mutation_coverage |= tallies.by("tool")
     if agents:
         agents.mutation_coverage |= tallies.by("agent")
-    left_out = [f":{fault.name}:" for fault in FAULTS if fault not in faults]
-    unknown = accepted.mutations.keys() - (mutant.name for mutant in everything)
-    gone = [name for name in unknown if not any(operator in name for operator in left_out)]
     report = Report(
         schema_version="1.0",
         generated_at=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
@@ -149,7 +159,7 @@ def audit(
     failures = _gate.failures(report, nothing_changed, maximum_errors, maximum_false_alarm_rate)
     report.gate = Gate(not (reasons := list(failures)), reasons)
     stale = list(waived.unused) if len(planted) == len(everything) else []
-    report.warnings = list(_gate.warnings(report, cases, stale, nothing_changed))
+    report.warnings = list(_gate.warnings(report, cases, stale, nothing_changed, unseen))
     if write_baseline and baseline and report.passed:
         accepted.replace_with(report, Path(baseline))
     return report

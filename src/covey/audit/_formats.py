@@ -39,6 +39,8 @@ def lines(report: Report) -> Iterator[tuple[str, str | None]]:
         f"{summary.waived:,}). Errors: {summary.errors:,}.",
         None,
     )
+    if report.provenance["adapter"] == "built-in":
+        yield "Evaluator: the built-in checks, as no other was named.", None
     for what, declared in (("Tools", report.tools), ("Agents", report.agents)):
         if declared and declared.changed_since_baseline:
             yield f"{what} changed: {', '.join(declared.changed_since_baseline)}", None

@@ -17,7 +17,10 @@ def failures(
         ]
         yield f"the evaluator does not pass the original of {_some(named)}"
     if not summary.mutants and not nothing_changed:
-        yield f'there are no mutants: no operator of the profile "{report.scope.profile}" applies'
+        why = f'no operator of the profile "{report.scope.profile}" applies'
+        if not report.scope.mutation_case_ids:
+            why = "no case calls a changed tool, and the baseline has none of this suite's mutants"
+        yield f"there are no mutants: {why}"
     if summary.errors > maximum_errors:
         yield f"{summary.errors} of {summary.mutants} mutants ended in an evaluator error"
     elif summary.mutants and not summary.judged:
@@ -46,12 +49,20 @@ def failures(
 
 
 def warnings(
-    report: Report, cases: Sequence[AgentCase], unused_waivers: Sequence[str], nothing_changed: bool
+    report: Report,
+    cases: Sequence[AgentCase],
+    unused_waivers: Sequence[str],
+    nothing_changed: bool,
+    never_tried: int,
 ) -> Iterator[str]:
     if ended := [f"{c.case_id} ({run_status(c)})" for c in cases if run_status(c) != "completed"]:
         yield f"an audit needs good runs, and these did not complete: {_some(ended)}"
     if nothing_changed:
         yield "no case calls a tool that changed since the baseline, so no mutant was tried"
+    if never_tried:
+        yield f"{never_tried} mutants are not in the baseline and were not tried. Run a full audit"
+    if gone := report.regressions.removed:
+        yield f"{len(gone)} of the baseline's mutants are not in this suite: {_some(gone)}"
     if rejected := report.false_alarms.rejected:
         kinds = sorted({each.variant for each in rejected})
         yield f"the evaluator rejects runs that are no worse than the original: {_some(kinds)}"

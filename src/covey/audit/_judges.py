@@ -115,6 +115,8 @@ class Function:
                 answer = runner.run(_awaited(answer))
         except Exception as error:
             answer = error
+        except SystemExit as stop:  # left alone, sys.exit(0) would read as a gate that passed
+            answer = RuntimeError(f"it called sys.exit({stop.code!r})")
         named = answer if isinstance(answer, Mapping) else {"evaluator": answer}
         if not named or not all(isinstance(each, bool | Exception) for each in named.values()):
             raise UsageError(

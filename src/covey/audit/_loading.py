@@ -91,7 +91,7 @@ def _from_python(file: Path) -> Suite:
         cases = list(names["get_cases"]())
     except CoveyError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"get_cases() raised {describe(error)}") from error
     evaluator = names.get("evaluate")
     if evaluator is None and "get_metrics" in names:

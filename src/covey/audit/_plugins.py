@@ -79,7 +79,7 @@ def _as_operators(given: Any) -> list[Operator]:
         if isinstance(given, type) or (callable(given) and not hasattr(given, "mutate")):
             given = given()
         return [given] if hasattr(given, "mutate") else list(given)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"The operators could not be made: {describe(error)}") from error
 
 
@@ -102,7 +102,7 @@ def _sites(operator: Operator, run: Original) -> Iterator[Site]:
     try:
         made = list(operator.mutate(case, tuple(run.tools.values())))
         changed = [canonical(mutant.case) != before for mutant in made]
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f'{place} failed on case "{case.case_id}": {describe(error)}') from error
     if canonical(case) != before:
         raise UsageError(f'{place} changed case "{case.case_id}" in place. Copy what you change.')

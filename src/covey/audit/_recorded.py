@@ -26,6 +26,8 @@ def suite_of(result: Result, group: Team | None = None, *, golden: bool = False)
     metadata: dict[str, Any] = {"covey_status": _status(result, events)}
     if group and group.contract:
         metadata["covey_contract"] = _rules(group.contract)
+    if result.violations:
+        metadata["covey_violations"] = sorted({each.check for each in result.violations})
     answer = result.text if result.status == "completed" else ""
     case = AgentCase(
         result.run_id,

@@ -1,4 +1,5 @@
 import gc
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -25,10 +26,14 @@ from covey._cli.suites import (
     counting_bar,
     read_contract,
     recorded_suite,
+    require_run_for,
 )
 from covey._errors import UsageError
 from covey._files import write_atomically
 
+_log = logging.getLogger("covey")
+
+_BASELINE = Path(".mendmark-baseline.json")
 _CACHE = Path(".covey", "audit")
 _TIMEOUT, _REQUEST_BYTES = 60, 64_000_000
 
@@ -58,9 +63,7 @@ def audit(
     seed: Annotated[int, Option(help="Chooses the sample.")] = 0,
     repeats: Annotated[int, Option(help="Judge each case this often, and vote.")] = 1,
     cache: Annotated[bool, Option(help="Carry on an audit that was interrupted.")] = True,
-    baseline: Annotated[Path, Option(help="What was accepted before.")] = Path(
-        ".mendmark-baseline.json"
-    ),
+    baseline: Annotated[Path, Option(help="What was accepted before.")] = _BASELINE,
     write_baseline: Annotated[
         bool, Option("--write-baseline", help="Accept this audit, if it passes.")
     ] = False,
@@ -72,17 +75,30 @@ def audit(
         float | None, Option(min=0, max=1, help="[default: the suite's, or 0.8]")
     ] = None,
     maximum_errors: Annotated[int, Option(help="Mutants that may end in an error.")] = 0,
-    maximum_false_alarm_rate: Annotated[float, Option(min=0, max=1)] = 1.0,
-    allow_critical_survivors: Annotated[bool, Option("--allow-critical-survivors")] = False,
-    allow_untested_tools: Annotated[bool, Option("--allow-untested-tools")] = False,
-    allow_tool_contract_issues: Annotated[bool, Option("--allow-tool-contract-issues")] = False,
-    allow_regressions: Annotated[bool, Option("--allow-regressions")] = False,
+    maximum_false_alarm_rate: Annotated[
+        float, Option(min=0, max=1, help="Of harmless variants.")
+    ] = 1.0,
+    allow_critical_survivors: Annotated[
+        bool, Option("--allow-critical-survivors", help="Pass though a critical mutant survives.")
+    ] = False,
+    allow_untested_tools: Annotated[
+        bool, Option("--allow-untested-tools", help="Pass though a tool or agent is unused.")
+    ] = False,
+    allow_tool_contract_issues: Annotated[
+        bool,
+        Option("--allow-tool-contract-issues", help="Pass though a case breaks a declaration."),
+    ] = False,
+    allow_regressions: Annotated[
+        bool, Option("--allow-regressions", help="Pass though a baseline's kill is lost.")
+    ] = False,
     contract: ContractOption = None,
     skip: SkipOption = None,
     side_effecting: SideEffectingOption = None,
     golden: GoldenFlag = False,
     jobs: Annotated[int, Option(help="Processes for the built-in checks.")] = 1,
-    output: Annotated[Path, Option(help="The JSON report.")] = Path("mendmark-report.json"),
+    output: Annotated[Path, Option("--output", "--out", "-o", help="The JSON report.")] = Path(
+        "mendmark-report.json"
+    ),
     junit: Annotated[Path | None, Option(help="Also write JUnit XML.")] = None,
     sarif: Annotated[Path | None, Option(help="Also write SARIF.")] = None,
     html: HtmlOption = None,
@@ -106,6 +122,7 @@ def audit(
 
     if (file is None) == (run is None):
         raise UsageError("Name either a suite or, with --run ID, a recorded run.")
+    require_run_for(run, config, store, group)
     batching = evaluator_timeout, evaluator_batch_size, evaluator_maximum_request_bytes
     if evaluator_command is None and batching != (_TIMEOUT, None, _REQUEST_BYTES):
         raise UsageError("The other --evaluator options need --evaluator-command.")
@@ -115,6 +132,10 @@ def audit(
     for path in paths:
         if paths.count(path) > 1 and not path.is_char_device():
             raise UsageError(f"{path.name} is named twice, and would be overwritten.")
+        if path.is_dir():  # found only at the end, it would cost the whole audit
+            raise UsageError(f"{path} is a folder. Name a file.")
+    if baseline != _BASELINE and not (write_baseline or baseline.exists()):
+        _log.warning("there is no baseline %s, so no regression can be seen.", baseline)
     with stdout_reserved(as_json), counting_bar("Judging") as progress:
         suite = audits.load(file) if file else recorded_suite(run or "", config, store, group)
         mark_side_effects([suite], side_effecting or ())

@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -12,8 +13,11 @@ from covey._cli.suites import (
     SkipOption,
     read_contract,
     recorded_suite,
+    require_run_for,
 )
 from covey._errors import UsageError
+
+_log = logging.getLogger("covey")
 
 
 def check(
@@ -32,11 +36,13 @@ def check(
 ) -> None:
     """Check runs against rules that need no expected run."""
     from covey import audit
-    from covey._trace.cases import run_status
+    from covey._checks.subject import has_failed
+    from covey._trace.cases import ANSWER_UNKNOWN, run_status
     from covey.audit._loading import mark_side_effects
 
     if not files and run is None:
         raise UsageError("Name a file to check, or a recorded run with --run ID.")
+    require_run_for(run, config, store, group)
     with stdout_reserved(as_json):
         suites = {str(file): audit.load(file) for file in files or ()}
         if run is not None:
@@ -50,6 +56,14 @@ def check(
             for violations in [audit.check(suite, skip=skip or ())]
             for case in suite.cases
         ]
+    for case in (case for suite in suites.values() for case in suite.cases):
+        if case.metadata.get(ANSWER_UNKNOWN) and run_status(case) == "completed":
+            if any(event.tool_call and has_failed(event) for event in case.events):
+                _log.warning(
+                    'case "%s" has a failed call and no answer to read, so false_success '
+                    "cannot be checked.",
+                    case.case_id,
+                )
     failed = sum(bool(found) for *_, found in checked)
     if as_json:
         keys = "source", "case_id", "status", "violations"

@@ -13,7 +13,9 @@ from covey._runtime.redacting import redact_suite
 
 def export(
     run_id: RunArgument,
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="A file to write.")] = None,
+    out: Annotated[
+        Path | None, typer.Option("--output", "--out", "-o", help="A file to write.")
+    ] = None,
     golden: GoldenFlag = False,
     redact: Annotated[
         bool, typer.Option("--redact", help="Put tokens in place of all texts and values.")
@@ -23,12 +25,14 @@ def export(
     group: GroupOption = None,
 ) -> None:
     """Write a run as a suite, for `covey check` and `covey audit`."""
+    from covey._trace.cases import ANSWER_UNKNOWN
     from covey.audit._json import pretty
 
     with stdout_reserved():
         exported = recorded_suite(run_id, config, store, group, golden).to_dict()
     if redact:
         redact_suite(exported)
+        exported["cases"][0]["metadata"][ANSWER_UNKNOWN] = True
     if out is None:
         print_json(exported)
     else:
