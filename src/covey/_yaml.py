@@ -1,5 +1,6 @@
 """Reading a user's YAML file."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from covey._files import read_text
 
 _MAX_BYTES = 200_000
 _MAX_DEPTH = 12
+# YAML reads 010 as 8, and 1:30 as 90.
+_OTHER_BASE = re.compile(r"[-+]?(0\d+|\d+(:[0-5]?\d)+)")
 
 
 def read_yaml(path: Path) -> dict[Any, Any]:
@@ -33,6 +36,12 @@ def _check_structure(text: str, path: Path) -> None:
         place = f"{path}: line {getattr(event.start_mark, 'line', 0) + 1}"
         if isinstance(event, yaml.AliasEvent):
             raise UsageError(f"{place}: aliases are not read. Write the value out.")
+        if isinstance(event, yaml.ScalarEvent) and not event.style:
+            if _OTHER_BASE.fullmatch(event.value):
+                raise UsageError(
+                    f"{place}: {event.value} is not read as a decimal number. "
+                    "Write it without a leading zero or a colon, or put text in quotes."
+                )
         if isinstance(event, yaml.NodeEvent) and open_nodes:
             if (seen := open_nodes[-1]) is not None:
                 value = getattr(event, "value", None)

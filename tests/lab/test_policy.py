@@ -52,6 +52,7 @@ def test_no_file_that_was_meant_as_policy_is_passed_over(tmp_path):
         ("floors", "tiny: {rows: [RCLAB, ppppp]}", "has no qc station"),
         ("floors", "tiny: {rows: [RCLABQ, ..#...]}", "cannot be reached"),
         ("methods", "noop: {known_weaknesses: [R-SYS-009]}", "no risk"),
+        ("scales", "small_smoke: {horizon_steps: 0720}", "leading zero"),
         ("methods", "noop: {required_controls: [luck]}", "no control"),
         ("matrix", "nop: {covered: []}", 'Did you mean "noop"'),
         ("matrix", "noop: {covered: [R-X]}", "no risk"),

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -116,7 +117,7 @@ def read_params(given: list[str] | None) -> dict[str, Any]:
         if not (name and equals):
             raise UsageError(f'--param takes NAME=VALUE, not "{param}".')
         try:
-            params[name] = json.loads(value)
+            params[name] = json.loads(re.sub(r"^(-?)\.(?=\d)", r"\g<1>0.", value))
         except ValueError:
             params[name] = value
     return params
