@@ -196,3 +196,13 @@ def test_two_tools_of_one_name_are_not_held_to_each_others_schema(save):
     later = {"trace_id": "u", "start_time": 200, "end_time": 201}
     later = first[0] | later | {"attributes": genai("model", "", [other], "No need.")}
     assert check(load(save([*first, later]))) == {"t": [], "u": []}
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "fits"), [([], {"sum": 5}, True), ([5], {}, True), ([], {"sum": "5"}, False)]
+)
+def test_arguments_recorded_as_a_python_call(save, args, kwargs, fits):
+    flat = [span for span in spans(openinference) if span["span_id"] in "abcd"]
+    call = {"args": args, "kwargs": kwargs, "sanitize_inputs_outputs": False}
+    flat[0]["attributes"]["input.value"] = json.dumps(call)
+    assert (check(load(save(flat))) == {"t": []}) == fits

@@ -44,7 +44,11 @@ def name_of(span: Span) -> str:
 
 def arguments_of(span: Span) -> Any:
     """`None` if they were not recorded."""
-    return _parsed(_first(span, "gen_ai.tool.call.arguments", "input.value"))
+    given = _parsed(_first(span, "gen_ai.tool.call.arguments", "input.value"))
+    if isinstance(given, dict) and given.keys() == {"args", "kwargs", "sanitize_inputs_outputs"}:
+        # For smolagents the Python call is recorded, in which positional arguments have no names.
+        return [given["args"], given["kwargs"]] if given["args"] else given["kwargs"]
+    return given
 
 
 def result_of(span: Span) -> Any:
