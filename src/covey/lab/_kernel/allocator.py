@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from typing import Annotated
 
-import numpy as np
 from msgspec import Meta
 
 from covey.lab._compiled import compiled, fill
@@ -43,9 +42,17 @@ class SiteAllocator(ABC):
         jobs = self.jobs.unowned(self.view, self._owners, site.now)
         if len(jobs):
             travel = self.jobs.travel(jobs, self.cells, self.commitments < owned.shape[1])
-            agents, trays = self.assign(jobs, travel)
-            owned[agents, np.argmin(owned[agents], axis=1)] = trays
+            _own(owned, *self.assign(jobs, travel))
         return owned
+
+
+@compiled
+def _own(owned: Array, agents: Array, trays: Array) -> None:
+    for pair in range(len(agents)):
+        for slot in range(owned.shape[1]):
+            if owned[agents[pair], slot] == NONE:
+                owned[agents[pair], slot] = trays[pair]
+                break
 
 
 @compiled

@@ -22,9 +22,22 @@ class OptimalAllocator(SiteAllocator):
     def assign(self, jobs: Array, travel: Array) -> tuple[Array, Array]:
         site = self.site
         costs, rows, agents = _price(jobs, travel, site.trays, site.facts, *self._weights, site.now)
-        row, column = linear_sum_assignment(costs)
-        possible = costs[row, column] < _IMPOSSIBLE
-        return agents[column[possible]], jobs[rows[row[possible]]]
+        if not len(rows):
+            return agents, rows
+        return _possible(costs, *linear_sum_assignment(costs), jobs[rows], agents)
+
+
+@compiled
+def _possible(
+    costs: Array, rows: Array, columns: Array, jobs: Array, agents: Array
+) -> tuple[Array, Array]:
+    """The solver pairs everyone, so those whom it had to pair are left out."""
+    who, what, count = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64), 0
+    for pair in range(len(rows)):
+        if costs[rows[pair], columns[pair]] < _IMPOSSIBLE:
+            who[count], what[count] = agents[columns[pair]], jobs[rows[pair]]
+            count += 1
+    return who[:count], what[:count]
 
 
 @compiled
@@ -60,4 +73,4 @@ def _price(
         for column in range(width):
             steps = travel[rows[row], agents[column]]
             costs[row, column] = steps - worth if steps < FAR else _IMPOSSIBLE
-    return costs, rows, agents
+    return costs, rows[:height], agents[:width]
