@@ -119,3 +119,15 @@ def test_a_group_chooses_its_detector():
         detector="fixed_timeout", settings={"timeout": 100}, probes=0
     )
     assert timed(RoundRobin(), [worker("a", dies=True)], liveness=liveness)[1] == 110
+
+
+@pytest.mark.parametrize("offer", [2, -1, float("nan"), "high"])
+def test_a_bid_outside_0_to_1_is_refused_by_name(offer):
+    @covey.agent
+    async def a(ctx, message):
+        return "done"
+
+    with pytest.raises(covey.UsageError, match=r"bids\.a must be"):
+        ContractNet(bids={"a": offer})
+    result = timed(ContractNet(bids={"a": lambda job: offer}), [a])[0]
+    assert "bids.a must be" in result.error.message

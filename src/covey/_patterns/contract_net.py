@@ -23,6 +23,12 @@ async def bid(confidence: Annotated[float, msgspec.Meta(ge=0, le=1)]) -> str:
     return f"I bid {confidence:g}."
 
 
+def _checked(member: str, offer: float) -> float:
+    if not (isinstance(offer, int | float) and 0 <= offer <= 1):
+        raise UsageError(f"bids.{member} must be a number from 0 to 1, but is {offer!r:.40}.")
+    return offer
+
+
 @dataclasses.dataclass(kw_only=True)
 class ContractNet:
     """The highest bid gets the job. If the winner is suspected or fails, the next bid does.
@@ -47,7 +53,7 @@ class ContractNet:
             raise UsageError("bids maps members' names to their bids.")
         for name, given in self.bids.items():
             if not callable(given):
-                require_number(f"bids.{name}", given)
+                _checked(name, given)
 
     def validate(self, members: Sequence[Member]) -> None:
         for name in self.bids:
@@ -77,7 +83,7 @@ class ContractNet:
 
     async def _bid(self, ctx: Context, member: Member, job: str) -> float:
         if (given := self.bids.get(member.name)) is not None:
-            return given(job) if callable(given) else given
+            return _checked(member.name, given(job)) if callable(given) else given
         if not member.uses_model:
             match = expertise(member, job)
             return 0.5 + 0.5 * match / (1 + match)

@@ -48,6 +48,6 @@ class ReplayFile(msgspec.Struct, kw_only=True):
                 raise UsageError(f'{path}: no fault "{fault.name}". {suggest(fault.name, FAULTS)}')
             if fault.seconds < 0 or fault.occurrence < 1:
                 raise UsageError(
-                    f"{path}: {fault.name} needs an occurrence of 1 or more, and seconds of 0 or more."
+                    f"{path}: in {fault.name}, occurrence starts at 1 and seconds at 0."
                 )
         return file
