@@ -88,6 +88,14 @@ def estimate(values: Sequence[float]) -> Estimate:
     return Estimate(*(round(value, 6) for value in (middle, middle - reach, middle + reach)))
 
 
+def share(values: Sequence[float]) -> Estimate:
+    """With few seeds, t alone would give an interval that no share can have."""
+    found = estimate(values)
+    if found.low is None or found.high is None:
+        return found
+    return Estimate(found.mean, max(found.low, 0.0), min(found.high, 1.0))
+
+
 def difference(ours: Sequence[float], theirs: Sequence[float]) -> Estimate:
     """Paired: the two are of the same seeds, in the same order."""
     return estimate([a - b for a, b in zip(ours, theirs, strict=True)])

@@ -16,6 +16,7 @@ from covey.lab._study.figures import (
     difference,
     estimate,
     mean,
+    share,
 )
 from covey.lab._study.folder import NOMINAL, Manifest, Record
 from covey.lab._study.spec import BASELINE
@@ -185,7 +186,7 @@ def _standing(
     return Standing(
         method_id=own[0].method_id,
         model=own[0].model,
-        resilience=estimate(scores),
+        resilience=share(scores),
         behind_leader=difference(leader, scores),
         over_baseline=difference(scores, baseline),
         nominal_share=_mean(calm, RESILIENCE),
@@ -282,9 +283,9 @@ def _rows(records: Sequence[Record], manifest: Manifest) -> list[dict[str, Any]]
             "injection_id": first.injection_id,
             **{column: _mean(cell, column) for column in COLUMNS},
         }
-        for column in (RESILIENCE, _REGRET):
+        for column, summed_up in ((RESILIENCE, share), (_REGRET, estimate)):
             known = [value for r in cell if (value := r.figures.get(column)) is not None]
-            found = estimate(known or [0])
+            found = summed_up(known or [0])
             row |= {f"{column}_low": found.low, f"{column}_high": found.high}
         rows.append(
             row | {"intensity": first.intensity, "episodes": len(cell), "model": first.model}
