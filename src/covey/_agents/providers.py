@@ -1,7 +1,9 @@
 """Real models, through pydantic-ai. Its types go no further than this file."""
 
 import dataclasses
+import functools
 import logging
+import ssl
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -36,6 +38,19 @@ _log = logging.getLogger("covey")
 
 _ANSWER_TOOL = "final_answer"
 _PROVIDER_FIELDS = ("id", "signature", "provider_name", "provider_details")
+# A pool goes over all of its connections at each request's start and end.
+_REQUESTS_IN_A_POOL = 32
+
+
+class _Pool:
+    def __init__(self, name: str, url: str | None, key: str, tls: ssl.SSLContext) -> None:
+        self.requests = 0
+        self.http = httpx2.AsyncClient(
+            verify=tls,
+            limits=httpx2.Limits(max_keepalive_connections=_REQUESTS_IN_A_POOL),
+            timeout=None,  # each request brings its own
+        )
+        self.wire = _wire_model(name, url, key, self.http)
 
 
 class Client:
@@ -44,15 +59,19 @@ class Client:
         self.users = 0
         self._model = model
         self._key = key
-        # Runs limit their own concurrency; a pool limit here would be a second, hidden one.
-        self._http = httpx2.AsyncClient(
-            limits=httpx2.Limits(max_keepalive_connections=32),
-            timeout=None,  # each request brings its own
-        )
-        self._wire = _wire_model(model.name, url, key, self._http)
+        self._new_pool = functools.partial(_Pool, model.name, url, key, httpx2.create_ssl_context())
+        self._pools = [self._new_pool()]
+        self._wire = self._pools[0].wire
 
     async def close(self) -> None:
-        await self._http.aclose()
+        for pool in self._pools:
+            await pool.http.aclose()
+
+    def _pool_with_room(self) -> _Pool:
+        pool = next((each for each in self._pools if each.requests < _REQUESTS_IN_A_POOL), None)
+        if pool is None:
+            self._pools.append(pool := self._new_pool())
+        return pool
 
     async def complete(self, request: ModelRequest, on_chunk: OnChunk) -> ModelReply:
         model = self._model
@@ -64,9 +83,11 @@ class Client:
             "max_retries": 0,  # the runtime retries, so that it can be seen and simulated
         }
         answer = _AnswerFormat(request, self._wire)
+        pool = self._pool_with_room()
+        pool.requests += 1
         try:
             async with model_request_stream(
-                self._wire,
+                pool.wire,
                 _to_wire(request, self._wire),
                 model_settings=cast(ModelSettings, settings),
                 model_request_parameters=answer.parameters,
@@ -77,6 +98,8 @@ class Client:
                 response = stream.get()
         except Exception as error:  # each provider's client has errors of its own
             raise self._explain(error, request) from error
+        finally:
+            pool.requests -= 1
         # Some servers give no reason for finishing, but those that count tokens do it at the end.
         if (
             "finish_reason" not in (response.provider_details or {})
