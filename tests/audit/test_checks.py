@@ -237,7 +237,7 @@ def test_a_run_that_began_in_a_program():
     assert "Evaluator: the built-in checks" in done.stdout and Path("out.json").exists()
     assert covey_command("check", "--run", "r", "--config", "typo.toml").returncode == 2
 
-    covey_command("runs", "export", "r", "--redact", "--output", "r.json")
+    covey_command("runs", "export", "r", "--redact", "--out", "r.json")
     done = covey_command("check", "r.json")
     assert done.returncode == 0 and "false_success cannot be checked" in done.stderr
     assert "need --run" in covey_command("check", "r.json", "--group", "a:b").stderr
@@ -288,3 +288,14 @@ def test_a_recorded_run_is_exported_checked_and_audited():
     Path("rules.toml").write_text('[contract]\norder = [["assess", "pay"]]')
     done = covey_command("check", "r.json", "--contract", "rules.toml")
     assert done.returncode == 1 and "no successful assess before it" in done.stdout
+
+
+def test_state_of_one_name_in_two_scopes_is_two_things():
+    @covey.agent
+    async def keeper(ctx, message):
+        await ctx.set_state("k", 1)
+        await ctx.set_state("k", 2, scope="conversation")
+
+    group = covey.Group("g", covey.Pipeline(["keeper"]), [keeper])
+    result = run(group.run("go", conversation="c"))
+    assert not any(check(suite_of(result, group)).values())

@@ -234,3 +234,10 @@ def test_the_simulator_stands_in_for_it():
     report = covey.sim.simulate(group, "job", seeds=100, fakes=fakes)
     assert (report.passed, heard) == (True, {"job"})
     assert {"tool.timeout", "member.crash"} <= set(report.faults_fired)
+
+
+def test_its_job_is_no_unreached_tool_and_it_cannot_lead():
+    far = covey.Remote("far", url="http://127.0.0.1:9/a2a/desk")
+    assert covey.sim.simulate(alone(far), "go", seeds=5).unreached_tools == []
+    with pytest.raises(covey.UsageError, match="could not delegate"):
+        covey.Group("g", covey.Supervisor("far"), [far])

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, get_args
 
-from covey._errors import Failure, require_choice, require_number, suggest
+from covey._errors import Failure, UsageError, require_choice, require_number, suggest
 from covey._patterns.common import active, apply_rules, expertise, named, require_member, roster
 from covey._runtime.context import Context
 from covey._runtime.member import Member
@@ -51,6 +51,8 @@ class Supervisor:
 
     def validate(self, members: Sequence[Member]) -> None:
         require_member(self.leader, members)
+        if any(m.name == self.leader and m.is_remote for m in members):
+            raise UsageError(f'the leader "{self.leader}" is remote, so it could not delegate.')
 
     async def run(self, ctx: Context, message: str) -> Response:
         workers = [member for member in ctx.members if member.name != self.leader]

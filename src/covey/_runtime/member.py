@@ -116,6 +116,11 @@ class Member:
         """Whether a language model drives it, so that it can follow instructions."""
         return bool(self.agent._models)
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether it works in another process, where the tools lent to it cannot reach."""
+        return self.agent._is_remote
+
     def __repr__(self) -> str:
         return f"<Member {self.name} {self.role}{'' if self.active else ' inactive'}>"
 

@@ -43,7 +43,8 @@ async def write(turn: Turn, name: str, scope: str, value: Any, expected: int | N
     def record(revision: int | None) -> Noted | Decided:
         if revision is None:
             return Decided(f"{key}.stale", after, None)
-        payload = {"key": f"{team}.{name}", "value": data, "revision": revision}
+        place = f"{team}.{name}" if scope == "group" else f"{team}.{name} ({scope})"
+        payload = {"key": place, "value": data, "revision": revision}
         event = Event(event_id, "state_update", turn.actor, None, after, None, payload, run.now())
         return Noted(key, event)
 

@@ -266,6 +266,9 @@ class _Search:
             for code, example in sorted(tally.uncaught.items())
         ]
         cast = self.setup.cast
+        # A remote member's job is a tool's call, but is reported under the member's name.
+        everyone = self.setup.team._everyone.values()
+        jobs = {n for a in everyone if a._is_remote and a.name in tally.answered for n in a._tools}
         if unused := [n for n in cast.faked if n not in tally.answered and n not in cast.tools]:
             notes.append(f"Fakes never used: {', '.join(unused)}")
         return Report(
@@ -280,7 +283,7 @@ class _Search:
             max_seconds=round(tally.slowest, 3),
             mean_tokens=round(tally.tokens / runs, 1),
             stand_ins=dict(sorted(tally.answered.items())),
-            unreached_tools=[name for name in cast.tools if name not in tally.answered],
+            unreached_tools=[n for n in cast.tools if n not in tally.answered and n not in jobs],
             faults_fired=dict(sorted(tally.fired.items())),
             unfired_faults=[name for name in faults if name not in tally.fired],
             reruns=tally.reruns,
