@@ -102,6 +102,14 @@ def _cluster(address: str) -> Iterator[tuple[Executor, int]]:
     except ImportError:
         raise missing_extra("dask", "A Dask scheduler") from None
     connect: Any = distributed.Client
+    if "://" in address and address.partition("://")[0] not in (
+        "tcp",
+        "tls",
+        "ws",
+        "wss",
+        "inproc",
+    ):
+        raise UsageError(f'A Dask scheduler\'s address is like tcp://host:8786, not "{address}".')
     try:
         client = connect(address, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -184,8 +184,13 @@ def test_a_winner_must_lead_by_more_than_chance(a, b, winner, words, tmp_path):
 
 
 def test_the_interval_is_students(tmp_path):
-    found = summarize(tmp_path, a=[10, 20, 30]).standings[0].resilience
-    assert (found.low, found.high) == pytest.approx((0.2 - 0.248414, 0.2 + 0.248414))
+    found = summarize(tmp_path, a=[40, 50, 60]).standings[0].resilience
+    assert (found.low, found.high) == pytest.approx((0.5 - 0.248414, 0.5 + 0.248414))
+
+
+def test_the_interval_of_a_share_stays_between_0_and_1(tmp_path):
+    found = summarize(tmp_path, a=[30, 70]).standings[0].resilience
+    assert (found.low, found.high) == (0, 1)
 
 
 @pytest.mark.parametrize(

@@ -73,3 +73,10 @@ def test_in_a_long_table(capsys):
 def test_an_argument_that_is_not_utf8_is_named(shown):
     shown("run", "project:group", "hello")
     assert shown("runs", "show", "\udcff", "--store", "s.db").startswith(r'error: "\udcff" is not')
+
+
+def test_a_terminal_without_a_letter_is_given_its_code(tmp_path):
+    rest = 'pattern = "round_robin"\nmembers = [{ name = "a", model = "ollama:qwen3" }]'
+    (tmp_path / "covey.toml").write_text('[[groups]]\nname = "caf\\u00e9"\n' + rest)
+    listed = covey_command("group", "list", cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"})
+    assert r"caf\xe9" in listed.stdout, listed.stderr

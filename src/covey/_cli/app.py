@@ -1,6 +1,7 @@
 """The entry point: it gathers the commands, and turns errors into messages and exit codes."""
 
 import importlib
+import io
 import logging
 import os
 import pkgutil
@@ -66,6 +67,8 @@ def make_app() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a model's letters
     try:
         _run_command()
     except SystemExit as stop:

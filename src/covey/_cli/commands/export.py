@@ -13,9 +13,7 @@ from covey._runtime.redacting import redact_suite
 
 def export(
     run_id: RunArgument,
-    out: Annotated[
-        Path | None, typer.Option("--output", "--out", "-o", help="A file to write.")
-    ] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="A file to write.")] = None,
     golden: GoldenFlag = False,
     redact: Annotated[
         bool, typer.Option("--redact", help="Put tokens in place of all texts and values.")

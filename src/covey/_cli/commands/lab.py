@@ -38,7 +38,9 @@ SeedOption = Annotated[int, Option(min=0, help="The same seed gives the same run
 ModelOption = Annotated[
     str | None, Option(help="For the LLM methods, as provider:name. [default: a scripted stand-in]")
 ]
-OutOption = Annotated[Path | None, Option(help="Write the results to this JSON file.")]
+OutOption = Annotated[
+    Path | None, Option("--out", "-o", help="Write the results to this JSON file.")
+]
 
 
 def run_benchmark(
@@ -117,7 +119,9 @@ def run_benchmark(
 
 
 def run_coordination_study(
-    out: Annotated[Path, Option(help="The study's folder. Give it again to resume.")],
+    out: Annotated[
+        Path, Option("--out", "-o", help="The study's folder. Give it again to resume.")
+    ],
     spec: Annotated[Path | None, Option(help="A YAML file. [default: the benchmark card]")] = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
@@ -152,7 +156,8 @@ def summarize_results(
         list[Path], typer.Argument(metavar="PATH...", help="A study's folder, or results files.")
     ],
     out: Annotated[
-        Path | None, Option(help="Write summary/ in this folder. [default: the study's]")
+        Path | None,
+        Option("--out", "-o", help="Write summary/ in this folder. [default: the study's]"),
     ] = None,
     policy: PolicyOption = None,
     html: HtmlOption = None,
@@ -172,7 +177,7 @@ def summarize_results(
 
 def train(
     coord_method: Annotated[str, Option(help="marl_ppo or group_evolving_study.")],
-    out: Annotated[Path, Option(help="The folder for what is learnt.")],
+    out: Annotated[Path, Option("--out", "-o", help="The folder for what is learnt.")],
     scale: Annotated[str, Option(help="The floor, fleet and load.")] = "small_smoke",
     seed: SeedOption = 0,
     param: ParamOption = None,

@@ -42,7 +42,9 @@ def notebook(
         list[Path], typer.Argument(metavar="DATA...", help="CSV, .xlsx or .parquet files.")
     ],
     goal: Annotated[str, typer.Option(help="What to find out.")],
-    out: Annotated[Path, typer.Option(metavar="FILE.ipynb", help="The notebook to write.")],
+    out: Annotated[
+        Path, typer.Option("--out", "-o", metavar="FILE.ipynb", help="The notebook to write.")
+    ],
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
     run_id: Annotated[str | None, typer.Option(help="The same id again resumes the run.")] = None,

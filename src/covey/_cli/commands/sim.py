@@ -54,7 +54,8 @@ def sim(
     answer: Annotated[str, typer.Option(help="What the person says to a question.")] = "yes",
     replay: Annotated[Path | None, typer.Option(help="Run one saved failure again.")] = None,
     out: Annotated[
-        Path | None, typer.Option(help="The folder for replay files. [default: .covey/sim]")
+        Path | None,
+        typer.Option("--out", "-o", help="The folder for replay files. [default: .covey/sim]"),
     ] = None,
     jobs: Annotated[int, typer.Option(min=1, help="Processes to use.")] = 1,
     scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler's address.")] = None,

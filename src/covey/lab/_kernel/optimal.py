@@ -24,7 +24,8 @@ class OptimalAllocator(SiteAllocator):
         costs, rows, agents = _price(jobs, travel, site.trays, site.facts, *self._weights, site.now)
         if not len(rows):
             return agents, rows
-        return _possible(costs, *linear_sum_assignment(costs), jobs[rows], agents)
+        row, column = linear_sum_assignment(costs)
+        return _possible(costs, row, column, jobs[rows], agents)
 
 
 @compiled
