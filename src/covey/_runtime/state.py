@@ -43,7 +43,7 @@ async def write(turn: Turn, name: str, scope: str, value: Any, expected: int | N
     def record(revision: int | None) -> Noted | Decided:
         if revision is None:
             return Decided(f"{key}.stale", after, None)
-        place = f"{team}.{name}" if scope == "group" else f"{team}.{name} ({scope})"
+        place = f"{team}.{name}" if scope == "group" else f"{scope}:{team}.{name}"
         payload = {"key": place, "value": data, "revision": revision}
         event = Event(event_id, "state_update", turn.actor, None, after, None, payload, run.now())
         return Noted(key, event)
