@@ -15,6 +15,8 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
+import msgspec
+
 from covey._errors import CoveyError
 
 T = TypeVar("T")
@@ -41,18 +43,10 @@ class RealIO(CoveyError):
     """Code on virtual time reached for a socket, a subprocess or a thread."""
 
 
-class _Handle:
-    __slots__ = ("args", "callback", "context")
-
-    def __init__(
-        self,
-        callback: Callable[..., object],
-        args: tuple[Any, ...],
-        context: contextvars.Context | None,
-    ) -> None:
-        self.callback: Callable[..., object] | None = callback
-        self.args = args
-        self.context = contextvars.copy_context() if context is None else context
+class _Handle(msgspec.Struct, eq=False):
+    callback: Callable[..., object] | None
+    args: tuple[Any, ...]
+    context: contextvars.Context
 
     def cancel(self) -> None:
         self.callback = None
@@ -171,7 +165,7 @@ class VirtualLoop(_LoopBase):
         *args: Any,
         context: contextvars.Context | None = None,
     ) -> _Handle:
-        handle = _Handle(callback, args, context)
+        handle = _Handle(callback, args, contextvars.copy_context() if context is None else context)
         self._ready.append(handle)
         return handle
 
@@ -184,7 +178,7 @@ class VirtualLoop(_LoopBase):
         *args: Any,
         context: contextvars.Context | None = None,
     ) -> _Handle:
-        handle = _Handle(callback, args, context)
+        handle = _Handle(callback, args, contextvars.copy_context() if context is None else context)
         if when != math.inf:
             self._timers_set += 1
             heapq.heappush(self._timers, (when, self._timers_set, handle))
@@ -210,8 +204,7 @@ class VirtualLoop(_LoopBase):
         self.tasks[task] = None
         return task
 
-    def get_debug(self) -> bool:
-        return False
+    get_debug = staticmethod(bool)  # False, without the cost of a frame for every future
 
     def is_running(self) -> bool:
         return not self._closed
@@ -279,6 +272,25 @@ def wall_clock() -> Callable[[], float]:
     if isinstance(loop, VirtualLoop):
         return lambda: EPOCH + loop.now
     return asyncio.get_running_loop().time if REPLAYED.get() else time.time
+
+
+async def until_done(task: asyncio.Task[Any], seconds: float) -> None:
+    """`asyncio.wait` for one task, at a third of the cost. It neither cancels it nor raises."""
+    loop = task.get_loop()
+    woken = loop.create_future()
+
+    def wake(_: object = None) -> None:
+        if not woken.done():
+            woken.set_result(None)
+
+    timer = None if seconds == math.inf else loop.call_later(seconds, wake)
+    task.add_done_callback(wake)
+    try:
+        await woken
+    finally:
+        task.remove_done_callback(wake)
+        if timer is not None:
+            timer.cancel()
 
 
 async def in_thread(function: Callable[[], T]) -> T:

@@ -13,7 +13,6 @@ from covey import _clock
 from covey._errors import UsageError
 from covey._runtime import records, stream
 from covey._runtime.codec import ANY, Misfit
-from covey._runtime.entries import Reopened
 from covey._runtime.journal import Journal
 from covey._runtime.reading import result_of
 from covey._runtime.records import Opening, RunRecord
@@ -184,11 +183,9 @@ def create_record(team: Team, store: Store, run_id: str, request: Request) -> Ru
 
 
 def _take_up(team: Team, store: Store, record: RunRecord) -> Journal:
-    journal = Journal.read(store, record.number)
+    journal = None if record.status == "failed" else Journal.read(store, record.number)
     with store.transaction():
-        if record.status == "failed":
-            journal.write(Reopened("", journal.dead_ends()))
-            journal = Journal.read(store, record.number)
+        journal = journal or Journal.reopen(store, record.number)
         record.status, record.outcome = "running", None
         record.opening = msgspec.structs.replace(record.opening, definition=team._digest)
         records.save_run(store, record, _clock.now())

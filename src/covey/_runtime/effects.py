@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import math
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from covey._clock import until_done
 from covey._errors import NotDone, describe
 from covey._runtime.codec import ANY, Misfit
 from covey._runtime.entries import Began, Called, Lineage, Resolved, Undone
@@ -157,7 +157,7 @@ class Effects:
         """False once it has run out of time."""
         left = running.deadline - self._run.loop.time()
         if left > 0:
-            await asyncio.wait([running.task], timeout=None if left == math.inf else left)
+            await until_done(running.task, left)
         if running.task.done() or effect.running is not running or not effect.in_doubt:
             return left > 0
         effect.trouble = "it did not return in time"

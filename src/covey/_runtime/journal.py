@@ -56,6 +56,15 @@ class Journal:
     def read(cls, store: Store, run: int) -> "Journal":
         return cls(store, run, read_entries(store, run))
 
+    @classmethod
+    def reopen(cls, store: Store, run: int) -> "Journal":
+        """A failed run's journal, with its dead ends struck out so that they are tried again."""
+        entries = read_entries(store, run)
+        dead = cls(store, run, entries).dead_ends()
+        journal = cls(store, run, _without(entries, dict.fromkeys(dead)))
+        journal.write(Reopened("", dead))
+        return journal
+
     def trace(self) -> Trace:
         return Trace(tuple(self.events.values()))
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from covey import _clock
-from covey._checks.contract import Contract, Scope, Violation, violations
+from covey._checks.contract import Scope, Violation, violations
 from covey._errors import Failure
 from covey._runtime import history, records, stream
 from covey._runtime.asking import failure_payload, stored_output
@@ -67,11 +67,7 @@ class Run:
         self.turns_played = 0
         self.context_for: Callable[..., Context] = Context
         self.effects = Effects(self)
-        self.contracts: list[tuple[Contract, frozenset[str] | None]] = [
-            (inner.contract, None if inner is team else frozenset([inner.name, *inner._everyone]))
-            for inner in team._teams()
-            if inner.contract
-        ]
+        self.contracts = team._contracts
         self.claiming = {
             tool: asyncio.Lock()
             for contract, _ in self.contracts
@@ -80,7 +76,7 @@ class Run:
         }
         self.history: list[Passage] = []
         self.standing = NOTHING
-        self.message_in_history = any(
+        self.message_in_history = record.conversation is not None and any(
             type(entry) is Answered and entry.event.status == "ok"
             for entry in journal.ended.values()
         )
@@ -179,7 +175,7 @@ class Run:
 
         task = self.loop.create_task(work())
         try:
-            await asyncio.wait([task], timeout=seconds)
+            await _clock.until_done(task, seconds)
         finally:
             allowance.over = True
             task.cancel()

@@ -92,6 +92,15 @@ class Team(Participant):
     def _digest(self) -> str:
         return hashlib.sha256(canonical(self._describe())).hexdigest()[:32]
 
+    @functools.cached_property
+    def _contracts(self) -> list[tuple[Contract, frozenset[str] | None]]:
+        """Each with the agents that it binds, if it is an inner group's."""
+        return [
+            (inner.contract, None if inner is self else frozenset([inner.name, *inner._everyone]))
+            for inner in self._teams()
+            if inner.contract
+        ]
+
     def _describe(self) -> list[Any]:
         members = [
             [m.agent._describe(), m.role, m.domain, m.capabilities, m.active] for m in self.members

@@ -96,7 +96,7 @@ class Tally:
 def _fewer_collections() -> Iterator[None]:
     """By default the collector goes over each run several times while it is still alive."""
     young, *older = gc.get_threshold()
-    gc.set_threshold(young and max(young, 4000), *older)
+    gc.set_threshold(young and max(young, 2000), *older)
     try:
         yield
     finally:

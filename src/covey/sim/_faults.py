@@ -1,7 +1,6 @@
 """What can go wrong, and the dice that decide when it does."""
 
 import bisect
-import itertools
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from hashlib import blake2b
@@ -112,10 +111,7 @@ class Dice:
         """`scale` is a length of time that matters here, such as the deadline."""
         site = place, target
         self.chances[site] = occurrence = self.chances.get(site, 0) + 1
-        return None if self.stopped else self._fault_at(place, target, occurrence, scale)
-
-    def _fault_at(self, place: str, target: str, occurrence: int, scale: float) -> Fault | None:
-        return self._planned.get((place, target, occurrence))
+        return None if self.stopped else self._planned.get((place, target, occurrence))
 
     def fire(self, fault: Fault) -> None:
         self.fired.append(fault)
@@ -147,7 +143,11 @@ class RandomDice(Dice):
         self._share = 0.15 + 0.6 * self._random()
         self._rates: dict[str, list[float]] = {}
 
-    def _fault_at(self, place: str, target: str, occurrence: int, scale: float) -> Fault | None:
+    def roll(self, place: str, target: str, scale: float = 60) -> Fault | None:
+        if self.stopped:
+            return None
+        site = place, target
+        self.chances[site] = occurrence = self.chances.get(site, 0) + 1
         rates = self._rates.get(place)
         if rates is None:
             rates = self._rates[place] = self._draw_rates(place)
@@ -167,8 +167,9 @@ class RandomDice(Dice):
         if place == "member.recover":
             return [draw() for _ in names]
         most = menu.boost * (2 if place in _OWN_PLACE else 0.6) / menu.chances.get(place, 1)
-        rates = (
-            min(most * draw(), 0.9 / len(names)) if draw() < self._share * menu.boost else 0.0
-            for _ in names
-        )
-        return list(itertools.accumulate(rates))
+        share, totals, total = self._share * menu.boost, [], 0.0
+        for _ in names:
+            if draw() < share:
+                total += min(most * draw(), 0.9 / len(names))
+            totals.append(total)
+        return totals

@@ -45,19 +45,22 @@ class Members:
         turn, dice = ctx._turn, self._world.dice
         assert turn.parent is not None
         name, asker = turn.actor, turn.parent.actor
-        twice = await self._carry(turn, asker, name)
+        twice, timeout, network = False, turn.timeout, self._network
+        if (fault := dice.roll("message", f"from {asker} to {name}", timeout)) or not network.calm:
+            twice = await self._carry(turn, asker, name, fault)
         if self._down and turn.run.loop.time() < self._down.get(name, 0):
             await self._stop(turn, math.inf)
         body = self._body(ctx, message)
-        if fault := dice.roll("member", name, turn.timeout):
-            steps = _STEPS_BEFORE_A_FAULT[fault.variant % len(_STEPS_BEFORE_A_FAULT)]
-            answer = await _interrupted(turn, body, steps, lambda: self._strike(turn, fault))
+        if blow := dice.roll("member", name, timeout):
+            steps = _STEPS_BEFORE_A_FAULT[blow.variant % len(_STEPS_BEFORE_A_FAULT)]
+            answer = await _interrupted(turn, body, steps, lambda: self._strike(turn, blow))
         else:
             answer = await body
         if twice and not (turn.over or turn.branch.waiting):
             _rewind(turn)
             answer = await self._body(ctx, message)
-        await self._carry(turn, name, asker)
+        if (fault := dice.roll("message", f"from {name} to {asker}", timeout)) or not network.calm:
+            await self._carry(turn, name, asker, fault)
         return answer
 
     def _body(self, ctx: Context, message: str) -> Coroutine[Any, Any, Any]:
@@ -87,10 +90,9 @@ class Members:
             return f"{name}'s stand-in answer"
         return world.values.fitting(turn.output.schema, "answer")
 
-    async def _carry(self, turn: Turn, source: str, target: str) -> bool:
+    async def _carry(self, turn: Turn, source: str, target: str, fault: Fault | None) -> bool:
         """Wait for one message to arrive, if it ever does. True if it arrives twice."""
         dice, network, loop = self._world.dice, self._network, turn.run.loop
-        fault = dice.roll("message", f"from {source} to {target}", turn.timeout)
         mishap = fault and fault.name.partition(".")[2]
         if mishap == "duplicate" and not (target == turn.actor and _can_run_twice(turn)):
             fault = mishap = None

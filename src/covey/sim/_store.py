@@ -1,8 +1,9 @@
 """A store in memory at whose journal writes the process can be killed."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
-from hashlib import blake2b
+from hashlib import sha256
 from typing import Any
 
 from covey._runtime.locks import Locks
@@ -35,7 +36,7 @@ class SimStore(Store):
     def reset(self, dice: Dice) -> None:
         self.restart()
         self._dice = dice
-        self._hash = blake2b(digest_size=8)
+        self._written: list[bytes] = []
         self._journals.clear()
         self._runs.clear()
         for table in self._tables if self.shared_data else ():
@@ -48,7 +49,7 @@ class SimStore(Store):
 
     def digest(self) -> bytes:
         """Of every journal write since `reset`, with its virtual time."""
-        return self._hash.digest()
+        return sha256(b"".join(self._written)).digest()[:8]
 
     def query(self, sql: str, *values: Any) -> list[Any]:
         self._require_alive()
@@ -57,6 +58,10 @@ class SimStore(Store):
         if (sql, values) not in self._while_empty:
             self._while_empty[sql, values] = super().query(sql, *values)
         return list(self._while_empty[sql, values])
+
+    def transaction(self, *, synced: bool = False) -> Any:
+        """Without shared data there is nothing that a transaction could undo."""
+        return super().transaction() if self.shared_data else contextlib.nullcontext()
 
     def _require_alive(self) -> None:
         if self.dead and not self._db.in_transaction:
@@ -91,5 +96,5 @@ class SimStore(Store):
             loop.call_soon(_die)
         if self.dead and not (fault and fault.name == "process.kill_after"):
             raise StoreError("the process is dead")
-        self._hash.update(entries)
         super().append_journal(run, entries)
+        self._written.append(entries)

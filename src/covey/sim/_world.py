@@ -102,15 +102,22 @@ class SimWorld(World):
     ) -> Mapping[str, Mapping[str, Tool[Any]]]:
         return self.cast.toolset_tools
 
-    async def run_member(self, ctx: Context, message: str) -> Any:
+    def run_member(self, ctx: Context, message: str) -> Coroutine[Any, Any, Any]:
         turn = ctx._turn
         if turn.parent is None:
             self.run = turn.run
-            with self.guard.raised():
-                return await turn.agent._respond(ctx, message)
+            return self._run_guarded(ctx, message)
         self._check_limits(turn)
-        if len(turn.run.live) > 2 or PLACE.get()[0].path or turn.parent.branch.counts.get(""):
-            await self._give_way(turn)
+        if len(turn.run.live) > 2 or turn.parent.branch.counts.get(""):
+            return self._run_among_others(ctx, message)
+        return self._members.play(ctx, message)
+
+    async def _run_guarded(self, ctx: Context, message: str) -> Any:
+        with self.guard.raised():
+            return await ctx._turn.agent._respond(ctx, message)
+
+    async def _run_among_others(self, ctx: Context, message: str) -> Any:
+        await self._give_way(ctx._turn)
         return await self._members.play(ctx, message)
 
     def run_tool(
