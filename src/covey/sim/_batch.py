@@ -94,9 +94,9 @@ class Tally:
 
 @contextlib.contextmanager
 def _fewer_collections() -> Iterator[None]:
-    """By default the collector goes over each run several times while it is still alive."""
+    """Left to itself, the collector goes over each run several times while it is still alive."""
     young, *older = gc.get_threshold()
-    gc.set_threshold(young and max(young, 2000), *older)
+    gc.set_threshold(young and max(young, 20_000), *older)
     try:
         yield
     finally:
@@ -117,6 +117,8 @@ def run_batch(setup: Setup, menu: Menu, seeds: range) -> Tally:
                 tally.reruns += 1
                 if difference := rerun_differs(trial, store):
                     tally.note(Example(seed, tuple(trial.faults), difference))
+            del trial
+            gc.collect(0)  # now that all of it is dead, and still in the processor's cache
     return tally
 
 
