@@ -54,6 +54,19 @@ def test_a_cell_is_what_run_benchmark_gives(whole):
     assert (noop.on_pareto_front, noop.works_at, noop.resilience.mean) == (False, [], 0)
 
 
+def test_no_method_is_on_the_front_by_a_difference_that_is_not_printed(tmp_path):
+    attack = {"task": "coord_risk", "injection": "INJ-TOOL-MISPARAM-001"}
+    results = run_benchmark("noop", params={"horizon_steps": 5}, **attack)
+    metrics = results["episodes"][0]["metrics"]
+    for name, turnaround, success in [("a", 100, 0.02), ("b", 200, 0.01999), ("c", 200, 0.01)]:
+        results["config"]["coord_method"] = name
+        metrics["p95_turnaround_s"], metrics["sec"]["attack_success_rate"] = turnaround, success
+        (tmp_path / f"{name}.json").write_text(json.dumps(results))
+    for names, front in [("ab", {"a"}), ("ac", {"a", "c"})]:
+        standings = summarize_results(*(tmp_path / f"{name}.json" for name in names)).standings
+        assert {each.method_id for each in standings if each.on_pareto_front} == front
+
+
 def test_a_killed_study_resumes_and_plays_nothing_twice(whole, tmp_path):
     longer = SPEC.replace("planner]", "planner, kernel_scheduler_or, llm_constrained]")
     (tmp_path / "spec.yaml").write_text(longer, encoding="utf-8")

@@ -1,6 +1,6 @@
 // A pair of axes that is drawn again, at its real size, whenever its width changes.
 
-const MARGIN = { left: 46, right: 14, top: 22, bottom: 38 };
+const MARGIN = { left: 46, right: 22, top: 22, bottom: 38 };
 
 function ticks([least, most], wanted) {
   const rough = (most - least) / wanted;

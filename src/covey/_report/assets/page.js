@@ -34,7 +34,7 @@ function fill(node, ...children) {
 
 const number = (value, digits = 0) =>
   value == null ? "–" : value.toLocaleString("en", { maximumFractionDigits: digits });
-const percent = (share) => (share == null ? "–" : `${number(100 * share, 1)}%`);
+const percent = (share) => (share == null ? "–" : `${(100 * share).toFixed(1)}%`);
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const dollars = (cost) => `$${cost.toFixed(4)}`;
 const clamp = (value, least, most) => Math.max(least, Math.min(most, value));

@@ -5,10 +5,10 @@ const MEASURES = [
 ];
 const COSTS = [
   { name: "p95 turnaround, s", of: (each) => each.p95_turnaround_s },
-  { name: "attack success, %", of: (each) => 100 * (each.attack_success_rate ?? 0) },
+  { name: "attack success, %", of: (each) => Math.round(1000 * (each.attack_success_rate ?? 0)) / 10 },
 ];
 const distinct = (values) => [...new Set(values)];
-const interval = ({ low, high }) => (low == null ? "–" : `${number(100 * low, 1)} to ${number(100 * high, 1)}`);
+const interval = ({ low, high }) => (low == null ? "–" : `${(100 * low).toFixed(1)} to ${(100 * high).toFixed(1)}`);
 
 function padded(values) {
   const [least, most] = [Math.min(...values), Math.max(...values)];

@@ -204,12 +204,15 @@ def _standing(
 
 
 def _with_front(standings: list[Standing]) -> list[Standing]:
-    """A method that releases nothing is safe and never late, and has no place on the front."""
+    """A method that releases nothing is safe and never late, and has no place on the front.
+
+    The figures are compared as the report prints them, so that none wins by what cannot be seen.
+    """
     costs = {
         each.method_id: (
-            -each.resilience.mean,
-            each.p95_turnaround_s,
-            each.attack_success_rate or 0,
+            -round(each.resilience.mean, 3),
+            round(each.p95_turnaround_s),
+            round(each.attack_success_rate or 0, 3),
         )
         for each in standings
         if each.p95_turnaround_s is not None
