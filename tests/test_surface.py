@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,11 @@ def test_every_name_exists_and_is_in_the_reference(module):
 def test_every_command_is_in_the_reference():
     words = REFERENCE.replace(" ", "`")
     assert [path for path in COMMANDS if f"{path.split()[-1]}`" not in words] == []
+
+
+def test_arguments_are_named_alike_in_every_usage_line():
+    arguments = (p for command in COMMANDS.values() for p in command.params if p.opts[0][0] != "-")
+    assert [p.name for p in arguments if not re.fullmatch("[A-Z_]+", p.metavar or "")] == []
 
 
 if __name__ == "__main__":

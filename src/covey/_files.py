@@ -8,12 +8,22 @@ from typing import Any
 
 from covey._errors import UsageError
 
+# What comes along when a file is pasted from a page or a word processor.
+_PASTED = {
+    "\u201c": 'Use straight quotes (").',
+    "\u2018": "Use straight quotes (').",
+    "\u00a0": "Replace its no-break spaces with plain ones.",
+    "```": "Remove any Markdown fence (```) around it.",
+}
+
 
 def read_text(path: Path, *, max_bytes: int) -> str:
     """The text of a UTF-8 file, with or without a byte order mark."""
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
+    except IsADirectoryError:
+        raise UsageError(f"{path}: is a folder. Name a file.") from None
     except OSError as error:
         raise UsageError(f"{path}: cannot be read: {error.strerror}.") from None
     if len(data) > max_bytes:
@@ -25,6 +35,11 @@ def read_text(path: Path, *, max_bytes: int) -> str:
         raise UsageError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
 
 
+def pasting_fixes(text: str) -> list[str]:
+    """What to try when this text does not parse."""
+    return [fix for mark, fix in _PASTED.items() if mark in text]
+
+
 def is_deeper_than(values: list[Any], limit: int) -> bool:
     """Whether any of these plain values has more than `limit` levels of lists and dicts."""
     for _ in range(limit):
@@ -33,9 +48,24 @@ def is_deeper_than(values: list[Any], limit: int) -> bool:
     return any(isinstance(value, dict | list) for value in values)
 
 
+def require_writable(path: Path) -> None:
+    """Refuse a file that could not be written, before the work that it would hold is done."""
+    nearest = next((each for each in (path, *path.parents) if os.access(each, os.F_OK)), None)
+    if nearest is None:
+        return
+    if nearest == path:
+        if path.is_dir():
+            raise UsageError(f"{path}: is a folder. Name a file.")
+    elif not nearest.is_dir():
+        raise UsageError(f"{nearest}: is a file, and a folder is needed there. Name another.")
+    elif not os.access(nearest, os.W_OK | os.X_OK):
+        raise UsageError(f"{path}: cannot be written: {nearest} is read-only. Name another folder.")
+
+
 def write_atomically(path: Path, content: str | bytes) -> None:
     """Replace `path` in one step, so that a crash leaves the old content or the new."""
     data = content.encode() if isinstance(content, str) else content
+    require_writable(path)
     try:
         if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
             path.write_bytes(data)

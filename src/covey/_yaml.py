@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from covey._errors import UsageError
-from covey._files import read_text
+from covey._files import pasting_fixes, read_text
 
 _MAX_BYTES = 200_000
 _MAX_DEPTH = 12
@@ -23,7 +23,9 @@ def read_yaml(path: Path) -> dict[Any, Any]:
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"line {mark.line + 1}: " if mark else ""
-        raise UsageError(f"{path}: {place}{getattr(error, 'problem', error)}.") from None
+        fixes = pasting_fixes(text) + ["Indent with spaces, not tabs."] * ("\t" in text)
+        problem = f"{path}: {place}{getattr(error, 'problem', error)}."
+        raise UsageError(" ".join([problem, *fixes])) from None
     if not isinstance(data, dict | None):
         raise UsageError(f'{path}: must hold "name: value" entries.')
     return data or {}

@@ -105,11 +105,32 @@ def test_chat_keeps_history_and_text_stays_text(covey):
         (["run", "mine:parot", "x"], 'Did you mean "parrot"?'),
         (["run", "mine:parrot", " "], "empty"),
         (["runs", "show", "r"], "no store yet"),
+        (["runs", "list", "--store", "."], "is a folder"),
+        (["init", "mine.py"], "mine.py: is a file"),
     ],
 )
 def test_bad_usage_exits_2_with_the_fix_and_no_traceback(covey, arguments, said):
     ran = covey(*arguments)
     assert (ran.returncode, said in ran.stderr, "Traceback" in ran.stderr) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sim mine:parrot hi --junit .",
+        "liveness --html mine.py/page.html",
+        "lab run-benchmark --coord-method noop --out .",
+    ],
+)
+def test_an_output_that_cannot_be_written_is_refused_before_the_work(covey, command):
+    ran = covey(*command.split())
+    assert (ran.returncode, ran.stdout, "folder" in ran.stderr) == (2, "", True)
+
+
+def test_the_notebooks_model_flag_replaces_a_projects_script(covey):
+    covey("init")
+    ran = covey("notebook", "absent.csv", "--goal=g", "--out=n.ipynb", "--model=ollama:qwen3")
+    assert (ran.returncode, "absent.csv" in ran.stderr) == (2, True), ran.stderr
 
 
 def test_the_demo_needs_no_key_and_pays_once(covey, tmp_path):

@@ -48,6 +48,14 @@ def test_the_same_seed_gives_the_same_bytes():
     assert json.loads(first.stdout)["peers"][0]["outages"] == [[200, 320]]
 
 
+def test_either_spelling_of_an_accent_gives_the_same_heartbeats(tmp_path):
+    def played(name):
+        (tmp_path / "s.yaml").write_text(f"peers: [{{name: {name}}}]", encoding="utf-8")
+        return {**run_scenario(tmp_path / "s.yaml").to_dict()["peers"][0], "name": ""}
+
+    assert played("caf\u00e9") == played("cafe\u0301") != played("cafe")
+
+
 def test_a_detector_plugs_in_by_entry_point(tmp_path):
     (tmp_path / "mine.py").write_text(
         "from covey.liveness import FixedTimeout\n"
@@ -67,7 +75,9 @@ def test_a_detector_plugs_in_by_entry_point(tmp_path):
         ("peers: [{name: a, outages: [[9, 3]]}]", "start, end"),
         ("peers: [{name: a}]\nloss: 5", "loss"),
         ("peers: [{name: a}]\nduration: 1e9", "Shorten"),
-        ("peers:\n\t- name: a", "line 2"),
+        ("peers:\n\t- name: a", "line 2.*Indent with spaces"),
+        ("```yaml\npeers: [{name: a}]\n```", "Markdown fence"),
+        ("loss:\u00a00\npeers: [{name: a}]", "no-break spaces"),
     ],
 )
 def test_a_slip_in_a_scenario_is_named(tmp_path, text, said):

@@ -55,7 +55,8 @@ FactOption = Annotated[
     typer.Option("--fact", metavar="NAME=TEXT", help="A trusted fact. NAME:=JSON for other data."),
 ]
 ParamOption = Annotated[
-    list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="Repeat for more.")
+    list[str] | None,
+    typer.Option("--param", metavar="NAME=VALUE", help="A setting. Repeat for more."),
 ]
 GroupOption = Annotated[
     str | None,
@@ -136,6 +137,8 @@ def open_store(config: Path | None = None, store: Path | None = None) -> Store:
     if file and (place := temporal_of(Table.read(file))):
         return Temporal.parse(place).open()
     path = store_path(config, store)
+    if path.is_dir():
+        raise UsageError(f"{shown(path)}: is a folder. Name a file.")
     if not path.is_file():
         raise UsageError(
             f"{shown(path)}: there is no store yet. Run a group first, or name one with --store."
@@ -158,7 +161,7 @@ def locate_group(
 
         file, folder = find_config(config), Path.cwd()
         group, source = (
-            _with_model(configured_group(file), override),
+            _with_model(configured_group(file, override), override),
             {"config": file} if file else {},
         )
         group.store = store_path(config, store)

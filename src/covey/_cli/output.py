@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
-from covey._files import write_atomically
+from covey._files import require_writable, write_atomically
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -25,10 +25,22 @@ FOUND_SOMETHING, BAD_USAGE, WAITING = 1, 2, 3
 # Fitting a table to the screen takes about a millisecond a row.
 _MOST_ROWS_FITTED = 500
 
+
+def _writable(path: Path | None) -> Path | None:
+    if path is not None:
+        require_writable(path)
+    return path
+
+
+def output_file(*flags: str, help: str) -> Any:
+    """An option that names a file to write. A bad name is refused before any work is done."""
+    return typer.Option(*flags, metavar="FILE", help=help, callback=_writable)
+
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
-HtmlOption = Annotated[
-    Path | None, typer.Option("--html", metavar="FILE", help="Also write a self-contained page.")
-]
+HtmlOption = Annotated[Path | None, output_file("--html", help="Also write a self-contained page.")]
+JunitOption = Annotated[Path | None, output_file("--junit", help="Also write JUnit XML.")]
+OutOption = Annotated[Path | None, output_file("--out", "-o", help="Write the result here.")]
 
 # Escape codes and the characters that reorder text could redraw what a person is about to approve.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

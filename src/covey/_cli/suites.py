@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("covey")
 
 RunOption = Annotated[
-    str | None, typer.Option("--run", metavar="ID", help="A recorded run, in place of a file.")
+    str | None, typer.Option("--run", metavar="RUN_ID", help="A recorded run, in place of a file.")
 ]
 ContractOption = Annotated[
     str | None,
@@ -79,6 +79,8 @@ def read_contract(reference: str) -> Contract:
         if contract is None:
             raise UsageError(f"{reference}: there is no [contract] table at its top level.")
         return contract
+    if ":" not in reference:
+        raise UsageError(f'--contract takes a .toml file or module:name, not "{reference}".')
     found = import_object(reference, Path.cwd())
     found = getattr(found, "contract", found)
     if not isinstance(found, Contract):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from covey._errors import UsageError, suggest
-from covey._files import is_deeper_than, read_text
+from covey._files import is_deeper_than, pasting_fixes, read_text
 
 T = TypeVar("T")
 
@@ -21,13 +21,6 @@ _LONG_KEY = re.compile(
 )
 
 _log = logging.getLogger("covey")
-# What comes along when a file is pasted from a page or a word processor.
-_PASTED = {
-    "\u201c": 'Use straight quotes (").',
-    "\u2018": "Use straight quotes (').",
-    "\u00a0": "Replace its no-break spaces with plain ones.",
-    "```": "Remove any Markdown fence (```) around it.",
-}
 _KINDS = {
     str: "text in quotes",
     bool: "true or false",
@@ -62,7 +55,7 @@ class Table:
         try:
             data = tomllib.loads(text)
         except ValueError as error:
-            hints = "".join(f" {hint}" for sign, hint in _PASTED.items() if sign in text)
+            hints = "".join(f" {hint}" for hint in pasting_fixes(text))
             raise PlacedError(f"{shown(file)}: is not valid TOML: {error}.{hints}") from None
         except RecursionError:
             raise too_deep from None

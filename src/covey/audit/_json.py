@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from covey._errors import UsageError
-from covey._files import is_deeper_than, read_text
+from covey._files import is_deeper_than, pasting_fixes, read_text
 
 T = TypeVar("T")
 
@@ -36,7 +36,10 @@ def read_documents(path: Path) -> list[Any]:
         msgspec.json.encode(documents)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
-        raise UsageError(f"{path}: {place} is not valid JSON: {error.msg}.") from None
+        problem = f"{path}: {place} is not valid JSON: {error.msg}."
+        # Only where it broke off: a model's words inside may hold any of these marks.
+        fixes = pasting_fixes(text[error.pos : error.pos + 3])
+        raise UsageError(" ".join([problem, *fixes])) from None
     except UnicodeEncodeError as error:
         half = ascii(error.object[error.start])
         raise UsageError(f"{path}: {half} is half of a character. Remove it.") from None

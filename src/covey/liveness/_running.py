@@ -4,6 +4,7 @@ import asyncio
 import functools
 import os
 import random
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,7 +73,8 @@ class _Stage:
         for peer in self._scenario.peers:
             self._monitor.heartbeat(peer.name, now=0)
             # Its own chance, so that its heartbeats are the same whatever the observer does.
-            self._beat_later(peer, random.Random(f"{self._seed} {peer.name}"))
+            name = unicodedata.normalize("NFC", peer.name)  # an accent has two spellings
+            self._beat_later(peer, random.Random(f"{self._seed} {name}"))
             for start, end in peer.partitions:
                 loop.call_at(
                     start, functools.partial(self._network.partition, peer.name, until=end)

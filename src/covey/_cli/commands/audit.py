@@ -12,6 +12,8 @@ from covey._cli.output import (
     FOUND_SOMETHING,
     HtmlOption,
     JsonFlag,
+    JunitOption,
+    output_file,
     print_json,
     save_page,
     say,
@@ -29,7 +31,7 @@ from covey._cli.suites import (
     require_run_for,
 )
 from covey._errors import UsageError
-from covey._files import write_atomically
+from covey._files import require_writable, write_atomically
 
 _log = logging.getLogger("covey")
 
@@ -56,7 +58,8 @@ def audit(
         str, Option(help="current, agent-eval-v1, multi-agent-v1 or outcome-first.")
     ] = "current",
     mutation_plugin: Annotated[
-        list[str] | None, Option(help="More operators: a file, module:name or an entry point.")
+        list[str] | None,
+        Option(metavar="PLUGIN", help="More operators: a file, module:name or an entry point."),
     ] = None,
     maximum_mutants: Annotated[int | None, Option(min=1, help="Refuse to try more.")] = None,
     sample: Annotated[int | None, Option(help="Try only this many mutants.")] = None,
@@ -95,12 +98,12 @@ def audit(
     skip: SkipOption = None,
     side_effecting: SideEffectingOption = None,
     golden: GoldenFlag = False,
-    jobs: Annotated[int, Option(help="Processes for the built-in checks.")] = 1,
-    output: Annotated[Path, Option("--output", "--out", "-o", help="The JSON report.")] = Path(
+    jobs: Annotated[int, Option(min=1, help="Processes for the built-in checks.")] = 1,
+    output: Annotated[Path, output_file("--output", "--out", "-o", help="The JSON report.")] = Path(
         "mendmark-report.json"
     ),
-    junit: Annotated[Path | None, Option(help="Also write JUnit XML.")] = None,
-    sarif: Annotated[Path | None, Option(help="Also write SARIF.")] = None,
+    junit: JunitOption = None,
+    sarif: Annotated[Path | None, output_file("--sarif", help="Also write SARIF.")] = None,
     html: HtmlOption = None,
     source_commit: Annotated[str | None, Option(help="Recorded in the report.")] = None,
     source_ref: Annotated[str | None, Option(help="Recorded in the report.")] = None,
@@ -132,8 +135,8 @@ def audit(
     for path in paths:
         if paths.count(path) > 1 and not path.is_char_device():
             raise UsageError(f"{path.name} is named twice, and would be overwritten.")
-        if path.is_dir():  # found only at the end, it would cost the whole audit
-            raise UsageError(f"{path} is a folder. Name a file.")
+    if write_baseline:
+        require_writable(baseline)
     if baseline != _BASELINE and not (write_baseline or baseline.exists()):
         _log.warning("there is no baseline %s, so no regression can be seen.", baseline)
     with stdout_reserved(as_json), counting_bar("Judging") as progress:

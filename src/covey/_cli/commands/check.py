@@ -23,7 +23,7 @@ _log = logging.getLogger("covey")
 def check(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="FILE...", help="Suites, or OpenTelemetry spans."),
+        typer.Argument(metavar="FILE", help="Suites, or OpenTelemetry spans."),
     ] = None,
     run: RunOption = None,
     contract: ContractOption = None,

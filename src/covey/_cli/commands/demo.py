@@ -32,7 +32,7 @@ def demo(
 ) -> None:
     """Watch a refund desk survive a stop, be simulated and be audited. It needs no key."""
     if base_url and not model:
-        raise UsageError("--base-url needs --model.")
+        raise UsageError("--base-url says where --model is served. Give both.")
     real = Model(model, base_url=base_url) if model else None
     with tempfile.TemporaryDirectory(prefix="covey-demo-") as scratch:
         folder = _new_folder(keep) if keep else Path(scratch)

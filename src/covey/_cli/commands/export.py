@@ -1,11 +1,10 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from covey._cli.commands.runs import runs_app
 from covey._cli.locating import ConfigOption, GroupOption, RunArgument, StoreOption
-from covey._cli.output import print_json, stdout_reserved
+from covey._cli.output import OutOption, print_json, stdout_reserved
 from covey._cli.suites import GoldenFlag, recorded_suite
 from covey._files import write_atomically
 from covey._runtime.redacting import redact_suite
@@ -13,7 +12,7 @@ from covey._runtime.redacting import redact_suite
 
 def export(
     run_id: RunArgument,
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="A file to write.")] = None,
+    out: OutOption = None,
     golden: GoldenFlag = False,
     redact: Annotated[
         bool, typer.Option("--redact", help="Put tokens in place of all texts and values.")

@@ -6,7 +6,7 @@ import typer
 
 from covey._cli.commands.runs import local_time, print_usage
 from covey._cli.locating import ConfigOption, GroupArgument, StoreOption, locate_group
-from covey._cli.output import JsonFlag, print_json, print_table, say, stdout_reserved
+from covey._cli.output import JsonFlag, OutOption, print_json, print_table, say, stdout_reserved
 from covey._config.project import FILE_NAME, Project, find_config
 from covey._config.table import shown
 from covey._errors import UsageError
@@ -21,7 +21,9 @@ add_app = typer.Typer(help="Add to a group.", no_args_is_help=True)
 
 NameArgument = Annotated[str, typer.Argument(metavar="GROUP")]
 MemberArgument = Annotated[str, typer.Argument(metavar="MEMBER")]
-DescriptionOption = Annotated[str | None, typer.Option("--description")]
+DescriptionOption = Annotated[
+    str | None, typer.Option("--description", help="What the group is for.")
+]
 PatternOption = Annotated[str | None, typer.Option("--pattern", help="Its type, such as voting.")]
 SetOption = Annotated[
     list[str] | None,
@@ -82,12 +84,13 @@ def list_groups(config: ConfigOption = None, as_json: JsonFlag = False) -> None:
 
 @group_app.command()
 def create(
-    name: Annotated[str | None, typer.Argument(metavar="[GROUP]")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="GROUP")] = None,
     template: Annotated[
         Path | None, typer.Option("--from", help="A TOML file. Its Python modules are imported.")
     ] = None,
     member: Annotated[
-        list[str] | None, typer.Option(help="An agent or group in the file. Repeat for more.")
+        list[str] | None,
+        typer.Option(metavar="MEMBER", help="An agent or group in the file. Repeat for more."),
     ] = None,
     pattern: PatternOption = None,
     description: DescriptionOption = None,
@@ -149,7 +152,9 @@ def edit(
     description: DescriptionOption = None,
     pattern: PatternOption = None,
     settings: SetOption = None,
-    remove_member: Annotated[list[str] | None, typer.Option(metavar="MEMBER")] = None,
+    remove_member: Annotated[
+        list[str] | None, typer.Option(metavar="MEMBER", help="Repeat for more.")
+    ] = None,
     config: ConfigOption = None,
 ) -> None:
     """Change a group, by options or by answering questions. Comments in the file are kept."""
@@ -218,7 +223,7 @@ def status(
 @group_app.command()
 def export(
     name: NameArgument,
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="A file.")] = None,
+    out: OutOption = None,
     config: ConfigOption = None,
 ) -> None:
     """Write a group as one file, with its agents, prompts and Python modules inside."""
@@ -263,8 +268,8 @@ def resume(
 @group_app.command(context_settings={"ignore_unknown_options": True})
 def metric(
     group: GroupArgument,
-    name: str,
-    value: float,
+    name: Annotated[str, typer.Argument(metavar="NAME")],
+    value: Annotated[float, typer.Argument(metavar="VALUE")],
     config: ConfigOption = None,
     store: StoreOption = None,
 ) -> None:

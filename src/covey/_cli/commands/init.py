@@ -11,7 +11,7 @@ from covey._errors import UsageError
 
 
 def init(
-    folder: Annotated[Path, typer.Argument()] = Path(),
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER")] = Path(),
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
 ) -> None:
@@ -19,7 +19,7 @@ def init(
     from covey._demo.project import write_starter
 
     if base_url and not model:
-        raise UsageError("--base-url needs --model.")
+        raise UsageError("--base-url says where --model is served. Give both.")
     for path in write_starter(folder, Model(model, base_url=base_url) if model else None):
         say(f"wrote {path}")
     change_folder = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "

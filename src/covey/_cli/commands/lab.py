@@ -9,10 +9,12 @@ import typer
 from typer import Option
 
 from covey._agents.model import Model
-from covey._cli.locating import BaseUrlOption, read_params
+from covey._cli.locating import BaseUrlOption, ParamOption, read_params
 from covey._cli.output import (
     HtmlOption,
     JsonFlag,
+    OutOption,
+    output_file,
     print_json,
     print_table,
     progress_bar,
@@ -29,17 +31,12 @@ if TYPE_CHECKING:
     from covey.lab._study.judging import Summary
 
 PolicyOption = Annotated[
-    Path | None, Option("--policy", help="A folder of files that override the built-in ones.")
-]
-ParamOption = Annotated[
-    list[str] | None, Option("--param", metavar="K=V", help="Set a knob. May be repeated.")
+    Path | None,
+    Option("--policy", metavar="FOLDER", help="A folder of files that override the built-in ones."),
 ]
 SeedOption = Annotated[int, Option(min=0, help="The same seed gives the same run.")]
 ModelOption = Annotated[
     str | None, Option(help="For the LLM methods, as provider:name. [default: a scripted stand-in]")
-]
-OutOption = Annotated[
-    Path | None, Option("--out", "-o", help="Write the results to this JSON file.")
 ]
 
 
@@ -59,7 +56,8 @@ def run_benchmark(
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
     trace: Annotated[
-        Path | None, Option(help="Write the episodes to this file, for covey check.")
+        Path | None,
+        output_file("--trace", help="Write the episodes to this file, for covey check."),
     ] = None,
     policy: PolicyOption = None,
     agent_policy: Annotated[
@@ -120,14 +118,19 @@ def run_benchmark(
 
 def run_coordination_study(
     out: Annotated[
-        Path, Option("--out", "-o", help="The study's folder. Give it again to resume.")
+        Path,
+        Option(
+            "--out", "-o", metavar="FOLDER", help="The study's folder. Give it again to resume."
+        ),
     ],
     spec: Annotated[Path | None, Option(help="A YAML file. [default: the benchmark card]")] = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
     policy: PolicyOption = None,
-    jobs: Annotated[int | None, Option(min=1, help="Processes. [default: every core]")] = None,
-    scheduler: Annotated[str | None, Option(help="The address of a Dask scheduler.")] = None,
+    jobs: Annotated[
+        int | None, Option(min=1, help="Processes to use. [default: every core]")
+    ] = None,
+    scheduler: Annotated[str | None, Option(help="A Dask scheduler's address.")] = None,
     html: HtmlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -153,11 +156,16 @@ def run_coordination_study(
 
 def summarize_results(
     sources: Annotated[
-        list[Path], typer.Argument(metavar="PATH...", help="A study's folder, or results files.")
+        list[Path], typer.Argument(metavar="PATH", help="A study's folder, or results files.")
     ],
     out: Annotated[
         Path | None,
-        Option("--out", "-o", help="Write summary/ in this folder. [default: the study's]"),
+        Option(
+            "--out",
+            "-o",
+            metavar="FOLDER",
+            help="Write summary/ in this folder. [default: the study's]",
+        ),
     ] = None,
     policy: PolicyOption = None,
     html: HtmlOption = None,
@@ -177,7 +185,9 @@ def summarize_results(
 
 def train(
     coord_method: Annotated[str, Option(help="marl_ppo or group_evolving_study.")],
-    out: Annotated[Path, Option("--out", "-o", help="The folder for what is learnt.")],
+    out: Annotated[
+        Path, Option("--out", "-o", metavar="FOLDER", help="The folder for what is learnt.")
+    ],
     scale: Annotated[str, Option(help="The floor, fleet and load.")] = "small_smoke",
     seed: SeedOption = 0,
     param: ParamOption = None,
@@ -227,7 +237,7 @@ def _model(name: str | None, base_url: str | None) -> Model | None:
 
 
 def route(
-    map_file: Annotated[Path, typer.Argument(metavar="FILE.map", help="A MovingAI map.")],
+    map_file: Annotated[Path, typer.Argument(metavar="MAP", help="A MovingAI map.")],
     agents: Annotated[int, Option(min=1, help="How many agents.")] = 100,
     steps: Annotated[int, Option(min=1, help="How many steps.")] = 300,
     router: Annotated[str, Option(help="pibt, whca or trivial.")] = "pibt",

@@ -20,7 +20,7 @@ def liveness(
     scenario: Annotated[
         str,
         typer.Argument(
-            metavar="[SCENARIO]",
+            metavar="SCENARIO",
             help="A YAML file, or outage, loss, partition, heavy_tails or changing_pace.",
         ),
     ] = "outage",
@@ -53,7 +53,7 @@ def liveness(
             say(f"Detection time: {report.mean_detection_time:.1f} s on average, at most {most:g}")
         lasting = report.mean_mistake_duration
         say(
-            f"Mistakes: {report.mistakes} in {report.heartbeats:,} heartbeats"
+            f"False verdicts: {report.mistakes} in {report.heartbeats:,} heartbeats"
             + ("" if lasting is None else f", lasting {lasting:.1f} s on average")
         )
     if html:

@@ -13,6 +13,7 @@ from covey._runtime.shelf import Shelf
 
 memory_app = typer.Typer(help="Read and share memory blocks.", no_args_is_help=True)
 
+LabelArgument = Annotated[str, typer.Argument(metavar="LABEL")]
 OwnerOption = Annotated[str | None, typer.Option(help="Whose, if several have this label.")]
 ConversationOption = Annotated[str | None, typer.Option(help="Which conversation's copy.")]
 
@@ -61,7 +62,7 @@ def list_blocks(
 
 @memory_app.command()
 def show(
-    label: str,
+    label: LabelArgument,
     owner: OwnerOption = None,
     conversation: ConversationOption = None,
     config: ConfigOption = None,
@@ -78,8 +79,8 @@ def show(
 
 @memory_app.command()
 def share(
-    label: str,
-    agent: str,
+    label: LabelArgument,
+    agent: Annotated[str, typer.Argument(metavar="AGENT")],
     permission: Annotated[str, typer.Option(help="What the agent may do with it.")] = "read_only",
     revoke: Annotated[bool, typer.Option("--revoke", help="Take the share back.")] = False,
     owner: OwnerOption = None,
@@ -97,7 +98,7 @@ def share(
 
 @memory_app.command()
 def history(
-    label: str,
+    label: LabelArgument,
     owner: OwnerOption = None,
     conversation: ConversationOption = None,
     config: ConfigOption = None,

@@ -13,9 +13,9 @@ from covey._cli.locating import (
     locate_group,
     store_path,
 )
-from covey._cli.output import BAD_USAGE, JsonFlag, say
+from covey._cli.output import BAD_USAGE, JsonFlag, output_file, say
 from covey._cli.running import exit_for, watch_run
-from covey._config.models import make_model, model_table
+from covey._config.models import Override, make_model, model_table
 from covey._config.patterns import make_limits
 from covey._config.table import Table
 from covey._errors import UsageError
@@ -26,12 +26,14 @@ _NO_MODEL = "ollama:(none)"
 _ROLES = ("planner", "worker", "reflector")
 
 
-def configured_group(config: Path | None) -> Group:
+def configured_group(config: Path | None, override: Override) -> Group:
     """With the model and limits of a covey.toml, if there is one. --model is applied afterwards."""
     from covey.notebook._analyse import LIMITS, make_group
 
     top = Table.read(config) if config else Table({}, Path())
     table = model_table(top, top.data.get("model"), None)
+    if table and override.model and table.data.get("provider") == "scripted":
+        table = None  # its replies are for other agents, and --model takes its place
     models = {role: make_model(table, role) if table else Model(_NO_MODEL) for role in _ROLES}
     defaults = Table({"limits": {"max_turns": LIMITS.max_turns}}, top.file)
     return make_group(models, {}, make_limits(defaults, top) or LIMITS, None)
@@ -39,12 +41,10 @@ def configured_group(config: Path | None) -> Group:
 
 def notebook(
     data: Annotated[
-        list[Path], typer.Argument(metavar="DATA...", help="CSV, .xlsx or .parquet files.")
+        list[Path], typer.Argument(metavar="DATA", help="CSV, .xlsx or .parquet files.")
     ],
     goal: Annotated[str, typer.Option(help="What to find out.")],
-    out: Annotated[
-        Path, typer.Option("--out", "-o", metavar="FILE.ipynb", help="The notebook to write.")
-    ],
+    out: Annotated[Path, output_file("--out", "-o", help="The .ipynb to write.")],
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
     run_id: Annotated[str | None, typer.Option(help="The same id again resumes the run.")] = None,

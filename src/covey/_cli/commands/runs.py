@@ -38,7 +38,7 @@ runs_app = typer.Typer(
 )
 
 RequestArgument = Annotated[
-    str | None, typer.Argument(metavar="[REQUEST]", help="Which request, if there are several.")
+    str | None, typer.Argument(metavar="REQUEST", help="Which request, if there are several.")
 ]
 AllowChangedFlag = Annotated[
     bool, typer.Option("--allow-changed", help="Resume though the group has changed.")
@@ -273,7 +273,7 @@ def cancel(run_id: RunArgument, config: ConfigOption = None, store: StoreOption 
 
 @runs_app.command()
 def delete(
-    run_ids: Annotated[list[str], typer.Argument(metavar="RUN_ID...")],
+    run_ids: Annotated[list[str], typer.Argument(metavar="RUN_ID")],
     force: Annotated[bool, typer.Option("--force", help="Though unfinished or in doubt.")] = False,
     config: ConfigOption = None,
     store: StoreOption = None,
@@ -310,7 +310,11 @@ def prune(
 
 
 @runs_app.command()
-def forget(conversation: str, config: ConfigOption = None, store: StoreOption = None) -> None:
+def forget(
+    conversation: Annotated[str, typer.Argument(metavar="CONVERSATION")],
+    config: ConfigOption = None,
+    store: StoreOption = None,
+) -> None:
     """Remove a conversation from every group: its runs, messages, state and memory."""
     gone = housekeeping.forget(open_store(config, store), conversation)
     say(f"Forgot {_runs(gone.runs)} and {gone.messages:,} stored messages.")

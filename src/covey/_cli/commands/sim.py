@@ -19,6 +19,7 @@ from covey._cli.output import (
     FOUND_SOMETHING,
     HtmlOption,
     JsonFlag,
+    JunitOption,
     print_json,
     progress_bar,
     save_page,
@@ -39,7 +40,7 @@ def sim(
         str | None, typer.Argument(metavar="MESSAGE", help="Or - for standard input.")
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, help="How many runs.")] = 1000,
-    first_seed: Annotated[int, typer.Option(min=0)] = 0,
+    first_seed: Annotated[int, typer.Option(min=0, help="The seeds count up from this.")] = 0,
     fakes: Annotated[
         str | None, typer.Option(metavar="MODULE:NAME", help="A dict of fakes, by tool or agent.")
     ] = None,
@@ -47,7 +48,8 @@ def sim(
         str | None, typer.Option(metavar="RUN_ID", help="Answer as this recorded run did.")
     ] = None,
     fault: Annotated[
-        list[str] | None, typer.Option(help="Only this fault, or kind of fault. Repeat for more.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Only this fault, or kind of fault. Repeat for more."),
     ] = None,
     fact: FactOption = None,
     conversation: Annotated[str | None, typer.Option(help="Run as part of one.")] = None,
@@ -55,11 +57,16 @@ def sim(
     replay: Annotated[Path | None, typer.Option(help="Run one saved failure again.")] = None,
     out: Annotated[
         Path | None,
-        typer.Option("--out", "-o", help="The folder for replay files. [default: .covey/sim]"),
+        typer.Option(
+            "--out",
+            "-o",
+            metavar="FOLDER",
+            help="The folder for replay files. [default: .covey/sim]",
+        ),
     ] = None,
     jobs: Annotated[int, typer.Option(min=1, help="Processes to use.")] = 1,
     scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler's address.")] = None,
-    junit: Annotated[Path | None, typer.Option(help="Also write JUnit XML here.")] = None,
+    junit: JunitOption = None,
     html: HtmlOption = None,
     config: ConfigOption = None,
     store: StoreOption = None,
@@ -80,7 +87,7 @@ def sim(
         if replay:
             report = simulator.replay(found.group, replay, fakes=given)
         else:
-            with progress_bar("seeds", seeds) as progress:
+            with progress_bar("Seeds", seeds) as progress:
                 report = simulator.simulate(
                     found.group,
                     message and read_message(message),

@@ -20,9 +20,7 @@ from covey._errors import UsageError
 def worker(
     groups: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[GROUP]...", help="Names, or module:name. Left out, all in the file."
-        ),
+        typer.Argument(metavar="GROUP", help="Names, or module:name. Left out, all in the file."),
     ] = None,
     deps: DepsOption = None,
     model: ModelOption = None,

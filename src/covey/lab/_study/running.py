@@ -12,7 +12,7 @@ import msgspec
 
 from covey._agents.model import as_model
 from covey._errors import UsageError
-from covey._files import write_atomically
+from covey._files import require_writable, write_atomically
 from covey._parallel import cores, spread
 from covey._runtime.locks import locks_at
 from covey._runtime.messages import LanguageModel
@@ -58,6 +58,7 @@ def run_study(
         raise UsageError("None of the study's methods can run here.")
     planned = _keyed(cells, study, policy)
     manifest = _manifest(study, policy, planned, skipped)
+    require_writable(folder / MANIFEST)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = locks_at(folder / ".lock")
