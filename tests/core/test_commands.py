@@ -118,6 +118,7 @@ def test_bad_usage_exits_2_with_the_fix_and_no_traceback(covey, arguments, said)
     "command",
     [
         "sim mine:parrot hi --junit .",
+        "sim mine:parrot hi --out mine.py",
         "liveness --html mine.py/page.html",
         "lab run-benchmark --coord-method noop --out .",
     ],

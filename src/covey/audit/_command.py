@@ -112,8 +112,8 @@ class Command:
                 stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - _STDERR_BYTES))
                 said = stderr.read().decode(errors="replace").strip()
                 raise UsageError(
-                    f"On batch {number}, the evaluator `{shlex.join(self._words)}` {broken}\n"
-                    + (f"Its standard error:\n{said}" if said else "Its standard error is empty.")
+                    f"On batch {number}, the evaluator `{shlex.join(self._words)}` {broken}"
+                    + (f"\nIts standard error:\n{said}" if said else "")
                 ) from None
 
     def _run(self, stdin: IO[bytes], stdout: IO[bytes], stderr: IO[bytes]) -> None:

@@ -50,7 +50,9 @@ def audit(
         str | None, Option(help="The program to audit. [default: the built-in checks]")
     ] = None,
     evaluator_timeout: Annotated[float, Option(help="Seconds for each batch.")] = _TIMEOUT,
-    evaluator_batch_size: Annotated[int | None, Option(help="The most cases in a batch.")] = None,
+    evaluator_batch_size: Annotated[
+        int | None, Option(min=1, help="The most cases in a batch.")
+    ] = None,
     evaluator_maximum_request_bytes: Annotated[
         int, Option(help="The size at which a batch ends.")
     ] = _REQUEST_BYTES,
@@ -62,9 +64,9 @@ def audit(
         Option(metavar="PLUGIN", help="More operators: a file, module:name or an entry point."),
     ] = None,
     maximum_mutants: Annotated[int | None, Option(min=1, help="Refuse to try more.")] = None,
-    sample: Annotated[int | None, Option(help="Try only this many mutants.")] = None,
+    sample: Annotated[int | None, Option(min=1, help="Try only this many mutants.")] = None,
     seed: Annotated[int, Option(help="Chooses the sample.")] = 0,
-    repeats: Annotated[int, Option(help="Judge each case this often, and vote.")] = 1,
+    repeats: Annotated[int, Option(min=1, help="Judge each case this often, and vote.")] = 1,
     cache: Annotated[bool, Option(help="Carry on an audit that was interrupted.")] = True,
     baseline: Annotated[Path, Option(help="What was accepted before.")] = _BASELINE,
     write_baseline: Annotated[

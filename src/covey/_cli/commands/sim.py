@@ -28,6 +28,7 @@ from covey._cli.output import (
 )
 from covey._config.table import shown
 from covey._errors import UsageError
+from covey._files import require_writable
 from covey._importing import import_object
 
 if TYPE_CHECKING:
@@ -81,6 +82,8 @@ def sim(
             "A replay is one run, and its file holds its own message, facts and faults. Of the "
             "options, it takes only --fakes, --config, --store, --junit, --html and --json."
         )
+    if out:
+        require_writable(out / "replay.json")
     with stdout_reserved(as_json):
         found = locate_group(group, config, store)
         given = import_object(fakes, found.folder) if fakes else None
