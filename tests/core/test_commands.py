@@ -63,6 +63,13 @@ def test_deps_are_made_again_when_a_run_is_resumed(covey):
     assert json.loads(resumed.stdout)["output"] == 12.5
 
 
+def test_the_store_stays_out_of_git(covey, tmp_path):
+    covey("run", "mine:parrot", "private")
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    listed = subprocess.check_output(["git", "status", "--short", "-uall"], cwd=tmp_path, text=True)
+    assert (tmp_path / ".covey" / "state.db").exists() and ".covey" not in listed
+
+
 def test_a_run_waits_for_people_across_processes(covey, tmp_path):
     first = covey("run", "mine:desk", "pay me", "--run-id", "r", "--json")
     assert (first.returncode, json.loads(first.stdout)["pending"][0]["kind"]) == (3, "question")

@@ -143,6 +143,14 @@ CREATE TRIGGER run_removed AFTER DELETE ON runs BEGIN DELETE FROM events WHERE r
 _copying = threading.Lock()
 
 
+def _make_folder(store: Path) -> None:
+    """A store holds customers' messages, so in covey's own folder it is kept out of git."""
+    store.parent.mkdir(parents=True, exist_ok=True)
+    ignored = store.with_name(".gitignore")
+    if store.parent.name == ".covey" and not (store.exists() or ignored.exists()):
+        ignored.write_text("/.gitignore\n/*.db\n/*.db-*\n")
+
+
 def _make_tables(db: sqlite3.Connection) -> None:
     for statement in _SCHEMA.split(";\n"):
         db.execute(statement)
@@ -175,7 +183,7 @@ class Store:
         self._journals: dict[int, list[bytes]] = {}
         try:
             if path is not None:
-                path.parent.mkdir(parents=True, exist_ok=True)
+                _make_folder(path)
             self._db = sqlite3.connect(
                 path or ":memory:", _BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
