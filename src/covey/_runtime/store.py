@@ -185,7 +185,10 @@ class Store:
             if path is not None:
                 _make_folder(path)
             self._db = sqlite3.connect(
-                path or ":memory:", _BUSY_SECONDS, isolation_level=None, check_same_thread=False
+                path or ":memory:",
+                timeout=_BUSY_SECONDS,
+                isolation_level=None,
+                check_same_thread=False,
             )
             self.close = weakref.finalize(self, self._db.close)
             self._prepare()
