@@ -89,6 +89,13 @@ def make_deps(reference: str | None, folder: Path, *, in_workers: bool = False) 
         raise UsageError(f"--deps {reference}: {describe(error)}") from error
 
 
+def read_model(name: str | None, base_url: str | None) -> Model | None:
+    """For a command with no file whose model --base-url could apply to."""
+    if base_url and not name:
+        raise UsageError("--base-url says where --model is served. Give both.")
+    return Model(name, base_url=base_url) if name else None
+
+
 def read_message(given: str) -> str:
     message = sys.stdin.read() if given == "-" else given
     if not message.strip():
@@ -201,12 +208,6 @@ def _with_model(group: Group, override: Override) -> Group:
         if isinstance(agent, Agent):
             agent._models = (overridden(agent.model, override) or agent.model, *agent._models[1:])
     return group
-
-
-def group_of_run(
-    store: Store, record: RunRecord, config: Path | None = None, group: str | None = None
-) -> Group:
-    return locate_run(store, record, config, group).group
 
 
 def locate_run(

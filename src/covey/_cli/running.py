@@ -7,7 +7,7 @@ import shlex
 import signal
 import sysconfig
 import traceback
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ from covey._errors import UsageError
 from covey._runtime import stream
 from covey._runtime.driver import Request, drive
 from covey._runtime.group import Group
+from covey._runtime.member import Participant
 from covey._runtime.result import Result
 
 T = TypeVar("T")
@@ -92,11 +93,14 @@ def watch_run(group: Group, request: Request, *, as_json: bool = False) -> Resul
     return result
 
 
+def any_scripted(agents: Iterable[Participant]) -> bool:
+    return any(model.name.startswith("scripted:") for agent in agents for model in agent._models)
+
+
 def _introduce(group: Group, event: stream.Started) -> None:
     verb = "resuming" if event.resumed else "run"
     say(f"{event.group} ({event.pattern}), {verb} {event.run_id}", "dim")
-    models = (model for agent in group._everyone.values() for model in agent._models)
-    if any(model.name.startswith("scripted:") for model in models):
+    if any_scripted(group._everyone.values()):
         say("The model here is scripted: its replies are written beforehand.", "dim")
 
 

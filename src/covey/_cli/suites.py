@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from covey._checks.contract import Contract
-from covey._cli.locating import group_of_run, open_store
+from covey._cli.locating import locate_run, open_store
 from covey._cli.output import progress_bar
 from covey._config.patterns import make_contract
 from covey._config.table import Table
@@ -54,7 +54,7 @@ def recorded_suite(
     opened = open_store(config, store)
     record = records.get_run(opened, run_id)
     try:
-        found = group_of_run(opened, record, config, group)
+        found = locate_run(opened, record, config, group).group
     except UsageError as error:
         if group is not None or config is not None:
             raise

@@ -5,10 +5,9 @@ from typing import Annotated, cast
 
 import typer
 
-from covey._agents.model import Model
 from covey._cli.commands.sim import print_report
 from covey._cli.live import LiveView
-from covey._cli.locating import BaseUrlOption, ModelOption
+from covey._cli.locating import BaseUrlOption, ModelOption, read_model
 from covey._cli.output import progress_bar, say
 from covey._cli.running import exit_for, run_async, watch_run
 from covey._demo.audit import audit_run
@@ -31,9 +30,7 @@ def demo(
     base_url: BaseUrlOption = None,
 ) -> None:
     """Watch a refund desk survive a stop, be simulated and be audited. It needs no key."""
-    if base_url and not model:
-        raise UsageError("--base-url says where --model is served. Give both.")
-    real = Model(model, base_url=base_url) if model else None
+    real = read_model(model, base_url)
     with tempfile.TemporaryDirectory(prefix="covey-demo-") as scratch:
         folder = _new_folder(keep) if keep else Path(scratch)
         ledger = Ledger(folder / "ledger.csv")

@@ -8,8 +8,7 @@ import msgspec
 import typer
 from typer import Option
 
-from covey._agents.model import Model
-from covey._cli.locating import BaseUrlOption, ParamOption, read_params
+from covey._cli.locating import BaseUrlOption, ParamOption, read_model, read_params
 from covey._cli.output import (
     HtmlOption,
     JsonFlag,
@@ -22,7 +21,6 @@ from covey._cli.output import (
     say,
     stdout_reserved,
 )
-from covey._errors import UsageError
 from covey._files import write_atomically
 from covey._importing import import_object
 
@@ -85,7 +83,7 @@ def run_benchmark(
             injection=injection,
             intensity=intensity,
             defences=not no_defences,
-            model=_model(model, base_url),
+            model=read_model(model, base_url),
             trace=trace,
             policy=lab.load_policy(policy),
             agent_policy=import_object(agent_policy, Path.cwd()) if agent_policy else None,
@@ -145,7 +143,7 @@ def run_coordination_study(
         summary = lab.run_study(
             spec,
             out=out,
-            model=_model(model, base_url),
+            model=read_model(model, base_url),
             policy=lab.load_policy(policy),
             jobs=jobs,
             scheduler=scheduler,
@@ -228,12 +226,6 @@ def _show_summary(
     say(verdict(summary), "bold")
     if folder:
         say(f"The report is {folder / 'summary' / 'pareto.md'}.")
-
-
-def _model(name: str | None, base_url: str | None) -> Model | None:
-    if base_url and not name:
-        raise UsageError("--base-url says where --model is served. Give both.")
-    return Model(name, base_url=base_url) if name else None
 
 
 def route(

@@ -14,7 +14,7 @@ from covey._cli.locating import (
     make_deps,
 )
 from covey._cli.output import harmless, say
-from covey._cli.running import run_async, summarise
+from covey._cli.running import any_scripted, run_async, summarise
 from covey._config.models import Override
 from covey._config.project import Project
 from covey._config.sources import WebhookFeed
@@ -85,8 +85,7 @@ def serve(
         web = Web(service, host=host, port=port, max_runs=max_runs, max_body=max_body)
 
     def announce() -> None:
-        models = (model for agent in project.every_agent() for model in agent._models)
-        if any(model.name.startswith("scripted:") for model in models):
+        if any_scripted(project.every_agent()):
             say("A model here is scripted: its replies are written beforehand.", "dim")
         for name in service.watched:
             say(f"Watching with {name}.", "dim")
