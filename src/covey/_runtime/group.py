@@ -230,14 +230,13 @@ class Group(Team):
         return housekeeping.forget(self._world.store, conversation)
 
     async def _at_store(self, run_id: str, allow_changed: bool, act: Callable[[Store], T]) -> T:
-        store, request = self._world.store, Request(allow_changed=allow_changed)
+        request = Request(allow_changed=allow_changed)
 
-        def checked() -> T:
+        def checked(store: Store) -> T:
             check_same_run(self, records.get_run(store, run_id), request)
             return act(store)
 
-        # Temporal answers over the network, and its worker may be in this very loop.
-        return await asyncio.to_thread(checked) if store.home else checked()
+        return await self._world.store.visit(checked)
 
 
 def _request(

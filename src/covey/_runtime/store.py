@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import atexit
 import contextlib
 import functools
@@ -9,7 +10,7 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -238,6 +239,10 @@ class Store:
     def apply(self, operation: Operation[T]) -> T:
         """From outside a run, wherever the data lives."""
         return operation.apply(self) if self.home is None else self.home.apply(operation)
+
+    async def visit(self, act: Callable[[Store], T]) -> T:
+        """Temporal answers over the network, and its worker may be in the caller's own loop."""
+        return await asyncio.to_thread(act, self) if self.home else act(self)
 
     def require_embedded(self, feature: str) -> None:
         if self.home is not None:

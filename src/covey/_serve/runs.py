@@ -5,7 +5,7 @@ import contextlib
 import json
 import secrets
 from collections.abc import AsyncIterator, Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 
@@ -23,8 +23,6 @@ from covey._runtime.store import Store
 from covey._serve import inbox
 from covey._serve.events import EventLog
 from covey._serve.service import Service
-
-T = TypeVar("T")
 
 # How often to look at a run that something else drives.
 _LOOK_SECONDS = 1
@@ -86,12 +84,8 @@ class Runs:
             raise Refusal(404, "NO_GROUP", f'No group "{name}". {suggest(name, groups)}')
         return groups[name]
 
-    async def at_store(self, act: Callable[[Store], T]) -> T:
-        store = self._store
-        return await asyncio.to_thread(act, store) if store.home else act(store)
-
     async def _find(self, run_id: str) -> RunRecord | None:
-        return await self.at_store(lambda store: records.find_run(store, run_id))
+        return await self._store.visit(lambda store: records.find_run(store, run_id))
 
     def _not_begun(self, run_id: str) -> tuple[str, Request] | None:
         """The target and the request of a run that is accepted and has no record yet."""
@@ -202,7 +196,7 @@ class Runs:
 
     async def _as_person(self, act: Callable[[Store], None]) -> None:
         try:
-            await self.at_store(act)
+            await self._store.visit(act)
         except UsageError as error:
             raise Refusal(409, "CONFLICT", str(error)) from None
 

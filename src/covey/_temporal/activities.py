@@ -103,7 +103,7 @@ class Activities:
         return await asyncio.shield(task)
 
     async def _probe(self, data: bytes) -> bytes:
-        ctx = self._context(wire.decode(data, wire.MemberJob).place)
+        ctx = self._context(wire.decode(data, wire.Place))
         return await _as_reply(ctx._turn.agent._answers_probe(ctx))
 
     async def _model(self, data: bytes) -> bytes:

@@ -116,11 +116,6 @@ class ToolJob(msgspec.Struct):
     side_effecting: bool
 
 
-class MemberJob(msgspec.Struct):
-    place: Place
-    message: str
-
-
 class ToolSpec(msgspec.Struct):
     name: str
     description: str

@@ -102,7 +102,7 @@ class TemporalWorld(World):
 
     async def probe(self, turn: Turn) -> bool:
         with contextlib.suppress(_Lost):
-            job = wire.MemberJob(_place(turn, None), turn.message)
+            job = _place(turn, None)
             return bool(
                 wire.decode(await run_activity("covey.probe", job, tries=1), wire.Reply).open()
             )
