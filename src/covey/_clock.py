@@ -275,7 +275,7 @@ def wall_clock() -> Callable[[], float]:
 
 
 async def until_done(task: asyncio.Task[Any], seconds: float) -> None:
-    """`asyncio.wait` for one task, at a third of the cost. It neither cancels it nor raises."""
+    """`asyncio.wait` for one task, without its sets. It neither cancels it nor raises."""
     loop = task.get_loop()
     woken = loop.create_future()
 

@@ -16,6 +16,8 @@ from covey._errors import CoveyError, UsageError, missing_extra, require_number
 Item = TypeVar("Item")
 Output = TypeVar("Output")
 
+_DASK_SCHEMES = ("tcp://", "tls://", "ws://", "wss://", "inproc://")
+
 
 def cores() -> int:
     if hasattr(os, "sched_getaffinity"):
@@ -102,13 +104,7 @@ def _cluster(address: str) -> Iterator[tuple[Executor, int]]:
     except ImportError:
         raise missing_extra("dask", "A Dask scheduler") from None
     connect: Any = distributed.Client
-    if "://" in address and address.partition("://")[0] not in (
-        "tcp",
-        "tls",
-        "ws",
-        "wss",
-        "inproc",
-    ):
+    if "://" in address and not address.startswith(_DASK_SCHEMES):
         raise UsageError(f'A Dask scheduler\'s address is like tcp://host:8786, not "{address}".')
     try:
         client = connect(address, timeout=10, set_as_default=False)

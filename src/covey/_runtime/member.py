@@ -66,8 +66,6 @@ class Participant:
 
     def _describe(self) -> list[Any]:
         """Plain data that changes whenever a recorded run might no longer fit this member."""
-        if not (self._tools or self._toolsets or self._memory):
-            return [self.name, self.capabilities, [], [], self._output.schema]
         tools = [tool._describe() for tool in self._tools.values()]
         toolsets = [toolset.name for toolset in self._toolsets]
         blocks = map(describe_code, self._memory)

@@ -33,7 +33,7 @@ def _trays(decision: Decision, obs: Mapping[str, Any], dimensions: int) -> Array
     """A user's part may have made this."""
     value = np.asarray(decision.value)
     shaped = value.dtype.kind == "i" and value.ndim == dimensions and len(value) == len(obs)
-    # `argmax` takes a third of the time of `max` on an array this small.
+    # `argmax` has no Python wrapper, which is most of what `max` costs on so small an array.
     if not shaped or (value.size and value.flat[value.argmax()] >= len(world_of(obs).layout.trays)):
         what = "An allocation is a list of trays" if dimensions == 2 else "A schedule is one tray"
         raise UsageError(f"{what} for each of the {len(obs)} agents, with -1 for none.")

@@ -36,7 +36,6 @@ class SimStore(Store):
     def reset(self, dice: Dice) -> None:
         self.restart()
         self._dice = dice
-        self._written: list[bytes] = []
         self._journals.clear()
         self._runs.clear()
         for table in self._tables if self.shared_data else ():
@@ -49,7 +48,7 @@ class SimStore(Store):
 
     def digest(self) -> bytes:
         """Of every journal write since `reset`, with its virtual time."""
-        return sha256(b"".join(self._written)).digest()[:8]
+        return sha256(b"".join(map(b"".join, self._journals.values()))).digest()[:8]
 
     def query(self, sql: str, *values: Any) -> list[Any]:
         self._require_alive()
@@ -97,4 +96,3 @@ class SimStore(Store):
         if self.dead and not (fault and fault.name == "process.kill_after"):
             raise StoreError("the process is dead")
         super().append_journal(run, entries)
-        self._written.append(entries)
