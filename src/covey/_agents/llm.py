@@ -135,6 +135,9 @@ async def _use_tools(
 ) -> tuple[Message, list[Message], str | None]:
     """Gives the model's message fit to be sent back, a result for each call, and any mistake."""
     calls = said.calls[:_MAX_CALLS_IN_A_REPLY]
+    # One call ends a turn, so a pattern that takes several actions at once has them merged.
+    if merge := next(filter(None, (getattr(t, "merge_calls", None) for t in ctx.tools)), None):
+        calls = merge(calls, ctx.tools)
     if len({call.id for call in calls if call.id}) < len(calls):
         prefix = f"call_{ctx._turn.event_id}_{step}"
         calls = tuple(replace(call, id=f"{prefix}_{n}") for n, call in enumerate(calls))
