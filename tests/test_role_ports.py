@@ -231,3 +231,67 @@ def test_the_reviewer_example_runs_and_is_explained(tmp_path):
     assert found["outlook"]["drafting"] == {"chance_of_finishing": 1, "expected_steps": 4}
     shown = covey_command("runs", "explain", "a", "--tables", cwd=tmp_path).stdout
     assert "Least likely: step 2, at 0.500" in shown
+
+
+def test_calls_in_one_reply_run_in_order_and_a_bad_one_is_reported():
+    heard = []
+    batch = [call("add", amount=n) for n in (0, 1, "two", 2)] + [call("subtract")]
+    anyone = scripted("anyone", batch, call("add", amount=3), heard=heard)
+    pattern = covey.RolePorts(
+        "counting",
+        states={"counting": "even"},
+        roles={"even": counting().roles["even"]},
+        end=["done"],
+        setup=list,
+        answer=lambda state: state.data,
+    )
+    result = result_of(pattern, anyone)
+    assert (result.output, len(heard)) == ([1, 2, 3], 2)
+    assert list(heard[0].tools[0].schema["properties"]) == ["amount"]
+    told = heard[1].messages[-1].text
+    assert "add was refused: it must be positive" in told
+    assert 'Your call to add was not run: the argument "amount" is wrong' in told
+    assert "Your call to subtract was not run" in told
+    assert result.responses[1].action.arguments == {"amount": 3}
+
+
+def test_a_queued_call_does_not_pass_work_that_was_done_after_it():
+    heard = []
+    checker = scripted("checker", [call("redo"), call("complete")], call("give_up"), heard=heard)
+    result = result_of(desk(), scripted("worker", call("submit")), checker)
+    assert path_of(result) == ["submit", "redo", "submit", "give_up"]
+    assert "complete was not run: it was the worker's turn" in heard[1].messages[-1].text
+
+
+def test_queued_calls_outlive_a_resume():
+    def add(state, amount: int) -> str:
+        if amount == 2 and down:
+            raise covey.Failure("down")
+        state.data.append(amount)
+        return "done" if amount == 3 else "counting"
+
+    heard, down = [], True
+    pattern = covey.RolePorts(
+        "counting",
+        states={"counting": "counter"},
+        roles={"counter": {"actions": [add]}},
+        end=["done"],
+        setup=list,
+        answer=lambda state: state.data,
+    )
+    counter = scripted("counter", [call("add", amount=n) for n in (1, 2, 3)], heard=heard)
+    group = covey.Group("sum", pattern, [counter])
+    assert run(group.run("Count", run_id="r")).status == "failed"
+    down = False
+    assert (run(group.resume("r")).output, len(heard)) == ([1, 2, 3], 1)
+
+
+def test_a_role_may_take_prose_as_an_action():
+    def submit_at_last(text, last):
+        return ("submit", {"text": text}) if last else None
+
+    heard = []
+    roles = {**desk().roles, "worker": {**desk().roles["worker"], "on_prose": submit_at_last}}
+    worker = scripted("worker", "My draft.", heard=heard)
+    result = result_of(desk(roles=roles), worker, scripted("checker", call("complete")))
+    assert (result.output, len(heard)) == ("My draft.", covey.Limits().retries + 1)

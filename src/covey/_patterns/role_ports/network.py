@@ -46,6 +46,7 @@ class Step(msgspec.Struct, frozen=True):
 
     @property
     def chance(self) -> float:
+        """The product of the three."""
         return self.role_chance * self.action_chance * self.transition_chance
 
 
@@ -65,7 +66,14 @@ class Outlook(NamedTuple):
 
 
 def walk_of(result: Result) -> list[Visit]:
-    """The states that a run's own pattern went through; those of groups inside it are left out."""
+    """List the states that a run went through.
+
+    Args:
+        result: The run.
+
+    Returns:
+        Those of its own pattern, in order. Those of groups inside it are left out.
+    """
     events = result.trace.events  # a journal lists a pattern's events in the order it made them
     visits = [
         msgspec.convert(event.detail("value"), Visit)
@@ -99,7 +107,17 @@ class Network:
         self._ends = {w[-1].state: w[-1].finished for w in kept if w[-1].finished is not None}
 
     def explain(self, result: Result) -> Explanation:
-        """How likely a run is under the tables, step by step."""
+        """Work out how likely a run is under the tables.
+
+        Args:
+            result: The run. It need not be among those fitted.
+
+        Returns:
+            Its log-likelihood, and the factors of each step.
+
+        Raises:
+            UsageError: The run took no step of this pattern.
+        """
         walk = walk_of(result)
         if not walk:
             raise UsageError(f'Run "{result.run_id}" took no step of the RolePorts pattern.')
@@ -119,7 +137,11 @@ class Network:
         return Explanation(total, min(steps, key=lambda step: step.chance, default=None), steps)
 
     def outlook(self) -> dict[str, Outlook]:
-        """For each state from which some run has ended: solve the absorbing Markov chain."""
+        """Solve the absorbing Markov chain.
+
+        Returns:
+            The outlook from each state from which some run has ended.
+        """
         chain = self._chain()
         # Each row is one equation of (I - Q) x = b, with b for finishing and for counting steps.
         rows = [

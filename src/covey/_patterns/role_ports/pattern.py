@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -26,22 +27,46 @@ class Move(NamedTuple):
     text: str
 
 
+class QueuedCall(NamedTuple):
+    """A call that came after the first in a reply. `arguments` is JSON, as the model wrote it."""
+
+    role: str
+    action: str
+    arguments: str
+
+
 class _Refused(Exception):
     pass
 
 
 @dataclasses.dataclass
 class State:
-    """Where a run is. `data` is what `setup` gave; `reason` says why a run ends in failure."""
+    """Where a run is.
+
+    Attributes:
+        name: The current state.
+        message: What the group was asked.
+        data: What `setup` gave.
+        moves: The actions so far.
+        reason: Why the run ends in failure. Set it before leading to a `fail` state.
+        queued: The calls of the latest reply that have yet to run, in order.
+    """
 
     name: str
     message: str
     data: Any = None
     moves: list[Move] = dataclasses.field(default_factory=list)
     reason: str = ""
+    queued: list[QueuedCall] = dataclasses.field(default_factory=list)
 
     def refuse(self, why: str) -> NoReturn:
-        """In an action, before it changes anything: turn it down, and tell the member why."""
+        """In an action, before it changes anything: turn it down.
+
+        It does not return. The state stays as it is, and the role acts again.
+
+        Args:
+            why: What the member is told.
+        """
         raise _Refused(why)
 
 
@@ -49,10 +74,25 @@ class State:
 class RolePorts:
     """In each state a role acts, through whichever able member is bound to it then.
 
-    `states` gives each state its role: a name, names with probabilities, or a function of the
-    state that returns either. `roles` declares each role's `actions`, and each action the state
-    that it leads to, in the same three ways. `automatic` states move on without a role. The run
-    completes in an `end` state and fails in a `fail` state. docs/role-ports.md has the rest.
+    A choice is a name, names with probabilities, or a function of the state that returns either.
+    docs/role-ports.md has examples.
+
+    Args:
+        start: The first state.
+        states: For each state, a choice of role.
+        roles: For each role, its `actions`, each with a choice of next state. It may also have
+            `instructions`, `members`, `before` and `on_prose`.
+        end: The states in which the run completes.
+        fail: The states in which it fails, with the code "STOPPED".
+        automatic: For each state in which no role acts, a choice of next state.
+        answer: The role whose last `text` is the output, or a function of the state.
+        setup: Gives `state.data`. An async context manager is held for the run.
+        observe: From the state to the member's message.
+        features: From the state to a few labels, for `fit`.
+        max_steps: The bound on steps.
+
+    Raises:
+        UsageError: The declaration names a state or a role that it does not have, or is malformed.
     """
 
     start: str
@@ -105,10 +145,18 @@ class RolePorts:
         for state, choice in self._acting.items():
             place = f'state "{state}"'
             for name in () if callable(choice) else odds_of(place, choice, "role", self._roles):
-                if not self._roles[name].space(state):
+                if not self._roles[name].actions_in(state):
                     raise UsageError(f'{place}: the role "{name}" has no action there.')
 
     def validate(self, members: Sequence[Member]) -> None:
+        """Check that every role can be filled.
+
+        Args:
+            members: The group's members.
+
+        Raises:
+            UsageError: No member can fill some role, or a role lists one that is not there.
+        """
         speaking = [member for member in members if member.role != "observer"]
         for role in self._roles.values():
             for name in role.members:
@@ -121,23 +169,48 @@ class RolePorts:
 
     @staticmethod
     def fit(results: Iterable[Result]) -> Network:
-        """The role, action and transition tables that make these runs most likely."""
+        """Fit the Bayesian network to recorded runs.
+
+        Args:
+            results: Runs of this pattern.
+
+        Returns:
+            The role, action and transition tables that make these runs most likely.
+
+        Raises:
+            UsageError: None of the runs took a step of this pattern.
+        """
         return Network(map(walk_of, results))
 
     async def run(self, ctx: Context, message: str) -> Any:
+        """Take steps from `start` until the state is an end.
+
+        Args:
+            ctx: The group's context.
+            message: What the group was asked.
+
+        Returns:
+            What `answer` names or gives.
+
+        Raises:
+            Failure: "STOPPED" in a `fail` state, "MAX_STEPS", "BAD_REPLY" if a role keeps taking
+                no action, "NO_MEMBER", or the failure of the last member that was tried.
+        """
         state = State(self.start, message)
         async with contextlib.AsyncExitStack() as resources:
             if self.setup is not None:
                 state.data = await _call(self.setup, ctx, state)
                 if isinstance(state.data, contextlib.AbstractAsyncContextManager):
                     state.data = await resources.enter_async_context(state.data)
-            await self._walk(ctx, state)
+            await self._step_to_the_end(ctx, state)
             if callable(self.answer):
                 return await _call(self.answer, ctx, state)
         return _last_text(state, self.answer)
 
-    async def _walk(self, ctx: Context, state: State) -> None:
+    async def _step_to_the_end(self, ctx: Context, state: State) -> None:
         came_by, refusals = "", list[str]()
+        # For each role, what became of its queued calls. It is told when it is next asked.
+        notices: defaultdict[str, list[str]] = defaultdict(list)
         for _ in range(self.max_steps + 1):
             role = await self._role_for(ctx, state)
             await ctx.set_state(VISIT_KEY, self._visit(state, came_by, role), scope="conversation")
@@ -152,18 +225,26 @@ class RolePorts:
             if len(state.moves) == self.max_steps:
                 break
             arguments: dict[str, Any]
+            queued = None
             if role is None:
                 came_by, to, arguments = AUTOMATIC, self._automatic[state.name], {}
             else:
-                came_by, action, arguments = await self._act(ctx, state, role, refusals[-1:])
-                to = action.to
+                queued = _next_queued(ctx, state, role, notices)
+                action, arguments = queued or await self._act(
+                    ctx, state, role, refusals[-1:], notices.pop(role.name, [])
+                )
+                came_by, to = action.tool.name, action.to
             move = Move(role.name if role else AUTOMATIC, came_by, str(arguments.get("text", "")))
             try:
                 reached = await _draw(ctx, state, came_by, to, "state", self._known, arguments)
                 state.name, refusals = self._through_gates(reached, move.role), []
             except _Refused as refusal:
-                refusals.append(f"{came_by} was refused: {refusal}")
-                ctx.progress(refusals[-1])
+                # One reply counts once against `retries`, however many calls it has.
+                told = notices[move.role] if queued else refusals
+                told.append(f"{came_by} was refused: {refusal}")
+                if state.queued and not queued:  # a later call that succeeds clears `refusals`
+                    notices[move.role].append(told[-1])
+                ctx.progress(told[-1])
                 move = move._replace(text="")
             state.moves.append(move)
         reason = f"it was still in {state.name} after {self.max_steps} steps (max_steps)"
@@ -183,31 +264,43 @@ class RolePorts:
         return Visit(label, came_by, role.name if role else AUTOMATIC)
 
     async def _act(
-        self, ctx: Context, state: State, role: Role, told: list[str]
-    ) -> tuple[str, Action, dict[str, Any]]:
+        self, ctx: Context, state: State, role: Role, told: list[str], notices: list[str]
+    ) -> tuple[Action, dict[str, Any]]:
         """Bind a member to the role and get its action. One that fails gives way to the next."""
         able = role.able(active(ctx.members), self._roles)
         if not able:
             raise Failure(f'no active member can fill the role "{role.name}"', "NO_MEMBER")
-        space = role.space(state.name)
-        rule = f"Reply by calling exactly one of these tools: {', '.join(space)}."
+        offered = role.actions_in(state.name)
+        rule = f"Reply by calling one of these tools: {', '.join(offered)}."
         observation = (self.observe or _recent_moves)(state)
-        for attempt in range(max(len(able), ctx.limits.retries + 1)):
+        attempts = max(len(able), ctx.limits.retries + 1)
+        for attempt in range(attempts):
             member = able[attempt % len(able)]
             try:
                 answer = await ctx.ask(
                     member,
-                    "\n\n".join([observation, *told]),
+                    "\n\n".join([observation, *(n for n in notices if n not in told), *told]),
                     task=f"step {len(state.moves)}",
                     instructions=f"You are the {role.name}. {role.instructions}\n{rule}",
-                    tools=[action.tool for action in space.values()],
+                    tools=[action.tool for action in offered.values()],
                 )
             except Failure as error:
                 failure = error
                 continue
-            if answer.action is not None and (action := space.get(answer.action.name)):
-                return action.tool.name, action, action.read(answer.action.arguments)
-            told = [f"Your last reply was refused: it is no action of the {role.name}. {rule}"]
+            if answer.action is not None and (action := offered.get(answer.action.name)):
+                arguments, later = action.tool.read(answer.action.arguments)
+                state.queued = [QueuedCall(role.name, *call) for call in later]
+                return action, arguments
+            if answer.action is None and role.on_prose is not None:
+                last = attempt == attempts - 1
+                if meant := await _call(role.on_prose, ctx, state, text=answer.text, last=last):
+                    require_choice(f'role "{role.name}": on_prose', meant[0], offered)
+                    return offered[meant[0]], dict(meant[1])
+            # Journals find a step by its message, so stored runs depend on this wording.
+            told = [
+                f"Your last reply was refused: it is no action of the {role.name}. "
+                f"Reply by calling exactly one of these tools: {', '.join(offered)}."
+            ]
             reason = f"as the {role.name} it took none of its actions, and said: {answer.text:.80}"
             failure = Failure(reason, "BAD_REPLY", member.name)
         raise failure
@@ -219,6 +312,29 @@ class RolePorts:
 
     # For annotations in users' code. It is last so that those above mean the class itself.
     State = State
+
+
+def _next_queued(
+    ctx: Context, state: State, role: Role, notices: defaultdict[str, list[str]]
+) -> tuple[Action, dict[str, Any]] | None:
+    """The first queued call that can run now. Whoever made one that cannot is told.
+
+    None waits for its role's next turn: an `approve` must not pass work that was done after it.
+    """
+    while state.queued:
+        call = state.queued.pop(0)
+        if call.role != role.name:
+            why = f"it was the {role.name}'s turn by then."
+        elif (action := role.actions_in(state.name).get(call.action)) is None:
+            why = f"it is no action of the {role.name} in {state.name}."
+        else:
+            try:
+                return action, action.tool.parse(call.arguments)
+            except ValueError as error:
+                why = str(error)
+        notices[call.role].append(f"Your call to {call.action:.64} was not run: {why:.300}")
+        ctx.progress(notices[call.role][-1])
+    return None
 
 
 async def _call(function: Callable[..., Any], ctx: Context, state: State, /, **given: Any) -> Any:

@@ -4,45 +4,50 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 from covey._errors import UsageError, require_names, require_number, suggest
-from covey._runtime.codec import hints_of
+from covey._patterns.role_ports.action_tool import ActionTool
 from covey._runtime.member import Member
-from covey._runtime.tool import Tool
 
 # A name, names with their probabilities, or a function of the state that gives either.
 Choice = str | Mapping[str, float] | Callable[..., Any]
 
-# An action's function is handed these; the member gives its other arguments.
-_SUPPLIED = ("ctx", "state")
-_TEXT = Annotated[str, "Your work, or your reason."]
-
 
 @dataclasses.dataclass(frozen=True)
 class Action:
-    tool: Tool[str]
+    """`states` are those in which it is offered; none means all."""
+
+    tool: ActionTool
     to: Choice
     states: tuple[str, ...]
-
-    def read(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Recorded arguments, as the types that the action's function declares."""
-        return self.tool._parameters.load(arguments)
 
 
 @dataclasses.dataclass(frozen=True)
 class Role:
+    """A role as declared, checked."""
+
     name: str
     actions: Mapping[str, Action]
     instructions: str
     members: tuple[str, ...]
     before: str | None
+    on_prose: Callable[..., Any] | None
 
-    def space(self, state: str) -> dict[str, Action]:
+    def actions_in(self, state: str) -> dict[str, Action]:
+        """Give the actions that the role is offered in `state`, by name."""
         return {n: a for n, a in self.actions.items() if not a.states or state in a.states}
 
     def able(self, members: Sequence[Member], roles: Collection[str]) -> list[Member]:
-        """Those listed; else those with the role as name or capability; else the unspecialised."""
+        """Find who may fill the role.
+
+        Args:
+            members: The candidates.
+            roles: The names of all the pattern's roles.
+
+        Returns:
+            Those listed; else those with the role as name or capability; else the unspecialised.
+        """
         if self.members:
             return [member for member in members if member.name in self.members]
         suited = [member for member in members if self.name.casefold() in _claims(member)]
@@ -57,8 +62,22 @@ def _claims(member: Member) -> set[str]:
 
 
 def read_role(name: str, declared: object) -> Role:
+    """Check a role's declaration.
+
+    Args:
+        name: The role's name.
+        declared: Its table.
+
+    Returns:
+        The role.
+
+    Raises:
+        UsageError: A key is unknown, missing or of the wrong type.
+    """
     place = f'role "{name}"'
-    given = as_table(place, declared, ("actions", "instructions", "members", "before"))
+    given = as_table(place, declared, ("actions", "instructions", "members", "before", "on_prose"))
+    if not (given.get("on_prose") is None or callable(given["on_prose"])):
+        raise UsageError(f"{place}: on_prose must be a function, so declare it in Python.")
     actions = given.get("actions")
     if isinstance(actions, list | tuple) and all(map(inspect.isroutine, actions)):
         actions = {function.__name__: function for function in actions}
@@ -76,6 +95,7 @@ def read_role(name: str, declared: object) -> Role:
         given.get("instructions", ""),
         require_names(f"{place}: members", given.get("members", ())),
         given.get("before"),
+        given.get("on_prose"),
     )
 
 
@@ -86,38 +106,25 @@ def _read_action(place: str, name: str, declared: object) -> Action:
         raise UsageError(f'{place} leads nowhere. Add to = "next state".')
     to = given["to"]
     described = (inspect.getdoc(to) or "") if callable(to) else ""
-    offered = Tool[str](
-        _stand_in(name, to),
-        name=name,
-        description=str(given.get("description") or described or f"Take the action {name}."),
-        pure=True,
-        ends_turn=True,
-    )
-    return Action(offered, to, require_names(f"{place}: states", given.get("states", ())))
-
-
-def _stand_in(name: str, to: Choice) -> Callable[..., Any]:
-    """What the member calls only names the action.
-
-    An answered turn is not replayed on resume, so the state must change outside it.
-    """
-
-    async def choose(**arguments: Any) -> str:
-        text = next((value for value in arguments.values() if isinstance(value, str)), "")
-        return f"{name}: {text}" if text else name
-
-    if callable(to):
-        hints = hints_of(to)
-        parameters = [p for n, p in inspect.signature(to).parameters.items() if n not in _SUPPLIED]
-    else:
-        hints = {"text": _TEXT}
-        parameters = [inspect.Parameter("text", inspect.Parameter.KEYWORD_ONLY, default="")]
-    choose.__annotations__ = {p.name: hints.get(p.name, Any) for p in parameters} | {"return": str}
-    choose.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return choose
+    description = str(given.get("description") or described or f"Take the action {name}.")
+    states = require_names(f"{place}: states", given.get("states", ()))
+    return Action(ActionTool(name, to, description), to, states)
 
 
 def as_table(place: str, value: object, keys: Collection[str] = ()) -> Mapping[str, Any]:
+    """Check that a value is a table.
+
+    Args:
+        place: What to call it in an error.
+        value: The value.
+        keys: If given, the only keys that it may have.
+
+    Returns:
+        The value.
+
+    Raises:
+        UsageError: It is no table, or has another key.
+    """
     if not isinstance(value, Mapping):
         raise UsageError(f"{place} must be a table, but is {value!r:.80}.")
     for key in value if keys else ():
@@ -127,7 +134,20 @@ def as_table(place: str, value: object, keys: Collection[str] = ()) -> Mapping[s
 
 
 def odds_of(place: str, choice: object, kind: str, known: Collection[str]) -> dict[str, float]:
-    """A name, or names with probabilities, checked and as the latter."""
+    """Check a choice.
+
+    Args:
+        place: What to call it in an error.
+        choice: A name, or names with probabilities.
+        kind: What the names are: "state" or "role".
+        known: The names that there are.
+
+    Returns:
+        The probability of each name that can be drawn.
+
+    Raises:
+        UsageError: A name is unknown, or the probabilities do not add up to 1.
+    """
     odds = {choice: 1.0} if isinstance(choice, str) else choice
     if not isinstance(odds, Mapping):
         raise UsageError(f"{place} must give a {kind}, or a table of probabilities: {choice!r:.80}")
