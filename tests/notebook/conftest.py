@@ -1,5 +1,6 @@
 import asyncio
 
+import nbformat
 import pytest
 from support import skip_without_sandbox
 
@@ -12,28 +13,37 @@ class Analysis:
 
     def __init__(self, folder):
         self.out = folder / "out" / "result.ipynb"
+        self.unfinished = folder / "out" / "result.unfinished.ipynb"
+        self.files = folder / "out" / "result_files"
         self.data = folder / "sales.csv"
         self.data.write_text("shop,amount\na,1.5\nb,2.5\n")
         self.seen = {}
 
-    def run(self, *, data=None, goal="What is the total?", planner=None, **options):
+    def start(self, *, data=None, goal="What is the total?", planner=None, **options):
         scripts = {role: options.pop(role, []) for role in ("worker", "reflector", "reviewer")}
         scripts["planner"] = planner or [
             *[call("complete_planning")] * 2,
             call("delegate_task", task="Add it up."),
         ]
+        self.seen = {}
 
         def reply(request):
             self.seen.setdefault(request.agent, []).append(request.messages[-1].text)
             script = scripts[request.agent]
-            return script[request.index] if request.index < len(script) else "I have no idea."
+            said = script[request.index] if request.index < len(script) else "I have no idea."
+            return said() if callable(said) else said
 
+        data = self.data if data is None else data
         model = ScriptedModel(reply)
-        return asyncio.run(
-            covey.notebook.analyse(
-                data or self.data, goal=goal, out=self.out, model=model, **options
-            )
-        )
+        return covey.notebook.analyse(data, goal=goal, out=self.out, model=model, **options)
+
+    def run(self, **options):
+        return asyncio.run(self.start(**options))
+
+    def sources(self, path=None):
+        notebook = nbformat.read(path or self.out, as_version=4)
+        nbformat.validate(notebook)
+        return [cell.source for cell in notebook.cells]
 
 
 @pytest.fixture

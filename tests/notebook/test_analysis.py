@@ -1,4 +1,3 @@
-import json
 import os
 import runpy
 import signal
@@ -9,7 +8,7 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
-import tomlkit
+from notebook_replies import DELEGATED, DONE, PLANNED, code, configure, repair, said
 from sklearn.datasets import load_diabetes
 from support import COVEY, covey_command
 
@@ -17,9 +16,6 @@ import covey
 from covey.testing import call
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "reviewer" / "reviewed_notebook.py"
-DONE = call("complete_reflection")
-PLANNED = call("complete_planning")
-DELEGATED = call("delegate_task", task="Do it.")
 
 CLEAN = """\
 train = df.sample(frac=0.75, random_state=0)
@@ -44,18 +40,6 @@ stability = pd.Series(
 )
 stability.to_csv("stability.csv")
 stability.round(3)"""
-
-
-def code(source):
-    return call("exec_code", code=source)
-
-
-def said(text):
-    return call("comment_result", text=text)
-
-
-def repair(source):
-    return [call("update_code", code=source), call("exec_new_version")]
 
 
 def steps_of(result):
@@ -125,7 +109,7 @@ def test_a_step_completes_on_its_outputs_and_a_declared_reviewer_has_its_say(ana
         ],
         worker=[
             *(DONE, said("Done already.")),
-            *(code("total = df.amount.sum()"), said("All done.")),
+            *(code("total = df.amount.sum(); total"), said("All done.")),
             *(code("import os; open('total.txt', 'w').write(os.urandom(9).hex()); os.urandom(9)"),),
             *(said("It is 4."), said("It is 4 euros.")),
         ],
@@ -153,7 +137,7 @@ def test_when_repairs_run_out_it_plans_again_and_then_stops_and_says_why(analysi
     assert "still failed after 1 repairs: ZeroDivisionError" in analysis.seen["planner"][3]
     assert result.error.code == "STOPPED"
     assert "NameError: name 'leftover' is not defined" in result.error.message
-    assert max(len(text) for texts in analysis.seen.values() for text in texts) < 5000
+    assert max(len(text) for texts in analysis.seen.values() for text in texts) < 6000
     assert not analysis.out.exists()
 
 
@@ -166,16 +150,11 @@ def test_a_notebook_that_fails_in_a_fresh_kernel_is_no_success(analysis):
 
 
 def test_a_killed_command_resumes_without_asking_again(analysis, tmp_path):
-    def replies(*calls):
-        return [{"tool": each.name, "arguments": json.loads(each.arguments)} for each in calls]
-
-    def configure(planner, first_cell):
+    def script(planner, first_cell):
         worker = [first_cell, code("import time; time.sleep(0.5); answer = total"), said("Four.")]
-        script = {"planner": planner, "worker": worker, "reflector": [DONE]}
-        model = {"provider": "scripted", "replies": {k: replies(*v) for k, v in script.items()}}
-        (tmp_path / "covey.toml").write_text(tomlkit.dumps({"model": model}))
+        configure(tmp_path, planner=planner, worker=worker)
 
-    configure([PLANNED, PLANNED, DELEGATED], code("total = df.amount.sum()"))
+    script([PLANNED, PLANNED, DELEGATED], code("total = df.amount.sum()"))
     line = ["notebook", "sales.csv", "--goal", "Total?", "--out", "n.ipynb", "--run-id", "n"]
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as left_behind,
@@ -190,9 +169,10 @@ def test_a_killed_command_resumes_without_asking_again(analysis, tmp_path):
         assert any("run_cell(code=import time" in shown for shown in live.stdout)
         live.send_signal(signal.SIGKILL)
     assert not (tmp_path / "n.ipynb").exists()
+    assert "total = df.amount.sum()" in (tmp_path / "n.unfinished.ipynb").read_text()
 
     # A model that was asked again would now answer wrongly.
-    configure([call("nonsense")], code("raise SystemExit"))
+    script([call("nonsense")], code("raise SystemExit"))
     resumed = covey_command("runs", "resume", "n", cwd=tmp_path)
     assert resumed.returncode == 0, resumed.stderr
     assert "Rebuilding the kernel from 3 cells" in resumed.stdout

@@ -4,40 +4,46 @@ import asyncio
 import random
 
 import covey
-from covey.notebook._bench import Bench, Effect, Saved
+from covey.notebook._cells import CellResult
+from covey.notebook._session import Saved, Session
 from covey.testing import ScriptedModel, call
 
 NAMES = ["answer", "overview", "prepare", "train", "test", "baseline", "model"]
 
 
-async def run_cell(self, code: str, outputs: list[str]) -> Effect:
+async def execute(self, ctx, before, code, outputs):
     if code == "fails":
-        return Effect("Error: " + "e" * 1900)
+        return CellResult("Error: " + "e" * 1900)
     made = {} if code == "makes nothing" else dict.fromkeys([*outputs, *NAMES], "x" * 2000)
-    return Effect(text="t" * 2000, plots=1, variables=made)
+    return CellResult(text="t" * 2000, plots=1, variables=made, functions=["f" * 500] * 60)
 
 
 async def check_and_save(self, out: str) -> Saved:
-    assert "fails" not in self.code
+    assert "fails" not in [cell.source for cell in self.cells]
+    assert self.cells[-1].result is None
     return Saved()
 
 
 def test_random_actions_always_end_within_bounds(analysis, monkeypatch):
-    monkeypatch.setattr(Bench, "run_cell", run_cell)
-    monkeypatch.setattr(Bench, "check_and_save", check_and_save)
+    monkeypatch.setattr(Session, "_execute", execute)
+    monkeypatch.setattr(Session, "_check_and_save", check_and_save)
     endings, taken = set(), set()
     for seed in range(40):
         chance = random.Random(seed)
 
-        def reply(request, chance=chance):
-            assert len(request.messages[-1].text) < 36_000
+        def any_call(request, chance=chance):
             tool = chance.choice(request.tools)
             values = {
                 "code": chance.choice(["fails", "makes nothing", "works", "works"]),
                 "outputs": chance.choice([["answer"], ["plot", "a.csv"], ["not a name"]]),
+                "number": chance.randint(0, 5),
             }
-            wordy = "word " * chance.choice([1, 1500])
+            wordy = "word 12 " * chance.choice([1, 950])
             return call(tool.name, **{n: values.get(n, wordy) for n in tool.schema["required"]})
+
+        def reply(request, chance=chance, any_call=any_call):
+            assert len(request.messages[-1].text) < 55_000
+            return [any_call(request) for _ in range(chance.choice([0, 1, 1, 1, 3]))] or "Prose."
 
         result = asyncio.run(
             covey.notebook.analyse(
@@ -51,6 +57,6 @@ def test_random_actions_always_end_within_bounds(analysis, monkeypatch):
             )
         )
         endings.add(result.error.code if result.error else "completed")
-        taken |= {response.action.name for response in result.responses}
+        taken |= {response.action.name for response in result.responses if response.action}
     assert {"completed", "STOPPED"} <= endings <= {"completed", "STOPPED", "BAD_REPLY", "MAX_TURNS"}
-    assert len(taken) == 11
+    assert len(taken) == 12

@@ -1,8 +1,12 @@
+import gzip
+import random
+
 import pandas as pd
 import pytest
 
 import covey
 from covey.notebook._data import read_sources
+from covey.testing import call
 
 TABLE = pd.DataFrame({"city": ["Köln", "Zürich"], "price": [1234.5, 2.25], "units": [3, 4]})
 
@@ -76,7 +80,13 @@ def test_numbers_and_codes_keep_their_sense(tmp_path, text, decimal, columns):
         ("t.csv", "a;b\nx;1,234\n", 'column "b": 1,234 can be read in two ways'),
         ("t.csv", "a,b\n1,2\n3,4\n5,6,7\n", "row 4 has 3 values"),
         ("t.csv", "a,b\n", "has no rows of data"),
-        ("t.csv", "a,b\nKöln,1\n".encode("cp1252"), "line 2 is not UTF-8"),
+        ("t.csv", b"a,b\n\x81\x8d,1\n", "is not UTF-8, UTF-16 or Windows-1252. Name its"),
+        ("t.csv", b"a,b\n" + "Лифляндия,1\n".encode("cp1251") * 2, "Name its encoding"),
+        ("t.csv", "a,b\nx,1\n".encode("utf-16-le"), "has NUL characters"),
+        ("t.csv.gz", "a,b\n1,2\n", "is not a whole gzip file"),
+        ("t.json", '{"a": [{"x": 1}], "b": [{"x": 2}]}', r"several lists of records \(a, b\)"),
+        ("t.json", '{"a": [1, 2', "is not JSON"),
+        ("t.jsonl", " \n", "has no rows of data"),
         ("t.xlsx", "a,b\n1,2\n", "is not an Excel workbook"),
         ("t.xls", "a", "covey reads .csv"),
     ],
@@ -84,3 +94,102 @@ def test_numbers_and_codes_keep_their_sense(tmp_path, text, decimal, columns):
 def test_a_file_that_cannot_be_read_for_certain_is_refused(tmp_path, name, text, message):
     with pytest.raises(covey.UsageError, match=message):
         loaded(tmp_path / name, text)
+
+
+CLEAN = TABLE.to_csv(index=False)
+RECORDS = TABLE.to_json(orient="records", force_ascii=False)
+LINES = TABLE.to_json(orient="records", lines=True, force_ascii=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("t.csv", CLEAN.encode("cp1252")),
+        ("t.txt", CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16")),
+        ("t.csv", b"\xfe\xff" + CLEAN.encode("utf-16-be")),
+        ("t.CSV.gz", gzip.compress(CLEAN.replace(",", ";").encode("cp1252"), mtime=0)),
+        ("t.json", RECORDS.encode("utf-8-sig")),
+        ("t.json", LINES.encode()),
+        ("t.json", TABLE.to_json(indent=1).encode()),
+        ("t.json", TABLE.to_json(orient="split").encode()),
+        ("t.json", TABLE.to_json(orient="table", index=False).encode()),
+        ("t.json", f'{{"page": 1, "tags": [], "results": {RECORDS}}}'.encode()),
+        ("t.jsonl", f"{LINES}\n".encode("utf-16")),
+        ("t.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_encodings_and_formats_give_the_same_table(tmp_path, name, content):
+    pd.testing.assert_frame_equal(loaded(tmp_path / name, content), TABLE)
+
+
+def test_the_loading_cell_states_the_encoding_which_the_user_may_name(analysis):
+    analysis.data.write_bytes("city,n\nŁódź,1\n".encode("cp1250"))
+    analysis.run(encoding="Windows-1250")
+    assert "encoding='cp1250')" in analysis.sources(analysis.unfinished)[3]
+    assert "Łódź" in analysis.seen["planner"][0]
+    with pytest.raises(covey.UsageError, match="line 2 is not utf-8"):
+        analysis.run(encoding="utf-8")
+    with pytest.raises(covey.UsageError, match='no encoding "excel"'):
+        analysis.run(encoding="excel")
+
+
+def test_text_in_any_of_the_detected_encodings_comes_back_wherever_its_accents_are(tmp_path):
+    chance = random.Random(0)
+    western = ["Köln", "café", "São Paulo", "5 €", "Straße", "“so”", "niño", "Ærø", "20 °C", "½"]
+    others = ["Ниго", "汲娥", "✅ 👨\u200d💻", "Ελλάς", "\x1b[31mé"]
+    for _ in range(60):
+        encoding = chance.choice(["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+        words = chance.choices(
+            western + others * (encoding != "cp1252"), k=chance.choice([1, 3, 900])
+        )
+        cells = ["plain text here"] * chance.choice([0, 5, 6000]) + words * chance.choice([1, 9])
+        text = "name,n\n" + "".join(f"{cell},1\n" for cell in cells)
+        assert list(loaded(tmp_path / "t.csv", text.encode(encoding)).name) == cells
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        (",2019,2020\nKöln,1.5,2\nBonn,3,4\n", ["Unnamed: 0", "2019", "2020"]),
+        ("Sales\n\n;2019;2020\nKöln;1,5;2\nBonn;3;4\n", ["Unnamed: 0", "2019", "2020"]),
+        (",2019,2020\n1,1.5,2\n2,3,4\n", ["Unnamed: 0", "2019", "2020"]),
+        ("2019,2020\n1.5,2\n3,4\n", ["2019", "2020"]),
+        ("1990,2020\n1985,2001\n", [0, 1]),
+    ],
+)
+def test_a_row_of_years_over_other_numbers_is_a_header(tmp_path, text, columns):
+    table = loaded(tmp_path / "t.csv", text)
+    assert (list(table.columns), len(table)) == (columns, 2)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "late", [[], [",,"], [",,", "x,0,0"], ["", "Source: the tills"], ["x,#REF!,0"], ["```"]]
+)
+def test_what_comes_late_in_a_long_file_is_still_found(tmp_path, late, end):
+    table = loaded(tmp_path / "t.csv", end.join(["a,b,c", *["x,1,2"] * 6000, *late, ""]))
+    assert (set(table.a), table.b.sum()) == ({"x"}, 6000)
+
+
+def test_json_keeps_codes_as_they_are_written(tmp_path):
+    table = loaded(tmp_path / "t.json", '[{"id": "007", "seen_at": 1700000000, "x": 0.3}]')
+    assert table.to_dict("records") == [{"id": "007", "seen_at": 1700000000, "x": 0.3}]
+
+
+def test_the_limit_on_size_holds_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr("covey.notebook._text_file.MAX_FILE_BYTES", 10_000)
+    with pytest.raises(covey.UsageError, match="unpacks to more than 10,000 bytes"):
+        loaded(tmp_path / "t.csv.gz", gzip.compress(b"a,b\n" + b"1,2\n" * 5000))
+
+
+def test_unseen_differences_are_removed_and_other_doubts_are_named(analysis):
+    analysis.data.write_text(
+        "city ,net,day\n,kg,\n Ko\u0308ln ,1.5,31/01/2024\nKöln,2.5,01/02/2024\nKöln,3,01/02/2024\n"
+    )
+    analysis.run(worker=[call("exec_code", code="print(df.city.nunique(), list(df))")])
+    shown = analysis.seen["worker"][1]
+    assert "Output: 1 ['city', 'net', 'day']" in shown
+    for doubt in ("first row may be units", "text because of 'kg'", "dates such as '31/01/2024'"):
+        assert doubt in shown
+        assert doubt in analysis.unfinished.read_text()

@@ -7,6 +7,7 @@ import pytest
 from support import skip_without_sandbox
 
 import covey
+from covey.notebook._sandbox import environment
 from covey.testing import call
 
 TRIALS = """\
@@ -96,3 +97,63 @@ def test_python_may_be_started_by_a_path_through_another_folder(tmp_path):
     code = "import pathlib, covey.notebook._sandbox as s; s.require_sandbox(pathlib.Path.cwd())"
     roundabout = f"{tmp_path}/{os.path.relpath(sys.executable, tmp_path)}"
     assert subprocess.run([roundabout, "-c", code], cwd=tmp_path).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("said", "setting", "fix"),
+    [
+        (
+            "setting up uid map: Permission denied",
+            "apparmor_restrict_unprivileged_userns=1",
+            "AppArmor forbids them, as",
+        ),
+        (
+            "loopback: Failed RTM_NEWADDR: Operation not permitted",
+            "none=0",
+            "/etc/apparmor.d/bwrap",
+        ),
+        ("No permissions to create new namespace", "unprivileged_userns_clone=0", "userns_clone=1"),
+    ],
+)
+def test_where_namespaces_are_forbidden_it_gives_the_fix(
+    analysis, tmp_path, monkeypatch, said, setting, fix
+):
+    # A stand-in for bubblewrap, which says what the real one says on such a machine.
+    program = tmp_path / "bwrap"
+    program.write_text(f"#!/bin/sh\necho 'bwrap: {said}' >&2\nexit 1\n")
+    program.chmod(0o755)
+    (tmp_path / "kernel").mkdir()
+    name, value = setting.split("=")
+    (tmp_path / "kernel" / name).write_text(f"{value}\n")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("covey.notebook._sandbox._SETTINGS", tmp_path)
+    with pytest.raises(
+        covey.UsageError, match="is installed but may not make namespaces"
+    ) as raised:
+        analysis.run()
+    assert fix in str(raised.value)
+
+
+AS_ON_MACOS = """\
+import resource
+
+def setrlimit(kind, limits, real=resource.setrlimit):
+    if kind == resource.RLIMIT_AS:
+        raise ValueError("current limit exceeds maximum limit")
+    real(kind, limits)
+
+resource.setrlimit = setrlimit
+"""
+
+
+def test_without_a_limit_on_address_space_it_starts_and_watches_the_memory(
+    analysis, tmp_path, monkeypatch
+):
+    (tmp_path / "sitecustomize.py").write_text(AS_ON_MACOS)
+    monkeypatch.setattr(
+        "covey.notebook._kernel.environment",
+        lambda home: environment(home) | {"PYTHONPATH": str(tmp_path)},
+    )
+    greedy = call("exec_code", code="answer = np.ones(2**27 + 2**24)")
+    analysis.run(worker=[greedy], sandbox=False, memory_mb=1024)
+    assert "It passed the limit of 1,024 MB of memory" in analysis.seen["reflector"][0]

@@ -164,7 +164,7 @@ def locate_group(
 ) -> Located:
     override = Override(model, base_url)
     if name == NOTEBOOK:
-        from covey._cli.commands.notebook import configured_group
+        from covey._cli.notebook_group import configured_group
 
         file, folder = find_config(config), Path.cwd()
         group, source = (

@@ -1,13 +1,16 @@
-"""The eleven actions. Each returns the next state, and its docstring is what the model reads."""
+"""The roles' actions. Each returns the next state.
+
+An action's docstring is what the model reads, so it has no sections for a programmer.
+"""
 
 import re
 from typing import Annotated
 
 from covey._patterns.role_ports.pattern import State
 from covey._runtime.context import Context
-from covey.notebook._bench import MAX_CELL_CHARACTERS, Cell, headline
-from covey.notebook._plan import Behaviour, Kind, Stage, Step, default_plan, kind_of
-from covey.notebook._work import Bug, Work
+from covey.notebook._cells import MAX_CELL_CHARACTERS, Cell, headline
+from covey.notebook._plan import Behaviour, Kind, Stage, Step, default_plan, suggested_kind
+from covey.notebook._state import Analysis, Bug
 
 MAX_STAGES = 8
 MAX_STEPS_IN_A_STAGE = 6
@@ -25,10 +28,10 @@ _FENCE = re.compile(r"\A```\w*\n(.*?)\n?```\Z", re.DOTALL)
 
 def plan_stage(state: State, title: str, goal: str, outputs: _Outputs) -> str:
     """Add a stage to a plan of your own. A simple question needs only one."""
-    work: Work = state.data
-    if len(work.stages) >= MAX_STAGES:
+    analysis: Analysis = state.data
+    if len(analysis.stages) >= MAX_STAGES:
         state.refuse(f"a plan has at most {MAX_STAGES} stages. Call complete_planning.")
-    work.stages.append(Stage(_title(state, title), goal, _outputs(state, outputs)))
+    analysis.stages.append(Stage(_title(state, title), goal, _outputs(state, outputs)))
     return "IDLE"
 
 
@@ -46,11 +49,16 @@ def complete_planning(
     kind: Annotated[Kind | None, "Which ready-made plan to take, if you planned no stage."] = None,
 ) -> str:
     """Finish planning the stages, or the current stage's steps, and start on them."""
-    work: Work = state.data
+    analysis: Analysis = state.data
     if state.name == "IDLE":
-        work.stages = work.stages or default_plan(kind or kind_of(state.message))
+        job = analysis.session.job
+        kind = kind or suggested_kind(state.message, job)
+        analysis.stages = analysis.stages or default_plan(kind, job.deliverables)
+        # Whatever the plan, the files that the goal names are due at its end.
+        final = analysis.stages[-1]
+        final.outputs = list(dict.fromkeys([*final.outputs, *job.deliverables.files]))
         return "STAGE_RUNNING"
-    stage = work.stage
+    stage = analysis.stage
     if all(step.done for step in stage.steps):
         stage.steps.append(Step(stage.title, stage.goal, []))
     # However the stage is divided, its own outputs are due at its end.
@@ -61,40 +69,45 @@ def complete_planning(
 
 def delegate_task(ctx: Context, state: State, task: str) -> str:
     """Tell the Worker what to do for the current step."""
-    work: Work = state.data
-    stage, step, cells = work.stage, work.step, work.bench.cells
+    analysis: Analysis = state.data
+    stage, step, cells = analysis.stage, analysis.step, analysis.session.cells
     step.first_cell = len(cells)
     step.behaviours.append(Behaviour(task))
     if step is stage.steps[0]:
         cells.append(Cell(f"## {stage.title}"))
     if step.title != stage.title:
         cells.append(Cell(f"### {step.title}"))
-    number = sum(each.done for each in work.stages) + 1
-    ctx.progress(f"Stage {number} of {len(work.stages)}: {step.title}")
+    number = sum(each.done for each in analysis.stages) + 1
+    analysis.session.place = (
+        f"Stage {number} of {len(analysis.stages)} ({stage.title}), "
+        f"step {sum(each.done for each in stage.steps) + 1} of {len(stage.steps)} ({step.title})"
+    )
+    ctx.progress(analysis.session.place)
     return "BEHAVIOR_RUNNING"
 
 
 def add_text(state: State, text: str) -> str:
     """Add Markdown that says what comes next and why."""
-    state.data.bench.cells.append(Cell(_content(state, text)))
-    return _worker_goes_on(state.data)
+    state.data.session.cells.append(Cell(_content(state, text)))
+    return _worker_goes_on(state)
 
 
 async def exec_code(ctx: Context, state: State, code: str) -> str:
     """Run a Python cell. It joins the notebook if it succeeds."""
-    work: Work = state.data
-    if await _run(ctx, work, _code(state, code)):
-        return _worker_goes_on(work)
+    analysis: Analysis = state.data
+    if await _run(ctx, analysis, _code(state, code)):
+        return _worker_goes_on(state)
+    analysis.postponed, state.queued = state.queued, []
     return _after_failure(ctx, state)
 
 
 def comment_result(state: State, text: str) -> str:
     """Say in Markdown what the outputs show, and hand your work in."""
-    work: Work = state.data
-    if not any(cell.effect for cell in work.step_cells):
+    analysis: Analysis = state.data
+    if not any(cell.result for cell in analysis.step_cells):
         state.refuse("this step has no result yet. Call exec_code first.")
-    work.bench.cells.append(Cell(_content(state, text)))
-    return "BEHAVIOR_COMPLETED"
+    analysis.session.cells.append(Cell(_content(state, text)))
+    return "BEHAVIOR_RUNNING" if _worker_has_more(state) else "BEHAVIOR_COMPLETED"
 
 
 def bug_analysis(state: State, cause: str) -> str:
@@ -117,12 +130,42 @@ def update_code(state: State, code: str) -> str:
 
 async def exec_new_version(ctx: Context, state: State) -> str:
     """Run the corrected cell in place of the failed one."""
-    work: Work = state.data
+    analysis: Analysis = state.data
     code = _bug(state).new_version or state.refuse("there is no new version. Call update_code.")
-    work.step.repairs += 1
-    if not await _run(ctx, work, code):
+    analysis.step.repairs += 1
+    if not await _run(ctx, analysis, code):
         return _after_failure(ctx, state)
-    work.repairs += 1
+    analysis.repairs += 1
+    return "BEHAVIOR_COMPLETED"
+
+
+async def replace_cell(
+    ctx: Context, state: State, number: Annotated[int, "Which code cell."], code: str
+) -> str:
+    """Write the whole of an earlier cell again, if it ran but is wrong. Later cells run again."""
+    analysis: Analysis = state.data
+    session, step = analysis.session, analysis.step
+    cells = session.code_cells
+    if not 1 <= number <= len(cells):
+        state.refuse(f"the code cells are numbered from 1 to {len(cells)}.")
+    if cells[number - 1].original:
+        state.refuse("that cell is the user's. Have the Worker add a cell that corrects it.")
+    if step.repairs >= session.job.max_repairs:
+        state.refuse("this step has no repairs left.")
+    code = _code(state, code)
+    prose = [cell for cell in session.cells if not (cell.result or cell.original)]
+    unsupported = [session.unsupported_in(cell.source) for cell in prose]
+    step.repairs += 1
+    analysis.failed_replacement = await session.replace(ctx, number, code, step.outputs) or ""
+    if analysis.failed_replacement:
+        return "BEHAVIOR_COMPLETED"
+    analysis.repairs += 1
+    for cell, before in zip(prose, unsupported, strict=True):
+        if outdated := [n for n in session.unsupported_in(cell.source) if n not in before]:
+            cell.source += (
+                f"\n\n*A cell was corrected after this. Outdated: {'; '.join(outdated)}.*"
+            )
+    _drop_closing_comment(analysis)
     return "BEHAVIOR_COMPLETED"
 
 
@@ -132,41 +175,93 @@ def complete_reflection(
     still_to_do: Annotated[str, "What the Worker must yet do. Empty if the step is done."] = "",
 ) -> str:
     """Give your verdict. The step completes only if its declared outputs exist."""
-    work: Work = state.data
-    if work.bug is not None:
+    analysis: Analysis = state.data
+    if analysis.bug is not None:
         state.refuse("the cell still fails. Call update_code, then exec_new_version.")
-    step, missing = work.step, work.missing()
-    tasks = [still_to_do.strip()]
-    if missing:
-        tasks.append(f"These outputs do not exist yet: {', '.join(missing)}.")
-    elif work.bench.cells[-1].effect:
-        tasks.append("Say what the last result shows, with comment_result.")
-    if not any(tasks):
+    step, analysis.failed_replacement = analysis.step, ""
+    if analysis.postponed and not still_to_do.strip():
+        _resume_postponed(state)
+        return "BEHAVIOR_RUNNING"
+    task = " ".join(filter(None, [still_to_do.strip(), _still_due(analysis)]))
+    if not task and (task := _answer_repair(analysis)):
+        step.behaviours.append(Behaviour(task))  # beyond the bound: it never costs the step
+        return "BEHAVIOR_RUNNING"
+    if not task:
         return "STEP_COMPLETED"
-    task = " ".join(filter(None, tasks))
     if len(step.behaviours) >= MAX_BEHAVIOURS_IN_A_STEP:
         return _plan_again(ctx, state, f"was not done after {len(step.behaviours)} tasks. {task}")
     step.behaviours.append(Behaviour(task))
+    _resume_postponed(state)
     return "BEHAVIOR_RUNNING"
 
 
-async def _run(ctx: Context, work: Work, code: str) -> bool:
-    effect = await work.bench.run(ctx, code, work.step.outputs)
-    work.bug = None if effect.error is None else Bug(code, effect.error)
-    return work.bug is None
+def _still_due(analysis: Analysis) -> str:
+    """What covey's own checks say that the step lacks."""
+    if missing := analysis.missing():
+        return f"These outputs do not exist yet: {', '.join(missing)}."
+    faults = analysis.latest.faults
+    due = [
+        f
+        for name, f in faults.items()
+        if analysis.in_the_last_step or name in analysis.step.outputs
+    ]
+    if due:
+        return f"{' '.join(due)} Write it again."
+    if analysis.session.cells[-1].result:
+        return "Say what the last result shows, with comment_result."
+    return ""
 
 
-def _worker_goes_on(work: Work) -> str:
-    behaviour = work.step.behaviours[-1]
+def _answer_repair(analysis: Analysis) -> str:
+    """Withdraw an answer with numbers that no cell showed, once. Gives the Worker's task."""
+    session = analysis.session
+    if analysis.answer_sent_back or not analysis.in_the_last_step:
+        return ""
+    answer = session.cells[-1].source
+    if not (numbers := session.unsupported_in(answer)):
+        return ""
+    analysis.answer_sent_back = True
+    _drop_closing_comment(analysis)
+    return (
+        f"No cell has shown these numbers of your answer: {'; '.join(numbers):.500}. Print them in "
+        f"a cell or leave them out, and answer again with comment_result. You said: {answer:.1500}"
+    )
+
+
+def _drop_closing_comment(analysis: Analysis) -> None:
+    """Remove the prose after the step's last result, so that the Worker has to comment again."""
+    if any(cell.result for cell in analysis.step_cells):
+        while analysis.session.cells[-1].result is None:
+            analysis.session.cells.pop()
+
+
+def _resume_postponed(state: State) -> None:
+    analysis: Analysis = state.data
+    state.queued, analysis.postponed = [*analysis.postponed, *state.queued], []
+
+
+async def _run(ctx: Context, analysis: Analysis, code: str) -> bool:
+    error = (await analysis.session.run(ctx, code, analysis.step.outputs)).error
+    analysis.bug = None if error is None else Bug(code, error)
+    return analysis.bug is None
+
+
+def _worker_has_more(state: State) -> bool:
+    own = (exec_code.__name__, add_text.__name__, comment_result.__name__)
+    return any(call.action in own for call in state.queued)
+
+
+def _worker_goes_on(state: State) -> str:
+    behaviour = state.data.step.behaviours[-1]
     behaviour.actions += 1
-    spent = behaviour.actions >= MAX_ACTIONS_IN_A_BEHAVIOUR
+    spent = behaviour.actions >= MAX_ACTIONS_IN_A_BEHAVIOUR and not _worker_has_more(state)
     return "BEHAVIOR_COMPLETED" if spent else "BEHAVIOR_RUNNING"
 
 
 def _after_failure(ctx: Context, state: State) -> str:
-    work: Work = state.data
-    repairs = work.step.repairs
-    if repairs < work.bench.job.max_repairs:
+    analysis: Analysis = state.data
+    repairs = analysis.step.repairs
+    if repairs < analysis.session.job.max_repairs:
         return "BEHAVIOR_COMPLETED"
     error = headline(_bug(state).error)
     return _plan_again(ctx, state, f"still failed after {repairs} repairs: {error}")
@@ -174,23 +269,28 @@ def _after_failure(ctx: Context, state: State) -> str:
 
 def _plan_again(ctx: Context, state: State, why: str) -> str:
     """Drop the step with its cells, and the steps that were to follow it in its stage."""
-    work: Work = state.data
-    stage, step = work.stage, work.step
-    work.setback = f'the step "{step.title}" {why}'
-    del work.bench.cells[step.first_cell :]
+    analysis: Analysis = state.data
+    stage, step = analysis.stage, analysis.step
+    analysis.given_up = f'the step "{step.title}" {why}'
+    analysis.bug, analysis.failed_replacement = None, ""
+    if analysis.replans >= analysis.session.job.max_replans:
+        state.reason = (
+            f"{analysis.given_up} (no new plans are left: max_replans is {analysis.replans})"
+        )
+        return "STOPPED"  # with the step's cells, for the unfinished notebook
+    del analysis.session.cells[step.first_cell :]
     stage.steps = [each for each in stage.steps if each.done]
-    work.bug = None
-    if work.replans >= work.bench.job.max_replans:
-        state.reason = f"{work.setback} (no new plans are left: max_replans is {work.replans})"
-        return "STOPPED"
-    work.replans += 1
-    ctx.progress(f"Planning again, as {work.setback}")
+    _resume_postponed(
+        state
+    )  # it is the Planner's turn, so the Worker is told that they did not run
+    analysis.replans += 1
+    ctx.progress(f"Planning again, as {analysis.given_up}")
     return "STAGE_RUNNING"
 
 
 def _bug(state: State) -> Bug:
-    work: Work = state.data
-    return work.bug or state.refuse("no cell has failed. Call complete_reflection.")
+    analysis: Analysis = state.data
+    return analysis.bug or state.refuse("no cell has failed. Call complete_reflection.")
 
 
 def _content(state: State, text: str) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import itertools
+import json
 import os
 import queue
 import re
@@ -13,9 +13,9 @@ import stat
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 import psutil  # type: ignore[import-untyped]
@@ -28,6 +28,8 @@ from covey._errors import Failure
 from covey.notebook._job import Job
 from covey.notebook._sandbox import PYTHON, confined, environment
 
+T = TypeVar("T")
+
 MAX_OUTPUT_BYTES = 4_000_000
 MAX_DISK_BYTES = 1_000_000_000
 MAX_PROCESSES = 32
@@ -35,6 +37,7 @@ _MAX_MESSAGE_BYTES = 64_000_000
 _MAX_EXPORTED = 200
 _START_SECONDS = 60
 _POLL_SECONDS = 0.2
+_CHECKPOINT = "checkpoint"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _OUTPUT_FIELDS = {
     "stream": ("name", "text"),
@@ -50,8 +53,15 @@ class Execution(msgspec.Struct):
     """`outputs` are in the notebook format. After an `error`, the kernel is not to be trusted."""
 
     outputs: list[dict[str, Any]] = []
-    variables: dict[str, str] = {}
     error: str | None = None
+
+
+class KernelError(Exception):
+    """The kernel could not do what covey asked. If that is `fatal`, it is not to be trusted."""
+
+    def __init__(self, message: str, *, fatal: bool) -> None:
+        super().__init__(message)
+        self.fatal = fatal
 
 
 class _Overrun(Exception):
@@ -64,23 +74,28 @@ class Kernel:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._folder = tempfile.TemporaryDirectory(prefix="covey-", ignore_cleanup_errors=True)
-        self._root = Path(self._folder.name).resolve()
-        self._home = self._root / "home"
-        climbs = max(Path(source.relative).parts.count("..") for source in job.sources)
-        self.work = self._root.joinpath(*["covey-work"] * (climbs + 1))
+        self.root = Path(self._folder.name).resolve()
+        self._home = self.root / "home"
+        climbs = max((Path(each.relative).parts.count("..") for each in job.sources), default=0)
+        self.work = self.root.joinpath(*["covey-work"] * (climbs + 1))
         self._process: subprocess.Popen[bytes] | None = None
         self._client: AsyncKernelClient | None = None
         self._began = self._checked = self._seconds = 0.0
+        # Each place at which a cell finds data, and what was there before any cell ran.
+        self._inputs: dict[Path, object] = {}
+        self._not_counted: set[Path] = set()
 
     async def start(self) -> None:
+        """Start the process, and wait until it answers.
+
+        Raises:
+            Failure: It does not, with the code "KERNEL".
+        """
         job, home = self._job, self._home
         home.mkdir()
         self.work.mkdir(parents=True)
-        for source in job.sources:
-            link = Path(os.path.normpath(self.work / source.relative))
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(source.path)
-        shutil.copy(Path(__file__).with_name("_inside.py"), home / "covey_inside.py")
+        self._place_data()
+        shutil.copytree(Path(__file__).with_name("_inside"), home / "covey_inside")
         fonts = home / "matplotlib"
         fonts.mkdir()
         for name, listed in _font_lists.get(job.sandbox, {}).items():
@@ -92,11 +107,14 @@ class Kernel:
             transport="ipc",
             key=secrets.token_hex().encode(),
         )
-        launch = f"covey_inside.launch{file, job.memory_mb * 2**20, MAX_DISK_BYTES, job.sandbox}"
-        code = f"import sys; sys.path.append({str(home)!r}); import covey_inside; {launch}"
+        code = (
+            f"import sys; sys.path.append({str(home)!r}); from covey_inside.launch import launch; "
+            f"launch{file, job.memory_mb * 2**20, MAX_DISK_BYTES, job.sandbox}"
+        )
         command, variables = [PYTHON, "-c", code], environment(home)
         if job.sandbox:
-            command = confined(command, self._root, [source.path for source in job.sources])
+            named = (each.relative for each in job.sources if Path(each.relative).is_absolute())
+            command = confined(command, self.root, [*(each.path for each in job.sources), *named])
         else:
             variables["JPY_PARENT_PID"] = str(os.getpid())  # so that it ends when covey is killed
         with (home / "log").open("w+b") as log:
@@ -124,6 +142,18 @@ class Kernel:
                 said = log.read(100_000).decode(errors="replace").strip()[-400:]
                 raise Failure(f"the kernel did not start. {error} {said}", "KERNEL") from None
 
+    def _place_data(self) -> None:
+        for source in self._job.sources:
+            if Path(source.relative).is_absolute():  # as a person's own cell may name it
+                continue
+            place = Path(os.path.normpath(self.work / source.relative))
+            place.parent.mkdir(parents=True, exist_ok=True)
+            if self._job.sandbox:
+                place.symlink_to(source.path)
+            else:  # nothing would stop a cell from writing through a link
+                shutil.copyfile(source.path, place)
+            self._inputs[place] = _identity(place)
+
     async def _until_heard(self, client: AsyncKernelClient) -> None:
         """Output is published, and what is published before we have subscribed is lost."""
         self._begin(_START_SECONDS)
@@ -145,12 +175,105 @@ class Kernel:
         self._began = self._checked = time.monotonic()
         self._seconds = seconds
 
-    async def execute(self, code: str, wanted: Sequence[str] = ()) -> Execution:
+    async def execute(self, code: str) -> Execution:
+        """Run a cell under the limits.
+
+        Args:
+            code: The cell.
+
+        Returns:
+            What it showed, and its error if it raised, passed a limit or changed a data file.
+        """
+        done, _ = await self._request(code)
+        for place, identity in self._inputs.items():
+            if done.error is None and _identity(place) != identity:
+                done.error = f"The cell changed {place.name}, which is an input. Use another name."
+        return done
+
+    async def ask(self, function: str, returns: type[T], /, **arguments: Any) -> T:
+        """Call a function of `_inside.requests` in the kernel.
+
+        Args:
+            function: Its name there.
+            returns: The type of its result. Cells can reach that code, so the result is checked.
+            **arguments: Its arguments, as plain data.
+
+        Returns:
+            Its result.
+
+        Raises:
+            KernelError: It raised, or passed a limit.
+        """
+        request = json.dumps([function, arguments])
+        call = f"__import__('covey_inside.requests').requests.answer({request!r})"
+        done, reply = await self._request("", silent=True, user_expressions={"answer": call})
+        if done.error is not None:
+            raise KernelError(done.error, fatal=True)
+        try:
+            answer = reply["user_expressions"]["answer"]
+            if answer["status"] != "ok":
+                raise KernelError(f"{answer['ename']}: {answer['evalue']}", fatal=False)
+            return msgspec.convert(answer["data"]["application/json"]["value"], returns)
+        except (KeyError, TypeError, ValueError) as error:
+            raise KernelError(f"{error!r:.200}", fatal=True) from None
+
+    async def save(self) -> tuple[BinaryIO, set[str]]:
+        """Make a checkpoint.
+
+        Returns:
+            An open file that has no name and outlives this kernel, and the variables left out.
+
+        Raises:
+            KernelError: It could not be made.
+        """
+        inputs = list(map(str, self._inputs))
+        with self._checkpoint_file() as path:
+            left_out = await self.ask(
+                "save", set[str], path=str(path), folder=str(self.work), inputs=inputs
+            )
+            try:  # a cell's thread could have put a link there
+                opened = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+                return os.fdopen(opened, "rb"), left_out
+            except OSError as error:
+                raise KernelError(str(error), fatal=True) from None
+
+    async def restore(self, checkpoint: BinaryIO, old_root: str) -> None:
+        """Take on the state of a checkpoint, before any cell has run.
+
+        Args:
+            checkpoint: A file that `save` gave.
+            old_root: The `root` of the kernel that gave it.
+
+        Raises:
+            KernelError: It could not be loaded.
+        """
+        with self._checkpoint_file() as path:
+            try:
+                checkpoint.seek(0)
+                with path.open("xb") as copy:
+                    shutil.copyfileobj(checkpoint, copy)
+            except OSError as error:
+                raise KernelError(str(error), fatal=True) from None
+            places = {"folder": str(self.work), "old_root": old_root, "root": str(self.root)}
+            await self.ask("restore", type(None), path=str(path), **places)
+
+    @contextlib.contextmanager
+    def _checkpoint_file(self) -> Iterator[Path]:
+        """Its size is bounded by the limit on each file, and is not the cells' to account for."""
+        self._not_counted.add(path := self.root / _CHECKPOINT)
+        try:
+            yield path
+        finally:
+            self._not_counted.clear()
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    async def _request(self, code: str, **options: Any) -> tuple[Execution, dict[str, Any]]:
         assert self._client is not None
-        probe = f"__import__('covey_inside').Variables(globals(), {list(wanted)!r})"
-        request = self._client.execute(code, user_expressions={"v": probe}, allow_stdin=False)
-        done, size = Execution(), 0
-        self._begin(self._job.cell_timeout)
+        request = self._client.execute(code, allow_stdin=False, **options)
+        done, size, reply = Execution(), 0, {}
+        # covey's own requests may import libraries or move large tables, whatever a cell may take.
+        self._begin(max(self._job.cell_timeout, _START_SECONDS * (not code)))
         try:
             while True:
                 message = await self._receive(self._client.get_iopub_msg, request)
@@ -162,17 +285,14 @@ class Kernel:
                 _collect(done.outputs, message["msg_type"], content)
             reply = (await self._receive(self._client.get_shell_msg, request))["content"]
             self._check()
-            if reply["status"] == "ok":
-                found = reply["user_expressions"]["v"]["data"]["application/json"]
-                done.variables = msgspec.convert(found, dict[str, str])
-            else:
+            if reply["status"] != "ok":
                 lines = _COLOUR.sub("", "\n".join(reply.get("traceback", ())))
                 done.error = f"{reply.get('ename')}: {reply.get('evalue')}\n{lines}"
         except _Overrun as error:
             done.error = f"The cell was stopped. {error}"
         except (KeyError, TypeError, ValueError) as error:  # the cell can reach its kernel's code
             done.error = f"The cell left the kernel unable to answer properly ({error!r:.200})."
-        return done
+        return done, reply
 
     async def _receive(self, channel: Any, request: str) -> dict[str, Any]:
         while True:
@@ -192,19 +312,33 @@ class Kernel:
         if time.monotonic() > self._began + self._seconds:
             raise _Overrun(f"It ran past the limit of {self._seconds:g} s.")
         with contextlib.suppress(psutil.Error):  # it died this moment, which the next check sees
-            if len(psutil.Process(self._process.pid).children(recursive=True)) > MAX_PROCESSES:
+            children = (first := psutil.Process(self._process.pid)).children(recursive=True)
+            if len(children) > MAX_PROCESSES:
                 raise _Overrun(f"It passed the limit of {MAX_PROCESSES} processes.")
-        if sum(size for _, size, _ in self._files(self._root)) > MAX_DISK_BYTES:
+            # Where address space cannot be limited, as on macOS, this is the only limit.
+            if max(p.memory_info().rss for p in (first, *children)) > self._job.memory_mb * 2**20:
+                raise _Overrun(f"It passed the limit of {self._job.memory_mb:,} MB of memory.")
+        if sum(size for _, size, _ in self._files(self.root)) > MAX_DISK_BYTES:
             raise _Overrun(f"Its files passed the limit of {MAX_DISK_BYTES:,} bytes.")
 
     def artifacts(self) -> dict[str, int]:
-        """The files that cells have written in their folder, with their sizes."""
+        """List the files that cells have written in their folder, with their sizes."""
         return dict(sorted((str(path), size) for path, size, _ in self._files(self.work)))
 
-    def export(self, folder: Path) -> int:
-        """Copy those files out, and count them."""
+    def export(self, folder: Path, due: Collection[str]) -> int:
+        """Copy those files out.
+
+        Args:
+            folder: Where to.
+            due: Files that are copied however many others there are.
+
+        Returns:
+            How many were copied.
+        """
         count = 0
-        for path, _, inside in itertools.islice(self._files(self.work), _MAX_EXPORTED):
+        for path, _, inside in self._files(self.work):
+            if count >= _MAX_EXPORTED and str(path) not in due:
+                continue
             opened = os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=inside)
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             with os.fdopen(opened, "rb") as source, (folder / path).open("wb") as target:
@@ -218,16 +352,20 @@ class Kernel:
         Out here a link could lead to anything of the user's, and a cell's thread could put one
         in at any moment. So the walk goes by descriptors, from the one folder that cannot move.
         """
-        for folder, _, names, inside in os.fwalk(self._root):
+        for folder, _, names, inside in os.fwalk(self.root):
             for name in names if Path(folder).is_relative_to(under) else ():
                 try:
                     found = os.stat(name, dir_fd=inside, follow_symlinks=False)
                 except OSError:  # a running cell has removed it
                     continue
-                if stat.S_ISREG(found.st_mode):
-                    yield Path(folder, name).relative_to(under), found.st_size, inside
+                path = Path(folder, name)
+                if stat.S_ISREG(found.st_mode) and not (
+                    path in self._inputs or path in self._not_counted
+                ):
+                    yield path.relative_to(under), found.st_size, inside
 
     def close(self) -> None:
+        """End the process and all that it started, and remove the folder."""
         if self._process is not None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -239,6 +377,14 @@ class Kernel:
             self._client.context.destroy(linger=0)
             self._client = None
         self._folder.cleanup()
+
+
+def _identity(path: Path) -> object:
+    try:
+        found = path.lstat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 def _collect(outputs: list[dict[str, Any]], kind: str, content: dict[str, Any]) -> None:

@@ -4,6 +4,8 @@ import dataclasses
 import re
 from typing import Literal
 
+from covey.notebook._job import Deliverables, Job
+
 Kind = Literal["prediction", "question"]
 
 # As a declared output, this is a figure that one of the step's cells shows.
@@ -24,6 +26,8 @@ class Behaviour:
 
 @dataclasses.dataclass
 class Step:
+    """A part of a stage. `first_cell` is the index at which its cells begin."""
+
     title: str
     goal: str
     outputs: list[str]
@@ -35,6 +39,8 @@ class Step:
 
 @dataclasses.dataclass
 class Stage:
+    """A part of the plan. Its `outputs` are due at the end of its last step."""
+
     title: str
     goal: str
     outputs: list[str]
@@ -83,9 +89,38 @@ _PLANS: dict[Kind, list[tuple[str, str, list[str]]]] = {
 
 
 def kind_of(goal: str) -> Kind:
-    """A first guess from English wording. The Planner is shown it, and may choose the other."""
+    """Guess from its English wording whether `goal` asks for a prediction."""
     return "prediction" if _PREDICTION.search(goal) else "question"
 
 
-def default_plan(kind: Kind) -> list[Stage]:
-    return [Stage(title, goal, list(outputs)) for title, goal, outputs in _PLANS[kind]]
+def suggested_kind(goal: str, job: Job) -> Kind:
+    """Choose the ready-made plan that the Planner is shown. It may take the other.
+
+    Args:
+        goal: The user's goal.
+        job: The run's job.
+
+    Returns:
+        The goal's kind. A follow-up is a question, as its notebook has done the groundwork.
+    """
+    return "question" if job.earlier else kind_of(goal)
+
+
+def default_plan(kind: Kind, due: Deliverables) -> list[Stage]:
+    """Make a ready-made plan.
+
+    Args:
+        kind: Which.
+        due: The run's deliverables.
+
+    Returns:
+        Its stages.
+    """
+    stages = [Stage(title, goal, list(outputs)) for title, goal, outputs in _PLANS[kind]]
+    if kind == "prediction" and due.test is not None:
+        # The plan's own "train" and "test" would take the place of the input tables.
+        clean, score = stages[1], stages[4]
+        clean.outputs = ["prepare"]
+        clean.goal = clean.goal.replace("test rows first", "labelled rows first, as `holdout`")
+        score.goal = score.goal.replace("the test rows", "`holdout`")
+    return stages

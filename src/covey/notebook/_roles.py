@@ -1,7 +1,7 @@
 """The notebook as a `RolePorts`: its states, its three roles, and how a run opens and ends."""
 
 import contextlib
-import re
+import functools
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,20 +12,13 @@ from covey._errors import Failure, UsageError
 from covey._patterns.role_ports.pattern import RolePorts, State
 from covey._runtime.context import Context
 from covey.notebook import _actions as actions
-from covey.notebook._bench import Bench, Cell, clip, files_folder, headline
-from covey.notebook._inside import ENDS_IN_A_TOTAL
-from covey.notebook._job import Job
-from covey.notebook._work import Work, features, observe
-
-_IMPORTS = """\
-import random
-
-import matplotlib.pyplot as plt
-import numpy as np
-import pandas as pd
-
-random.seed(0)
-np.random.seed(0)"""
+from covey.notebook import _prose as prose
+from covey.notebook._document import files_folder
+from covey.notebook._job import VERSION_KEY, Job
+from covey.notebook._observation import features, observe
+from covey.notebook._opening import open_notebook
+from covey.notebook._session import Session, Spending
+from covey.notebook._state import Analysis
 
 _ROLES: dict[str, Mapping[str, Any]] = {
     "planner": {
@@ -40,6 +33,7 @@ _ROLES: dict[str, Mapping[str, Any]] = {
             },
             "delegate_task": {"to": actions.delegate_task, "states": ["STEP_RUNNING"]},
         },
+        "on_prose": prose.of_planner,
     },
     "worker": {
         "instructions": "You write a Jupyter notebook for a reader. Do the task in short Python "
@@ -47,22 +41,37 @@ _ROLES: dict[str, Mapping[str, Any]] = {
         "matplotlib and scikit-learn are installed; there is no network. Fix every random seed. "
         "End with comment_result, and quote only numbers that a cell has shown.",
         "actions": [actions.exec_code, actions.add_text, actions.comment_result],
+        "on_prose": prose.of_worker,
     },
     "reflector": {
         "instructions": "You check the Worker's cells. If one failed: bug_analysis, update_code, "
-        "then exec_new_version. Otherwise judge whether the step's goal is met, with "
-        "complete_reflection.",
+        "then exec_new_version. If an earlier cell ran but is wrong: replace_cell. Otherwise judge "
+        "whether the step's goal is met, with complete_reflection.",
         "actions": [
             actions.bug_analysis,
             actions.update_code,
             actions.exec_new_version,
+            actions.replace_cell,
             actions.complete_reflection,
         ],
+        "on_prose": prose.of_reflector,
     },
 }
 
 
-def make_pattern(more_roles: Mapping[str, Mapping[str, Any]]) -> RolePorts:
+def make_pattern(more_roles: Mapping[str, Mapping[str, Any]], spending: Spending) -> RolePorts:
+    """Declare the notebook's pattern.
+
+    Args:
+        more_roles: The user's own roles.
+        spending: Says what a run has spent so far.
+
+    Returns:
+        The pattern. It reads its `Job` from the run's facts.
+
+    Raises:
+        UsageError: An added role has a name that is taken, or comes before no state.
+    """
     for name, role in more_roles.items():
         if name in _ROLES or "before" not in role:
             raise UsageError(
@@ -82,7 +91,7 @@ def make_pattern(more_roles: Mapping[str, Mapping[str, Any]]) -> RolePorts:
         roles={**_ROLES, **more_roles},
         end=["DONE"],
         fail=["STOPPED"],
-        setup=_open,
+        setup=functools.partial(_open, spending),
         observe=observe,
         features=features,
         answer=_report,
@@ -91,60 +100,53 @@ def make_pattern(more_roles: Mapping[str, Mapping[str, Any]]) -> RolePorts:
 
 
 @contextlib.asynccontextmanager
-async def _open(ctx: Context, state: State) -> AsyncIterator[Work]:
+async def _open(spending: Spending, ctx: Context, state: State) -> AsyncIterator[Analysis]:
     job = msgspec.convert(dict(ctx.facts), Job)
-    with contextlib.closing(Bench(job)) as bench:
-        work = Work(bench)
-        # The goal is the user's text, and must not turn into Markdown or mathematics.
-        title = re.sub(r"([\\`*_\[\]<>#$&~|])", r"\\\1", " ".join(state.message.split()))
-        bench.cells.append(Cell(f"# {title}"))
-        if error := (await bench.run(ctx, _IMPORTS)).error:
-            raise Failure(f"the kernel cannot import its libraries: {headline(error)}", "KERNEL")
-        for source in job.sources:
-            for name, call in source.tables.items():
-                effect = await bench.run(ctx, f"{name} = {call}\n{name}.head()", [name])
-                if effect.variables.get(name, "").endswith(ENDS_IN_A_TOTAL):
-                    drop = f"{name} = {name}.iloc[:-1]  # the last row is a total, not data"
-                    effect = await bench.run(ctx, f"{drop}\n{name}.head()", [name])
-                if effect.error:
-                    reason = f"{source.relative}: cannot be read: {headline(effect.error)}"
-                    raise Failure(reason, "BAD_DATA")
-                work.tables[name] = f"{effect.variables[name]}\n{clip(effect.text, 1000)}"
-        yield work
+    if job.version > 1:
+        await ctx.set_state(VERSION_KEY, job.version, scope="conversation")
+    if job.deliverables.files:
+        ctx.progress(f"The run must write: {', '.join(job.deliverables.files)}")
+    with contextlib.closing(Session(job, state.message, ctx.run_id, spending)) as session:
+        analysis = Analysis(session)
+        try:
+            await open_notebook(ctx, analysis, state.message)
+            yield analysis
+        except BaseException as error:  # also a cancellation, and a wait for a person
+            if not analysis.report:
+                why = str(error) if isinstance(error, Failure) else "the run was stopped."
+                session.keep_unfinished(why)
+            raise
 
 
 def _next_step(state: State) -> str:
-    work: Work = state.data
-    work.step.done, work.setback = True, ""
-    return "STAGE_COMPLETED" if work.stage.steps[-1].done else "STEP_RUNNING"
+    analysis: Analysis = state.data
+    analysis.step.done, analysis.given_up = True, ""
+    return "STAGE_COMPLETED" if analysis.stage.steps[-1].done else "STEP_RUNNING"
 
 
 async def _next_stage(ctx: Context, state: State) -> str:
-    work: Work = state.data
-    work.stage.done = True
-    if not work.stages[-1].done:
+    analysis: Analysis = state.data
+    analysis.stage.done = True
+    if not analysis.stages[-1].done:
         return "STAGE_RUNNING"
-    out = Path(work.bench.job.out)
-    saved = await work.bench.save(ctx, out)
+    session, out = analysis.session, Path(analysis.session.job.out)
+    saved = await session.save(ctx)
     if saved.error:
         state.reason = saved.error
         return "STOPPED"
     lines = [
-        work.bench.cells[-1].source,  # a step always ends in prose
-        f"Wrote {out}. Its {len(work.bench.code)} code cells ran from top to bottom in a fresh "
-        f"kernel. Cells repaired: {work.repairs}. Steps planned again: {work.replans}.",
+        session.cells[-1].source,  # a step always ends in prose
+        f"Wrote {out}. Its {len(session.code_cells)} code cells ran from top to bottom in a fresh "
+        f"kernel. Cells repaired: {analysis.repairs}. Steps planned again: {analysis.replans}.",
     ]
     if saved.files:
         lines.append(f"The files that it writes are in {files_folder(out)}.")
-    if saved.changed:
-        lines.append(
-            f"Warning: code cells {', '.join(map(str, saved.changed))} gave other output the "
-            "second time, so numbers in the prose may not match."
-        )
-    work.report = "\n\n".join(lines)
+    lines += [f"Note: {note}" for note in analysis.resized_inputs()]
+    lines += [f"Warning: {warning}" for warning in [*session.warnings, *saved.warnings]]
+    analysis.report = "\n\n".join(lines)
     return "DONE"
 
 
 def _report(state: State) -> str:
-    work: Work = state.data
-    return work.report
+    analysis: Analysis = state.data
+    return analysis.report

@@ -1,6 +1,7 @@
-"""The walls round model-written code: bubblewrap, and an environment with nothing of the user's."""
+"""What confines model-written code: bubblewrap, and an environment with nothing of the user's."""
 
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -16,12 +17,24 @@ _SYSTEM = (
     *("/etc/ld.so.cache", "/etc/alternatives", "/etc/fonts", "/etc/localtime"),
 )
 _MAX_THREADS = 4
+_SETTINGS = Path("/proc/sys")
+# What bubblewrap says when it may not make a namespace, or has no rights in the one that it made.
+_NO_NAMESPACES = re.compile(r"namespace|[ug]id[ _]map|RTM_NEW|setgroups")
 # Started as ../venv/bin/python, it names a way through a folder that the sandbox does not have.
 PYTHON = os.path.normpath(sys.executable)
 
 
 def confined(command: list[str], writable: Path, readable: Iterable[str]) -> list[str]:
-    """`command` with no network, no sight of other processes, and one folder to write in."""
+    """Wrap a command, so that it has no network and no sight of other processes.
+
+    Args:
+        command: The program and its arguments.
+        writable: The one folder that it may write in.
+        readable: What it may read, besides Python and the system's programs and libraries.
+
+    Returns:
+        The command line for bubblewrap.
+    """
     # A virtual environment's interpreter is a link, perhaps through a linked folder.
     interpreter = Path(PYTHON)
     linked = (
@@ -52,7 +65,7 @@ def _libraries() -> list[str]:
 
 
 def environment(home: Path) -> dict[str, str]:
-    """Built from nothing, so that no key can be in it."""
+    """Build the variables of a kernel that lives in `home`: from nothing, so no key is in them."""
     threads = str(min(os.cpu_count() or 1, _MAX_THREADS))
     return {
         "PATH": f"{Path(PYTHON).parent}:/usr/bin:/bin",
@@ -72,6 +85,14 @@ def environment(home: Path) -> dict[str, str]:
 
 
 def require_sandbox(scratch: Path) -> None:
+    """Check that the sandbox can be made.
+
+    Args:
+        scratch: A folder to try it in.
+
+    Raises:
+        UsageError: It cannot. The message has the cause and the fix.
+    """
     try:
         trial = subprocess.run(
             confined([PYTHON, "-S", "-c", ""], scratch, ()),
@@ -82,12 +103,43 @@ def require_sandbox(scratch: Path) -> None:
         )
         if trial.returncode == 0:
             return
-        why = f"bubblewrap cannot make one here ({trial.stderr.strip():.200})"
+        said = f"({trial.stderr.strip():.200})"
+        why = f"bubblewrap cannot make one here {said}."
+        if _NO_NAMESPACES.search(trial.stderr):
+            why = f"bubblewrap is installed but may not make namespaces {said}. {_namespace_fix()}"
     except FileNotFoundError:
-        why = "bubblewrap is not installed (on Debian: apt install bubblewrap)"
+        why = "bubblewrap is not installed (on Debian: apt install bubblewrap)."
     except subprocess.TimeoutExpired:
-        why = "bubblewrap did not answer"
+        why = "bubblewrap did not answer."
     raise UsageError(
-        f"Model-written code needs a sandbox, and {why}. To run it with all your own rights "
+        f"Model-written code needs a sandbox, and {why} To run it with all your own rights "
         "instead, pass --no-sandbox (in Python, sandbox=False)."
     )
+
+
+def _namespace_fix() -> str:
+    if _setting("user/max_user_namespaces") == "0":
+        return "Allow them: sudo sysctl -w user.max_user_namespaces=15000."
+    if _setting("kernel/unprivileged_userns_clone") == "0":
+        return "Allow them: sudo sysctl -w kernel.unprivileged_userns_clone=1."
+    program = Path(shutil.which("bwrap") or "/usr/bin/bwrap").resolve()
+    profile = f"abi <abi/4.0>, profile bwrap {program} flags=(unconfined) {{ userns, }}"
+    fix = (
+        "Allow them for bubblewrap alone:\n"
+        f"  echo '{profile}' | sudo tee /etc/apparmor.d/bwrap\n"
+        "  sudo apparmor_parser -r /etc/apparmor.d/bwrap\n"
+        "or for every program: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0\n"
+    )
+    if _setting("kernel/apparmor_restrict_unprivileged_userns") == "1":
+        return f"AppArmor forbids them, as it does from Ubuntu 24.04 on. {fix}"
+    return (
+        "In a container, its seccomp or AppArmor profile must allow them. From Ubuntu 24.04 on, "
+        f"the host's AppArmor forbids them. {fix}"
+    )
+
+
+def _setting(name: str) -> str | None:
+    try:
+        return (_SETTINGS / name).read_text().strip()
+    except OSError:
+        return None

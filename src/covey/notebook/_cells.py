@@ -1,0 +1,162 @@
+"""A notebook's cells, and what running one did."""
+
+import base64
+import dataclasses
+import hashlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from covey.notebook._numbers import numbers_in
+
+MAX_CELL_CHARACTERS = 8000
+_TEXT_KEPT = 2000
+_NUMBERS_KEPT = 1000
+_ADDRESS = re.compile(r"0x[0-9a-f]{6,}|covey-\w{8}|ipykernel_\d+")
+_FIGURE = re.compile(r"<Figure size .*?>")
+_ROW_LABEL = re.compile(r"^\d+(?=  )", re.MULTILINE)
+
+Output = dict[str, Any]
+
+
+class CellResult(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What running a cell did, in bounded size. Journals hold these field names.
+
+    Attributes:
+        error: Why it failed, if it did.
+        text: Its text output, without the middle if that is long.
+        numbers: The numbers that only that middle had.
+        plots: How many pictures it showed.
+        digest: Of its whole text, to notice another output in the final run.
+        variables: The newest and the declared ones after it, described.
+        functions: The signatures of those that cells have defined.
+        columns: All those of each DataFrame.
+        rows: How many each input table has now.
+        files: The size of each file that cells have written.
+        faults: What is wrong with each file of predictions that has a fault.
+        has_test_rows: Whether the test table's variable still has the rows of its file.
+        tidying: For a table just loaded, code that removes differences nobody can see.
+        doubts: For a table just loaded, what did not load as what it seems to be.
+    """
+
+    error: str | None = None
+    text: str = ""
+    numbers: str = ""
+    plots: int = 0
+    digest: str = ""
+    variables: dict[str, str] = {}
+    functions: list[str] = []
+    columns: dict[str, str] = {}
+    rows: dict[str, int] = {}
+    files: dict[str, int] = {}
+    faults: dict[str, str] = {}
+    has_test_rows: bool = False
+    tidying: list[str] = []
+    doubts: list[str] = []
+
+    @classmethod
+    def of(cls, outputs: Sequence[Output], **fields: Any) -> "CellResult":
+        """Summarise a cell's run.
+
+        Args:
+            outputs: What it showed, in the notebook format.
+            **fields: The fields that do not follow from the outputs.
+
+        Returns:
+            The result.
+        """
+        text = text_of(outputs)
+        kept = storable(text)
+        shown = set(numbers_in(kept))
+        cut = [n for n in numbers_in(text[:100_000]) if n not in shown and len(n) < 40]
+        return cls(
+            text=kept,
+            numbers=" ".join(cut[:_NUMBERS_KEPT]),
+            plots=sum(any(k.startswith("image/") for k in o.get("data", ())) for o in outputs),
+            digest=digest_of_text(text),
+            **fields,
+        )
+
+
+@dataclasses.dataclass
+class Cell:
+    """An accepted cell. Code has a `result`; prose has none.
+
+    Attributes:
+        outputs: From its latest run. They are not in the journal, so no step may depend on them.
+        original: The cell as it was in the notebook being continued. It is never changed.
+    """
+
+    source: str
+    result: CellResult | None = None
+    outputs: list[Output] = dataclasses.field(default_factory=list)
+    original: dict[str, Any] | None = None
+
+    @property
+    def plots(self) -> list[bytes]:
+        """The pictures that it showed, as PNG."""
+        pictures = (output.get("data", {}).get("image/png") for output in self.outputs)
+        return [base64.b64decode(picture) for picture in pictures if picture]
+
+    def quotable(self, text: str | None = None) -> str:
+        """Give the output that an answer may take numbers from.
+
+        Args:
+            text: Its whole text output, in place of the recorded part.
+
+        Returns:
+            That text without a figure's size or the row labels of `head()`, which state nothing.
+        """
+        if text is None:
+            text = f"{self.result.text}\n{self.result.numbers}" if self.result else ""
+        text = _FIGURE.sub("", text)
+        return _ROW_LABEL.sub("", text) if self.source.endswith(".head()") else text
+
+
+def as_json(cells: Sequence[Cell]) -> list[dict[str, Any]]:
+    """Give `cells` in the notebook format, with the code cells numbered from 1."""
+    made, count = [], 0
+    for cell in cells:
+        kind = "markdown" if cell.result is None else "code"
+        fields = cell.original or {"cell_type": kind, "metadata": {}, "source": cell.source}
+        if cell.result is not None:
+            number = {"execution_count": (count := count + 1)}
+            outputs = [o | number if "execution_count" in o else o for o in cell.outputs]
+            fields = fields | number | {"outputs": outputs}
+        made.append(fields)
+    return made
+
+
+def text_of(outputs: Sequence[Output]) -> str:
+    """Join the text of a cell's `outputs`."""
+    texts = (_text(each) for each in outputs)
+    return "\n".join(text.rstrip() for text in texts if text)
+
+
+def _text(output: Output) -> str:
+    data = output.get("data", {})
+    return str(output.get("text") or data.get("text/markdown") or data.get("text/plain") or "")
+
+
+def digest_of_text(text: str) -> str:
+    """Hash a cell's `text`, leaving out the addresses and folders that differ in every kernel."""
+    return hashlib.sha256(_ADDRESS.sub("", text).encode(errors="replace")).hexdigest()[:16]
+
+
+def clip(text: str, size: int) -> str:
+    """Cut the middle out of `text`, leaving `size` characters and saying how many went."""
+    if len(text) <= size:
+        return text
+    return f"{text[: size // 2]} [... {len(text) - size:,} characters ...] {text[-(size // 2) :]}"
+
+
+def storable(text: str, size: int = _TEXT_KEPT) -> str:
+    """Clip `text` to `size`, and make it valid Unicode."""
+    return clip(text, size).encode(errors="replace").decode()
+
+
+def headline(error: str) -> str:
+    """Give the first line of `error`."""
+    return storable(error.partition("\n")[0], 300)

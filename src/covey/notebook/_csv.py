@@ -1,0 +1,191 @@
+"""The options with which pandas reads a CSV file correctly."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from covey._errors import UsageError
+from covey.notebook._layout import (
+    NUMBER,
+    OTHER_MARK,
+    SAMPLE_ROWS,
+    SPACES,
+    Row,
+    all_numbers,
+    find_table,
+    is_header,
+)
+from covey.notebook._text_file import TextFile
+
+# The comma is last: it loses a tie, as it may be part of the numbers.
+_SEPARATORS = ";\t|,"
+_MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "None"])
+_SHEET_ERROR = re.compile(r"#(?:DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!)")
+# A wide table's sample has fewer rows.
+_SAMPLE_CELLS = 200_000
+
+
+def csv_options(file: TextFile, decimal: str | None) -> dict[str, Any]:
+    """Work out how a CSV file is written.
+
+    Args:
+        file: The file.
+        decimal: The decimal mark, if the user has named it.
+
+    Returns:
+        Keyword arguments for `pandas.read_csv`.
+
+    Raises:
+        UsageError: It has no data, is malformed, or its numbers can be read in two ways.
+    """
+    try:
+        return _options(file, decimal)
+    except csv.Error as error:
+        raise UsageError(f"{file.path}: is not CSV: {error}. Look for an unclosed quote.") from None
+
+
+def _options(file: TextFile, decimal: str | None) -> dict[str, Any]:
+    separator = max(_SEPARATORS, key=lambda each: _regular_rows(_first_rows(file, each, 200)))
+    sample = _first_rows(file, separator, SAMPLE_ROWS)
+    options = {} if separator == "," else {"sep": separator}
+    layout, header = find_table(str(file.path), sample)
+    width = len(sample[header])
+    errors, has_gaps = _scan_text(file, separator, header)
+    overlong = any(len(row) > width for row in sample[header:])
+    blank: list[int] = []
+    notes: list[int] = []
+    # Parsing every row here costs as much as pandas' own reading, so it is done only for cause.
+    # pandas refuses an overlong row itself, unless it is told which columns to take.
+    if len(sample) < SAMPLE_ROWS // 10 or has_gaps or overlong or "usecols" in layout:
+        blank, notes = _scan_rows(file, separator, header, width)
+    if skipped := sorted([*blank, *notes]):
+        layout["skiprows"] = [*range(header), *skipped]
+    if overlong:
+        layout["index_col"] = False  # or pandas takes rows that end in a separator as shifted
+    with file.lines() as lines:
+        first = list(itertools.islice(lines, header + 20))
+    if f"{separator} " in first[header]:
+        layout["skipinitialspace"] = True
+    if errors:
+        layout["na_values"] = sorted(errors)
+    names = list(range(width)) if "header" in layout else sample[header]
+    missing = _MISSING | errors
+    body = sample[header + ("header" not in layout) : notes[0] if notes else None]
+    columns = {
+        (f"Unnamed: {n}" if name == "" else name): [  # as pandas names it
+            cell for row in body if n < len(row) and (cell := row[n].strip()) not in missing
+        ]
+        for n, name in enumerate(names)
+    }
+    options |= _number_options(file.path, columns, separator, decimal)
+    # Left to find it out, pandas' own parser miscounts a row that starts with a separator.
+    if all(line.endswith("\r") for line in first[:-1]) and "engine" not in options:
+        layout["lineterminator"] = "\r"
+    return options | layout
+
+
+def _rows(file: TextFile, separator: str) -> Iterator[list[str]]:
+    with file.lines() as lines:
+        yield from csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
+def _first_rows(file: TextFile, separator: str, most: int) -> list[list[str]]:
+    rows, cells = [], 0
+    for row in itertools.islice(_rows(file, separator), most):
+        rows.append(row)
+        if (cells := cells + len(row)) > _SAMPLE_CELLS and len(rows) >= SAMPLE_ROWS // 10:
+            break
+    return rows
+
+
+def _regular_rows(sample: list[list[str]]) -> int:
+    """How many rows have the usual width, if that is more than one and a header has it."""
+    rows = [row for row in sample if any(row)]
+    width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
+    if width < 2:
+        return 0
+    first = next(n for n, row in enumerate(rows) if len(row) == width)
+    return count if first == 0 or is_header(rows[first], rows[first + 1 :]) else 0
+
+
+def _scan_text(file: TextFile, separator: str, header: int) -> tuple[set[str], bool]:
+    """The spreadsheet errors in the file, and whether it may have empty rows under its header."""
+    errors: set[str] = set()
+    has_gaps = False
+    for number, piece in enumerate(file.pieces()):
+        if "\0" in piece:
+            raise UsageError(
+                f"{file.path}: has NUL characters, at which pandas would cut its values short. "
+                "Remove them or, if it is UTF-16, pass --encoding utf-16-le."
+            )
+        if "#" in piece:
+            errors.update(_SHEET_ERROR.findall(piece))
+        end = "\n" if "\n" in piece else "\r"
+        body = piece.split(end, header)[-1] if number == 0 else end + piece
+        gap = (
+            rf"""{end}(?:[{re.escape(separator)} \t\r"]*{end}|[{re.escape(separator)} "]+\Z|```)"""
+        )
+        has_gaps = has_gaps or re.search(gap, body.rstrip("\r\n")) is not None
+    return errors, has_gaps
+
+
+def _scan_rows(
+    file: TextFile, separator: str, header: int, width: int
+) -> tuple[list[int], list[int]]:
+    """The numbers of the rows that have only separators, and of the notes under the table."""
+    blank: list[int] = []
+    notes: list[int] = []
+    after_gap = False
+    for number, row in itertools.islice(enumerate(_rows(file, separator)), header + 1, None):
+        if not any(map(str.strip, row)):
+            after_gap = True
+            blank += [number] * bool(row)
+        # Lines of text under the table, set apart from it, are notes if no data follows them.
+        elif (after_gap and _is_note(row, width)) or row == ["```"]:
+            notes.append(number)
+        elif len(row) > width and any(map(str.strip, row[width:])):
+            raise UsageError(
+                f"{file.path}: row {number + 1} has {len(row)} values, and the header has {width}. "
+                f"Put quotes round any value that holds {separator!r}."
+            )
+        else:
+            notes, after_gap = [], False
+    return blank, notes
+
+
+def _is_note(row: Row, width: int) -> bool:
+    return width > 2 and not any(cell.strip() for cell in row[1:]) and not all_numbers(row)
+
+
+def _number_options(
+    path: Path, columns: dict[Any, list[str]], separator: str, decimal: str | None
+) -> dict[str, Any]:
+    readable = {
+        mark: [name for name, cells in columns.items() if all(map(number.fullmatch, cells))]
+        for mark, number in NUMBER.items()
+    }
+    either = [name for name in readable["."] if name in readable[","]]
+    if decimal is None and len(readable["."]) == len(readable[","]) == len(either):
+        # Nothing tells 1,234 the thousand from 1,234 the fraction. Only 1.234 has a usual sense.
+        doubtful = ",." if separator == ";" else ","
+        for name in either:
+            if cell := next((c for c in columns[name] if any(m in c for m in doubtful)), None):
+                raise UsageError(
+                    f'{path}: column "{name}": {cell} can be read in two ways. '
+                    "Name the decimal mark: --decimal . or --decimal ,"
+                )
+    mark = decimal or max(".,", key=lambda mark: len(readable[mark]))
+    numbers = "".join(cell for name in readable[mark] for cell in columns[name])
+    thousands = next((each for each in OTHER_MARK[mark] + SPACES if each in numbers), None)
+    options: dict[str, Any] = {"decimal": ","} if mark == "," else {}
+    # pandas would make numbers of codes such as 007 and, told of thousands, of 01.02.2024.
+    text = [n for n in readable[mark] if any(re.fullmatch(r"0\d+", cell) for cell in columns[n])]
+    if thousands:
+        options |= {"thousands": thousands} | ({} if thousands.isascii() else {"engine": "python"})
+        grouped = [name for name, cells in columns.items() if any(thousands in c for c in cells)]
+        text += [name for name in grouped if name not in readable[mark]]
+    return options | ({"dtype": dict.fromkeys(text, "str")} if text else {})

@@ -1,0 +1,108 @@
+"""Reading from the goal and the data's names which files are due, and which table is the test."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import PurePosixPath
+
+from covey._errors import UsageError
+from covey.notebook._data import unpacked_name
+from covey.notebook._inside.predictions import TABLE_SUFFIXES
+from covey.notebook._job import Deliverables, Source
+from covey.notebook._plan import kind_of
+
+_SUFFIX = (
+    r"\.(?:csv|tsv|txt|jsonl?|xlsx|parquet|feather|png|jpe?g|svg|pdf|gif|html|md|tex|xml|ya?ml"
+    r"|pkl|pickle|joblib|np[yz]|sqlite|zip)(?:\.gz)?"
+)
+# In quotes, a name may have spaces.
+_FILE = re.compile(
+    rf"""(?<!\w)["'`\u201c\u2018](\w[\w ()./-]{{0,100}}{_SUFFIX})["'`\u201d\u2019]"""
+    rf"|(?<![\w*./~-])([\w./~-]{{0,200}}\w{_SUFFIX})(?![a-z0-9_(])",
+    re.IGNORECASE,
+)
+_SAMPLE = re.compile(r"(sample|example).?submission|submission.?(sample|example|format)", re.I)
+_TEST = re.compile(r"(^|[\W_\d])test(ing|set|data)?($|[\W_\d])", re.IGNORECASE)
+_NOT_FEATURES = re.compile(r"(^|[\W_])(y|labels?|targets?|answers?|solution)($|[\W_])", re.I)
+_PREDICTIONS = re.compile(r"submi|pred|forecast", re.IGNORECASE)
+_OTHER_ROWS = re.compile(r"train|valid|hold|(^|[\W_])(val|oof|cv)[\W_]", re.IGNORECASE)
+_NOT_PREDICTIONS = re.compile(r"metric|score|importan|summar|report|coef|stabil|clean", re.I)
+_USUAL_NAME = re.compile(r"(submission|(test_)?pred(iction)?s?)\.\w+", re.IGNORECASE)
+
+
+def deliverables_of(goal: str, sources: Sequence[Source]) -> Deliverables:
+    """Work out what a run must hand over.
+
+    Args:
+        goal: The user's goal. Each file that it names is due, unless it is one of the data.
+        sources: The data.
+
+    Returns:
+        The files that are due, and what predictions among them are checked against.
+
+    Raises:
+        UsageError: The goal names a sample submission that is not among the data.
+    """
+    # Each table's variable, and the name that its file or sheet gives it.
+    labels = {
+        name: unpacked_name(source.relative).stem if len(source.tables) == 1 else name
+        for source in sources
+        for name in source.tables
+    }
+    submissions = [name for name, label in labels.items() if "submission" in label.lower()]
+    sample = min(submissions, key=lambda name: not _SAMPLE.search(labels[name]), default=None)
+    tests = [name for name, label in labels.items() if _TEST.search(label) and name != sample]
+    tests = [name for name in tests if not _NOT_FEATURES.search(labels[name])]
+    files = _named_files(goal, (source.relative for source in sources))
+    if absent := next(filter(_SAMPLE.search, files), None):
+        raise UsageError(
+            f"The goal names {absent}, which is not among the data. Give that file too."
+        )
+    asked = re.search(r"\bsubmission\b", goal, re.IGNORECASE) is not None
+    predicts = asked or kind_of(goal) == "prediction" or any(map(_PREDICTIONS.search, files))
+    test = tests[0] if predicts and len(tests) == 1 and len(labels) > 1 else None
+    if test is None and sample is None:
+        return Deliverables(tuple(files))
+    tables = [name for name in files if _is_table(name) and not _OTHER_ROWS.search(name)]
+    predictions = list(filter(_PREDICTIONS.search, tables))
+    predictions = [name for name in predictions if not _NOT_PREDICTIONS.search(name)]
+    if predicts and not predictions and len(tables) == 1 and not _NOT_PREDICTIONS.search(tables[0]):
+        predictions = tables
+    if asked and not predictions and not any(source.loaded for source in sources):
+        predictions = ["submission.csv"]
+    return Deliverables(tuple(dict.fromkeys(files + predictions)), tuple(predictions), test, sample)
+
+
+def prediction_files(due: Deliverables, written: Iterable[str]) -> list[str]:
+    """Pick out the files to check as predictions.
+
+    Args:
+        due: The run's deliverables.
+        written: The files that the cells have written.
+
+    Returns:
+        Those that are due as predictions, and those that have a usual name for them.
+    """
+    if due.test is None and due.sample is None:
+        return []
+    return [
+        n for n in written if n in due.predictions or (_USUAL_NAME.fullmatch(n) and _is_table(n))
+    ]
+
+
+def _named_files(goal: str, inputs: Iterable[str]) -> list[str]:
+    text = re.sub(r"\w+://\S+", " ", goal)
+    given = {PurePosixPath(path).name.casefold() for path in inputs}
+    given |= {name.removesuffix(".gz") for name in given}
+    for name in sorted(given, key=len, reverse=True):  # these may have spaces and no quotes
+        text = re.sub(rf"(?<![\w.-]){re.escape(name)}(?!\w|\.\w)", " ", text, flags=re.IGNORECASE)
+    files = []
+    for quoted, bare in _FILE.findall(text):
+        path = PurePosixPath(quoted or bare)
+        # Cells can write in their own folder only.
+        outside = path.is_absolute() or ".." in path.parts or path.parts[0] == "~"
+        files.append(path.name if outside else str(path))
+    return list(dict.fromkeys(files))
+
+
+def _is_table(name: str) -> bool:
+    return unpacked_name(name).suffix.lower() in TABLE_SUFFIXES
