@@ -168,3 +168,8 @@ def test_the_files_that_a_goal_names(goal, files, predictions):
 def test_a_sample_submission_that_was_not_given_is_not_taken_for_a_deliverable():
     with pytest.raises(covey.UsageError, match="Give that file too"):
         due(GOAL, "train.csv", "test.csv")
+
+
+def test_a_table_of_submissions_is_just_data():
+    found = due("Write up the score of each submission", "submissions.csv", "users.csv")
+    assert (found.files, found.sample) == ((), None)

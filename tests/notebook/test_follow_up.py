@@ -84,10 +84,11 @@ def test_an_edit_during_the_run_is_not_written_over(analysis, own_notebook):
 
 
 def test_a_persons_cell_that_fails_is_named_before_a_model_is_asked(analysis, own_notebook):
-    own_notebook(LOAD, "df.amont")
+    analysis.data.with_name(".keys.json").write_text("[1]")
+    own_notebook(LOAD, "pd.read_json('.keys.json')")
     result = analysis.run(data=[], continue_from=analysis.out)
     assert (result.error.code, analysis.seen) == ("BAD_DATA", {})
-    assert "cell 2 (df.amont) fails: AttributeError" in result.error.message
+    assert "cell 2 (pd.read_json('.keys.json')) fails: FileNotFoundError" in result.error.message
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"nbformat": 4}', '{"nbformat": 3, "worksheets": []}'])

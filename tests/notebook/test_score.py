@@ -2,15 +2,19 @@
 
 import json
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from model_server import ModelServer
 from notebook_replies import DELEGATED, DONE, PLANNED, code, repair, said
 
 import covey
 from covey.testing import ScriptedModel, call
 
-SCORE = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "notebook_score.py")
+COMMAND = Path(__file__).parents[2] / "benchmarks" / "notebook_score.py"
+SCORE = runpy.run_path(COMMAND)
 SUBMIT = (
     "answer = test.assign(y=test.x * 2)[['id', 'y']]\nanswer.to_csv('submission.csv', index=False)"
 )
@@ -95,3 +99,16 @@ def test_a_broken_line_is_named(tasks):
     (tasks / "da-dev-labels.jsonl").write_text('{"id": 0}')
     with pytest.raises(covey.UsageError, match="line 1 must be a JSON object with id, common_"):
         SCORE["read_tasks"](tasks)
+
+
+def test_the_command_scores_a_served_model_and_adds_up_its_cost(analysis, tasks, tmp_path):
+    plan = [("complete_planning", {})] * 2 + [("delegate_task", {"task": "Average it."})]
+    work = [("exec_code", {"code": "answer = df.amount.mean(); answer"})]
+    work += [("comment_result", {"text": "@mean[2]"})]
+    replies = [{"calls": calls} for calls in (plan, work, [("complete_reflection", {})])]
+    with ModelServer(*replies) as server:
+        line = [COMMAND, tasks, "--model=ollama:m", "--base-url", server.url, "--first=1"]
+        line += ["--prices", "10", "100", "--out", tmp_path / "out"]
+        total = json.loads(subprocess.check_output([sys.executable, *line]))
+    assert (total["share_right"], total["tokens"]) == (1, 330)
+    assert total["cost"] == pytest.approx(0.006)

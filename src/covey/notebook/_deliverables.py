@@ -26,6 +26,10 @@ _NOT_FEATURES = re.compile(r"(^|[\W_])(y|labels?|targets?|answers?|solution)($|[
 _PREDICTIONS = re.compile(r"submi|pred|forecast", re.IGNORECASE)
 _OTHER_ROWS = re.compile(r"train|valid|hold|(^|[\W_])(val|oof|cv)[\W_]", re.IGNORECASE)
 _NOT_PREDICTIONS = re.compile(r"metric|score|importan|summar|report|coef|stabil|clean", re.I)
+_ASKS_TO_SUBMIT = re.compile(
+    r"\b(write|make|create|produce|generate|save|prepare|build|give)\b[^.?]{0,60}\bsubmission\b",
+    re.IGNORECASE,
+)
 _USUAL_NAME = re.compile(r"(submission|(test_)?pred(iction)?s?)\.\w+", re.IGNORECASE)
 
 
@@ -40,7 +44,8 @@ def deliverables_of(goal: str, sources: Sequence[Source]) -> Deliverables:
         The files that are due, and what predictions among them are checked against.
 
     Raises:
-        UsageError: The goal names a sample submission that is not among the data.
+        UsageError: The goal names a sample submission that is not among the data, or asks for
+            a submission that would take an input's place.
     """
     # Each table's variable, and the name that its file or sheet gives it.
     labels = {
@@ -48,16 +53,22 @@ def deliverables_of(goal: str, sources: Sequence[Source]) -> Deliverables:
         for source in sources
         for name in source.tables
     }
-    submissions = [name for name, label in labels.items() if "submission" in label.lower()]
-    sample = min(submissions, key=lambda name: not _SAMPLE.search(labels[name]), default=None)
-    tests = [name for name, label in labels.items() if _TEST.search(label) and name != sample]
-    tests = [name for name in tests if not _NOT_FEATURES.search(labels[name])]
+    tests = [
+        name
+        for name, label in labels.items()
+        if _TEST.search(label)
+        and not (_NOT_FEATURES.search(label) or "submission" in label.lower())
+    ]
+    samples = [name for name, label in labels.items() if _SAMPLE.search(label)]
+    if tests:  # without one, a table of submissions is just data
+        samples += [name for name, label in labels.items() if "submission" in label.lower()]
+    sample = samples[0] if samples else None
     files = _named_files(goal, (source.relative for source in sources))
     if absent := next(filter(_SAMPLE.search, files), None):
         raise UsageError(
             f"The goal names {absent}, which is not among the data. Give that file too."
         )
-    asked = re.search(r"\bsubmission\b", goal, re.IGNORECASE) is not None
+    asked = _ASKS_TO_SUBMIT.search(goal) is not None
     predicts = asked or kind_of(goal) == "prediction" or any(map(_PREDICTIONS.search, files))
     test = tests[0] if predicts and len(tests) == 1 and len(labels) > 1 else None
     if test is None and sample is None:
@@ -69,6 +80,8 @@ def deliverables_of(goal: str, sources: Sequence[Source]) -> Deliverables:
         predictions = tables
     if asked and not predictions and not any(source.loaded for source in sources):
         predictions = ["submission.csv"]
+        if any(source.relative == predictions[0] for source in sources):
+            raise UsageError("submission.csv is among the data. Name another file in the goal.")
     return Deliverables(tuple(dict.fromkeys(files + predictions)), tuple(predictions), test, sample)
 
 

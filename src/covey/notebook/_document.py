@@ -243,6 +243,9 @@ def sources_of(earlier: Earlier) -> list[Source]:
                         read[name][variable] = ast.unparse(value)
     sources = []
     for name, tables in read.items():
+        # Hidden files hold keys and settings. A notebook from elsewhere gets them only if given.
+        if any(part.startswith(".") and part != ".." for part in Path(name).parts):
+            continue
         if os.path.isfile(path := Path(earlier.path).parent / name):  # noqa: PTH113 - any string
             if path.stat().st_size > MAX_FILE_BYTES:
                 raise UsageError(f"{path}: is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
