@@ -193,3 +193,21 @@ def test_unseen_differences_are_removed_and_other_doubts_are_named(analysis):
     for doubt in ("first row may be units", "text because of 'kg'", "dates such as '31/01/2024'"):
         assert doubt in shown
         assert doubt in analysis.unfinished.read_text()
+
+
+def test_an_empty_row_is_found_wherever_a_piece_of_the_file_ends(tmp_path, monkeypatch):
+    for size in range(2, 24, 2):
+        monkeypatch.setattr("covey.notebook._text_file._PIECE", size)
+        text = "Title\r\n\r\na,b,c\r\n" + "x,1,2\r\n" * 600 + ",,\r\nx,#NUM!,0\0"
+        table = loaded(tmp_path / "t.csv", text)
+        assert (len(table), table.b.sum()) == (601, 600)
+
+
+def test_data_that_changes_during_a_run_stops_it(analysis):
+    def change_it():
+        analysis.data.write_text("shop,amount\na,1.5\nb,9.5\n")
+        return call("comment_result", text="Done.")
+
+    worker = [call("exec_code", code="answer = 1"), change_it]
+    result = analysis.run(worker=worker, reflector=[call("complete_reflection")])
+    assert "has changed since the run began" in result.error.message

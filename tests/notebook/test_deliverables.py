@@ -144,7 +144,7 @@ def test_any_rounding_is_supported_and_its_neighbour_is_not():
 
 
 def due(goal, *names):
-    sources = [Source(name, name, "", {name.partition(".")[0]: ""}) for name in names]
+    sources = [Source(name, name, {name.partition(".")[0]: ""}) for name in names]
     return deliverables_of(goal, sources)
 
 

@@ -27,6 +27,8 @@ _MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NUL
 _SHEET_ERROR = re.compile(r"#(?:DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 # A wide table's sample has fewer rows.
 _SAMPLE_CELLS = 200_000
+_LONGEST_LINE = 100_000
+_CODE = re.compile(r"0\d+")
 
 
 def csv_options(file: TextFile, decimal: str | None) -> dict[str, Any]:
@@ -54,7 +56,9 @@ def _options(file: TextFile, decimal: str | None) -> dict[str, Any]:
     options = {} if separator == "," else {"sep": separator}
     layout, header = find_table(str(file.path), sample)
     width = len(sample[header])
-    errors, has_gaps = _scan_text(file, separator, header)
+    with file.lines() as lines:
+        first = list(itertools.islice(lines, header + 20))
+    errors, has_gaps = _scan_text(file, separator, first[: header + 1])
     overlong = any(len(row) > width for row in sample[header:])
     blank: list[int] = []
     notes: list[int] = []
@@ -66,8 +70,6 @@ def _options(file: TextFile, decimal: str | None) -> dict[str, Any]:
         layout["skiprows"] = [*range(header), *skipped]
     if overlong:
         layout["index_col"] = False  # or pandas takes rows that end in a separator as shifted
-    with file.lines() as lines:
-        first = list(itertools.islice(lines, header + 20))
     if f"{separator} " in first[header]:
         layout["skipinitialspace"] = True
     if errors:
@@ -112,24 +114,29 @@ def _regular_rows(sample: list[list[str]]) -> int:
     return count if first == 0 or is_header(rows[first], rows[first + 1 :]) else 0
 
 
-def _scan_text(file: TextFile, separator: str, header: int) -> tuple[set[str], bool]:
-    """The spreadsheet errors in the file, and whether it may have empty rows under its header."""
+def _scan_text(file: TextFile, separator: str, first: list[str]) -> tuple[set[str], bool]:
+    """The spreadsheet errors in a file, and whether it may have empty rows after `first` lines."""
+    end = "\r" if first[-1].endswith("\r") else "\n"
+    blank = re.escape(f'{separator} \t\r"')
+    # The look-ahead dismisses most lines by their first character, which halves the time.
+    gap = re.compile(rf"{end}(?=[{blank}\n`])[{blank}]*[{end}`]")
     errors: set[str] = set()
-    has_gaps = False
-    for number, piece in enumerate(file.pieces()):
-        if "\0" in piece:
+    has_gaps, rest, skipped = False, "", sum(map(len, first)) - 1
+    for piece in itertools.chain(file.pieces(), [end + "."]):
+        text = rest + piece
+        # Fixed-width exports pad with NUL, which pandas drops. It would also drop what follows one.
+        if "\0" in text and re.search(rf"\0[^\0{blank}\n]", text):
             raise UsageError(
-                f"{file.path}: has NUL characters, at which pandas would cut its values short. "
+                f"{file.path}: has NUL characters inside values, which pandas would cut short. "
                 "Remove them or, if it is UTF-16, pass --encoding utf-16-le."
             )
-        if "#" in piece:
-            errors.update(_SHEET_ERROR.findall(piece))
-        end = "\n" if "\n" in piece else "\r"
-        body = piece.split(end, header)[-1] if number == 0 else end + piece
-        gap = (
-            rf"""{end}(?:[{re.escape(separator)} \t\r"]*{end}|[{re.escape(separator)} "]+\Z|```)"""
-        )
-        has_gaps = has_gaps or re.search(gap, body.rstrip("\r\n")) is not None
+        if "#" in text:
+            errors.update(_SHEET_ERROR.findall(text))
+        if piece == end + "." and not rest.strip():  # the last line had its own end
+            break
+        has_gaps = has_gaps or gap.search(text, max(0, skipped)) is not None
+        rest = text[max(text.rfind(end), len(text) - _LONGEST_LINE, 0) :]
+        skipped -= len(text) - len(rest)
     return errors, has_gaps
 
 
@@ -183,7 +190,7 @@ def _number_options(
     thousands = next((each for each in OTHER_MARK[mark] + SPACES if each in numbers), None)
     options: dict[str, Any] = {"decimal": ","} if mark == "," else {}
     # pandas would make numbers of codes such as 007 and, told of thousands, of 01.02.2024.
-    text = [n for n in readable[mark] if any(re.fullmatch(r"0\d+", cell) for cell in columns[n])]
+    text = [n for n in readable[mark] if any(map(_CODE.fullmatch, columns[n]))]
     if thousands:
         options |= {"thousands": thousands} | ({} if thousands.isascii() else {"engine": "python"})
         grouped = [name for name, cells in columns.items() if any(thousands in c for c in cells)]

@@ -1,5 +1,6 @@
 """From a data file to the pandas call that reads it correctly. The notebook keeps that call."""
 
+import functools
 import hashlib
 import itertools
 import keyword
@@ -7,6 +8,7 @@ import os
 import re
 import unicodedata
 import zipfile
+import zlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -68,17 +70,38 @@ def read_sources(
         Source(
             str(path.resolve()),
             relative,
-            digest_of(path),
             {_variable("df" if alone else label, used): c for label, c in calls.items()},
+            checksum_of(path),
         )
         for path, relative, calls in found
     )
 
 
-def digest_of(path: Path) -> str:
-    """Give the SHA-256 of the file at `path`, in hexadecimal."""
+def checksum_of(path: Path) -> str:
+    """Give the size and the CRC-32 of the file at `path`, which show whether it has changed."""
+    found = path.stat()
+    return _checksum(path.resolve(), found.st_size, found.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=4 * MAX_TABLES)
+def _checksum(path: Path, size: int, changed: int) -> str:
+    """Every new kernel asks, so a file is read again only if the system says that it changed."""
+    crc = 0
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while piece := file.read(2**18):
+            crc = zlib.crc32(piece, crc)
+    return f"{size}:{crc:08x}"
+
+
+def has_changed(source: Source) -> bool:
+    """Tell whether the file of `source` is gone, or differs from when the run began."""
+    path = Path(source.path)
+    if not path.is_file():
+        return True
+    if source.checksum:
+        return checksum_of(path) != source.checksum
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() != source.sha256
 
 
 def unpacked_name(path: str | Path) -> Path:
@@ -131,6 +154,8 @@ def _spell(function: str, relative: str, options: dict[str, Any]) -> str:
 def _json_call(file: TextFile, relative: str) -> str:
     options: dict[str, Any] = {"encoding": file.encoding, **_AS_WRITTEN}
     by_lines = unpacked_name(file.path).suffix.lower() != ".json"
+    for _ in file.pieces():  # refuses one that is too large unpacked, or in another encoding
+        pass
     with file.lines() as lines:
         start = lines.read(2**16).lstrip()
     if not start:

@@ -15,7 +15,7 @@ import msgspec
 
 from covey._errors import UsageError, describe
 from covey._files import read_text, write_atomically
-from covey.notebook._data import DATA_SUFFIXES, digest_of, unpacked_name
+from covey.notebook._data import DATA_SUFFIXES, checksum_of, unpacked_name
 from covey.notebook._job import Earlier, Source
 from covey.notebook._text_file import MAX_FILE_BYTES
 
@@ -249,7 +249,9 @@ def sources_of(earlier: Earlier) -> list[Source]:
         if os.path.isfile(path := Path(earlier.path).parent / name):  # noqa: PTH113 - any string
             if path.stat().st_size > MAX_FILE_BYTES:
                 raise UsageError(f"{path}: is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
-            sources.append(Source(str(path.resolve()), name, digest_of(path), tables, loaded=True))
+            sources.append(
+                Source(str(path.resolve()), name, tables, checksum_of(path), loaded=True)
+            )
     return sources
 
 

@@ -19,13 +19,15 @@ VERSION_KEY = "notebook_version"
 class Source(msgspec.Struct, frozen=True):
     """A data file: where it is, how the notebook names it, and the code for each table in it.
 
-    `loaded` means that the notebook being continued has the cells that read it.
+    `loaded` means that the notebook being continued has the cells that read it. Runs of
+    version 1 have a `sha256` in place of the `checksum`.
     """
 
     path: str
     relative: str
-    sha256: str
     tables: dict[str, str]
+    checksum: str = ""
+    sha256: str = ""
     loaded: bool = False
 
 

@@ -4,12 +4,11 @@ import dataclasses
 import re
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import BinaryIO
 
 from covey._errors import Failure
 from covey.notebook._cells import headline
-from covey.notebook._data import digest_of
+from covey.notebook._data import has_changed
 from covey.notebook._job import Job
 from covey.notebook._kernel import Execution, Kernel, KernelError
 
@@ -43,7 +42,6 @@ class KernelCache:
         # Variables that the cells made and this kernel lacks, as its checkpoint left them out.
         self._left_out: set[str] = set()
         self._unsaved_seconds = self._saving_seconds = 0.0
-        self._verified: dict[str, tuple[int, int]] = {}
 
     @property
     def kernel(self) -> Kernel | None:
@@ -88,7 +86,9 @@ class KernelCache:
             Failure: It cannot start ("KERNEL"), or the data has changed ("BAD_DATA").
         """
         self.discard()
-        self._require_same_data()
+        for source in filter(has_changed, self._job.sources):
+            reason = f"{source.path} has changed since the run began. Start a new run."
+            raise Failure(reason, "BAD_DATA")
         self._kernel = Kernel(self._job)
         await self._kernel.start()
         self._left_out, self._unsaved_seconds = set(), 0
@@ -167,21 +167,6 @@ class KernelCache:
                 self._checkpoints.pop(0).file.close()
         self._holds = code
         self._unsaved_seconds, self._saving_seconds = 0, time.monotonic() - began
-
-    def _require_same_data(self) -> None:
-        for source in self._job.sources:
-            path = Path(source.path)
-            stamp = (
-                (found.st_size, found.st_ctime_ns)
-                if path.is_file() and (found := path.stat())
-                else None
-            )
-            if stamp is None or (
-                self._verified.get(source.path) != stamp and digest_of(path) != source.sha256
-            ):
-                reason = f"{source.path} has changed since the run began. Start a new run."
-                raise Failure(reason, "BAD_DATA")
-            self._verified[source.path] = stamp
 
 
 def no_longer_runs(number: int, error: str) -> str:

@@ -74,7 +74,7 @@ async def _load(ctx: Context, analysis: Analysis, source: Source, name: str) -> 
         result = await run(f"{name} = {name}.iloc[:-1]  # the last row is a total, not data")
     if analysis.session.job.version > 1:
         if result.tidying:
-            why = "# Stray spaces and separate accents would make equal texts differ."
+            why = "# Remove differences that nobody can see, such as stray spaces."
             result = await run("\n".join([why, *result.tidying]))
         doubts = [f"{source.relative}: {doubt}" for doubt in result.doubts[:_MAX_DOUBTS]]
         if more := result.doubts[_MAX_DOUBTS:]:

@@ -13,8 +13,7 @@ from typing import BinaryIO, cast
 from covey._errors import UsageError, describe
 
 MAX_FILE_BYTES = 500_000_000
-_PIECE = 2**20
-_SAMPLE_BYTES = 2**16
+_PIECE = 2**16
 # What Excel writes. Among all code pages, a short file would often be taken for the wrong one.
 _DETECTED = ["utf_8", "cp1252", "utf_16"]
 _NAME_IT = "Name its encoding, such as --encoding cp1250."
@@ -29,7 +28,7 @@ class TextFile:
 
     @classmethod
     def open(cls, path: Path, encoding: str | None) -> "TextFile":
-        """Check a file's unpacked size, and find its encoding.
+        """Find a file's encoding.
 
         Args:
             path: The file. A name that ends in .gz is unpacked.
@@ -43,14 +42,8 @@ class TextFile:
         """
         import charset_normalizer
 
-        sample, size = b"", 0
-        with _bytes_of(path) as file:
-            while piece := file.read(_SAMPLE_BYTES):
-                if (size := size + len(piece)) > MAX_FILE_BYTES:
-                    raise UsageError(f"{path}: unpacks to more than {MAX_FILE_BYTES:,} bytes.")
-                # Only bytes beyond ASCII tell encodings apart, and the first may come late.
-                if not sample and not piece.isascii():
-                    sample = piece + _to_end_of_character(file)
+        # Only bytes beyond ASCII tell encodings apart, and the first may come late.
+        sample = next((piece for piece in _pieces_of(path) if not piece.isascii()), b"")
         if encoding is None and sample:
             found = charset_normalizer.from_bytes(
                 sample, cp_isolation=_DETECTED, threshold=0.5, preemptive_behaviour=False
@@ -73,34 +66,39 @@ class TextFile:
             try:
                 yield io.TextIOWrapper(file, self.encoding, newline="")
             except UnicodeError:
-                place = f"{self.path}: line {self._first_bad_line()}"
-                raise UsageError(f"{place} is not {self.encoding}. {_NAME_IT}") from None
+                raise self._not_in_encoding() from None
 
     def pieces(self) -> Iterator[str]:
-        """Read the whole text, a run of whole lines at a time.
+        """Read the whole text, in pieces that may end anywhere.
 
         Raises:
-            UsageError: It is not in the encoding.
+            UsageError: It is too large or damaged, or is not in the encoding.
         """
-        with self.lines() as file:
-            while piece := file.read(_PIECE):
-                yield piece + file.readline()
+        try:
+            yield from codecs.iterdecode(_pieces_of(self.path), self.encoding)
+        except UnicodeError:
+            raise self._not_in_encoding() from None
 
-    def _first_bad_line(self) -> int:
+    def _not_in_encoding(self) -> UsageError:
+        line = 1
         with _bytes_of(self.path) as file, contextlib.suppress(UnicodeError):
             text = io.TextIOWrapper(file, self.encoding, "replace")
-            return next((n for n, line in enumerate(text, 1) if "\ufffd" in line), 1)
-        return 1
+            line = next((n for n, each in enumerate(text, 1) if "\ufffd" in each), 1)
+        return UsageError(f"{self.path}: line {line} is not {self.encoding}. {_NAME_IT}")
 
 
-def _to_end_of_character(file: BinaryIO) -> bytes:
-    """Read on, two bytes at a time, to where neither UTF-8 nor UTF-16 can be in a character."""
-    more = b""
-    while len(more) < _SAMPLE_BYTES and (pair := file.read(2)):
-        more += pair
-        if pair.isascii():
-            break
-    return more
+def _pieces_of(path: Path) -> Iterator[bytes]:
+    """Each ends in two ASCII bytes if it can: there, neither UTF-8 nor UTF-16 is in a character."""
+    size = 0
+    with _bytes_of(path) as file:
+        while piece := file.read(_PIECE):
+            for _ in range(1000):
+                if piece[-2:].isascii() or not (pair := file.read(2)):
+                    break
+                piece += pair
+            if (size := size + len(piece)) > MAX_FILE_BYTES:
+                raise UsageError(f"{path}: unpacks to more than {MAX_FILE_BYTES:,} bytes.")
+            yield piece
 
 
 @contextlib.contextmanager

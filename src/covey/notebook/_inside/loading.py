@@ -69,6 +69,9 @@ def tidying(name: str, table: Any) -> list[str]:
             f"    {name}[column] = text.str.strip()",
             "del column, text",
         ]
+    # A row of totals, since dropped, leaves a column of true and false without its type.
+    if list(table.head(_SAMPLE).infer_objects().dtypes) != list(table.dtypes):
+        lines.append(f"{name} = {name}.infer_objects()")
     return lines
 
 
@@ -92,7 +95,8 @@ def doubts(table: Any) -> list[str]:
         elif _DATE_COLUMN.search(str(label)) and column.dtype.kind in "if":
             if column.head(_SAMPLE).between(*_SERIAL_DAYS).all():
                 found.append(f"{place} may be dates, as a spreadsheet's serial numbers.")
-    if at_the_top and all(at_the_top):
+    has_numbers = any(dtype.kind in "if" for dtype in table.dtypes)
+    if at_the_top and all(at_the_top) and not has_numbers:
         found.insert(0, "its first row may be units or a second row of the header, not data.")
     return found
 
