@@ -173,3 +173,9 @@ def test_a_sample_submission_that_was_not_given_is_not_taken_for_a_deliverable()
 def test_a_table_of_submissions_is_just_data():
     found = due("Write up the score of each submission", "submissions.csv", "users.csv")
     assert (found.files, found.sample) == ((), None)
+
+
+def test_the_goal_may_say_which_table_to_predict_for():
+    goal = "Learn from old.csv, and predict churn for each row of new.csv. Write churn.csv."
+    found = due(goal, "old.csv", "new.csv")
+    assert (found.test, found.predictions) == ("new", ("churn.csv",))

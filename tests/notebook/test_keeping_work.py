@@ -23,7 +23,10 @@ def test_a_failed_run_keeps_its_cells_and_leaves_every_other_notebook_alone(anal
     assert not analysis.unfinished.exists()
     finished = analysis.out.read_bytes()
 
-    assert analysis.run(worker=[code(PLOT), *[DOWN] * 4]).error.code == "MODEL_ERROR"
+    assert (
+        analysis.run(worker=[code(PLOT), code("1 / 0")], reflector=[DOWN] * 4).error.code
+        == "MODEL_ERROR"
+    )
     notebook = nbformat.read(analysis.unfinished, as_version=4)
     assert notebook.metadata.covey.status == "unfinished"
     assert notebook.cells[0].source.startswith("# Unfinished")

@@ -111,11 +111,13 @@ def test_three_failed_cells_do_not_run_a_slow_one_again_and_leave_nothing(analys
     assert "Warning" not in result.output
 
 
-def test_a_variable_that_no_checkpoint_can_hold_is_made_again_if_it_is_used(analysis):
-    slow = "import time\ntime.sleep(2.1)\nnumbers = (n for n in range(5, 9))\nnext(numbers)"
+def test_a_variable_that_no_checkpoint_can_hold_is_made_again_only_if_it_is_used(analysis):
+    slow = "import time\ntime.sleep(2.1)\nnumbers = (n for n in range(5, 9))\nnext(numbers)\n"
     result = analysis.run(
-        worker=[code(slow), code("next(numbers) / 0"), said("It is 6.")],
-        reflector=[*repair("answer = next(numbers)\nanswer"), DONE, DONE],
+        worker=[code(f"{slow}print(when := time.time())"), code("next(numbers) / 0")],
+        reflector=[*repair("print(when); 1 / 0"), *repair("print(when, next(numbers))")],
     )
-    assert result.output.startswith("It is 6.")
-    assert "Warning" not in result.output
+    texts = [each.tool_call.output.get("text") for each in result.trace.calls("run_cell")]
+    first, _, restored, remade = texts[2:]
+    assert restored == first != remade.split()[0]
+    assert remade.endswith(" 6")

@@ -1,6 +1,7 @@
-"""The roles' actions. Each returns the next state.
+"""The roles' actions. The first line of each docstring is what the model reads.
 
-An action's docstring is what the model reads, so it has no sections for a programmer.
+An action checks its arguments before it changes anything, and turns bad ones down with
+`state.refuse`, which has the role asked again.
 """
 
 import re
@@ -27,7 +28,17 @@ _FENCE = re.compile(r"\A```\w*\n(.*?)\n?```\Z", re.DOTALL)
 
 
 def plan_stage(state: State, title: str, goal: str, outputs: _Outputs) -> str:
-    """Add a stage to a plan of your own. A simple question needs only one."""
+    """Add a stage to a plan of your own. A simple question needs only one.
+
+    Args:
+        state: The run's state.
+        title: Its heading.
+        goal: What it is for.
+        outputs: What must exist at its end.
+
+    Returns:
+        The next state.
+    """
     analysis: Analysis = state.data
     if len(analysis.stages) >= MAX_STAGES:
         state.refuse(f"a plan has at most {MAX_STAGES} stages. Call complete_planning.")
@@ -36,7 +47,17 @@ def plan_stage(state: State, title: str, goal: str, outputs: _Outputs) -> str:
 
 
 def plan_step(state: State, title: str, goal: str, outputs: _Outputs) -> str:
-    """Add a step to the current stage."""
+    """Add a step to the current stage.
+
+    Args:
+        state: The run's state.
+        title: Its heading.
+        goal: What it is for.
+        outputs: What must exist at its end.
+
+    Returns:
+        The next state.
+    """
     steps = state.data.stage.steps
     if sum(not step.done for step in steps) >= MAX_STEPS_IN_A_STAGE:
         state.refuse(f"a stage has at most {MAX_STEPS_IN_A_STAGE} steps. Call complete_planning.")
@@ -48,7 +69,15 @@ def complete_planning(
     state: State,
     kind: Annotated[Kind | None, "Which ready-made plan to take, if you planned no stage."] = None,
 ) -> str:
-    """Finish planning the stages, or the current stage's steps, and start on them."""
+    """Finish planning the stages, or the current stage's steps, and start on them.
+
+    Args:
+        state: The run's state.
+        kind: The ready-made plan to take, if no stage is planned.
+
+    Returns:
+        The next state.
+    """
     analysis: Analysis = state.data
     if state.name == "IDLE":
         job = analysis.session.job
@@ -68,7 +97,16 @@ def complete_planning(
 
 
 def delegate_task(ctx: Context, state: State, task: str) -> str:
-    """Tell the Worker what to do for the current step."""
+    """Tell the Worker what to do for the current step.
+
+    Args:
+        ctx: The pattern's context.
+        state: The run's state.
+        task: The Worker's first task in this step.
+
+    Returns:
+        The next state.
+    """
     analysis: Analysis = state.data
     stage, step, cells = analysis.stage, analysis.step, analysis.session.cells
     step.first_cell = len(cells)
@@ -87,13 +125,33 @@ def delegate_task(ctx: Context, state: State, task: str) -> str:
 
 
 def add_text(state: State, text: str) -> str:
-    """Add Markdown that says what comes next and why."""
+    """Add Markdown that says what comes next and why.
+
+    Args:
+        state: The run's state.
+        text: The Markdown.
+
+    Returns:
+        The next state.
+    """
     state.data.session.cells.append(Cell(_content(state, text)))
     return _worker_goes_on(state)
 
 
 async def exec_code(ctx: Context, state: State, code: str) -> str:
-    """Run a Python cell. It joins the notebook if it succeeds."""
+    """Run a Python cell. It joins the notebook if it succeeds.
+
+    Args:
+        ctx: The pattern's context.
+        state: The run's state.
+        code: The cell, in a Markdown fence or not.
+
+    Returns:
+        The next state.
+
+    Raises:
+        Failure: No kernel with the accepted cells' state can be had.
+    """
     analysis: Analysis = state.data
     if await _run(ctx, analysis, _code(state, code)):
         return _worker_goes_on(state)
@@ -102,7 +160,15 @@ async def exec_code(ctx: Context, state: State, code: str) -> str:
 
 
 def comment_result(state: State, text: str) -> str:
-    """Say in Markdown what the outputs show, and hand your work in."""
+    """Say in Markdown what the outputs show, and hand your work in.
+
+    Args:
+        state: The run's state.
+        text: The Markdown. In the last step, it is the run's answer.
+
+    Returns:
+        The next state.
+    """
     analysis: Analysis = state.data
     if not any(cell.result for cell in analysis.step_cells):
         state.refuse("this step has no result yet. Call exec_code first.")
@@ -111,7 +177,15 @@ def comment_result(state: State, text: str) -> str:
 
 
 def bug_analysis(state: State, cause: str) -> str:
-    """Say why the cell failed, before you change it."""
+    """Say why the cell failed, before you change it.
+
+    Args:
+        state: The run's state.
+        cause: The reason, which is shown with the error from now on.
+
+    Returns:
+        The next state.
+    """
     bug = _bug(state)
     if bug.analysis:
         state.refuse("this error is analysed already. Call update_code.")
@@ -120,7 +194,15 @@ def bug_analysis(state: State, cause: str) -> str:
 
 
 def update_code(state: State, code: str) -> str:
-    """Write the whole of the failed cell again, corrected."""
+    """Write the whole of the failed cell again, corrected.
+
+    Args:
+        state: The run's state.
+        code: The new version. It does not run yet.
+
+    Returns:
+        The next state.
+    """
     bug = _bug(state)
     if bug.new_version:
         state.refuse("a new version is waiting. Call exec_new_version.")
@@ -129,7 +211,18 @@ def update_code(state: State, code: str) -> str:
 
 
 async def exec_new_version(ctx: Context, state: State) -> str:
-    """Run the corrected cell in place of the failed one."""
+    """Run the corrected cell in place of the failed one.
+
+    Args:
+        ctx: The pattern's context.
+        state: The run's state.
+
+    Returns:
+        The next state.
+
+    Raises:
+        Failure: No kernel with the accepted cells' state can be had.
+    """
     analysis: Analysis = state.data
     code = _bug(state).new_version or state.refuse("there is no new version. Call update_code.")
     analysis.step.repairs += 1
@@ -142,7 +235,20 @@ async def exec_new_version(ctx: Context, state: State) -> str:
 async def replace_cell(
     ctx: Context, state: State, number: Annotated[int, "Which code cell."], code: str
 ) -> str:
-    """Write the whole of an earlier cell again, if it ran but is wrong. Later cells run again."""
+    """Write the whole of an earlier cell again, if it ran but is wrong. Later cells run again.
+
+    Args:
+        ctx: The pattern's context.
+        state: The run's state.
+        number: The code cell, counted from 1.
+        code: Its new code.
+
+    Returns:
+        The next state.
+
+    Raises:
+        Failure: No kernel with the accepted cells' state can be had.
+    """
     analysis: Analysis = state.data
     session, step = analysis.session, analysis.step
     cells = session.code_cells
@@ -174,7 +280,16 @@ def complete_reflection(
     state: State,
     still_to_do: Annotated[str, "What the Worker must yet do. Empty if the step is done."] = "",
 ) -> str:
-    """Give your verdict. The step completes only if its declared outputs exist."""
+    """Give your verdict. The step completes only if its declared outputs exist.
+
+    Args:
+        ctx: The pattern's context.
+        state: The run's state.
+        still_to_do: The Worker's next task, to which covey's own checks may add.
+
+    Returns:
+        The next state.
+    """
     analysis: Analysis = state.data
     if analysis.bug is not None:
         state.refuse("the cell still fails. Call update_code, then exec_new_version.")

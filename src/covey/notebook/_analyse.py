@@ -105,7 +105,15 @@ async def analyse(
 
 
 async def stored_run(group: Group, run_id: str | None) -> Result | None:
-    """Give what the run `run_id` of `group` has come to, or None if there is no such run."""
+    """Look a run up.
+
+    Args:
+        group: The notebook's group.
+        run_id: The id that the user gave, if any.
+
+    Returns:
+        What the run has come to, or None if there is no such run.
+    """
     try:
         return await group.result(run_id) if run_id else None
     except UsageError:

@@ -116,7 +116,14 @@ class Cell:
 
 
 def as_json(cells: Sequence[Cell]) -> list[dict[str, Any]]:
-    """Give `cells` in the notebook format, with the code cells numbered from 1."""
+    """Put cells in the notebook format, with the code cells numbered from 1.
+
+    Args:
+        cells: The accepted cells.
+
+    Returns:
+        A JSON object for each.
+    """
     made, count = [], 0
     for cell in cells:
         kind = "markdown" if cell.result is None else "code"
@@ -130,7 +137,14 @@ def as_json(cells: Sequence[Cell]) -> list[dict[str, Any]]:
 
 
 def text_of(outputs: Sequence[Output]) -> str:
-    """Join the text of a cell's `outputs`."""
+    """Join the text of a cell's outputs.
+
+    Args:
+        outputs: In the notebook format.
+
+    Returns:
+        Their text, a line or more for each that has any.
+    """
     texts = (_text(each) for each in outputs)
     return "\n".join(text.rstrip() for text in texts if text)
 
@@ -141,22 +155,52 @@ def _text(output: Output) -> str:
 
 
 def digest_of_text(text: str) -> str:
-    """Hash a cell's `text`, leaving out the addresses and folders that differ in every kernel."""
+    """Hash an output, leaving out the addresses and folders that differ in every kernel.
+
+    Args:
+        text: A cell's text output.
+
+    Returns:
+        A short hash.
+    """
     return hashlib.sha256(_ADDRESS.sub("", text).encode(errors="replace")).hexdigest()[:16]
 
 
 def clip(text: str, size: int) -> str:
-    """Cut the middle out of `text`, leaving `size` characters and saying how many went."""
+    """Cut the middle out of a long text.
+
+    Args:
+        text: Any text.
+        size: How many of its characters to keep.
+
+    Returns:
+        Its start and its end, with a note of how much went.
+    """
     if len(text) <= size:
         return text
     return f"{text[: size // 2]} [... {len(text) - size:,} characters ...] {text[-(size // 2) :]}"
 
 
 def storable(text: str, size: int = _TEXT_KEPT) -> str:
-    """Clip `text` to `size`, and make it valid Unicode."""
+    """Make text fit for the journal.
+
+    Args:
+        text: Text from a kernel.
+        size: How many of its characters to keep.
+
+    Returns:
+        It clipped, as valid Unicode.
+    """
     return clip(text, size).encode(errors="replace").decode()
 
 
 def headline(error: str) -> str:
-    """Give the first line of `error`."""
+    """Shorten an error for a message.
+
+    Args:
+        error: An error with its traceback.
+
+    Returns:
+        Its first line.
+    """
     return storable(error.partition("\n")[0], 300)

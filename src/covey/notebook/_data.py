@@ -78,7 +78,14 @@ def read_sources(
 
 
 def checksum_of(path: Path) -> str:
-    """Give the size and the CRC-32 of the file at `path`, which show whether it has changed."""
+    """Sum a file up, so that a change to it shows.
+
+    Args:
+        path: The file.
+
+    Returns:
+        Its size and its CRC-32.
+    """
     found = path.stat()
     return _checksum(path.resolve(), found.st_size, found.st_ctime_ns)
 
@@ -94,7 +101,14 @@ def _checksum(path: Path, size: int, changed: int) -> str:
 
 
 def has_changed(source: Source) -> bool:
-    """Tell whether the file of `source` is gone, or differs from when the run began."""
+    """Check a data file.
+
+    Args:
+        source: The file, as it was when the run began.
+
+    Returns:
+        Whether it is gone or differs.
+    """
     path = Path(source.path)
     if not path.is_file():
         return True
@@ -105,7 +119,14 @@ def has_changed(source: Source) -> bool:
 
 
 def unpacked_name(path: str | Path) -> Path:
-    """Give the name of the file at `path` without any .gz, so that its suffix says its format."""
+    """Find the name whose suffix says a file's format.
+
+    Args:
+        path: The file.
+
+    Returns:
+        Its name without any .gz.
+    """
     name = Path(Path(path).name)
     return Path(name.stem) if name.suffix.lower() == ".gz" else name
 

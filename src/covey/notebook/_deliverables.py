@@ -59,6 +59,13 @@ def deliverables_of(goal: str, sources: Sequence[Source]) -> Deliverables:
         if _TEST.search(label)
         and not (_NOT_FEATURES.search(label) or "submission" in label.lower())
     ]
+    # As in "Predict churn for each row of new_customers.csv".
+    tests = tests or [
+        name
+        for name, label in labels.items()
+        if re.search(rf"\bpredict.*\bfor\b[^.,]{{0,40}}\b{re.escape(label)}\.\w", goal, re.I)
+        and not re.search("train|submission", label, re.I)
+    ]
     samples = [name for name, label in labels.items() if _SAMPLE.search(label)]
     if tests:  # without one, a table of submissions is just data
         samples += [name for name, label in labels.items() if "submission" in label.lower()]

@@ -31,12 +31,26 @@ _KERNEL = {
 
 
 def as_markdown(text: str) -> str:
-    """Escape `text` as one line, so that none of it turns into Markdown or mathematics."""
+    """Escape text, so that none of it turns into Markdown or mathematics.
+
+    Args:
+        text: The user's or a model's text.
+
+    Returns:
+        One line, in which nothing is markup.
+    """
     return re.sub(r"([\\`*_\[\]<>#$&~|])", r"\\\1", " ".join(text.split()))
 
 
 def files_folder(out: Path) -> Path:
-    """Give the folder for the files that the cells of the notebook `out` write."""
+    """Name the folder for the files that a notebook's cells write.
+
+    Args:
+        out: The notebook.
+
+    Returns:
+        A folder beside it.
+    """
     return out.with_name(f"{out.stem}_files")
 
 
@@ -97,12 +111,17 @@ class Draft:
             *cells,
         ]
         mark = {"status": "unfinished", "run_id": self._run_id, "digest": _digest(cells)}
-        path = self._own() or next(name for name in _draft_names(self._out) if not name.exists())
+        free = (p for p in _draft_names(self._out) if not (p.exists() or files_folder(p).exists()))
+        path = self._own() or next(free)
         write_notebook(path, cells, metadata | {"covey": mark})
         return path
 
     def outputs(self) -> dict[str, list[Json]]:
-        """Give the outputs that an earlier process of this run wrote, by their cell's code."""
+        """Read back what an earlier process of this run wrote.
+
+        Returns:
+            The outputs in the notebook format, by their cell's code.
+        """
         cells = _peek(path).get("cells", ()) if (path := self._own()) else ()
         return {_source(cell): cell["outputs"] for cell in cells if "outputs" in cell}
 
@@ -123,7 +142,14 @@ class Draft:
 
 
 def drafts_of(out: Path) -> list[Path]:
-    """List the unfinished notebooks of all runs that were to write `out`."""
+    """List unfinished notebooks.
+
+    Args:
+        out: The notebook that is due.
+
+    Returns:
+        Those of every run that was to write it.
+    """
     beside = out.parent.glob("*.unfinished*.ipynb")
     return sorted(
         path for path in beside if path != out and finished_name(path) == finished_name(out)
@@ -131,7 +157,14 @@ def drafts_of(out: Path) -> list[Path]:
 
 
 def finished_name(path: Path) -> Path:
-    """Give the notebook that the unfinished one at `path` was to be. Any other is itself."""
+    """Name the finished notebook.
+
+    Args:
+        path: Any notebook.
+
+    Returns:
+        The one that it was to be, if it is unfinished; otherwise itself.
+    """
     return path.with_name(f"{_UNFINISHED.sub('', path.stem)}{path.suffix}")
 
 
@@ -256,7 +289,14 @@ def sources_of(earlier: Earlier) -> list[Source]:
 
 
 def variables_of(earlier: Earlier) -> set[str]:
-    """Give every variable that the cells of `earlier` use or assign."""
+    """Find the variables that a new table must not take.
+
+    Args:
+        earlier: The notebook.
+
+    Returns:
+        Every name that its cells use or assign.
+    """
     nodes = (node for tree in _parsed(earlier) for node in ast.walk(tree))
     return {node.id for node in nodes if isinstance(node, ast.Name)}
 

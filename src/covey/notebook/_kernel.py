@@ -322,7 +322,11 @@ class Kernel:
             raise _Overrun(f"Its files passed the limit of {MAX_DISK_BYTES:,} bytes.")
 
     def artifacts(self) -> dict[str, int]:
-        """List the files that cells have written in their folder, with their sizes."""
+        """List the files that cells have written in their folder.
+
+        Returns:
+            The size of each, by its path from the folder.
+        """
         return dict(sorted((str(path), size) for path, size, _ in self._files(self.work)))
 
     def export(self, folder: Path, due: Collection[str]) -> int:
@@ -340,9 +344,8 @@ class Kernel:
             if count >= _MAX_EXPORTED and str(path) not in due:
                 continue
             opened = os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=inside)
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            with os.fdopen(opened, "rb") as source, (folder / path).open("wb") as target:
-                shutil.copyfileobj(source, target)
+            with os.fdopen(opened, "rb") as source:
+                _copy_if_changed(source, folder / path)
             count += 1
         return count
 
@@ -377,6 +380,16 @@ class Kernel:
             self._client.context.destroy(linger=0)
             self._client = None
         self._folder.cleanup()
+
+
+def _copy_if_changed(source: BinaryIO, target: Path) -> None:
+    new = os.fstat(source.fileno())
+    old = target.stat() if target.exists() else None
+    if old is None or (old.st_size, old.st_mtime_ns) != (new.st_size, new.st_mtime_ns):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("wb") as copy:
+            shutil.copyfileobj(source, copy)
+        os.utime(target, ns=(new.st_atime_ns, new.st_mtime_ns))
 
 
 def _identity(path: Path) -> object:

@@ -170,5 +170,13 @@ class KernelCache:
 
 
 def no_longer_runs(number: int, error: str) -> str:
-    """Say that the code cell `number`, which was accepted, now fails with `error`."""
+    """Say that a cell which was accepted now fails.
+
+    Args:
+        number: The code cell, counted from 1.
+        error: How it fails.
+
+    Returns:
+        The reason for ending the run.
+    """
     return f"code cell {number} ran once, but fails in a fresh kernel: {headline(error)}"

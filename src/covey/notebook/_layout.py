@@ -71,7 +71,14 @@ def is_header(row: Row, below: Sequence[Row]) -> bool:
 
 
 def all_numbers(row: Row) -> bool:
-    """Tell whether every cell of `row` that is not empty is a number."""
+    """Check a row for text.
+
+    Args:
+        row: The row's cells.
+
+    Returns:
+        Whether every cell that is not empty is a number.
+    """
     return all(any(n.fullmatch(cell) for n in NUMBER.values()) for cell in row if cell.strip())
 
 

@@ -35,7 +35,14 @@ class _Reading(NamedTuple):
 
 
 def numbers_in(text: str) -> list[str]:
-    """List the numbers in `text` as they are written, each once."""
+    """List the numbers in a text.
+
+    Args:
+        text: Any text.
+
+    Returns:
+        Each once, as it is written.
+    """
     return list(dict.fromkeys(found[0] for found in _NUMBER.finditer(text)))
 
 

@@ -18,7 +18,14 @@ _VARIABLE_CHARACTERS = 400
 
 
 def features(state: State) -> list[str]:
-    """Give the part of the observation of `state` that the Bayesian network conditions on."""
+    """Pick out the part of the observation that the Bayesian network conditions on.
+
+    Args:
+        state: The run's state.
+
+    Returns:
+        Labels, such as "error".
+    """
     analysis: Analysis = state.data
     if analysis.bug is not None:
         return ["error", *["new version"] * bool(analysis.bug.new_version)]

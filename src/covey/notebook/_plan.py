@@ -89,7 +89,14 @@ _PLANS: dict[Kind, list[tuple[str, str, list[str]]]] = {
 
 
 def kind_of(goal: str) -> Kind:
-    """Guess from its English wording whether `goal` asks for a prediction."""
+    """Guess a goal's kind from its English wording.
+
+    Args:
+        goal: The user's goal.
+
+    Returns:
+        "prediction" if it seems to ask for one.
+    """
     return "prediction" if _PREDICTION.search(goal) else "question"
 
 

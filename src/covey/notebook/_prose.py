@@ -1,8 +1,4 @@
-"""What a role's reply means when it calls no tool.
-
-Each function is a role's `on_prose`. It takes the state, the reply's `text`, and whether the model
-is asked for the `last` time. It returns an action with its arguments, or None to ask again.
-"""
+"""What a role's reply means when it calls no tool. Each function is a role's `on_prose`."""
 
 import re
 
@@ -17,7 +13,16 @@ _NOT_A_COMMENT = re.compile(r"```\s*(py|json|tool)|<tool_call|<function|\A\s*\[?
 
 
 def of_planner(state: State, text: str, last: bool) -> Meant:
-    """In the end take the plan as it stands, or the text as the step's task."""
+    """In the end take the plan as it stands, or the text as the step's task.
+
+    Args:
+        state: The run's state.
+        text: The reply.
+        last: Whether the model will not be asked again.
+
+    Returns:
+        An action with its arguments, or None to ask again.
+    """
     if not last:
         return None
     if state.name == "STEP_RUNNING":
@@ -26,7 +31,16 @@ def of_planner(state: State, text: str, last: bool) -> Meant:
 
 
 def of_worker(state: State, text: str, last: bool) -> Meant:
-    """Take words about a step whose outputs exist as the comment on it."""
+    """Take words about a step whose outputs exist as the comment on it.
+
+    Args:
+        state: The run's state.
+        text: The reply.
+        last: Whether the model will not be asked again.
+
+    Returns:
+        An action with its arguments, or None to ask again.
+    """
     analysis: Analysis = state.data
     has_result = any(cell.result for cell in analysis.step_cells)
     if has_result and (last or not analysis.missing()) and not _NOT_A_COMMENT.search(text):
@@ -35,7 +49,16 @@ def of_worker(state: State, text: str, last: bool) -> Meant:
 
 
 def of_reflector(state: State, text: str, last: bool) -> Meant:
-    """In the end go on with a repair, or leave the verdict to covey's own checks and say so."""
+    """In the end go on with a repair, or leave the verdict to covey's own checks and say so.
+
+    Args:
+        state: The run's state.
+        text: The reply.
+        last: Whether the model will not be asked again.
+
+    Returns:
+        An action with its arguments, or None to ask again.
+    """
     analysis: Analysis = state.data
     if not last:
         return None

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +20,28 @@ from covey.notebook._opening import open_notebook
 from covey.notebook._session import Session, Spending
 from covey.notebook._state import Analysis
 
+
+def _offer(*functions: Callable[..., Any], states: Sequence[str] = ()) -> dict[str, Any]:
+    """Declare actions, each described to the model by its docstring's first line."""
+    return {
+        each.__name__: {
+            "to": each,
+            "description": (each.__doc__ or "").partition("\n")[0],
+            "states": list(states),
+        }
+        for each in functions
+    }
+
+
 _ROLES: dict[str, Mapping[str, Any]] = {
     "planner": {
         "instructions": "You plan a data analysis in a Jupyter notebook: first its stages, then "
         "each stage's steps, then a task for each step. Plan no more than the goal needs.",
         "actions": {
-            "plan_stage": {"to": actions.plan_stage, "states": ["IDLE"]},
-            "plan_step": {"to": actions.plan_step, "states": ["STAGE_RUNNING"]},
-            "complete_planning": {
-                "to": actions.complete_planning,
-                "states": ["IDLE", "STAGE_RUNNING"],
-            },
-            "delegate_task": {"to": actions.delegate_task, "states": ["STEP_RUNNING"]},
+            **_offer(actions.plan_stage, states=["IDLE"]),
+            **_offer(actions.plan_step, states=["STAGE_RUNNING"]),
+            **_offer(actions.complete_planning, states=["IDLE", "STAGE_RUNNING"]),
+            **_offer(actions.delegate_task, states=["STEP_RUNNING"]),
         },
         "on_prose": prose.of_planner,
     },
@@ -40,20 +50,20 @@ _ROLES: dict[str, Mapping[str, Any]] = {
         "cells that create the step's outputs under exactly their names. pandas, numpy, "
         "matplotlib and scikit-learn are installed; there is no network. Fix every random seed. "
         "End with comment_result, and quote only numbers that a cell has shown.",
-        "actions": [actions.exec_code, actions.add_text, actions.comment_result],
+        "actions": _offer(actions.exec_code, actions.add_text, actions.comment_result),
         "on_prose": prose.of_worker,
     },
     "reflector": {
         "instructions": "You check the Worker's cells. If one failed: bug_analysis, update_code, "
         "then exec_new_version. If an earlier cell ran but is wrong: replace_cell. Otherwise judge "
         "whether the step's goal is met, with complete_reflection.",
-        "actions": [
+        "actions": _offer(
             actions.bug_analysis,
             actions.update_code,
             actions.exec_new_version,
             actions.replace_cell,
             actions.complete_reflection,
-        ],
+        ),
         "on_prose": prose.of_reflector,
     },
 }

@@ -65,7 +65,14 @@ def _libraries() -> list[str]:
 
 
 def environment(home: Path) -> dict[str, str]:
-    """Build the variables of a kernel that lives in `home`: from nothing, so no key is in them."""
+    """Build a kernel's environment from nothing, so that no key can be in it.
+
+    Args:
+        home: The kernel's home folder.
+
+    Returns:
+        The variables.
+    """
     threads = str(min(os.cpu_count() or 1, _MAX_THREADS))
     return {
         "PATH": f"{Path(PYTHON).parent}:/usr/bin:/bin",

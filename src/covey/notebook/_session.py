@@ -99,7 +99,14 @@ class Session:
         return [cell for cell in self.cells if cell.result]
 
     def unsupported_in(self, prose: str) -> list[str]:
-        """List the numbers in `prose` that neither the goal nor any cell's output has."""
+        """Check the numbers in some prose.
+
+        Args:
+            prose: A comment or an answer.
+
+        Returns:
+            Those that neither the goal nor any cell's output has.
+        """
         return unsupported_numbers(prose, [self._goal, *(cell.quotable() for cell in self.cells)])
 
     async def run(
@@ -175,34 +182,30 @@ class Session:
         check = tool(self._check_and_save, name="check_and_save", timeout=self._longest())
         return await ctx.call(check, out=self.job.out)
 
-    def keep_unfinished(self, why: str) -> Path | None:
+    def keep_unfinished(self, why: str) -> None:
         """Write the accepted cells, and the files that they made, as unfinished.
 
-        Args:
-            why: What stopped the run.
+        Nothing is written before the roles have begun.
 
-        Returns:
-            The notebook; None if the run had not begun its work, or nothing can be written.
+        Args:
+            why: Why the notebook is unfinished.
         """
         if self.opening:
-            return None
-        with contextlib.suppress(UsageError, OSError):  # the run's own error is the one to report
+            return
+        # If nothing can be written, the run's own error or the final write says so.
+        with contextlib.suppress(UsageError, OSError):
             path = self._draft.write(as_json(self.cells), self._metadata, why)
             if kernel := self._kernels.kernel:
                 kernel.export(files_folder(path), self.job.deliverables.files)
-            return path
-        return None
 
     def close(self) -> None:
         """End the kernel."""
         self._kernels.close()
 
     def _keep_draft_current(self) -> None:
-        """A process that is killed gets no later chance."""
-        if self._outputs and not self.opening:
-            with contextlib.suppress(UsageError):  # the final write reports it, if it lasts
-                why = "the run is still going, or was killed."
-                self._draft.write(as_json(self.cells), self._metadata, why)
+        """A killed process gets no later chance, and a failed cell takes the files with it."""
+        if self._outputs:
+            self.keep_unfinished("the run is still going, or was killed.")
 
     def _outputs_of(self, index: int, code: str, result: CellResult) -> list[Output]:
         if self._outputs:

@@ -83,7 +83,11 @@ class Analysis:
         return self.stage is self.stages[-1] and self.step is self.stage.steps[-1]
 
     def missing(self) -> list[str]:
-        """List the step's declared outputs that the kernel and its folder do not have."""
+        """Check the step's declared outputs.
+
+        Returns:
+            Those that the kernel and its folder do not have.
+        """
         results = [cell.result for cell in self.step_cells if cell.result]
         if not results:  # a name left by an earlier step is not this step's work
             return self.step.outputs
@@ -94,7 +98,11 @@ class Analysis:
         return [name for name in self.step.outputs if name not in present]
 
     def resized_inputs(self) -> list[str]:
-        """Say of each input table whose variable no longer has its number of rows that it is so."""
+        """Compare the input tables with how they were loaded.
+
+        Returns:
+            A sentence for each whose variable no longer has its number of rows.
+        """
         now = self.latest.rows
         return [
             f"`{name}` was loaded with {rows} rows, and cells have "

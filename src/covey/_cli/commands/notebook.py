@@ -61,10 +61,7 @@ def notebook(
     if out is None:
         if continue_from is None:
             raise UsageError("Name the notebook to write with --out, or one to --continue.")
-        # Finishing an unfinished notebook gives it the name that it was to have, if that is free.
-        out = (
-            continue_from if finished_name(continue_from).exists() else finished_name(continue_from)
-        )
+        out = finished_name(continue_from)  # an unfinished one gets the name that it was to have
     found = locate_group(NOTEBOOK, config, store_path(config, store), model, base_url)
     if any(each.agent.model.name == NO_MODEL for each in found.group.members):  # type: ignore[attr-defined]
         raise UsageError("Name a model: --model provider:name, or [model] in covey.toml.")

@@ -35,7 +35,14 @@ class Role:
     on_prose: Callable[..., Any] | None
 
     def actions_in(self, state: str) -> dict[str, Action]:
-        """Give the actions that the role is offered in `state`, by name."""
+        """Select the role's actions.
+
+        Args:
+            state: The state's name.
+
+        Returns:
+            Those that the role is offered there, by name.
+        """
         return {n: a for n, a in self.actions.items() if not a.states or state in a.states}
 
     def able(self, members: Sequence[Member], roles: Collection[str]) -> list[Member]:

@@ -18,7 +18,14 @@ _SERIAL_DAYS = (30_000, 60_000)
 
 
 def has_total(table: Any) -> bool:
-    """Tell whether the last row of the DataFrame `table` is labelled a total, and is one."""
+    """Check a table's last row.
+
+    Args:
+        table: The DataFrame.
+
+    Returns:
+        Whether it is labelled a total, and is one.
+    """
     if len(table) < 3 or not any(isinstance(c, str) and _TOTAL.search(c) for c in table.iloc[-1]):
         return False
     columns = (column for _, column in table.items() if column.dtype.kind in "if")
