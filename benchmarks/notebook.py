@@ -6,6 +6,8 @@ python benchmarks/notebook.py repair   # three failed cells after one that takes
 
 import argparse
 import asyncio
+import contextlib
+import gzip
 import json
 import re
 import subprocess
@@ -28,34 +30,40 @@ FORMS = {
 }
 
 
-def write(path, rows):
+def write(path, megabytes):
+    """A block of rows, repeated until the file has that size; unpacked, if it is packed."""
     import numpy as np
     import pandas as pd
 
     chance = np.random.default_rng(0)
-    table = pd.DataFrame({"id": range(rows), "city": chance.choice(["Köln", "Oslo, NO"], rows)})
-    table["customer"] = "c" + pd.Series(chance.integers(10**6, size=rows)).astype(str)
-    for n in range(6):
-        table[f"x{n}"] = chance.normal(size=rows).round(6)
-    match path.name:
-        case "windows.csv":
-            table.to_csv(path, index=False, sep=";", decimal=",", encoding="cp1252")
-        case "utf-16.txt":
-            table.to_csv(path, index=False, sep="\t", encoding="utf-16")
-        case "with-notes.csv":
-            path.write_text(f"Sales\n\n{table.to_csv(index=False)}\nSource: the tills\n")
-        case "packed.csv.gz":
-            table.to_csv(path, index=False, compression={"method": "gzip", "compresslevel": 1})
-        case "records.json" | "lines.jsonl":
-            table.to_json(path, orient="records", lines=path.suffix == ".jsonl")
-        case "columns.parquet":
-            table.to_parquet(path)
-        case _:
-            table.to_csv(path, index=False)
+
+    def table(rows):
+        made = pd.DataFrame({"id": range(rows), "city": chance.choice(["Köln", "Oslo, NO"], rows)})
+        made["customer"] = "c" + pd.Series(chance.integers(10**6, size=rows)).astype(str)
+        return made.assign(**{f"x{n}": chance.normal(size=rows).round(6) for n in range(6)})
+
+    if path.suffix == ".parquet":  # it would pack repeated rows away
+        table(int(megabytes * 16_000)).to_parquet(path)
+        return
+    block, start, end = table(20_000), "", ""
+    if ".json" in path.name:
+        body = block.to_json(orient="records", lines=path.suffix == ".jsonl")
+        if path.suffix == ".json":
+            start, body, end = "[", body[1:-1] + ",", block.head(1).to_json(orient="records")[1:]
+    else:
+        options = {"windows.csv": {"sep": ";", "decimal": ","}, "utf-16.txt": {"sep": "\t"}}
+        header, body = block.to_csv(index=False, **options.get(path.name, {})).split("\n", 1)
+        start = f"{header}\n"
+    if path.name == "with-notes.csv":
+        start, end = f"Sales\n\n{start}", "\nSource: the tills\n"
+    encoding = {"windows.csv": "cp1252", "utf-16.txt": "utf-16"}.get(path.name, "utf-8")
+    repeats = round(megabytes * 1e6 / len(body.encode(encoding)))
+    content = (start + body * repeats + end).encode(encoding)
+    path.write_bytes(gzip.compress(content, 1) if path.suffix == ".gz" else content)
 
 
 def used():
-    """The CPU seconds and the peak megabytes of this process, and of all under it."""
+    """CPU seconds and peak megabytes: of this process, then of it and all under it."""
     cpu, memory = [], []
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         cpu.append(sum(process.cpu_times()[:2]))
@@ -64,57 +72,60 @@ def used():
     return [cpu[0], memory[0], sum(cpu), sum(memory)]
 
 
-def measure(who, path):
-    """In a process of its own: what has been used by the time that the table is loaded."""
-    if who == "pandas":
-        import pandas as pd
+def since(before):
+    return [now - then for now, then in zip(used(), before, strict=True)]
 
-        eval(FORMS[path.name], {"pd": pd, "path": path})
-        print(json.dumps(used()))
-        return
-    import covey
-    from covey.testing import ModelError, ScriptedModel
 
-    found = []
+def with_pandas(path):
+    import pandas as pd
 
-    def reply(request):
-        found.append(used())
-        return ModelError(status=400)
+    before = used()
+    eval(FORMS[path.name], {"pd": pd, "path": path})
+    return since(before)[:2]
 
-    out = path.with_name("n.ipynb")
-    result = asyncio.run(
-        covey.notebook.analyse(path, goal="?", out=out, model=ScriptedModel(reply))
-    )
-    assert found, result.error
-    print(json.dumps(found[0]))
+
+async def with_covey(path):
+    """Inspect the file, load it in the sandbox and describe it, as a run does."""
+    import charset_normalizer.api  # noqa: F401 - like pandas' import, this is not part of a load
+
+    from covey.notebook._data import read_sources
+    from covey.notebook._job import Job
+    from covey.notebook._kernel_cache import KernelCache
+
+    before = used()
+    sources = read_sources([path], path.parent)
+    inspection = since(before)
+    limits = {"cell_timeout": 600, "memory_mb": 4096, "max_repairs": 0, "max_replans": 0}
+    job = Job(sources=sources, out=str(path.with_name("n.ipynb")), sandbox=True, **limits)
+    with contextlib.closing(KernelCache(job)) as kernels:
+        kernel = await kernels.fresh()
+        await kernel.execute("import pandas as pd; pd.DataFrame({'a': ['b']})")
+        before = used()
+        done = await kernel.execute(f"df = {job.tables['df']}\ndf.head()")
+        assert done.error is None, done.error
+        await kernel.ask("describe", dict, wanted=["df"], tables=["df"])
+        await kernel.ask("inspect_table", list, name="df")
+        return [a + b for a, b in zip(inspection, since(before), strict=True)]
 
 
 def least(who, path, repeats):
+    """Each run is in a new process, as a peak of memory cannot be reset."""
     line = [sys.executable, __file__, "measure", "--who", who, "--path", str(path)]
     runs = [json.loads(subprocess.check_output(line)) for _ in range(repeats)]
     return [min(figures) for figures in zip(*runs, strict=True)]
 
 
 def load(megabytes, repeats, forms):
-    """Each figure is less that for a table of 100 rows, which is the cost of starting up."""
     print("| File | pandas | covey's process | Ratios | With its kernel | Ratios |")
     print("|---|---|---|---|---|---|")
     for name in forms:
         with tempfile.TemporaryDirectory() as folder:
-            # A packed file is sized as it is unpacked.
-            write(trial := Path(folder, name.replace("packed.csv.gz", "plain.csv")), 200_000)
-            rows = int(200_000 * megabytes * 1e6 / trial.stat().st_size)
-            figures = {}
-            for size in (100, rows):
-                write(path := Path(folder, name), size)
-                figures[size] = least("pandas", path, repeats)[:2] + least("covey", path, repeats)
-        cpu, memory, *ours = (a - b for a, b in zip(figures[rows], figures[100], strict=True))
+            write(path := Path(folder, name), megabytes)
+            (cpu, memory), ours = least("pandas", path, repeats), least("covey", path, repeats)
         cells = [name, f"{cpu:.2f} s, {memory:.0f} MB"]
         for seconds, peak in (ours[:2], ours[2:]):
-            cells += [
-                f"{seconds:.2f} s, {peak:.0f} MB",
-                f"{seconds / cpu:.2f}, {peak / memory:.2f}",
-            ]
+            ratios = f"{seconds / cpu:.2f}, {peak / memory:.2f}"
+            cells += [f"{seconds:.2f} s, {peak:.0f} MB", ratios]
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -167,5 +178,7 @@ if __name__ == "__main__":
         load(given.megabytes, given.repeats, given.only)
     elif given.what == "repair":
         repair(given.seconds)
+    elif given.who == "pandas":
+        print(json.dumps(with_pandas(given.path)))
     else:
-        measure(given.who, given.path)
+        print(json.dumps(asyncio.run(with_covey(given.path))))
