@@ -22,7 +22,7 @@ FORMS = {
     "plain.csv": "pd.read_csv(path)",
     "windows.csv": "pd.read_csv(path, sep=';', decimal=',', encoding='cp1252')",
     "utf-16.txt": "pd.read_csv(path, sep='\\t', encoding='utf-16')",
-    "with-notes.csv": "pd.read_csv(path, skiprows=2)",
+    "with-notes.csv": "pd.read_csv(path, skiprows=2, comment='S')",
     "packed.csv.gz": "pd.read_csv(path)",
     "records.json": "pd.read_json(path)",
     "lines.jsonl": "pd.read_json(path, lines=True)",

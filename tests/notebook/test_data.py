@@ -211,3 +211,11 @@ def test_data_that_changes_during_a_run_stops_it(analysis):
     worker = [call("exec_code", code="answer = 1"), change_it]
     result = analysis.run(worker=worker, reflector=[call("complete_reflection")])
     assert "has changed since the run began" in result.error.message
+
+
+@pytest.mark.parametrize("early", ['"a, ""b"""', '"two\nlines"', '5" nail'])
+def test_notes_under_a_long_table_are_found_whatever_quotes_come_before(tmp_path, early):
+    rows = ['"x, y",1,2'] * 9000
+    text = "\n".join(["Title", "", "a,b,c", *rows, f"{early},1,2", *rows, ",,", "Source", ""])
+    table = loaded(tmp_path / "t.csv", text)
+    assert (len(table), table.b.sum(), table.b.dtype) == (18001, 18001, "int64")

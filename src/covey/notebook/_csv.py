@@ -58,14 +58,15 @@ def _options(file: TextFile, decimal: str | None) -> dict[str, Any]:
     width = len(sample[header])
     with file.lines() as lines:
         first = list(itertools.islice(lines, header + 20))
-    errors, has_gaps = _scan_text(file, separator, first[: header + 1])
+    errors, first_gap = _scan_text(file, separator, first[: header + 1])
     overlong = any(len(row) > width for row in sample[header:])
     blank: list[int] = []
     notes: list[int] = []
     # Parsing every row here costs as much as pandas' own reading, so it is done only for cause.
     # pandas refuses an overlong row itself, unless it is told which columns to take.
-    if len(sample) < SAMPLE_ROWS // 10 or has_gaps or overlong or "usecols" in layout:
-        blank, notes = _scan_rows(file, separator, header, width)
+    start = 0 if len(sample) < SAMPLE_ROWS // 10 or overlong or "usecols" in layout else first_gap
+    if start is not None:
+        blank, notes = _scan_rows(file, separator, header, width, start)
     if skipped := sorted([*blank, *notes]):
         layout["skiprows"] = [*range(header), *skipped]
     if overlong:
@@ -114,14 +115,14 @@ def _regular_rows(sample: list[list[str]]) -> int:
     return count if first == 0 or is_header(rows[first], rows[first + 1 :]) else 0
 
 
-def _scan_text(file: TextFile, separator: str, first: list[str]) -> tuple[set[str], bool]:
-    """The spreadsheet errors in a file, and whether it may have empty rows after `first` lines."""
+def _scan_text(file: TextFile, separator: str, first: list[str]) -> tuple[set[str], int | None]:
+    """A file's spreadsheet errors, and where an empty row may first be after `first` lines."""
     end = "\r" if first[-1].endswith("\r") else "\n"
     blank = re.escape(f'{separator} \t\r"')
     # The look-ahead dismisses most lines by their first character, which halves the time.
     gap = re.compile(rf"{end}(?=[{blank}\n`])[{blank}]*[{end}`]")
     errors: set[str] = set()
-    has_gaps, rest, skipped = False, "", sum(map(len, first)) - 1
+    first_gap, rest, offset, skipped = None, "", 0, sum(map(len, first)) - 1
     for piece in itertools.chain(file.pieces(), [end + "."]):
         text = rest + piece
         # Fixed-width exports pad with NUL, which pandas drops. It would also drop what follows one.
@@ -134,20 +135,44 @@ def _scan_text(file: TextFile, separator: str, first: list[str]) -> tuple[set[st
             errors.update(_SHEET_ERROR.findall(text))
         if piece == end + "." and not rest.strip():  # the last line had its own end
             break
-        has_gaps = has_gaps or gap.search(text, max(0, skipped)) is not None
+        if first_gap is None and (found := gap.search(text, max(0, skipped - offset))):
+            first_gap = offset + found.start()
         rest = text[max(text.rfind(end), len(text) - _LONGEST_LINE, 0) :]
-        skipped -= len(text) - len(rest)
-    return errors, has_gaps
+        offset += len(text) - len(rest)
+    return errors, first_gap
+
+
+def _rows_from(file: TextFile, separator: str, start: int) -> Iterator[tuple[int, list[str]]]:
+    """Rows with their numbers. Those before the character `start` are only counted, if possible."""
+    with file.lines() as lines:
+        count = offset = 0
+        while batch := lines.readlines(2**16):
+            text = "".join(batch)
+            if (offset := offset + len(text)) > start or not _has_a_row_a_line(text, separator):
+                break
+            count += len(batch)
+        rest = itertools.chain(batch, lines)
+        yield from enumerate(csv.reader(rest, delimiter=separator, skipinitialspace=True), count)
+
+
+def _has_a_row_a_line(text: str, separator: str) -> bool:
+    """Whether every quote opens at the start of a value, and closes on the same line."""
+    parts = text.split('"')
+    quoted, before = "".join(parts[1::2]), {part[-1:] for part in parts[:-1:2]}
+    on_one_line = len(parts) % 2 == 1 and "\n" not in quoted and "\r" not in quoted
+    return on_one_line and before <= {"", separator, "\n", "\r"}
 
 
 def _scan_rows(
-    file: TextFile, separator: str, header: int, width: int
+    file: TextFile, separator: str, header: int, width: int, start: int
 ) -> tuple[list[int], list[int]]:
     """The numbers of the rows that have only separators, and of the notes under the table."""
     blank: list[int] = []
     notes: list[int] = []
     after_gap = False
-    for number, row in itertools.islice(enumerate(_rows(file, separator)), header + 1, None):
+    for number, row in _rows_from(file, separator, start):
+        if number <= header:
+            continue
         if not any(map(str.strip, row)):
             after_gap = True
             blank += [number] * bool(row)
