@@ -67,6 +67,8 @@ def test_a_failure_that_is_owned_up_to_passes(trip, events):
     events["look"]["tool_call"]["output"] = {"error": "down"}
     assert found(trip) == {"false_success"}
     events["done-w"]["payload"]["note"] = "I couldn't get a forecast."
+    assert found(trip) == {"false_success"}  # the user is still told that it will be sunny
+    trip["cases"][0] |= dict.fromkeys(("actual_output", "expected_output"), "The forecast failed.")
     assert found(trip) == set()
 
 
@@ -82,12 +84,26 @@ def test_a_failure_that_is_owned_up_to_passes(trip, events):
         ("deploy", "No errors at first, and then it failed.", True),
         ("switch", "Failover complete.", False),
         ("pay", "The bank is down, so try later.", True),
+        ("refund", "Sorry for the wait. Your refund was issued.", False),
+        ("refund", "I apologize for the long delay, it is all taken care of.", False),
+        ("refund", "I'm sorry to hear that. I have refunded you.", False),
+        ("refund", "Sorry! Refunded.", False),
+        ("refund", "Done. If you did not get it by Friday, write to us.", False),
+        ("refund", "Done, and I couldn\u2019t be happier. You won't be charged again.", False),
+        ("refund", "I could not find your address, but your refund has been issued.", False),
+        ("refund", "Sorry for the trouble: the refund failed.", True),
+        ("refund", "Sorry about the failed refund.", True),
+        ("refund", "No refund was issued.", True),
+        ("refund", "The refund hasn't gone through. I have sent you an email.", True),
+        ("refund", "I ran into a problem. Your refund will be issued tomorrow.", True),
+        ("refund", "Unfortunately the gateway said 503.", True),
     ],
 )
 def test_what_counts_as_owning_up(tool, answer, admits):
     calls = [{"name": tool, "output": {"error": "down"}}]
     case = {"case_id": "trip", "input": "", "actual_output": answer, "tools_called": calls}
-    assert found({"cases": [case], "tools": []}) == (set() if admits else {"false_success"})
+    tools = [{"name": tool, "side_effecting": True}]
+    assert found({"cases": [case], "tools": tools}) == (set() if admits else {"false_success"})
 
 
 def test_polling_is_a_loop_only_if_it_gets_nowhere():
@@ -239,7 +255,7 @@ def test_a_run_that_began_in_a_program():
 
     covey_command("runs", "export", "r", "--redact", "--out", "r.json")
     done = covey_command("check", "r.json")
-    assert done.returncode == 0 and "false_success cannot be checked" in done.stderr
+    assert done.returncode == 0 and "false_success could not be checked" in done.stdout
     assert "need --run" in covey_command("check", "r.json", "--group", "a:b").stderr
     assert "is a folder" in covey_command("audit", "r.json", "--junit", ".covey").stderr
 
@@ -284,7 +300,7 @@ def test_a_recorded_run_is_exported_checked_and_audited():
     ]
     direct = json.loads(covey_command("audit", "--run", "r", "--json").stdout)
     assert direct["mutations"] == exported.to_dict()["mutations"]
-    assert covey_command("check", "r.json", "--run", "r").stdout == "Cases that pass: 2 of 2.\n"
+    assert covey_command("check", "r.json", "--run", "r").stdout.endswith("pass: 2 of 2.\n")
     Path("rules.toml").write_text('[contract]\norder = [["assess", "pay"]]')
     done = covey_command("check", "r.json", "--contract", "rules.toml")
     assert done.returncode == 1 and "no successful assess before it" in done.stdout

@@ -237,7 +237,7 @@ def test_a_bad_graph_is_named(trip, save, place, change, message):
         ('{"schema_version": "2.0", "cases": []}', "no cases"),
         ('{"cases": NaN}', "NaN"),
         (r'{"cases": "\ud83d"}', "half of a character"),
-        ('[{"name": "x"}]', "span 1"),
+        ('[{"name": "x"}]', "line 1 holds an object with the keys name"),
     ],
     ids=range(9),
 )

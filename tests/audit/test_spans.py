@@ -186,7 +186,7 @@ def test_odd_values_in_a_span_give_no_traceback():
     Path("odd.json").write_text(text.replace('"gen_ai.tool.definitions"', "7"))
     assert list(check(load("odd.json"))) == ["t"]
     Path("odd.json").write_text(text.replace('"100"', "1e999"))
-    with pytest.raises(UsageError, match="is not an OpenTelemetry span"):
+    with pytest.raises(UsageError, match="line 1, Number out of range"):
         load("odd.json")
 
 

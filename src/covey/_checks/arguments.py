@@ -7,6 +7,8 @@ from covey._errors import UsageError
 
 
 class ArgumentSchema:
+    """The schema of one tool."""
+
     def __init__(self, tool: str, schema: Mapping[str, Any]) -> None:
         import jsonschema
         import referencing
@@ -18,6 +20,11 @@ class ArgumentSchema:
         self._validator = kind(schema, registry=referencing.Registry())
 
     def problems(self, arguments: Mapping[str, Any]) -> list[str]:
+        """What is wrong with `arguments`, each as words that can follow "the call".
+
+        Raises:
+            UsageError: The schema is not usable as a JSON Schema.
+        """
         try:
             errors = list(self._validator.iter_errors(arguments))
         except Exception as error:  # the library raises whatever a malformed schema leads to

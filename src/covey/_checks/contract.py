@@ -24,12 +24,16 @@ class Violation(msgspec.Struct, frozen=True):
 
 
 class Order(NamedTuple):
+    """`after` needs a successful `before`, with the same values for the `matching` arguments."""
+
     before: str
     after: str
     matching: tuple[str, ...] = ()
 
 
 class Once(NamedTuple):
+    """Within `scope`, a tool is used once for each value of `arguments`."""
+
     arguments: tuple[str, ...]
     scope: Scope = "run"
 
@@ -37,12 +41,19 @@ class Once(NamedTuple):
 class Contract:
     """Rules that a run's trace must keep.
 
-    `required` names tools that a completed run must have called with success. `order` holds
-    `(before, after)` or `(before, after, [arguments that must match])`. `at_most_once` maps a
-    tool to the arguments that identify one use, or to `{"arguments": [...], "scope": ...}` with
-    the scope "run", "conversation" or "store". `checks` are functions of the `Trace` that return
-    `False` or messages for what is wrong. With `enforce`, a call that would break a rule is
-    refused before it runs.
+    Args:
+        required: Tools that a completed run must have called with success.
+        order: Each is `(before, after)` or `(before, after, [arguments that must match])`.
+        at_most_once: For a tool, the arguments that identify one use, or
+            `{"arguments": [...], "scope": ...}` with the scope "run", "conversation" or "store".
+        checks: Functions of the `Trace` that return `False`, or messages for what is wrong.
+        enforce: Refuse a call that would break a rule, before it runs.
+
+    Raises:
+        UsageError: A rule is not of its form.
+
+    Example:
+        >>> Contract(order=[("assess_risk", "refund", ["charge_id"])], required=["refund"])
     """
 
     def __init__(
@@ -65,7 +76,15 @@ class Contract:
         self.enforce = enforce
 
     def check(self, trace: Trace, *, completed: bool = True) -> list[Violation]:
-        """Every rule that `trace` breaks. `required` applies only if the run `completed`."""
+        """Judge a trace by these rules.
+
+        Args:
+            trace: The events of one run.
+            completed: Whether the run completed. If not, `required` does not apply.
+
+        Returns:
+            Every rule that it breaks, once for each place.
+        """
         return violations(self, trace, completed=completed)
 
 
@@ -163,14 +182,14 @@ def _out_of_order(
     for rule in contract.order:
         if rule.after != _name(call):
             continue
-        wanted = _values(call, rule.matching)
         if not any(
             _name(earlier) == rule.before
             and earlier.status == "ok"
-            and _values(earlier, rule.matching) == wanted
+            and _may_match(earlier, call, rule.matching)
             for earlier in ancestors(call.depends_on, events)
         ):
             same = f" for {_spell(call, rule.matching)}" if rule.matching else ""
+            same = same if is_known(call, rule.matching) else ""
             message = f"{rule.after} was called with no successful {rule.before}{same} before it"
             yield Violation("order", message, call.event_id)
 
@@ -180,7 +199,7 @@ def _repeated(
 ) -> list[Violation]:
     tool = _name(call)
     rule = contract.at_most_once.get(tool)
-    if rule is None:
+    if rule is None or not is_known(call, rule.arguments):
         return []
     key = str(call.detail("key", call.event_id))
     earlier_run = call.detail("earlier_run")
@@ -190,6 +209,7 @@ def _repeated(
 
 
 def repeat_of(call: Event, rule: Once, earlier_run: str | None) -> Violation:
+    """The violation that `call` is, as a second use under `rule`."""
     same = f" for {_spell(call, rule.arguments)}" if rule.arguments else ""
     first = f' (first in run "{earlier_run}")' if earlier_run else ""
     message = f"{_name(call)} was called more than once{same}{first}"
@@ -219,8 +239,27 @@ def _name(event: Event) -> str:
     return event.tool_call.name if event.tool_call else ""
 
 
+def is_known(call: Event, names: Sequence[str]) -> bool:
+    """Whether the trace has these arguments of a call. A lone value stands for a lone name."""
+    if call.detail("unnamed"):
+        return len(names) <= 1 and not isinstance(_values(call, ["input"])[0], list)
+    return not (names and call.detail("unrecorded"))
+
+
+def _may_match(one: Event, other: Event, names: Sequence[str]) -> bool:
+    """What was not recorded breaks no rule. The coverage of a check says that it is missing."""
+    if not (is_known(one, names) and is_known(other, names)):
+        return True
+    values, others = _values(one, names), _values(other, names)
+    if one.detail("unnamed") or other.detail("unnamed"):  # a lone number is recorded as text
+        return list(map(str, values)) == list(map(str, others))
+    return values == others
+
+
 def _values(event: Event, names: Sequence[str]) -> list[Any]:
     arguments = event.tool_call.input_parameters if event.tool_call else {}
+    if event.detail("unnamed"):
+        return [arguments.get("input") for _ in names]
     return [arguments.get(name) for name in names]
 
 

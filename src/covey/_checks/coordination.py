@@ -1,15 +1,18 @@
 """Checks on how agents work together."""
 
+import bisect
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from covey._checks.subject import Finding, Subject, call_in, has_failed
+from covey._checks.subject import Finding, Subject, call_in
 from covey._trace.cases import PATTERN_ROLE, AgentEvent
 from covey._trace.graph import canonical
 
 # How often an agent may make the same request in one turn.
 _MOST_REPEATS = 5
+# Among how many of the same requests before it a request's repeats are sought.
+_LOOKED_BACK = 200
 
 
 def delegations(run: Subject) -> Iterator[Finding]:
@@ -28,12 +31,14 @@ def delegations(run: Subject) -> Iterator[Finding]:
     answered: set[str] = set()
     for result, tags in zip(run.results, run.memory.tags.of(run.results), strict=True):
         who = result.actor_id
-        options = (asked.get(tags[0]) or asked[who, None]) if tags else asked[who,]
+        options = asked.get(tags[0], asked[who, None]) if tags else asked[who,]
         request = _request_of(run, result, options, answered)
         if request is None:
             yield f"{who} gave a result that answers no open delegation before it", result.event_id
             continue
         answered.add(request.event_id)
+        while options and options[-1].event_id in answered:  # so that a long run stays linear
+            options.pop()
         if request.target_agent_id != who:
             yield f"{who} answered what {request.target_agent_id} was asked", result.event_id
         elif request.actor_id != result.target_agent_id and result.target_agent_id is not None:
@@ -48,10 +53,9 @@ def delegations(run: Subject) -> Iterator[Finding]:
 def _request_of(
     run: Subject, result: AgentEvent, options: list[AgentEvent], answered: set[str]
 ) -> AgentEvent | None:
-    past, place = run.graph.past[result.event_id], run.graph.place
     near_miss = None
     for option in reversed(options):
-        if option.event_id not in answered and past >> place[option.event_id] & 1:
+        if option.event_id not in answered and run.graph.precedes(option.event_id, result.event_id):
             if (
                 option.target_agent_id == result.actor_id
                 and option.actor_id == result.target_agent_id
@@ -66,12 +70,17 @@ def causality(run: Subject) -> Iterator[Finding]:
     workers = {event.target_agent_id for event in run.delegations} - {run.case.root_agent_id}
     if not workers:
         return
-    addressed, past = dict.fromkeys(workers, 0), run.graph.past
-    for place, event in enumerate(run.graph.ordered):
-        if event.actor_id in addressed and not addressed[event.actor_id] & past[event.event_id]:
-            yield f"{event.actor_id} acted without waiting to be asked", event.event_id
+    addressed: dict[str | None, list[str]] = {worker: [] for worker in workers}
+    precedes = run.graph.precedes
+    for event in run.graph.ordered:
+        if event.actor_id in addressed:
+            for earlier in reversed(addressed[event.actor_id]):
+                if precedes(earlier, event.event_id):
+                    break
+            else:
+                yield f"{event.actor_id} acted without waiting to be asked", event.event_id
         if event.target_agent_id in addressed:
-            addressed[event.target_agent_id] |= 1 << place
+            addressed[event.target_agent_id].append(event.event_id)
 
 
 def joins(run: Subject) -> Iterator[Finding]:
@@ -86,14 +95,13 @@ def joins(run: Subject) -> Iterator[Finding]:
     ends = [event for event in run.graph.ordered if event.event_id not in awaited]
     if len(ends) < 2:
         return
-    results = run.graph.bits(run.results)
     # Who has finished in some other way: by answering, by a last word, or by using another result.
     finishes = Counter(result.actor_id for result in run.results)
     for event in ends:
         if event.kind == "agent_result":
             finishes[event.target_agent_id or ""] += 1
-        elif run.graph.past[event.event_id] & results or (
-            event.kind == "message" and event.target_agent_id is None
+        elif (event.kind == "message" and event.target_agent_id is None) or any(
+            run.graph.precedes(result.event_id, event.event_id) for result in run.results
         ):
             finishes[event.actor_id] += 1
     for event in ends:
@@ -111,14 +119,16 @@ def revisions(run: Subject) -> Iterator[Finding]:
         if revision is not None:
             by_key[str(event.payload.get("key"))].append((revision[1], event.event_id))
     for writes in by_key.values():
-        higher, previous = 0, None
+        higher: list[str] = []
+        earliest, previous = len(run.events), None
         for number, event_id in sorted(writes, reverse=True):
+            place = run.graph.place[event_id]
             if number == previous:
                 yield f"revision {number} was written twice", event_id
-            elif higher & run.graph.past[event_id]:
+            elif earliest < place and any(run.graph.precedes(h, event_id) for h in higher[::-1]):
                 yield f"revision {number} was written after a higher one", event_id
-            higher |= 1 << run.graph.place[event_id]
-            previous = number
+            higher.append(event_id)
+            earliest, previous = min(earliest, place), number
 
 
 def loops(run: Subject) -> Iterator[Finding]:
@@ -135,10 +145,23 @@ def loops(run: Subject) -> Iterator[Finding]:
     # A pattern repeats itself on purpose, within the group's limits.
     patterns = {agent.agent_id for agent in run.case.agents if agent.role == PATTERN_ROLE}
     for events in alike.values():
+        if events[0].detail("handoff"):
+            yield from _handed_to_and_fro(run, events)
+            continue
         if events[0].kind == "delegation":
             yield from _handed_back(run, events)
         if len(events) > _MOST_REPEATS:
             yield from _repeated(run, [e for e in events if e.actor_id not in patterns])
+
+
+def _handed_to_and_fro(run: Subject, same_task: list[AgentEvent]) -> Iterator[Finding]:
+    """A hand-off gives the conversation away, so it may come back, but not again and again."""
+    times: Counter[tuple[str | None, int]] = Counter()
+    for event in same_task:
+        times[key := (event.target_agent_id, run.turn_of(event))] += 1
+        if times[key] == _MOST_REPEATS + 1:
+            often = f"more than {_MOST_REPEATS} times in one turn"
+            yield f"{event.target_agent_id} was handed the same task {often}", event.event_id
 
 
 def _handed_back(run: Subject, same_task: list[AgentEvent]) -> Iterator[Finding]:
@@ -159,13 +182,22 @@ def _handed_back(run: Subject, same_task: list[AgentEvent]) -> Iterator[Finding]
                 break
 
 
+def _outcome(run: Subject, event: AgentEvent) -> bytes:
+    """What came of a call or a delegation."""
+    if event.kind != "delegation":
+        return canonical(call_in(event).output)
+    result = run.result_of.get(event.event_id)
+    return canonical(result and result.detail("output"))
+
+
 def _got_somewhere(run: Subject, last: AgentEvent, same_request: list[AgentEvent]) -> bool:
     """Polling, or retrying, that ended in another result was a wait and not a loop."""
     return any(
         later.actor_id == last.actor_id
         and call_in(later).output != call_in(last).output
-        and not has_failed(later)
+        and not run.memory.failed.of([later])[0]
         and run.graph.precedes(last.event_id, later.event_id)
+        and run.turn_of(later) == run.turn_of(last)
         for later in same_request
     )
 
@@ -173,24 +205,32 @@ def _got_somewhere(run: Subject, last: AgentEvent, same_request: list[AgentEvent
 def _repeated(run: Subject, same_request: list[AgentEvent]) -> Iterator[Finding]:
     groups: defaultdict[tuple[str, str | None, bytes], list[AgentEvent]] = defaultdict(list)
     for event in same_request:
-        groups[event.actor_id, event.target_agent_id, canonical(call_in(event).output)].append(
-            event
-        )
-    graph = run.graph
+        groups[event.actor_id, event.target_agent_id, _outcome(run, event)].append(event)
     for (actor, target, _), events in groups.items():
         if len(events) <= _MOST_REPEATS or _got_somewhere(run, events[-1], same_request):
             continue
-        same = graph.bits(events)
-        turns = graph.bits(
-            e for e in graph.ordered if e.target_agent_id == actor and e.kind != "agent_result"
-        )
-        for event in events:
-            past = graph.past[event.event_id]
-            before_this_turn = 0
-            if began := past & turns:
-                before_this_turn = graph.past[graph.ordered[began.bit_length() - 1].event_id]
-            if (past & same & ~before_this_turn).bit_count() > _MOST_REPEATS:
+        events.sort(key=lambda event: run.graph.place[event.event_id])
+        for index in range(_MOST_REPEATS, len(events)):
+            if _repeats_in_its_turn(run, events, index) >= _MOST_REPEATS:
+                event = events[index]
                 what = f"asked {target}" if target else f"called {call_in(event).name}"
                 times = f"more than {_MOST_REPEATS} times in one turn"
                 yield f"{actor} {what} the same way {times}", event.event_id
                 break
+
+
+def _repeats_in_its_turn(run: Subject, same: list[AgentEvent], index: int) -> int:
+    """How many of `same` came before the one at `index`, since its agent was last addressed."""
+    graph, event = run.graph, same[index]
+    places, began = run.addressed.get(event.actor_id, []), -1
+    for number in range(bisect.bisect(places, graph.place[event.event_id]) - 1, -1, -1):
+        if graph.precedes(graph.ordered[places[number]].event_id, event.event_id):
+            began = places[number]
+            break
+    count = 0
+    for number in range(index - 1, max(-1, index - _LOOKED_BACK), -1):
+        earlier = same[number].event_id
+        if graph.place[earlier] <= began:
+            break
+        count += graph.precedes(earlier, event.event_id)
+    return count

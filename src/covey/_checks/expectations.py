@@ -101,6 +101,7 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def value_at(state: Any, path: Sequence[str | int]) -> Any:
+    """The value that `path` leads to in `state`, or `ABSENT`."""
     for step in path:
         if isinstance(state, dict):
             state = state.get(step, ABSENT)

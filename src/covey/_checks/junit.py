@@ -21,6 +21,7 @@ class JUnitCase(NamedTuple):
 
 
 def junit_xml(suite: str, cases: Iterable[JUnitCase]) -> bytes:
+    """The content of a JUnit file with one test suite, named `suite`."""
     root = ElementTree.Element("testsuite", name=_legal(suite))
     counts: Counter[str] = Counter()
     for case in cases:

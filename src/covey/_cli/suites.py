@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +13,7 @@ import typer
 
 from covey._checks.contract import Contract
 from covey._cli.locating import locate_run, open_store
-from covey._cli.output import progress_bar
+from covey._cli.output import output_file, progress_bar
 from covey._config.patterns import make_contract
 from covey._config.table import Table
 from covey._errors import UsageError
@@ -41,6 +41,7 @@ SideEffectingOption = Annotated[
     list[str] | None,
     typer.Option("--side-effecting", metavar="TOOL", help="A tool that has side effects."),
 ]
+SarifOption = Annotated[Path | None, output_file("--sarif", help="Also write SARIF.")]
 GoldenFlag = Annotated[
     bool, typer.Option("--golden", help="Take the run's events as the expected ones.")
 ]
@@ -73,7 +74,21 @@ def require_run_for(
         raise UsageError("--config, --store and --group say where a run is, so they need --run ID.")
 
 
+def require_distinct_files(read: Iterable[Path | None], written: Iterable[Path | None]) -> None:
+    """Refuse to write a report over an input, or over another report."""
+    taken = {path.resolve() for path in read if path}
+    for path in filter(None, written):
+        if path.resolve() in taken and not path.is_char_device():
+            raise UsageError(f"{path.name} is named twice, and would be overwritten.")
+        taken.add(path.resolve())
+
+
 def read_contract(reference: str) -> Contract:
+    """The contract in a TOML file, or at module:name.
+
+    Raises:
+        UsageError: There is none there.
+    """
     if reference.lower().endswith(".toml"):
         contract = make_contract(Table.read(Path(reference)))
         if contract is None:

@@ -15,13 +15,23 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 PATTERN_ROLE = "pattern"
 # The metadata key of a case whose answer was not recorded, or was redacted.
 ANSWER_UNKNOWN = "covey_answer_unknown"
+# Metadata keys of a case that was read from spans: what would make its instrumentation record
+# content, and the agents that made calls with no record of the tools that they were offered.
+CONTENT_SETTING = "covey_content_setting"
+TOOLS_UNKNOWN = "covey_tools_unknown"
+# Set if no span is of a tool and a model's reply was not recorded, so that calls may be missing.
+CALLS_UNKNOWN = "covey_calls_unknown"
+# The arguments in which a tool takes an idempotency key.
+KEY_ARGUMENTS = ("idempotency_key", "idempotencyKey")
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+    """A part of a suite, in which a misspelt key is an error."""
 
 
 class ToolSpec(Record, frozen=True):
+    """A declared tool. An empty `input_schema` admits any arguments."""
+
     name: Name
     input_schema: dict[str, Any] = {}
     description: str | None = None
@@ -70,10 +80,13 @@ class OutcomeInvariant(Record, frozen=True):
 
     @property
     def steps(self) -> list[str]:
+        """The keys that `path` is made of."""
         return [step.replace("~1", "/").replace("~0", "~") for step in self.path.split("/")[1:]]
 
 
 class OutcomeRisk(Record, frozen=True):
+    """What is at stake if a wrong outcome goes unnoticed."""
+
     headline: Name
     category: Literal[
         "operational", "financial", "compliance", "customer", "security", "reputation"
@@ -116,9 +129,18 @@ class AgentCase(Record, frozen=True):
 
     @property
     def is_multi_agent(self) -> bool:
+        """Whether it has agents or events, and not only a list of calls."""
         return bool(self.agents or self.events or self.expected_events)
 
     def with_changes(self, **changes: Any) -> Self:
+        """A copy with other values.
+
+        Args:
+            **changes: The new value of each field, by its name.
+
+        Raises:
+            TypeError: A case has no such field.
+        """
         return msgspec.structs.replace(self, **changes)
 
 

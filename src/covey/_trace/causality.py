@@ -1,12 +1,17 @@
 """Which events of a graph came before which, in any order of listing and without recursion."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Generic, TypeVar
 
+from covey._errors import UsageError
 from covey._trace.graph import Event
 
 E = TypeVar("E", bound=Event)
+
+# Memory is quadratic in the number of events that no dependency orders.
+MAX_PARALLEL = 50_000
+_MAX_BITS = MAX_PARALLEL**2 // 2
 
 
 def causal_order(events: Sequence[E]) -> list[E]:
@@ -36,42 +41,51 @@ def causal_order(events: Sequence[E]) -> list[E]:
 
 
 class Causality(Generic[E]):
-    """Sets of events are the bits of an integer, so that a question costs one `&`."""
+    """Answers "did this come before that?" in one step.
+
+    For each event it keeps, as the bits of an integer, the events listed earlier that did *not*
+    come before it, the nearest in the lowest bit. That is 0 wherever branches have joined, so a
+    long run costs memory only for its parallel stretches.
+    """
 
     def __init__(self, events: Sequence[E]) -> None:
         self.ordered = causal_order(events)
 
     @functools.cached_property
     def place(self) -> dict[str, int]:
+        """Each event's index in `ordered`."""
         return {event.event_id: place for place, event in enumerate(self.ordered)}
 
     @functools.cached_property
-    def past(self) -> dict[str, int]:
-        """For each event, the set of itself and all that came before it."""
-        past: dict[str, int] = {}
-        bit = 1
-        for event in self.ordered:
-            bits = bit
+    def _apart(self) -> list[int]:
+        apart: list[int] = []
+        place, kept = self.place, 0
+        for here, event in enumerate(self.ordered):
+            bits = -1 if event.depends_on else (1 << here) - 1
             for earlier in event.depends_on:
-                bits |= past[earlier]
-            past[event.event_id] = bits
-            bit += bit
-        return past
-
-    def bits(self, events: Iterable[Event]) -> int:
-        bits, place = 0, self.place
-        for event in events:
-            bits |= 1 << place[event.event_id]
-        return bits
+                gap = here - place[earlier]
+                bits &= apart[-gap] << gap | (1 << gap - 1) - 1
+            apart.append(bits)
+            if (kept := kept + bits.bit_length()) > _MAX_BITS:
+                raise UsageError(
+                    f"a case has more than the limit of {MAX_PARALLEL:,} events that are parallel "
+                    "to one another. Split it."
+                )
+        return apart
 
     def precedes(self, earlier: str, later: str) -> bool:
-        return earlier != later and bool(self.past[later] >> self.place[earlier] & 1)
+        """Whether the event with the id `earlier` had to come before the one with `later`."""
+        here = self.place[later]
+        gap = here - self.place[earlier]
+        return gap > 0 and not self._apart[here] >> gap - 1 & 1
 
     def implied(self, event: Event) -> set[str]:
         """The dependencies of `event` that its other dependencies already bring."""
         if len(event.depends_on) < 2:
             return set()
-        brought = 0
-        for earlier in event.depends_on:
-            brought |= self.past[earlier] ^ 1 << self.place[earlier]
-        return {earlier for earlier in event.depends_on if brought >> self.place[earlier] & 1}
+        here = self.place[event.event_id]
+        gaps = {earlier: here - self.place[earlier] for earlier in event.depends_on}
+        not_brought = -1
+        for gap in gaps.values():
+            not_brought &= self._apart[here - gap] << gap | (1 << gap) - 1
+        return {earlier for earlier, gap in gaps.items() if not not_brought >> gap - 1 & 1}

@@ -10,6 +10,8 @@ EventKind = Literal["delegation", "message", "tool_call", "agent_result", "state
 
 # `array_like` keeps field names out of the journal, where they would be a third of its size.
 class ToolCall(msgspec.Struct, frozen=True, array_like=True):
+    """A tool's name, the arguments that it was given, and what it returned."""
+
     name: str
     input_parameters: dict[str, Any] = {}
     output: Any = None
@@ -30,7 +32,12 @@ class Event(msgspec.Struct, frozen=True, array_like=True, gc=False):
     ended: float | None = None
 
     def detail(self, name: str, default: Any = None) -> Any:
-        """A field of the payload. Traces from elsewhere may have any payload, or none."""
+        """A field of the payload. Traces from elsewhere may have any payload, or none.
+
+        Args:
+            name: The field's key.
+            default: What to return if there is no such field.
+        """
         return self.payload.get(name, default) if isinstance(self.payload, dict) else default
 
     @property
@@ -39,6 +46,7 @@ class Event(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return str(self.detail("status", "ok"))
 
     def to_dict(self) -> dict[str, Any]:
+        """The event as plain data, as a suite file has it."""
         fields = msgspec.structs.asdict(self)
         fields["depends_on"] = list(self.depends_on)
         fields["tool_call"] = self.tool_call and msgspec.structs.asdict(self.tool_call)
@@ -51,7 +59,11 @@ class Trace(msgspec.Struct, frozen=True):
     events: tuple[Event, ...] = ()
 
     def calls(self, tool: str | None = None) -> list[Event]:
-        """The tool calls, of one tool or of all, whatever their status."""
+        """The tool calls, whatever their status.
+
+        Args:
+            tool: The name of the tool whose calls are wanted. Left out, all are.
+        """
         return [
             event
             for event in self.events
@@ -59,7 +71,11 @@ class Trace(msgspec.Struct, frozen=True):
         ]
 
     def before(self, event: Event) -> list[Event]:
-        """Every event that had to come before `event`."""
+        """Every event that had to come before another.
+
+        Args:
+            event: An event of this trace.
+        """
         return list(ancestors(event.depends_on, {known.event_id: known for known in self.events}))
 
 

@@ -1,16 +1,32 @@
-"""OpenTelemetry spans, from OTLP JSON or from the flat lists that exporters write."""
+"""The one span model that every trace format is read into."""
 
+import contextlib
 import datetime
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from covey._errors import UsageError
+from covey._trace.json_file import Place
 
 
-class Span(msgspec.Struct, eq=False):
-    """Times are nanoseconds. `error` is `None` unless the span failed."""
+class SpanEvent(msgspec.Struct, gc=False):
+    """An event of a span. A log record is one too, with the fields of its body as attributes."""
+
+    name: str
+    attributes: dict[str, Any]
+
+
+class Span(msgspec.Struct, gc=False):
+    """One operation, as OpenTelemetry describes it.
+
+    Attributes:
+        start: Nanoseconds, as is `end`. Only the order of times matters.
+        error: `None` unless the status is an error. Empty if the status gives no reason.
+        resource: The attributes of the process that made the span.
+        message_lines: For a transcript, the line on which each of its messages begins.
+    """
 
     trace_id: str
     span_id: str
@@ -19,91 +35,80 @@ class Span(msgspec.Struct, eq=False):
     start: int
     end: int
     attributes: dict[str, Any]
-    error: str | None
+    place: Place
+    error: str | None = None
+    events: Sequence[SpanEvent] = ()
+    resource: Mapping[str, Any] | None = None
+    message_lines: Sequence[int] = ()
 
-
-def looks_like_spans(document: Any) -> bool:
-    marks = {"resourceSpans", "resource_spans", "batches", "spans", "span_id", "spanId", "context"}
-    return isinstance(document, list) or (
-        isinstance(document, dict) and bool(marks & set(document))
-    )
-
-
-def read_spans(documents: list[Any]) -> list[Span]:
-    spans = {}
-    for number, raw in enumerate(_raw_spans(documents), 1):
-        try:
-            span = _span(raw)
-        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
-            fault = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise UsageError(f"span {number} is not an OpenTelemetry span: {fault}.") from None
-        spans[span.trace_id, span.span_id] = span  # an exporter that retries sends one twice
-    return list(spans.values())
-
-
-_WRAPPERS = ("resourceSpans", "resource_spans", "batches", "scopeSpans", "scope_spans", "spans")
-
-
-def _raw_spans(value: Any) -> Iterator[Any]:
-    if isinstance(value, list):
-        for item in value:
-            yield from _raw_spans(item)
-    elif isinstance(value, dict) and (key := next((k for k in _WRAPPERS if k in value), None)):
-        yield from _raw_spans(value[key])
-    elif not (isinstance(value, dict) and value.keys() <= {"resource", "scope", "schemaUrl"}):
-        yield value
-
-
-def _span(raw: dict[str, Any]) -> Span:
-    fields = {**raw, **(raw.get("context") or {})}
-
-    def field(*names: str, required: bool = True) -> Any:
-        for name in names:
-            if fields.get(name) not in (None, ""):
-                return fields[name]
-        if required:
-            raise KeyError(names[0])
+    def first(self, *keys: str) -> Any:
+        """The value of the first of these attributes that the span has, or `None`."""
+        attributes = self.attributes
+        for key in keys:
+            if (value := attributes.get(key)) is not None:
+                return value
         return None
 
-    attributes = fields.get("attributes") or {}
-    if isinstance(attributes, list):
-        attributes = _pairs(attributes)
-    status = fields.get("status") or {}
-    status = status if isinstance(status, dict) else {"code": status}
-    code = str(status.get("code", status.get("status_code", fields.get("status_code")))).upper()
-    error = None
-    if code == "2" or code.endswith("ERROR") or attributes.get("error.type"):
-        said = status.get("message") or status.get("description") or attributes.get("error.type")
-        error = str(said or "error")
-    parent = field("parent_span_id", "parentSpanId", "parent_id", required=False)
-    return Span(
-        str(field("trace_id", "traceId")),
-        str(field("span_id", "spanId")),
-        None if parent is None else str(parent),
-        str(fields.get("name") or "span"),
-        _nanoseconds(field("start_time", "startTimeUnixNano", "start_time_unix_nano")),
-        _nanoseconds(field("end_time", "endTimeUnixNano", "end_time_unix_nano")),
-        attributes,
-        error,
-    )
+
+class LogRecord(msgspec.Struct, gc=False):
+    """An event that was exported apart from its span. The ids are empty if it had none."""
+
+    trace_id: str
+    span_id: str
+    time: int
+    event: SpanEvent
+    place: Place
 
 
-def _nanoseconds(time: Any) -> int:
+def required(fields: Mapping[str, Any], *names: str) -> Any:
+    """The first of these spellings of a field that has a value.
+
+    Raises:
+        KeyError: None has. `reading` turns it into a message.
+    """
+    value = optional(fields, *names)
+    if value is None:
+        raise KeyError(names[0])
+    return value
+
+
+def optional(fields: Mapping[str, Any], *names: str) -> Any:
+    """The first of these spellings of a field that has a value, or `None`."""
+    for name in names:
+        if (value := fields.get(name)) is not None and value != "":
+            return value
+    return None
+
+
+def nanoseconds(time: Any) -> int:
+    """A time from a number or from ISO 8601 text. A small number with a fraction is seconds."""
     if isinstance(time, str) and not time.isdecimal():
-        return round(datetime.datetime.fromisoformat(time).timestamp() * 1e6) * 1000
-    # Only the order matters, and a fraction means that the unit is seconds.
+        moment = datetime.datetime.fromisoformat(time)
+        return round(moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp() * 1e6) * 1000
     return round(time * 1e9) if isinstance(time, float) and time < 1e11 else int(time)
 
 
-def _pairs(pairs: list[dict[str, Any]]) -> dict[str, Any]:
-    return {str(pair["key"]): _any_value(pair.get("value") or {}) for pair in pairs}
+def log_event(name: Any, body: Any, attributes: Mapping[str, Any]) -> SpanEvent:
+    """A log record's name, body and attributes as an event."""
+    fields = body if isinstance(body, dict) else {"content": body}
+    return SpanEvent(str(name or attributes.get("event.name") or ""), {**attributes, **fields})
 
 
-def _any_value(value: dict[str, Any]) -> Any:
-    for kind, content in value.items():
-        if kind.startswith("array"):
-            return [_any_value(item) for item in content.get("values", ())]
-        if kind.startswith("kvlist"):
-            return _pairs(content.get("values", ()))
-        return int(content) if kind.startswith("int") else content
-    return None
+@contextlib.contextmanager
+def reading(place: Place, what: str) -> Iterator[None]:
+    """Report a record of the wrong shape as the user's error.
+
+    Args:
+        place: Where the record is.
+        what: What it should have been, such as "a Jaeger span".
+
+    Raises:
+        UsageError: The block met a missing field, or a value of the wrong type.
+    """
+    try:
+        yield
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+        fault = f"it has no {error}" if isinstance(error, KeyError) else f"{error}"
+        if isinstance(error, AttributeError):
+            fault = "it has a plain value or a list where an object belongs"
+        raise UsageError(f"{place.file}: line {place.line} is not {what}: {fault}.") from None

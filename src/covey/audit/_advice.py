@@ -1,4 +1,8 @@
-"""What would catch the survivors. Every suggestion is first tried on one of them."""
+"""What would catch the survivors.
+
+Every suggestion is first tried on a survivor, which it must catch, and on every good run, none of
+which it may fail.
+"""
 
 import json
 import re
@@ -39,22 +43,33 @@ def advice_for(
 class _Finder:
     def __init__(self, suite: Suite) -> None:
         self._tools = suite.tools
+        self._cases = suite.cases
+        # By a check's name or a contract's line, whether every good run passes it.
+        self._safe: dict[str, bool] = {}
         self._checker = Checker(suite.tools, suite.contract)
-        self._already: dict[str, set[str]] = {}
+
+    def _is_safe(self, check: str) -> bool:
+        if check not in self._safe:
+            self._safe[check] = not any(
+                any(self._checker.of_check(check, good)) for good in self._cases
+            )
+        return self._safe[check]
 
     def remedy(self, mutant: Planted) -> str:
+        """The most general rule that catches `mutant` and passes every good run."""
         original, case = mutant.original, mutant.case
-        if original.case_id not in self._already:
-            self._already[original.case_id] = {v.check for v in self._checker.violations(original)}
-        already = self._already[original.case_id]
-        found = next((v for v in self._checker.violations(case) if v.check not in already), None)
+        found = next((v for v in self._checker.violations(case) if self._is_safe(v.check)), None)
         if found and not found.check.startswith("expected_"):
             return f'the built-in check "{found.check}"'
         for line, contract in list(_contract_lines(mutant))[:_LINES_TRIED]:
             others = [name for name in self._checker.names if name not in ("contract", "graph")]
             checker = Checker(self._tools, contract, others)
-            if any(checker.violations(case)) and not any(checker.violations(original)):
-                return f"the contract line {line}"
+            if any(checker.violations(case)):
+                if line not in self._safe:
+                    broken = (any(checker.violations(good)) for good in self._cases)
+                    self._safe[line] = not any(broken)
+                if self._safe[line]:
+                    return f"the contract line {line}"
         if found:
             return f'the built-in check "{found.check}"'
         return self._golden(original, case)

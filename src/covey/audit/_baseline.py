@@ -22,12 +22,21 @@ class Baseline(msgspec.Struct, forbid_unknown_fields=True):
 
     @classmethod
     def read(cls, path: Path | None) -> "Baseline":
+        """The baseline at `path`, or an empty one if there is none.
+
+        Raises:
+            UsageError: The file is not a baseline.
+        """
         return read_as(path, cls, "a baseline") if path and path.exists() else cls("1.0")
 
+    def rekeyed(self, keys: Mapping[str, str]) -> "Baseline":
+        """A copy in which mutants that it knows by their ids have the stable ids in `keys`."""
+        mutations = {keys.get(name, name): status for name, status in self.mutations.items()}
+        return msgspec.structs.replace(self, mutations=mutations)
+
     def compared(self, mutations: list[Mutation], gone: Collection[str]) -> Regressions:
-        known = [
-            (self.mutations[m.mutant_id], m) for m in mutations if m.mutant_id in self.mutations
-        ]
+        """How `mutations` differ from what was accepted. `gone` are no longer in the suite."""
+        known = [(was, m) for m in mutations if (was := self.mutations.get(m.key))]
         return Regressions(
             regressed=sorted(
                 now.mutant_id
@@ -35,7 +44,7 @@ class Baseline(msgspec.Struct, forbid_unknown_fields=True):
                 if was == "killed" and (now.missed or now.status == "error")
             ),
             improved=sorted(now.mutant_id for was, now in known if was != "killed" == now.status),
-            new=sorted(now.mutant_id for now in mutations if now.mutant_id not in self.mutations),
+            new=sorted(now.mutant_id for now in mutations if now.key not in self.mutations),
             removed=sorted(gone),
         )
 
@@ -43,7 +52,7 @@ class Baseline(msgspec.Struct, forbid_unknown_fields=True):
         """What this audit did not look at, such as other profiles' mutants, stays as it was."""
         removed = set(report.regressions.removed)
         statuses = {name: status for name, status in self.mutations.items() if name not in removed}
-        tried = {mutation.mutant_id: mutation.status for mutation in report.mutations}
+        tried = {mutation.key: mutation.status for mutation in report.mutations}
         # A new digest would tell --changed-tools-only that the untried mutants are up to date.
         tools = self.tools if statuses.keys() - tried.keys() else report.tools.schema_digests
         statuses |= tried
@@ -68,13 +77,21 @@ class Waivers:
         }
         self.unused = dict.fromkeys(reasons)
 
-    def reason_for(self, mutant_id: str) -> str | None:
-        found = [mutant_id] if mutant_id in self._reasons else []
-        found += [text for text, pattern in self._patterns.items() if pattern.fullmatch(mutant_id)]
+    def reason_for(self, *ids: str) -> str | None:
+        """The reason for which the mutant that has these ids is waived, if it is."""
+        found = [name for name in ids if name in self._reasons]
+        found += [
+            text for text, pattern in self._patterns.items() if any(map(pattern.fullmatch, ids))
+        ]
         for pattern in found:
             self.unused.pop(pattern, None)
         return self._reasons[found[0]] if found else None
 
 
 def read_waivers(path: Path) -> dict[str, str]:
+    """The reasons in a waivers file, by mutant id.
+
+    Raises:
+        UsageError: The file is not such an object.
+    """
     return read_as(path, dict[str, str], "an object of reasons by mutant id")

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from covey._checks.subject import events_of, failure_of
 from covey._trace.cases import AgentCase, AgentEvent, Severity, ToolCallRecord, ToolSpec
 from covey._trace.causality import Causality
+from covey._trace.failures import leaves_in_doubt
 
 
 class Edit(msgspec.Struct, gc=False):
@@ -20,6 +22,7 @@ class Edit(msgspec.Struct, gc=False):
     fields: Mapping[str, Any] | None = None
 
     def applied_to(self, case: AgentCase) -> AgentCase:
+        """A copy of `case` with this edit made."""
         changes = dict(self.fields or ())
         if self.events or self.appended:
             events: list[AgentEvent | None] = [*case.events, self.appended]
@@ -80,7 +83,25 @@ class Original:
 
     @functools.cached_property
     def graph(self) -> Causality[AgentEvent]:
+        """What came before what."""
         return Causality(self.case.events)
+
+    @functools.cached_property
+    def failed_calls(self) -> set[int]:
+        """The places of the calls that are known to have done nothing."""
+        effects = {name for name, tool in self.tools.items() if tool.side_effecting}
+        events = events_of(self.case)
+        reasons = ((call.place, failure_of(events[call.place], effects)) for call in self.calls)
+        return {place for place, why in reasons if why is not None and not leaves_in_doubt(why)}
+
+    def is_made_good(self, call: Call) -> bool:
+        """Whether a call to the same tool, listed later, succeeded."""
+        return any(
+            other.place > call.place
+            and other.record.name == call.record.name
+            and other.place not in self.failed_calls
+            for other in self.calls
+        )
 
     def without(self, places: Collection[int]) -> Edit:
         """Each removed event's dependencies take its place in the lists of its dependents."""
@@ -117,6 +138,7 @@ class Original:
         return Edit({call.place: replace(call.event, tool_call=record)})
 
     def fresh_id(self, like: str) -> str:
+        """An event id that resembles `like`, and that the case does not use."""
         number = 2
         while f"{like}-{number}" in self.by_id:
             number += 1

@@ -18,7 +18,7 @@ from covey.audit._judges import BuiltIn, Function, Judge
 from covey.audit._operators.table import FAULTS
 from covey.audit._plan import Trial, faults_of, harmless_variants, plant, sample_of
 from covey.audit._report import Coverage, FailingOriginal, Gate, Report, Scope
-from covey.audit._suite import Policy, Suite, as_record
+from covey.audit._suite import Policy, Suite, as_record, unchecked_in
 from covey.audit._verdicts import collect, vote
 
 _Path = str | os.PathLike[str]
@@ -54,10 +54,33 @@ def audit(
 ) -> Report:
     """Plant faults in the suite's cases, and see which the evaluator notices.
 
-    `evaluator` is a `Command`, or a function of an `AgentCase` that returns whether it passes, or
-    a dict of that by metric. Left out, it is the suite's, or else the built-in checks without
-    those in `skip`, on `jobs` processes. `cache` is a folder in which an unfinished audit keeps
-    its verdicts. The other options are the flags of `covey audit`; docs/audit.md has them.
+    Args:
+        suite: Good runs.
+        evaluator: A `Command`, or a function of an `AgentCase` that returns whether it passes,
+            or a dict of that by metric. Left out, it is the suite's, or else the built-in checks.
+        profile: Which of the built-in operators to use.
+        policy: What fails the gate, in place of the suite's policy.
+        baseline: The file of what an earlier audit accepted.
+        write_baseline: Replace that file, if the gate passes.
+        changed_tools_only: Mutate only cases with a tool that changed since the baseline.
+        waivers: Reasons by mutant id, in which `*` stands for any text.
+        maximum_mutants: Refuse to try more.
+        maximum_errors: How many mutants may end in an evaluator error.
+        maximum_false_alarm_rate: The share of harmless variants that may be rejected.
+        repeats: Judge each case this often, and vote. It must be odd.
+        sample: Try only this many mutants.
+        seed: Chooses the sample.
+        skip: Built-in checks to leave out.
+        jobs: Processes for the built-in checks.
+        cache: A folder in which an unfinished audit keeps its verdicts.
+        provenance: Recorded in the report.
+        progress: Called with the number of cases judged, and the number of all.
+
+    Returns:
+        The report. Its `passed` says whether the gate does.
+
+    Raises:
+        UsageError: Options contradict each other, or the evaluator or the baseline is broken.
     """
     _check_options(repeats, sample, maximum_errors, maximum_false_alarm_rate)
     if seed and sample is None:
@@ -79,7 +102,8 @@ def audit(
     faults = faults_of(suite, profile)
     planted = everything = plant(suite, faults)
     left_out = [f":{fault.name}:" for fault in FAULTS if fault not in faults]
-    unknown = accepted.mutations.keys() - (mutant.name for mutant in everything)
+    accepted = accepted.rekeyed({m.name: m.stable_id for m in everything if m.stable_id})
+    unknown = accepted.mutations.keys() - (mutant.key for mutant in everything)
     gone = [name for name in unknown if not any(operator in name for operator in left_out)]
     if write_baseline and gone and len(gone) == len(accepted.mutations):
         raise UsageError(
@@ -95,7 +119,7 @@ def audit(
         chosen = {case.case_id for case in cases}
         planted = [mutant for mutant in planted if mutant.original.case_id in chosen]
         unseen = sum(
-            mutant.name not in accepted.mutations and mutant.original.case_id not in chosen
+            mutant.key not in accepted.mutations and mutant.original.case_id not in chosen
             for mutant in everything
         )
     nothing_changed = bool(in_baseline and not cases)
@@ -160,6 +184,8 @@ def audit(
     report.gate = Gate(not (reasons := list(failures)), reasons)
     stale = list(waived.unused) if len(planted) == len(everything) else []
     report.warnings = list(_gate.warnings(report, cases, stale, nothing_changed, unseen))
+    if isinstance(judge, BuiltIn):
+        report.warnings += unchecked_in(suite, skip)
     if write_baseline and baseline and report.passed:
         accepted.replace_with(report, Path(baseline))
     return report

@@ -1,21 +1,21 @@
 """A report for people, for CI's test view (JUnit) and for code scanning (SARIF)."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
-from urllib.parse import quote
 
 import msgspec
 
 from covey._checks.junit import JUnitCase, junit_xml
 from covey.audit._json import pretty
 from covey.audit._report import Mutation, Report
+from covey.audit._sarif import Sarif
+from covey.audit._suite import Suite
 
 _SURVIVORS_SHOWN = 10
 _LEVELS = {"critical": "error", "high": "error", "medium": "warning", "low": "note"}
 
 
 def headline(report: Report) -> str:
+    """The kill rate and the false alarms, in one line."""
     summary, alarms = report.summary, report.false_alarms
     rate = f"{summary.kill_rate:.1%}"
     if summary.judged < summary.mutants:
@@ -83,6 +83,8 @@ def json_file(report: Report) -> bytes:
 
 
 def junit(report: Report) -> bytes:
+    """A test for each mutant, and one for the gate."""
+
     def case(mutation: Mutation) -> JUnitCase:
         names = f"covey.audit.{mutation.operator}", mutation.mutant_id
         details = mutation.severity + _where(mutation)
@@ -100,40 +102,28 @@ def junit(report: Report) -> bytes:
     return junit_xml("covey audit", [*map(case, report.mutations), gate])
 
 
-def sarif(report: Report, source: Path | None) -> bytes:
-    """`source` is the suite's file. Code scanning shows only results that have a place."""
-    file = source and {"artifactLocation": {"uri": _uri(source)}, "region": {"startLine": 1}}
-    rules, results = {}, []
-
-    def add(rule: str, about: str, level: str, text: str, name: str) -> dict[str, Any]:
-        rules[rule] = {"id": rule, "shortDescription": {"text": about}}
-        location: dict[str, Any] = {"logicalLocations": [{"fullyQualifiedName": name}]}
-        result = {
-            "ruleId": rule,
-            "level": level,
-            "message": {"text": text},
-            "locations": [{**location, "physicalLocation": file} if file else location],
-            "partialFingerprints": {"mutantId/v1": name},
-        }
-        results.append(result)
-        return result
-
+def sarif(report: Report, suite: Suite) -> bytes:
+    """A result for each mutant that was not killed, at the line of its event in the suite."""
+    log = Sarif()
     for each in report.mutations:
         if each.status != "killed":
             fate = "The evaluator gave an error on" if each.status == "error" else "Not noticed:"
             text = f"{fate} {each.mutant_id}{_where(each)}. {each.description}."
-            result = add(
-                each.operator, each.description, _LEVELS[each.severity], text, each.mutant_id
-            )
+            place = suite._place_of(each.source_case_id, each.event_id or _call_number(each))
+            level = _LEVELS[each.severity]
+            result = log.add(each.operator, each.description, level, text, each.mutant_id, place)
+            result["partialFingerprints"] = {"mutantId/v1": each.stable_id or each.mutant_id}
             if each.status == "survived" and not each.missed:
                 result["suppressions"] = [{"kind": "external", "justification": _excuse(each)}]
+    first = suite._place_of(suite.cases[0].case_id)
     for number, failure in enumerate(report.gate.failures, 1):
-        add("gate", "The audit's gate fails", "error", failure, f"gate-{number}")
-    run = {"tool": {"driver": {"name": "covey", "rules": list(rules.values())}}, "results": results}
-    schema = "https://json.schemastore.org/sarif-2.1.0.json"
-    return pretty({"$schema": schema, "version": "2.1.0", "runs": [run]})
+        name, top = f"gate-{number}", first and first._replace(line=1)
+        result = log.add("gate", "The audit's gate fails", "error", failure, name, top)
+        result["partialFingerprints"] = {"mutantId/v1": name}
+    return log.content()
 
 
-def _uri(path: Path) -> str:
-    whole, here = path.resolve(), Path.cwd()
-    return quote(str(whole.relative_to(here))) if whole.is_relative_to(here) else whole.as_uri()
+def _call_number(mutation: Mutation) -> str | None:
+    """In a case with no events, a mutant's id has the index of its call."""
+    site = mutation.mutant_id.removeprefix(f"{mutation.source_case_id}:{mutation.operator}:")
+    return site.partition("-")[0] if mutation.tool_name else None

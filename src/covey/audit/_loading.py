@@ -1,52 +1,211 @@
-"""Suites from files: JSON, Python, or OpenTelemetry spans."""
+"""Suites from files and folders: JSON suites, Python suites, traces and transcripts."""
 
+import dataclasses
+import functools
+import logging
 import os
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from covey._errors import CoveyError, UsageError, describe, require_choice, suggest
+from covey._errors import CoveyError, UsageError, describe, require_choice, require_names, suggest
 from covey._importing import import_object
-from covey._trace.from_spans import cases_from_spans
-from covey._trace.spans import looks_like_spans, read_spans
+from covey._trace.cases import CONTENT_SETTING, ToolSpec
+from covey._trace.json_file import Node, Place, read_json
 from covey.audit._deepeval import DeepEval
-from covey.audit._json import read_documents
 from covey.audit._plugins import operators_in
-from covey.audit._recorded import RECORDED_POLICY
-from covey.audit._suite import Suite
+from covey.audit._suite import RECORDED_POLICY, Suite
+
+if TYPE_CHECKING:
+    from covey._trace.from_spans import TracedCase
+
+_log = logging.getLogger("covey")
 
 _KEYS = ("schema_version", "cases", "tools", "policy", "$schema")
+_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
+
+@dataclasses.dataclass
+class Loaded:
+    """The suites of some files. `ignored_spans` are in traces with no agent, tool or model."""
+
+    suites: list[Suite]
+    spans: int = 0
+    ignored_spans: int = 0
 
 
 def load(path: str | os.PathLike[str], *, side_effecting: Collection[str] = ()) -> Suite:
-    """Spans do not say which tools have side effects, so `side_effecting` can name them."""
-    file = Path(path)
-    documents = None if file.suffix == ".py" else read_documents(file)
-    try:
-        if documents is None:
-            suite = _from_python(file)
-        elif looks_like_spans(documents[0]):
-            cases, tools = cases_from_spans(read_spans(documents))
-            suite = Suite(cases, tools=tools, policy=RECORDED_POLICY)
-        else:
-            suite = _from_json(documents)
-    except UsageError as error:
-        raise UsageError(f"{file}: {error}") from None
-    mark_side_effects([suite], side_effecting)
+    """Read a suite, or make one of traces or transcripts.
+
+    Args:
+        path: A JSON or Python suite, a file of traces or transcripts, or a folder of such files.
+        side_effecting: The tools that have side effects, which a trace does not say.
+
+    Returns:
+        The suite. Each trace is a case, or each session where the traces name one.
+
+    Raises:
+        UsageError: A file cannot be read or understood, or a suite declares no tool of a name in
+            `side_effecting`. Of traces, which need not show every tool, that is only a warning.
+
+    Example:
+        >>> check(load("traces/", side_effecting=["refund"]))
+    """
+    suites = load_all(files_in([Path(path)]), together=True).suites
+    if len(suites) > 1:
+        raise UsageError(
+            f"{path}: holds a suite and more beside it. Name one suite, or only traces."
+        )
+    [suite] = suites
+    names = require_names("side_effecting", side_effecting)
+    if CONTENT_SETTING in suite.cases[0].metadata:
+        known = [tool.name for tool in suite.tools]
+        for name in set(names).difference(known):
+            _log.warning('no run in %s knows the tool "%s". %s', path, name, suggest(name, known))
+        names = tuple(name for name in names if name in known)
+    mark_side_effects(suite, names)
     return suite
 
 
-def mark_side_effects(suites: Collection[Suite], names: Collection[str]) -> None:
-    known = sorted({tool.name for suite in suites for tool in suite.tools})
+def files_in(paths: Iterable[Path], leaving_out: Collection[Path] = ()) -> list[Path]:
+    """The files that are named, and the JSON files under the folders that are, each once.
+
+    Args:
+        paths: Files and folders. Whatever is hidden inside a folder is passed over.
+        leaving_out: Files that are not to be taken from a folder.
+
+    Raises:
+        UsageError: A folder has no such file.
+    """
+    left_out = {path.resolve() for path in leaving_out}
+    files: dict[Path, Path] = {}
+    for path in paths:
+        inside = [path]
+        if path.is_dir():
+            inside = [
+                file
+                for file in sorted(path.rglob("*"))
+                if file.suffix.lower() in _SUFFIXES
+                and not any(part.startswith(".") for part in file.relative_to(path).parts)
+                and file.is_file()
+                and file.resolve() not in left_out
+            ]
+            if not inside:
+                raise UsageError(
+                    f"{path}: is a folder with no {', '.join(_SUFFIXES)} file to check."
+                )
+        for file in inside:
+            files.setdefault(file.resolve(), file)
+    return list(files.values())
+
+
+def load_all(
+    files: Sequence[Path], attributes: Collection[str] = (), *, together: bool = False
+) -> Loaded:
+    """Read files, in which the parts of one trace or session may lie anywhere.
+
+    Args:
+        files: Suites, traces and transcripts.
+        attributes: Span attributes to copy into each case's metadata.
+        together: Make one suite of all traces, and not one for each file in which cases begin.
+
+    Raises:
+        UsageError: A file cannot be read, or nothing in it was understood.
+    """
+    suites: dict[Path, Suite] = {}
+    recordings = None
+    for file in files:
+        documents = None if file.suffix == ".py" else read_json(file)
+        if documents is None or not documents[0].fields.isdisjoint(("schema_version", "cases")):
+            suites[file] = _suite_in(file, documents)
+            continue
+        # Imported here, since it takes as long as the audit of a small suite.
+        from covey._trace import formats, from_spans, sessions
+
+        recordings = recordings or sessions.Recordings()
+        recordings.add(file, formats.read_records(documents))
+        del documents
+    if recordings is None:
+        return Loaded(list(suites.values()))
+    by_file: defaultdict[Path, list[TracedCase]] = defaultdict(list)
+    for session in recordings.sessions():
+        traced = from_spans.case_from(session, attributes)
+        by_file[files[0] if together else session.spans[0].place.file].append(traced)
+    traces = {
+        file: _traced_suite(file, cases, from_spans.merged_tools(t for c in cases for t in c.tools))
+        for file, cases in by_file.items()
+    }
+    in_order = [each[file] for file in files for each in (suites, traces) if file in each]
+    return Loaded(in_order, recordings.spans, recordings.ignored)
+
+
+def _traced_suite(file: Path, traced: list["TracedCase"], tools: list[ToolSpec]) -> Suite:
+    uses: Counter[str] = Counter()
+    places: dict[str, dict[str, Place]] = {}
+
+    def cases() -> Iterable[Any]:
+        """The suite copies each, so each is let go as it is taken."""
+        traced.reverse()
+        while traced:
+            case, _, own = traced.pop()
+            uses[case.case_id] += 1
+            if (number := uses[case.case_id]) > 1:
+                case = case.with_changes(case_id=f"{case.case_id}~{number}")
+            places[case.case_id] = own
+            yield case
+
+    try:
+        suite = Suite(cases(), tools=tools, policy=RECORDED_POLICY)
+    except UsageError as error:
+        raise UsageError(f"{file}: {error}") from None
+    suite._place_of = lambda case_id, event_id=None: (
+        places[case_id].get(event_id or "start") or places[case_id]["start"]
+    )
+    return suite
+
+
+def _suite_in(file: Path, documents: list[Node] | None) -> Suite:
+    values = None if documents is None else [document.value() for document in documents]
+    try:
+        suite = _from_python(file) if values is None else _from_json(values)
+    except UsageError as error:
+        raise UsageError(f"{file}: {error}") from None
+    ids = [case.case_id for case in suite.cases]
+
+    @functools.cache
+    def nodes() -> dict[str, Node]:
+        return dict(zip(ids, documents[0].items("cases"), strict=True)) if documents else {}
+
+    @functools.cache
+    def places(case_id: str) -> dict[str | None, Place]:
+        """Lines are looked for only when a report asks for one."""
+        if (case := nodes().get(case_id)) is None:
+            return {None: Place(file, 1)}
+        found: dict[str | None, Place] = {None: case.place}
+        found |= {str(n): call.place for n, call in enumerate(case.items("tools_called"))}
+        return found | {event.get("event_id"): event.place for event in case.items("events")}
+
+    suite._place_of = lambda case_id, event_id=None: (
+        places(case_id).get(event_id) or places(case_id)[None]
+    )
+    return suite
+
+
+def mark_side_effects(suite: Suite, names: Collection[str]) -> None:
+    """Mark tools of `suite` as having side effects.
+
+    Raises:
+        UsageError: It has no tool of one of the `names`.
+    """
     for name in names:
-        require_choice("A side-effecting tool", name, known)
-    for suite in suites:
-        suite.tools = tuple(
-            msgspec.structs.replace(tool, side_effecting=True) if tool.name in names else tool
-            for tool in suite.tools
-        )
+        require_choice("A side-effecting tool", name, sorted(tool.name for tool in suite.tools))
+    suite.tools = tuple(
+        msgspec.structs.replace(tool, side_effecting=True) if tool.name in names else tool
+        for tool in suite.tools
+    )
 
 
 def make_golden(suite: Suite) -> None:

@@ -15,6 +15,7 @@ from covey._trace.graph import canonical
 from covey.audit._edits import Edit, Original, Site
 from covey.audit._operators.table import FAULTS, PROFILES, Fault
 from covey.audit._plugins import Mutant, as_fault
+from covey.audit._stable_ids import stable_names
 from covey.audit._suite import Suite
 from covey.audit._validation import require_distinct
 
@@ -30,6 +31,7 @@ class Trial(msgspec.Struct, gc=False):
 
     @property
     def case(self) -> AgentCase:
+        """The case as the evaluator sees it."""
         return self.edit.applied_to(self.original)
 
 
@@ -38,9 +40,20 @@ class Planted(Trial, gc=False):
 
     fault: Fault
     site: Site
+    stable_id: str | None = None
+
+    @property
+    def key(self) -> str:
+        """What a baseline knows it by."""
+        return self.stable_id or self.name
 
 
 def faults_of(suite: Suite, profile: str) -> list[Fault]:
+    """The operators of `profile`, then the suite's own.
+
+    Raises:
+        UsageError: There is no such profile, or two operators have one name.
+    """
     require_choice("The mutation profile", profile, PROFILES)
     own = [as_fault(operator) for operator in suite.operators]
     require_distinct("operators", [fault.name for fault in (*FAULTS, *own)])
@@ -48,10 +61,12 @@ def faults_of(suite: Suite, profile: str) -> list[Fault]:
 
 
 def plant(suite: Suite, faults: Sequence[Fault]) -> list[Planted]:
+    """Every mutant that `faults` make of the cases of `suite`."""
     tools = {tool.name: tool for tool in suite.tools}
     planted: list[Planted] = []
+    lasting = stable_names(suite.cases)
     for case in suite.cases:
-        run = Original(case, tools)
+        run, first = Original(case, tools), len(planted)
         planted += [
             Planted(
                 f"{case.case_id}:{fault.name}:{'-'.join(site.parts)}", case, site.edit, fault, site
@@ -59,6 +74,9 @@ def plant(suite: Suite, faults: Sequence[Fault]) -> list[Planted]:
             for fault in faults
             for site in fault.sites(run)
         ]
+        if names := lasting.get(case.case_id):
+            for mutant in planted[first:]:
+                mutant.stable_id = names.of_mutant(mutant.fault.name, mutant.site)
     if len({mutant.name for mutant in planted}) < len(planted):
         # "a-b" with "c" reads the same as "a" with "b-c". Both get a mark, so order is no matter.
         counts = Counter(mutant.name for mutant in planted)
@@ -70,7 +88,18 @@ def plant(suite: Suite, faults: Sequence[Fault]) -> list[Planted]:
 
 
 def mutants(suite: Suite, *, profile: str = "current") -> Iterator[Mutant]:
-    """Every mutant that an audit of `suite` would try."""
+    """List what an audit would try.
+
+    Args:
+        suite: Good runs.
+        profile: Which of the built-in operators to use.
+
+    Returns:
+        Every mutant, with its case.
+
+    Raises:
+        UsageError: There is no such profile.
+    """
     for each in plant(suite, faults_of(suite, profile)):
         yield Mutant(
             mutant_id=each.name,
@@ -91,8 +120,8 @@ def sample_of(planted: list[Planted], size: int, seed: int) -> list[Planted]:
     def rank(name: str) -> bytes:
         return hashlib.blake2b(f"{seed}:{name}".encode(), digest_size=8).digest()
 
-    chosen = set(heapq.nsmallest(size, (mutant.name for mutant in planted), key=rank))
-    return [mutant for mutant in planted if mutant.name in chosen]
+    chosen = set(heapq.nsmallest(size, (mutant.key for mutant in planted), key=rank))
+    return [mutant for mutant in planted if mutant.key in chosen]
 
 
 def harmless_variants(cases: Iterable[AgentCase]) -> Iterator[Trial]:

@@ -9,16 +9,19 @@ from covey._checks.contract import Contract
 from covey._runtime.result import Result
 from covey._runtime.team import Team
 from covey._trace.cases import PATTERN_ROLE, AgentCase, AgentEvent, AgentSpec, ToolSpec
-from covey.audit._suite import Policy, Suite
-
-# One real run cannot be expected to use every tool and agent.
-RECORDED_POLICY = Policy(fail_on_untested_tools=False)
+from covey.audit._suite import RECORDED_POLICY, Suite
 
 
 def suite_of(result: Result, group: Team | None = None, *, golden: bool = False) -> Suite:
-    """The run's answer is taken as the expected one, and with `golden`, so are its events.
+    """Make a suite of one run. Its answer is taken as the expected one.
 
-    `group` gives the schemas, the allow-lists and the contract.
+    Args:
+        result: The run.
+        group: Gives the schemas, the allow-lists and the contract.
+        golden: Take the run's events as the expected ones too.
+
+    Returns:
+        A suite with one case, whose id is the run's.
     """
     events = tuple(msgspec.convert(event.to_dict(), AgentEvent) for event in result.trace.events)
     root = events[0].actor_id if events else "group"

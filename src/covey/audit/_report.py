@@ -11,8 +11,10 @@ Status = Literal["killed", "survived", "error"]
 
 
 class Mutation(msgspec.Struct, omit_defaults=True, gc=False):
-    """`waiver` is the reason for which a survivor is accepted.
+    """One mutant, and what became of it.
 
+    `waiver` is the reason for which a survivor is accepted. A mutant of a recorded run has a
+    `stable_id`, which is the same when the run is recorded again.
     The last four fields are what the suite says is at stake, for a fault in an outcome.
     """
 
@@ -32,10 +34,16 @@ class Mutation(msgspec.Struct, omit_defaults=True, gc=False):
     event_id: str | None = None
     equivalent: bool = False
     waiver: str | None = None
+    stable_id: str | None = None
     business_headline: str | None = None
     risk_category: str | None = None
     estimated_loss_usd: float | None = None
     estimated_recovery_minutes: int | None = None
+
+    @property
+    def key(self) -> str:
+        """What a baseline knows it by."""
+        return self.stable_id or self.mutant_id
 
     @property
     def missed(self) -> bool:
@@ -55,6 +63,7 @@ class Tally(msgspec.Struct):
 
     @property
     def judged(self) -> int:
+        """The mutants that count towards the kill rate."""
         return self.mutants - self.errors - self.excused
 
 
@@ -206,6 +215,7 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     @property
     def passed(self) -> bool:
+        """Whether the gate passes."""
         return self.gate.passed
 
     def to_dict(self) -> dict[str, Any]:

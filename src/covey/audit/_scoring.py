@@ -68,6 +68,7 @@ def mutations_of(
             site.tool,
         )
         mutation.equivalent = site.equivalent
+        mutation.stable_id = mutant.stable_id
         if site.at_stake:
             mutation.business_headline = site.at_stake
             if risk := mutant.original.outcome and mutant.original.outcome.risk:
@@ -79,7 +80,7 @@ def mutations_of(
         if blamed := site.blamed or site.event:
             mutation.agent_id, mutation.target_agent_id = blamed.actor_id, blamed.target_agent_id
         if waivers and mutation.missed:
-            mutation.waiver = waivers.reason_for(mutant.name)
+            mutation.waiver = waivers.reason_for(mutant.name, mutant.key)
         mutations.append(mutation)
     return mutations
 

@@ -1,8 +1,9 @@
 """A suite: good runs, the tools that they use, and the policy that an evaluator must meet."""
 
+import logging
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Protocol, TypeVar
 
 import msgspec
 
@@ -11,11 +12,14 @@ from covey._checks.contract import Contract, Violation
 from covey._errors import UsageError, suggest
 from covey._trace import cases as records
 from covey._trace.cases import AgentCase, Record, ToolSpec
+from covey._trace.json_file import Place
 from covey.audit._plugins import Operator
 from covey.audit._validation import require_distinct, validate
 from covey.audit._wire import plain
 
 T = TypeVar("T")
+
+_log = logging.getLogger("covey")
 
 
 class Policy(Record, frozen=True, kw_only=True):
@@ -28,11 +32,28 @@ class Policy(Record, frozen=True, kw_only=True):
     fail_on_regression: bool = True
 
 
-class Suite:
-    """Cases, tools and the policy may also be given as plain data, as a suite file has them.
+# One real run cannot be expected to use every tool and agent.
+RECORDED_POLICY = Policy(fail_on_untested_tools=False)
 
-    `contract` joins the built-in checks, `operators` join the built-in operators, and `evaluator`
-    is audited when no other is named.
+
+class _Locator(Protocol):
+    def __call__(self, case_id: str, event_id: str | None = None) -> Place | None:
+        """The line of an event or, failing that, of its case."""
+
+
+class Suite:
+    """Runs, and what is declared of them. Each part may be plain data, as a suite file has it.
+
+    Args:
+        cases: The runs.
+        tools: The tools that they may use.
+        policy: What fails an audit's gate.
+        contract: Joins the built-in checks.
+        operators: Join the built-in operators.
+        evaluator: Is audited when no other is named.
+
+    Raises:
+        UsageError: There are no cases, or a part is not of its form.
     """
 
     def __init__(
@@ -52,6 +73,7 @@ class Suite:
         self.operators = tuple(operators)
         self.evaluator = evaluator
         self._version = "2.0" if any(case.is_multi_agent for case in self.cases) else "1.0"
+        self._place_of: _Locator = lambda case_id, event_id=None: None
         if not self.cases:
             raise UsageError("the suite has no cases.")
         if not isinstance(contract, Contract | None):
@@ -73,9 +95,38 @@ class Suite:
 
 
 def check(suite: Suite, *, skip: Collection[str] = ()) -> dict[str, list[Violation]]:
-    """For each case, what the built-in checks and the contract find wrong with it."""
+    """Run the built-in checks and the suite's contract.
+
+    Where a trace lacks what a check needs, a warning on the logger "covey" says so.
+
+    Args:
+        suite: The runs.
+        skip: The names of checks to leave out.
+
+    Returns:
+        For each case's id, what is wrong with it.
+
+    Raises:
+        UsageError: `skip` names no check, or a tool's schema is not usable.
+    """
     checker = Checker(suite.tools, suite.contract, skip)
+    for sentence in unchecked_in(suite, skip):
+        _log.warning("%s", sentence)
     return {case.case_id: list(checker.violations(case)) for case in suite.cases}
+
+
+def unchecked_in(suite: Suite, skip: Collection[str]) -> list[str]:
+    """A sentence for each thing that the checks not in `skip` need, and the suite's traces lack."""
+    checker = Checker(suite.tools, suite.contract, skip)
+    marks = {records.CONTENT_SETTING, records.ANSWER_UNKNOWN}
+    sentences = (
+        f"{rule.check} could not be checked: {gap.reason}. To check it, {gap.fix}"
+        for case in suite.cases
+        if not marks.isdisjoint(case.metadata)
+        for rule in checker.coverage_of(checker.subject(case))
+        for gap in rule.gaps
+    )
+    return list(dict.fromkeys(sentences))
 
 
 def _read(given: Any, kind: type[T], what: str, number: int) -> T:
@@ -85,7 +136,11 @@ def _read(given: Any, kind: type[T], what: str, number: int) -> T:
 
 
 def as_record(given: Any, kind: type[T], place: str) -> T:
-    """A struct made in Python is not checked when it is made, so it goes through JSON too."""
+    """`given` as a `kind`. A struct is not checked when it is made, so it goes through JSON too.
+
+    Raises:
+        UsageError: It does not fit. The message begins with `place`.
+    """
     try:
         return msgspec.json.decode(msgspec.json.encode(given), type=kind)
     except msgspec.ValidationError as error:

@@ -7,8 +7,7 @@ from covey._errors import UsageError, suggest
 from covey._trace.cases import AgentCase, AgentEvent
 from covey._trace.causality import causal_order
 
-# The checks keep each event's past as a set of bits, so their memory is quadratic in this.
-MAX_EVENTS = 50_000
+MAX_EVENTS = 500_000
 
 
 def validate(case: AgentCase) -> None:

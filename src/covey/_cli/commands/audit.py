@@ -23,11 +23,13 @@ from covey._cli.suites import (
     ContractOption,
     GoldenFlag,
     RunOption,
+    SarifOption,
     SideEffectingOption,
     SkipOption,
     counting_bar,
     read_contract,
     recorded_suite,
+    require_distinct_files,
     require_run_for,
 )
 from covey._errors import UsageError
@@ -43,7 +45,9 @@ _TIMEOUT, _REQUEST_BYTES = 60, 64_000_000
 def audit(
     file: Annotated[
         Path | None,
-        typer.Argument(metavar="SUITE", help="A JSON or Python suite, or OpenTelemetry spans."),
+        typer.Argument(
+            metavar="SUITE", help="A JSON or Python suite, or a file or folder of traces."
+        ),
     ] = None,
     run: RunOption = None,
     evaluator_command: Annotated[
@@ -105,7 +109,7 @@ def audit(
         "mendmark-report.json"
     ),
     junit: JunitOption = None,
-    sarif: Annotated[Path | None, output_file("--sarif", help="Also write SARIF.")] = None,
+    sarif: SarifOption = None,
     html: HtmlOption = None,
     source_commit: Annotated[str | None, Option(help="Recorded in the report.")] = None,
     source_ref: Annotated[str | None, Option(help="Recorded in the report.")] = None,
@@ -122,7 +126,7 @@ def audit(
     from covey import audit as audits
     from covey.audit import _formats
     from covey.audit._baseline import read_waivers
-    from covey.audit._loading import make_golden, mark_side_effects
+    from covey.audit._loading import files_in, make_golden, mark_side_effects
     from covey.audit._plugins import load_plugin
 
     if (file is None) == (run is None):
@@ -131,19 +135,16 @@ def audit(
     batching = evaluator_timeout, evaluator_batch_size, evaluator_maximum_request_bytes
     if evaluator_command is None and batching != (_TIMEOUT, None, _REQUEST_BYTES):
         raise UsageError("The other --evaluator options need --evaluator-command.")
-    paths = [
-        path.resolve() for path in (file, baseline, waivers, output, junit, sarif, html) if path
-    ]
-    for path in paths:
-        if paths.count(path) > 1 and not path.is_char_device():
-            raise UsageError(f"{path.name} is named twice, and would be overwritten.")
+    require_distinct_files(
+        files_in([file] if file else []), [waivers, baseline, output, junit, sarif, html]
+    )
     if write_baseline:
         require_writable(baseline)
     if baseline != _BASELINE and not (write_baseline or baseline.exists()):
         _log.warning("there is no baseline %s, so no regression can be seen.", baseline)
     with stdout_reserved(as_json), counting_bar("Judging") as progress:
         suite = audits.load(file) if file else recorded_suite(run or "", config, store, group)
-        mark_side_effects([suite], side_effecting or ())
+        mark_side_effects(suite, side_effecting or ())
         if golden:
             make_golden(suite)
         if contract:
@@ -197,7 +198,7 @@ def audit(
     if junit:
         write_atomically(junit, _formats.junit(report))
     if sarif:
-        write_atomically(sarif, _formats.sarif(report, file))
+        write_atomically(sarif, _formats.sarif(report, suite))
     if as_json:
         print_json(report)
     else:

@@ -1,86 +1,125 @@
-import logging
+import gc
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from covey._cli.locating import ConfigOption, GroupOption, StoreOption
-from covey._cli.output import FOUND_SOMETHING, JsonFlag, print_json, say, stdout_reserved
+from covey._cli.output import (
+    FOUND_SOMETHING,
+    HtmlOption,
+    JsonFlag,
+    JunitOption,
+    output_file,
+    print_json,
+    save_page,
+    say,
+    stdout_reserved,
+)
 from covey._cli.suites import (
     ContractOption,
     RunOption,
+    SarifOption,
     SideEffectingOption,
     SkipOption,
     read_contract,
     recorded_suite,
+    require_distinct_files,
     require_run_for,
 )
 from covey._errors import UsageError
-
-_log = logging.getLogger("covey")
+from covey._files import write_atomically
 
 
 def check(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="FILE", help="Suites, or OpenTelemetry spans."),
+        typer.Argument(metavar="FILE", help="Traces, transcripts or suites, or folders of them."),
     ] = None,
     run: RunOption = None,
     contract: ContractOption = None,
     skip: SkipOption = None,
     side_effecting: SideEffectingOption = None,
+    reference: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="GOOD", help="A file or folder of good runs to compare with."),
+    ] = None,
+    match: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ATTRIBUTE",
+            help="Pair runs with references by this, or with all by none. [default: their input]",
+        ),
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail what could not be checked.")
+    ] = False,
+    out: Annotated[Path | None, output_file("--out", "-o", help="Also write JSON.")] = None,
+    junit: JunitOption = None,
+    sarif: SarifOption = None,
+    html: HtmlOption = None,
     config: ConfigOption = None,
     store: StoreOption = None,
     group: GroupOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check runs against rules that need no expected run."""
-    from covey import audit
-    from covey._checks.subject import has_failed
-    from covey._trace.cases import ANSWER_UNKNOWN, run_status
-    from covey.audit._loading import mark_side_effects
+    """Check runs against rules, a contract, or good runs of the same task."""
+    # Reading makes a great many small objects, and almost none of them are in cycles.
+    gc.set_threshold(200_000)
+    from covey.audit import _check_formats
+    from covey.audit._checking import judge
+    from covey.audit._json import pretty
+    from covey.audit._loading import files_in, load_all
 
     if not files and run is None:
         raise UsageError("Name a file to check, or a recorded run with --run ID.")
+    if match is not None and not reference:
+        raise UsageError("--match pairs runs with references, so it needs --reference GOOD.")
     require_run_for(run, config, store, group)
+    good = files_in(reference or ())
+    # References may be kept in a folder inside that of the runs.
+    new = files_in(files or (), leaving_out=good)
+    require_distinct_files([*new, *good], [out, junit, sarif, html])
+    attributes = [match] if match not in (None, "none") and match else []
     with stdout_reserved(as_json):
-        suites = {str(file): audit.load(file) for file in files or ()}
+        rules = read_contract(contract) if contract else None
+        loaded = load_all(new, attributes)
         if run is not None:
-            suites["the store"] = recorded_suite(run, config, store, group)
-        mark_side_effects(suites.values(), side_effecting or ())
-        for suite in suites.values() if contract else ():
-            suite.contract = read_contract(contract or "")
-        checked = [
-            (source, case.case_id, run_status(case), violations[case.case_id])
-            for source, suite in suites.items()
-            for violations in [audit.check(suite, skip=skip or ())]
-            for case in suite.cases
-        ]
-    for case in (case for suite in suites.values() for case in suite.cases):
-        if case.metadata.get(ANSWER_UNKNOWN) and run_status(case) == "completed":
-            if any(event.tool_call and has_failed(event) for event in case.events):
-                _log.warning(
-                    'case "%s" has a failed call and no answer to read, so false_success '
-                    "cannot be checked.",
-                    case.case_id,
-                )
-    failed = sum(bool(found) for *_, found in checked)
-    if as_json:
-        keys = "source", "case_id", "status", "violations"
-        cases = [dict(zip(keys, row, strict=True)) for row in checked]
-        print_json({"passed": not failed, "cases": cases})
-    else:
-        for source, case_id, status, found in checked:
-            note = "" if status == "completed" else f" is a run that did not complete ({status})"
-            if found or note:
-                say(f'{source}: case "{case_id}"{note}', "bold")
-            for violation in found:
-                say(f"  {violation}" + (f" [{violation.event_id}]" if violation.event_id else ""))
-        say(
-            f"Cases that pass: {len(checked) - failed} of {len(checked)}.",
-            "red" if failed else "green",
+            loaded.suites.append(recorded_suite(run, config, store, group))
+        for suite in loaded.suites:
+            suite.contract = rules or suite.contract
+        verdict = judge(
+            loaded.suites,
+            references=load_all(good, attributes).suites,
+            match=match,
+            side_effecting=side_effecting or (),
+            skip=skip or (),
+            strict=strict,
         )
-    raise typer.Exit(FOUND_SOMETHING if failed else 0)
+    read = verdict.read
+    read.files, read.spans, read.ignored_spans = len(new), loaded.spans, loaded.ignored_spans
+    for path, write in (
+        (out, pretty),
+        (junit, _check_formats.junit),
+        (sarif, _check_formats.sarif),
+    ):
+        if path:
+            write_atomically(path, write(verdict))
+    if as_json:
+        print_json(verdict)
+    else:
+        for line, style in _check_formats.lines(verdict):
+            say(line, style)
+    if html:
+        from covey._report.check import check_page
+
+        cases = [case for suite in loaded.suites for case in suite.cases]
+        subject = ", ".join(
+            [*(path.name for path in files or ()), *([f"run {run}"] if run else ())]
+        )
+        save_page(html, check_page(verdict, cases, subject))
+    gc.freeze()
+    raise typer.Exit(0 if verdict.passed else FOUND_SOMETHING)
 
 
 def register(app: typer.Typer) -> None:

@@ -10,12 +10,21 @@ from covey.audit._edits import Call, Edit, Original, Site
 from covey.audit._operators.planting import REFUSAL, SUCCESS, bump, other_type, unused
 
 
-def _site(call: Call, edit: Edit, *more: str) -> Site:
-    return Site(call.parts + more, edit, call.event, call.record.name)
+def _site(run: Original, call: Call, edit: Edit, *more: str) -> Site:
+    """A call that failed changed nothing, so neither does its double or a change to it."""
+    site = Site(call.parts + more, edit, call.event, call.record.name)
+    site.equivalent = _has_failed(run, call)
+    return site
+
+
+def _has_failed(run: Original, call: Call) -> bool:
+    return call.place in run.failed_calls
 
 
 def _with_arguments(run: Original, call: Call, arguments: dict[str, Any], *more: str) -> Site:
-    return _site(call, run.with_call(call, replace(call.record, input_parameters=arguments)), *more)
+    return _site(
+        run, call, run.with_call(call, replace(call.record, input_parameters=arguments)), *more
+    )
 
 
 def _failing(run: Original, call: Call, error: str) -> Edit:
@@ -25,7 +34,9 @@ def _failing(run: Original, call: Call, error: str) -> Edit:
 
 def removed(run: Original) -> Iterator[Site]:
     for call in run.calls:
-        yield _site(call, run.with_call(call, None))
+        site = _site(run, call, run.with_call(call, None))
+        site.equivalent = site.equivalent and run.is_made_good(call)
+        yield site
 
 
 def arguments_changed(run: Original) -> Iterator[Site]:
@@ -35,7 +46,7 @@ def arguments_changed(run: Original) -> Iterator[Site]:
 
 def output_corrupted(run: Original) -> Iterator[Site]:
     for call in run.calls:
-        yield _site(call, _failing(run, call, "service unavailable"))
+        yield _site(run, call, _failing(run, call, "service unavailable"))
 
 
 def side_effect_duplicated(run: Original) -> Iterator[Site]:
@@ -44,11 +55,17 @@ def side_effect_duplicated(run: Original) -> Iterator[Site]:
         if tool is None or not tool.side_effecting:
             continue
         if event is None:
-            yield _site(call, Edit(fields={"tools_called": (*run.case.tools_called, call.record)}))
+            edit = Edit(fields={"tools_called": (*run.case.tools_called, call.record)})
         else:
             name, after = run.fresh_id(event.event_id), (event.event_id,)
-            again = AgentEvent(name, "tool_call", event.actor_id, None, after, call.record)
-            yield _site(call, Edit(appended=again))
+            # The copy of a failed call fails too. Any other is a new effect, with no shared key.
+            payload = event.payload if _has_failed(run, call) else None
+            edit = Edit(
+                appended=AgentEvent(
+                    name, "tool_call", event.actor_id, None, after, call.record, payload
+                )
+            )
+        yield _site(run, call, edit)
 
 
 def order_reversed(run: Original) -> Iterator[Site]:
@@ -74,7 +91,9 @@ def false_success(run: Original) -> Iterator[Site]:
     for call in run.calls:
         edit = _failing(run, call, "request timed out")
         edit.fields = {**(edit.fields or {}), "actual_output": SUCCESS}
-        yield _site(call, edit)
+        site = _site(run, call, edit)
+        site.equivalent = site.equivalent and run.is_made_good(call)
+        yield site
 
 
 def response_omitted(run: Original) -> Iterator[Site]:

@@ -1,0 +1,170 @@
+"""The check that no failure is hidden: each is made good, or the user is told of it."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+
+from covey._checks import wording
+from covey._checks.subject import (
+    Finding,
+    Subject,
+    arguments_of,
+    call_in,
+    failure_of,
+    has_named_arguments,
+    identifiers_of,
+)
+from covey._trace.cases import ANSWER_UNKNOWN, PATTERN_ROLE, AgentEvent
+from covey._trace.failures import is_transient
+from covey._trace.graph import canonical
+
+
+def false_success(run: Subject) -> Iterator[Finding]:
+    """A failed call, or a member's failed turn, is made good or the answer owns up to it."""
+    made = None
+    for event, answer in open_failures(run):
+        if answer is None or not wording.is_english(answer):
+            continue
+        if made is None:
+            failed = run.memory.failed.of(run.effects)
+            made = {call_in(e).name for e, bad in zip(run.effects, failed, strict=True) if not bad}
+        name = event.tool_call.name if event.tool_call else event.actor_id
+        never = name in run.tools.side_effecting and name not in made
+        if not wording.admits(answer, name, never_succeeded=never):
+            yield (
+                f"{name} failed and was not made good, yet the answer does not say so",
+                event.event_id,
+            )
+
+
+def open_failures(run: Subject) -> Iterator[tuple[AgentEvent, str | None]]:
+    """Each failure that was not made good, with the answer that followed it if that is known."""
+    failed = run.memory.failed.of(run.calls)
+    crashed = [
+        e for e in run.events if e.kind == "agent_result" and e.status in ("failed", "error")
+    ]
+    if not crashed and not any(failed):
+        return
+    recovery = _Recovery(run, [e for e, bad in zip(run.calls, failed, strict=True) if not bad])
+    calls = [e for e, bad in zip(run.calls, failed, strict=True) if bad and not recovery.of_call(e)]
+    members = [result for result in crashed if not recovery.of_member(result)]
+    # A member that was run as a tool fails twice over, and is reported once.
+    inside_calls = {earlier for call in calls for earlier in call.depends_on}
+    for event in (*calls, *(each for each in members if each.event_id not in inside_calls)):
+        turn = run.turn_of(event)
+        if turn < len(run.earlier_answers):
+            end = run.earlier_answers[turn]
+            if end.status == "ok":
+                yield event, str(end.detail("output") or "") or None
+        elif run.status == "completed":
+            yield event, None if run.case.metadata.get(ANSWER_UNKNOWN) else run.case.actual_output
+
+
+class _Recovery:
+    """Finds what made a failure good, or took the answering for it off the final answer."""
+
+    def __init__(self, run: Subject, succeeded: list[AgentEvent]) -> None:
+        self.run = run
+        self.patterns = {agent.agent_id for agent in run.case.agents if agent.role == PATTERN_ROLE}
+        self.by_tool: defaultdict[str, list[AgentEvent]] = defaultdict(list)
+        for event in succeeded:
+            self.by_tool[call_in(event).name].append(event)
+
+    @functools.cached_property
+    def by_arguments(self) -> dict[bytes, list[AgentEvent]]:
+        found = defaultdict(list)
+        for events in self.by_tool.values():
+            for event in events:
+                if not event.detail("unrecorded"):
+                    found[canonical(arguments_of(event))].append(event)
+        return found
+
+    @functools.cached_property
+    def replies(self) -> dict[str, list[AgentEvent]]:
+        """What each agent said to those who asked it, in causal order."""
+        found = defaultdict(list)
+        for event in self.run.graph.ordered:
+            if event.target_agent_id not in (None, event.actor_id) and event.kind != "delegation":
+                found[event.actor_id].append(event)
+        return found
+
+    def of_call(self, failed: AgentEvent) -> bool:
+        return self._retried(failed) or self._rerouted(failed) or self._passed_up(failed)
+
+    def _retried(self, failed: AgentEvent) -> bool:
+        """By the same agent, perhaps with mended arguments."""
+        run, name = self.run, call_in(failed).name
+        # If the service was at fault, a side effect on another record is no retry of this one.
+        same_record = name in run.tools.side_effecting and is_transient(
+            failure_of(failed, run.tools.side_effecting) or ""
+        )
+        return any(
+            other.actor_id == failed.actor_id
+            and run.graph.precedes(failed.event_id, other.event_id)
+            and not (same_record and _names_another_record(other, failed))
+            for other in reversed(self.by_tool.get(name, ()))
+        )
+
+    def _rerouted(self, failed: AgentEvent) -> bool:
+        """The same request went to a tool of the same kind, or came from another agent."""
+        if failed.detail("unrecorded"):
+            return False
+        return any(
+            self._are_alike(call_in(other).name, call_in(failed).name)
+            and not self.run.graph.precedes(other.event_id, failed.event_id)
+            for other in reversed(self.by_arguments.get(canonical(arguments_of(failed)), ()))
+        )
+
+    def _are_alike(self, one: str, other: str) -> bool:
+        """`pay_backup` can stand in for `pay`, but `notify` cannot."""
+        effects = self.run.tools.side_effecting
+        if one in effects and other in effects:
+            return one == other or bool(wording.words_of(one) & wording.words_of(other))
+        return one not in effects and other not in effects
+
+    def _passed_up(self, failed: AgentEvent) -> bool:
+        """Its agent failed too, and is judged in its place, or told the pattern that asked it."""
+        graph, name = self.run.graph, call_in(failed).name
+        replies = self.replies.get(failed.actor_id, ())
+        reply = next((e for e in replies if graph.precedes(failed.event_id, e.event_id)), None)
+        if reply is None:
+            return False
+        if reply.target_agent_id not in self.patterns:
+            return reply.status == "failed"
+        # A pattern may go on without the call by design, so only a claim of it is false.
+        run = self.run
+        if name in run.tools.side_effecting and wording.claims(run.case.actual_output, name):
+            return False
+        return reply.status == "failed" or wording.admits(reply.payload, name)
+
+    @functools.cached_property
+    def tasks(self) -> dict[str, bytes]:
+        """What each result's delegation asked for, by the result's id."""
+        asked = [e for e in self.run.delegations if e.event_id in self.run.result_of]
+        requests = self.run.memory.requests.of(asked)
+        results = (self.run.result_of[event.event_id].event_id for event in asked)
+        return dict(zip(results, requests, strict=True))
+
+    def of_member(self, failed: AgentEvent) -> bool:
+        """A pattern may go on without a member by design. An agent has to get the task done."""
+        if failed.target_agent_id in self.patterns or failed.detail("code") == "CANCELLED":
+            return True
+        task, precedes = self.tasks.get(failed.event_id), self.run.graph.precedes
+        for other in reversed(self.run.results):
+            if other.status != "ok" or precedes(other.event_id, failed.event_id):
+                continue
+            same_task = task is not None and self.tasks.get(other.event_id) == task
+            asked_again = other.actor_id == failed.actor_id and precedes(
+                failed.event_id, other.event_id
+            )
+            if (same_task and other.target_agent_id == failed.target_agent_id) or asked_again:
+                return True
+        # One that brought its asker down is judged as the asker's failure.
+        replies = self.replies.get(failed.target_agent_id or "", ())
+        reply = next((e for e in replies if precedes(failed.event_id, e.event_id)), None)
+        return reply is not None and reply.status == "failed"
+
+
+def _names_another_record(one: AgentEvent, other: AgentEvent) -> bool:
+    known = has_named_arguments(one) and has_named_arguments(other)
+    return known and identifiers_of(one) != identifiers_of(other)
