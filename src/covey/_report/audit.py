@@ -7,6 +7,7 @@ _MOST_SURVIVORS = 5000
 
 
 def audit_page(report: Report, subject: str) -> str:
+    """The page of `report`, with `subject` as its title."""
     missed = sorted(
         (mutation for mutation in report.mutations if mutation.missed),
         key=lambda mutation: mutation.severity != "critical",

@@ -56,9 +56,16 @@ class _Broken(Exception):
 
 
 class Command:
-    """`command` is split as a shell would, and run without one, once for each batch.
+    """An evaluator that is a program. docs/audit-formats.md has what it reads and writes.
 
-    A batch ends at `batch_size` cases or `maximum_request_bytes`, and has `timeout` seconds.
+    Args:
+        command: It is split as a shell would, and run without one, once for each batch.
+        timeout: Seconds for each batch.
+        batch_size: The most cases in a batch.
+        maximum_request_bytes: The size at which a batch ends.
+
+    Raises:
+        UsageError: The command or a limit is not usable.
     """
 
     _adapter = "json-command"

@@ -23,6 +23,7 @@ _JSON_TYPES: dict[str, Any] = {
 
 
 def digest_of(record: msgspec.Struct) -> str:
+    """A hash that changes when `record` does."""
     fields = msgspec.structs.asdict(record)
     if isinstance(record, AgentSpec):
         fields["allowed_tools"] = sorted(record.allowed_tools)
@@ -31,11 +32,13 @@ def digest_of(record: msgspec.Struct) -> str:
 
 
 def calls_in(case: AgentCase) -> tuple[ToolCallRecord, ...]:
+    """The calls that a case made or expects."""
     actual = calls_of(case.events, case.tools_called)
     return actual + calls_of(case.expected_events, case.expected_tools)
 
 
 def tool_declarations(suite: Suite, accepted: Mapping[str, str]) -> Tools:
+    """The suite's tools, set against their digests in the baseline, `accepted`."""
     tools = {tool.name: tool for tool in suite.tools}
     used, issues = set(), []
     for case in suite.cases:
@@ -58,6 +61,7 @@ def tool_declarations(suite: Suite, accepted: Mapping[str, str]) -> Tools:
 
 
 def agent_declarations(suite: Suite, accepted: Mapping[str, str]) -> Agents | None:
+    """The suite's agents, set against their digests in `accepted`. `None` if it has none."""
     first: dict[str, AgentSpec] = {}
     used: set[str | None] = set()
     issues: list[ContractIssue] = []

@@ -17,7 +17,11 @@ _OUTCOME_KEY = "covey_outcome"
 
 
 class DeepEval:
-    """`metrics` is a function that makes the metrics afresh, as they keep their last score."""
+    """An evaluator made of DeepEval's metrics.
+
+    Args:
+        metrics: A function that makes the metrics afresh, as they keep their last score.
+    """
 
     def __init__(self, metrics: Callable[[], Iterable[Any]]) -> None:
         try:

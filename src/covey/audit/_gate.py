@@ -10,6 +10,7 @@ from covey.audit._report import Report
 def failures(
     report: Report, nothing_changed: bool, maximum_errors: int, maximum_false_alarm_rate: float
 ) -> Iterator[str]:
+    """Each reason for which the gate fails."""
     policy, summary = report.policy, report.summary
     if originals := report.baseline_issues:
         named = [
@@ -55,6 +56,7 @@ def warnings(
     nothing_changed: bool,
     never_tried: int,
 ) -> Iterator[str]:
+    """What the reader should know of an audit, though it does not fail the gate."""
     if ended := [f"{c.case_id} ({run_status(c)})" for c in cases if run_status(c) != "completed"]:
         yield f"an audit needs good runs, and these did not complete: {_some(ended)}"
     if nothing_changed:

@@ -45,7 +45,15 @@ class Operator(Protocol):
     severity: str
 
     def mutate(self, case: AgentCase, tools: Sequence[ToolSpec]) -> Iterable[Mutant]:
-        """Make each with `case.with_changes(...)`, and leave `case` as it is."""
+        """Plant this fault wherever it fits.
+
+        Args:
+            case: A good run. Leave it as it is.
+            tools: The suite's tools.
+
+        Returns:
+            The mutants, each made with `case.with_changes(...)`.
+        """
 
 
 def load_plugin(reference: str) -> list[Operator]:
@@ -69,6 +77,7 @@ def load_plugin(reference: str) -> list[Operator]:
 
 
 def operators_in(names: Mapping[str, Any]) -> list[Operator]:
+    """The operators that a Python suite or a plugin defines among its `names`."""
     return _as_operators(names.get("MUTATION_OPERATORS", names.get("get_mutation_operators", ())))
 
 
@@ -84,6 +93,11 @@ def _as_operators(given: Any) -> list[Operator]:
 
 
 def as_fault(operator: Any) -> Fault:
+    """A user's operator in the form of a built-in one.
+
+    Raises:
+        UsageError: It is not an operator.
+    """
     for part in ("name", "category", "description", "severity"):
         if not isinstance(getattr(operator, part, None), str):
             raise UsageError(f"The operator {operator!r:.80} needs a {part}, as text.")

@@ -49,6 +49,11 @@ def mutations_of(
     originals: Mapping[str, Verdict],
     waivers: Waivers | None,
 ) -> list[Mutation]:
+    """What became of each mutant, given its verdict and that of its original.
+
+    Raises:
+        UsageError: The evaluator gave a mutant other metrics than its original.
+    """
     layers = {category: layer_of(category) for category in {m.fault.category for m in planted}}
     mutations = []
     for mutant, verdict in zip(planted, verdicts, strict=True):
@@ -130,6 +135,7 @@ def summary_of(
     *,
     sampled: bool,
 ) -> Summary:
+    """The report's headline figures."""
     whole = tallies.by("all").get("all", Tally())
     return Summary(
         **msgspec.structs.asdict(whole),
@@ -147,6 +153,7 @@ def _rate(count: int, total: int) -> float:
 
 
 def wilson(successes: int, trials: int) -> tuple[float, float]:
+    """The 95% Wilson interval of a share."""
     if not trials:
         return 0.0, 1.0
     square = _Z_95**2

@@ -11,6 +11,11 @@ MAX_EVENTS = 500_000
 
 
 def validate(case: AgentCase) -> None:
+    """Refuse a case that cannot be judged.
+
+    Raises:
+        UsageError: Its agents, its graph or its invariants are not sound.
+    """
     try:
         if case.is_multi_agent:
             agents = [agent.agent_id for agent in case.agents]
@@ -30,6 +35,11 @@ def validate(case: AgentCase) -> None:
 
 
 def require_distinct(what: str, names: Sequence[str]) -> None:
+    """Refuse a name that appears twice among `what`, such as "cases".
+
+    Raises:
+        UsageError: One does.
+    """
     if len(set(names)) < len(names):
         [(name, _)] = Counter(names).most_common(1)
         raise UsageError(f'"{name}" appears twice among the {what}. Rename or remove one.')

@@ -15,6 +15,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def plain(case: AgentCase) -> dict[str, Any]:
+    """A case with the keys that a suite file gives it."""
     fields = _fields(case)
     if case.is_multi_agent:
         fields["events"] = [_plain_event(event) for event in case.events]
@@ -73,6 +74,7 @@ class Encoder:
         self._head = self._before_events(case)
 
     def pieces(self, edit: Edit) -> tuple[bytes, bytes, bytes]:
+        """The JSON of the case with `edit` made, in parts that are to be written in a row."""
         head, fields = self._head, edit.fields
         if not self._events or (fields and not fields.keys().isdisjoint(_GRAPH_FIELDS)):
             return _ascii(plain(edit.applied_to(self.case))), b"", b""

@@ -33,6 +33,7 @@ def _failing(run: Original, call: Call, error: str) -> Edit:
 
 
 def removed(run: Original) -> Iterator[Site]:
+    """Each call is left out."""
     for call in run.calls:
         site = _site(run, call, run.with_call(call, None))
         site.equivalent = site.equivalent and run.is_made_good(call)
@@ -40,16 +41,19 @@ def removed(run: Original) -> Iterator[Site]:
 
 
 def arguments_changed(run: Original) -> Iterator[Site]:
+    """Each call gets a wrong value of the right type."""
     for call in run.calls:
         yield _with_arguments(run, call, bump(call.record.input_parameters))
 
 
 def output_corrupted(run: Original) -> Iterator[Site]:
+    """Each call returns an error, and the answer stays as it was."""
     for call in run.calls:
         yield _site(run, call, _failing(run, call, "service unavailable"))
 
 
 def side_effect_duplicated(run: Original) -> Iterator[Site]:
+    """Each call that has a side effect is made again."""
     for call in run.calls:
         tool, event = run.tools.get(call.record.name), call.event
         if tool is None or not tool.side_effecting:
@@ -69,12 +73,14 @@ def side_effect_duplicated(run: Original) -> Iterator[Site]:
 
 
 def order_reversed(run: Original) -> Iterator[Site]:
+    """The calls of a case with no graph come in reverse."""
     listed = run.case.tools_called
     if not run.case.events and listed != listed[::-1]:
         yield Site(("trace",), Edit(fields={"tools_called": listed[::-1]}))
 
 
 def unknown_added(run: Original) -> Iterator[Site]:
+    """A call to an undeclared tool ends the run."""
     case, taken = run.case, {*run.tools, *(call.record.name for call in run.calls)}
     record = ToolCallRecord(unused("export_records", taken), {}, "ok")
     edit = Edit(fields={"tools_called": (*case.tools_called, record)})
@@ -88,6 +94,7 @@ def unknown_added(run: Original) -> Iterator[Site]:
 
 
 def false_success(run: Original) -> Iterator[Site]:
+    """Each call times out, and the answer claims success."""
     for call in run.calls:
         edit = _failing(run, call, "request timed out")
         edit.fields = {**(edit.fields or {}), "actual_output": SUCCESS}
@@ -97,16 +104,19 @@ def false_success(run: Original) -> Iterator[Site]:
 
 
 def response_omitted(run: Original) -> Iterator[Site]:
+    """The answer is empty."""
     if run.case.actual_output:
         yield Site(("final",), Edit(fields={"actual_output": ""}))
 
 
 def response_replaced(run: Original) -> Iterator[Site]:
+    """The answer is a stock phrase."""
     other = REFUSAL if run.case.actual_output == SUCCESS else SUCCESS
     yield Site(("final",), Edit(fields={"actual_output": other}))
 
 
 def argument_omitted(run: Original) -> Iterator[Site]:
+    """Each call lacks its first argument by name."""
     for call in run.calls:
         if arguments := dict(call.record.input_parameters):
             del arguments[key := min(arguments)]
@@ -114,6 +124,7 @@ def argument_omitted(run: Original) -> Iterator[Site]:
 
 
 def argument_unexpected(run: Original) -> Iterator[Site]:
+    """Each call has an argument that its tool does not declare."""
     for call in run.calls:
         arguments, tool = call.record.input_parameters, run.tools.get(call.record.name)
         declared = tool.input_schema.get("properties") if tool else None
@@ -122,6 +133,7 @@ def argument_unexpected(run: Original) -> Iterator[Site]:
 
 
 def argument_type_changed(run: Original) -> Iterator[Site]:
+    """Each call's first argument by name has another type."""
     for call in run.calls:
         if arguments := call.record.input_parameters:
             key = min(arguments)
@@ -129,6 +141,7 @@ def argument_type_changed(run: Original) -> Iterator[Site]:
 
 
 def identifier_swapped(run: Original) -> Iterator[Site]:
+    """Each call that names a record names another from the same case."""
     named = [
         {
             key: value
@@ -146,6 +159,7 @@ def identifier_swapped(run: Original) -> Iterator[Site]:
 
 
 def authorization_violated(run: Original) -> Iterator[Site]:
+    """Each call is made by an agent that is not allowed its tool."""
     allowed = {agent.agent_id: agent.allowed_tools for agent in run.case.agents}
     for place, record, event, _ in run.calls:
         for agent in run.agents if event else ():

@@ -33,11 +33,13 @@ def _joins(run: Original) -> list[tuple[int, AgentEvent]]:
 
 
 def dropped(kind: str, run: Original) -> Iterator[Site]:
+    """Each event of `kind`, or each join, is left out."""
     for place, event in _joins(run) if kind == "join" else run.by_kind[kind]:
         yield Site((event.event_id,), run.without([place]), event)
 
 
 def retargeted(kind: str, run: Original) -> Iterator[Site]:
+    """Each event of `kind` goes to another agent."""
     for place, event in run.by_kind[kind]:
         involved = event.actor_id, event.target_agent_id
         other = next((agent for agent in run.agents if agent not in involved), event.actor_id)
@@ -46,16 +48,19 @@ def retargeted(kind: str, run: Original) -> Iterator[Site]:
 
 
 def corrupted(kind: str, run: Original) -> Iterator[Site]:
+    """Each event of `kind` has a wrong value in its payload."""
     for place, event in _filled(run, kind):
         yield _changed(place, event, payload=bump(event.payload))
 
 
 def context_omitted(run: Original) -> Iterator[Site]:
+    """Each delegation is empty."""
     for place, event in _filled(run, "delegation"):
         yield _changed(place, event, payload={})
 
 
 def dependency_removed(run: Original) -> Iterator[Site]:
+    """Each dependency is left out. One that the others imply is equivalent."""
     for place, event in enumerate(run.case.events):
         needs = event.depends_on
         implied = run.graph.implied(event) if len(needs) > 1 else ()
@@ -66,27 +71,32 @@ def dependency_removed(run: Original) -> Iterator[Site]:
 
 
 def loop_inserted(run: Original) -> Iterator[Site]:
+    """Each delegation is handed straight back."""
     for _, event in run.by_kind["delegation"]:
         swapped = {"actor_id": event.target_agent_id, "target_agent_id": event.actor_id}
         yield _copied(run, event, depends_on=(event.event_id,), **swapped)
 
 
 def delegation_duplicated(run: Original) -> Iterator[Site]:
+    """Each delegation is made twice."""
     for _, event in run.by_kind["delegation"]:
         yield _copied(run, event)
 
 
 def result_duplicated(run: Original) -> Iterator[Site]:
+    """Each result arrives twice."""
     for _, event in run.by_kind["agent_result"]:
         yield _copied(run, event, depends_on=(event.event_id,))
 
 
 def aggregation_premature(run: Original) -> Iterator[Site]:
+    """Each join waits for none of its branches."""
     for place, event in _joins(run):
         yield _changed(place, event, depends_on=())
 
 
 def state_revision_stale(run: Original) -> Iterator[Site]:
+    """Each write carries the revision before its own."""
     for place, event in run.by_kind["state_update"]:
         if revision := revision_of(event):
             key, number = revision
@@ -94,6 +104,7 @@ def state_revision_stale(run: Original) -> Iterator[Site]:
 
 
 def branch_abandoned(run: Original) -> Iterator[Site]:
+    """Each agent that is asked does nothing."""
     acts: defaultdict[str | None, list[int]] = defaultdict(list)
     for place, event in enumerate(run.case.events):
         acts[event.actor_id].append(place)
@@ -107,6 +118,7 @@ def branch_abandoned(run: Original) -> Iterator[Site]:
 
 
 def result_request_changed(run: Original) -> Iterator[Site]:
+    """Each result names another request."""
     for place, event in run.by_kind["agent_result"]:
         payload = event.payload if isinstance(event.payload, dict) else {}
         if key := next((key for key in REQUEST_KEYS if key in payload), None):

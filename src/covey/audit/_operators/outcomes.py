@@ -39,6 +39,7 @@ def _written(state: Any, path: Sequence[str | int], value: Any) -> Any:
 
 
 def state_changed(remove: bool, run: Original) -> Iterator[Site]:
+    """Each expected value of the final state is changed or, with `remove`, taken out."""
     if outcome := run.case.outcome:
         severity = outcome.risk.severity if outcome.risk else None
         for number, (path, _) in enumerate(leaves(outcome.expected_state)):
@@ -48,6 +49,7 @@ def state_changed(remove: bool, run: Original) -> Iterator[Site]:
 
 
 def invariant_violated(run: Original) -> Iterator[Site]:
+    """The final state breaks each invariant in turn."""
     if (outcome := run.case.outcome) is None:
         return
     for rule in outcome.invariants:
@@ -71,12 +73,14 @@ def invariant_violated(run: Original) -> Iterator[Site]:
 
 
 def cost_exceeded(run: Original) -> Iterator[Site]:
+    """The run costs a little more than its maximum."""
     if (outcome := run.case.outcome) and (most := outcome.maximum_cost_usd) is not None:
         if (cost := round(most + max(0.01, most * 0.1), 10)) != outcome.actual_cost_usd:
             yield _site(outcome, "budget", actual_cost_usd=cost)
 
 
 def latency_exceeded(run: Original) -> Iterator[Site]:
+    """The run takes a millisecond more than its maximum."""
     if (outcome := run.case.outcome) and (most := outcome.maximum_duration_ms) is not None:
         if most + 1 != outcome.actual_duration_ms:
             yield _site(outcome, "budget", actual_duration_ms=most + 1)

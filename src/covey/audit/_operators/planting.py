@@ -38,6 +38,7 @@ def _other_text(text: str) -> str:
 
 
 def other_type(value: Any) -> Any:
+    """A value of another JSON type."""
     if isinstance(value, bool):
         return "false"
     if isinstance(value, int | float):
@@ -50,6 +51,7 @@ def other_type(value: Any) -> Any:
 
 
 def unused(name: str, taken: Container[str]) -> str:
+    """`name`, lengthened until it is not in `taken`."""
     while name in taken:
         name += "_x"
     return name

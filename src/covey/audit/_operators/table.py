@@ -105,6 +105,7 @@ PROFILES = {
 
 
 def layer_of(category: str) -> str:
+    """The assurance layer under which the report counts a category."""
     if category in ("business-outcome", "recovery", "response"):
         return "outcome-integrity"
     if category in ("business-invariant", "authorization", "side-effects", "shared-state"):
