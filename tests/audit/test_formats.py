@@ -107,6 +107,23 @@ def test_the_parts_of_a_session_may_lie_in_any_file():
     assert findings("runs") == [["side_effects"]]
 
 
+@pytest.mark.parametrize("name", ["retried", "two turns", "timeout", "hidden earlier", "loop"])
+def test_an_adk_session(name):
+    run, wanted = RUNS[name]
+    assert findings(write([w.adk_session(run)])) == [wanted]
+
+
+def test_the_oldest_genai_events():
+    *sent, reply = w.openai_messages(RUNS["hidden"][0])
+    [span] = w.spans_of([(ASK, [], DONE)], only_models=True)
+    span["attributes"] = {"gen_ai.system": "openai", "gen_ai.request.model": "any"}
+    span["events"] = [
+        ("gen_ai.content.prompt", {"gen_ai.prompt": sent}),
+        ("gen_ai.content.completion", {"gen_ai.completion": [reply]}),
+    ]
+    assert findings(write(w.otlp([span]))) == [["false_success"]]
+
+
 def test_log_records_alone_are_enough():
     logs, _ = w.otlp_with_logs(w.spans_of(RUNS["hidden"][0], w.GenAIEvents()))
     assert findings(write([logs])) == [["false_success"]]
@@ -139,7 +156,7 @@ def test_conversations_with_only_model_spans_are_told_apart():
         ),
         ("[\n1]", "line 2 holds a plain value"),
         ('{"messages": [\n{"text": "hi"}]}', "line 2 is not a chat message: it needs a role"),
-        ('{"messages": "hi"}', "line 1: messages must be a list"),
+        ('{"messages": "hi"}', "line 1: there is no list of messages"),
         ('[\n{"span_id": "a", "start_time": 1}]', "line 2 is not an OpenTelemetry span.*trace_id"),
         (
             '{"traceID": "t", "spans": [\n{"traceID": "t"}]}',

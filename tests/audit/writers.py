@@ -77,6 +77,21 @@ def anthropic_transcript(turns):
     return {"system": "Be kind.", "messages": messages, "tools": tools}
 
 
+def adk_session(turns):
+    events = [{"author": "desk", "content": None, "actions": {"stateDelta": {}}}]
+
+    def add(role, **part):
+        events.append({"author": "desk", "content": {"role": role, "parts": [part]}})
+
+    for question, calls, answer in turns:
+        add("user", text=question)
+        for name, arguments, result in calls:
+            add("model", functionCall={"name": name, "args": arguments})
+            add("user", functionResponse={"name": name, "response": {"result": told(result)}})
+        add("model", text=answer)
+    return {"id": "s", "appName": "desk", "userId": "u", "state": {}, "events": events}
+
+
 def _genai_message(message):
     if message["role"] == "tool":
         part = {"type": "tool_call_response", "id": message["tool_call_id"]}

@@ -1,8 +1,9 @@
 """The check that no failure is hidden: each is made good, or the user is told of it."""
 
+import bisect
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from covey._checks import wording
 from covey._checks.subject import (
@@ -67,8 +68,19 @@ class _Recovery:
         self.run = run
         self.patterns = {agent.agent_id for agent in run.case.agents if agent.role == PATTERN_ROLE}
         self.by_tool: defaultdict[str, list[AgentEvent]] = defaultdict(list)
-        for event in succeeded:
+        for event in sorted(succeeded, key=self._place):
             self.by_tool[call_in(event).name].append(event)
+
+    def _place(self, event: AgentEvent) -> int:
+        return self.run.graph.place[event.event_id]
+
+    def _after(self, failed: AgentEvent, events: Sequence[AgentEvent]) -> Iterator[AgentEvent]:
+        """Those of `events`, which are in causal order, that came after `failed`."""
+        for index in range(
+            bisect.bisect(events, self._place(failed), key=self._place), len(events)
+        ):
+            if self.run.graph.precedes(failed.event_id, events[index].event_id):
+                yield events[index]
 
     @functools.cached_property
     def by_arguments(self) -> dict[bytes, list[AgentEvent]]:
@@ -100,9 +112,8 @@ class _Recovery:
         )
         return any(
             other.actor_id == failed.actor_id
-            and run.graph.precedes(failed.event_id, other.event_id)
             and not (same_record and _names_another_record(other, failed))
-            for other in reversed(self.by_tool.get(name, ()))
+            for other in self._after(failed, self.by_tool.get(name, ()))
         )
 
     def _rerouted(self, failed: AgentEvent) -> bool:
@@ -124,9 +135,8 @@ class _Recovery:
 
     def _passed_up(self, failed: AgentEvent) -> bool:
         """Its agent failed too, and is judged in its place, or told the pattern that asked it."""
-        graph, name = self.run.graph, call_in(failed).name
-        replies = self.replies.get(failed.actor_id, ())
-        reply = next((e for e in replies if graph.precedes(failed.event_id, e.event_id)), None)
+        name = call_in(failed).name
+        reply = next(self._after(failed, self.replies.get(failed.actor_id, ())), None)
         if reply is None:
             return False
         if reply.target_agent_id not in self.patterns:
@@ -160,8 +170,7 @@ class _Recovery:
             if (same_task and other.target_agent_id == failed.target_agent_id) or asked_again:
                 return True
         # One that brought its asker down is judged as the asker's failure.
-        replies = self.replies.get(failed.target_agent_id or "", ())
-        reply = next((e for e in replies if precedes(failed.event_id, e.event_id)), None)
+        reply = next(self._after(failed, self.replies.get(failed.target_agent_id or "", ())), None)
         return reply is not None and reply.status == "failed"
 
 

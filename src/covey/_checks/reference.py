@@ -82,7 +82,8 @@ def compare(run: Subject, references: Sequence[Reference]) -> Comparison:
 def _differences(ours: Effects, theirs: Effects) -> tuple[float, list[Violation]]:
     """The distance, and the differences. A wrong argument is nearer than a missing call."""
     extra, missing = _left_over(ours, theirs), _left_over(theirs, ours)
-    distance, found = 0.0, []
+    found: list[Violation] = []
+    distance = 0.0
     if ours.partial or theirs.partial:
         return _UNKNOWN_DISTANCE, found
     for event in extra:

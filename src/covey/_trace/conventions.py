@@ -1,6 +1,5 @@
 """What a span means under the GenAI, OpenInference, OpenLLMetry and ADK conventions."""
 
-import ast
 import functools
 import re
 from collections.abc import Iterable
@@ -9,7 +8,15 @@ from typing import Any, Literal
 import msgspec
 
 from covey._trace.cases import ToolSpec
-from covey._trace.messages import Message, message_from, messages_in, parsed, plain_output
+from covey._trace.messages import (
+    Message,
+    from_repr,
+    message_from,
+    messages_in,
+    parsed,
+    plain_output,
+    unquoted,
+)
 from covey._trace.spans import Span, SpanEvent
 
 Role = Literal["agent", "tool", "model", "handoff"]
@@ -27,6 +34,12 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("chat", "text_completion", "generate_content", "llm", "completion"), "model"),
     **dict.fromkeys(("agent_handoff", "handoff"), "handoff"),
 }
+_TELLTALES: tuple[tuple[str, Role], ...] = (
+    ("gen_ai.tool.name", "tool"),
+    ("final_result", "agent"),
+    ("all_messages_events", "agent"),
+    ("gen_ai.request.model", "model"),
+)
 _SESSION_KEYS = (
     "gen_ai.conversation.id",
     "session.id",
@@ -77,6 +90,8 @@ def role_of(span: Span) -> Role | None:
             return "model"
         if span.name.startswith("agent_run ["):  # ADK before it took up the GenAI conventions
             return "agent"
+        if span.first(*_KIND_KEYS) is None:  # written before the conventions named operations
+            return next((role for key, role in _TELLTALES if key in span.attributes), None)
     return role
 
 
@@ -114,7 +129,7 @@ def name_of(span: Span, role: Role) -> str:
         name = span.first("gen_ai.handoff.to_agent") or span.name.removeprefix("handoff to ")
     else:
         name = span.first(
-            "gen_ai.agent.name", "gen_ai.workflow.name", "agent.name", "graph.node.id"
+            "gen_ai.agent.name", "gen_ai.workflow.name", "agent.name", "agent_name", "graph.node.id"
         )
     name = name or span.first("traceloop.entity.name")
     if not name:
@@ -163,16 +178,11 @@ def arguments_of(span: Span) -> Any:
         "kwargs",
     }:
         # The Python call was recorded, in which positional arguments have no names.
-        given = [given["args"], given["kwargs"]] if given["args"] else given["kwargs"]
-    return _from_python_text(given) if isinstance(given, str) and given[:1] == "{" else given
-
-
-def _from_python_text(text: str) -> Any:
-    """LangChain records the `repr` of a dict. Any other text that opens an object was cut short."""
-    try:
-        return msgspec.json.decode(msgspec.json.encode(ast.literal_eval(text)))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return None
+        positional, named = given["args"], given["kwargs"]
+        lone = isinstance(positional, list) and len(positional) == 1 and not named
+        given = positional[0] if lone else [positional, named] if positional else named
+    # LangChain records the `repr` of a dict. Any other text that opens an object was cut short.
+    return from_repr(given) if isinstance(given, str) and given[:1] == "{" else given
 
 
 def result_of(span: Span) -> tuple[Any, bool]:
@@ -249,7 +259,7 @@ def messages_of(span: Span, side: Side) -> list[Message]:
     whole = span.first(*_WHOLE_VALUES[side])
     if side == "output" and whole is None:
         whole = span.first("final_result")
-    if (value := parsed(whole)) is None:
+    if (value := parsed(whole := unquoted(whole))) is None:
         return []
     if role_of(span) == "model":
         return [Message(role, value)] if isinstance(value, str) else messages_in(value, role)
@@ -260,9 +270,12 @@ def messages_of(span: Span, side: Side) -> list[Message]:
 def _recorded(span: Span, side: Side) -> list[Message]:
     """The messages that a convention spells out, in attributes or in events."""
     key, role = f"gen_ai.{side}.messages", "user" if side == "input" else "assistant"
+    oldest_key = "gen_ai.prompt" if side == "input" else "gen_ai.completion"
     for attributes in (span.attributes, *(event.attributes for event in span.events)):
         if (value := attributes.get(key)) is not None:
             return messages_in(value, role)
+        if (value := attributes.get(oldest_key)) is not None:
+            return messages_in(value, role) or [Message(role, str(value))]
     for prefix in _FLATTENED[side]:
         if flattened := _unflattened(span.attributes, prefix):
             return messages_in([_with_nested_call(each) for each in flattened], role)

@@ -162,7 +162,10 @@ def _explained(source: _Source, fallback: str) -> UsageError:
         # Only where it broke off: a model's words inside may hold any of these marks.
         problem = " ".join([problem, *pasting_fixes(text[error.pos : error.pos + 3])])
     except UnicodeEncodeError as error:
-        problem = f"{error.object[error.start]!a} is half of a character. Remove it."
+        half, line = ascii(error.object[error.start]), text.count("\n", 0, at) + 1
+        problem = (
+            f"in the value that ends on line {line}, {half} is half of a character. Remove it."
+        )
     except ValueError as error:
         line = text.count("\n", 0, at) + 1
         problem = f"is not valid JSON: in the value that begins on line {line}, {error}"

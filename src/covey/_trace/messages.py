@@ -4,6 +4,8 @@ Those are OpenAI's chat completions and responses, Anthropic's, Gemini's, Bedroc
 and the AI SDK's, and the parts of OpenTelemetry's GenAI conventions.
 """
 
+import ast
+import re
 from typing import Any
 
 import msgspec
@@ -35,6 +37,8 @@ _IDS = ("call_id", "tool_call_id", "tool_use_id", "toolUseId", "toolCallId", "id
 # Where a request, a response or a graph's state keeps its messages.
 _HOLDERS = ("messages", "contents", "choices", "candidates", "generations", "message")
 _HOLDERS_OF_LAST_RESORT = ("inputs", "outputs", "input", "output", "content")
+# The `repr` of a LangChain ToolMessage, as older instrumentation records it.
+_TOOL_MESSAGE = re.compile(r"content=(['\"])(.*?)\1 ((?:name|id|tool_call_id)=.*)", re.DOTALL)
 
 
 class Call(msgspec.Struct, gc=False):
@@ -75,6 +79,20 @@ def parsed(value: Any) -> Any:
         except (msgspec.DecodeError, RecursionError):
             pass
     return value
+
+
+def unquoted(value: Any) -> Any:
+    """Where every value is recorded as JSON, plain text comes in quotes. This takes them off."""
+    inner = parsed(f"[{value}]") if isinstance(value, str) and value.startswith('"') else None
+    return inner[0] if isinstance(inner, list) and len(inner) == 1 else value
+
+
+def from_repr(text: str) -> Any:
+    """The data whose Python `repr` is `text`, or `None` if it is no such thing."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(ast.literal_eval(text)))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
 
 
 def messages_in(value: Any, role: str | None = None) -> list[Message]:
@@ -136,7 +154,11 @@ def plain_output(output: Any) -> tuple[Any, bool]:
     Returns:
         The output, and whether the envelope says that the call failed.
     """
-    output, failed = parsed(output), False
+    output, failed = parsed(unquoted(output)), False
+    if isinstance(output, str) and output.startswith("{'"):
+        output = from_repr(output) or output
+    elif isinstance(output, str) and (message := _TOOL_MESSAGE.match(output)):
+        output, failed = parsed(message[2]), "status='error'" in message[3]
     if isinstance(output, dict):
         if output.keys() == {"output", "kwargs"}:  # OpenLLMetry
             return plain_output(output["output"])

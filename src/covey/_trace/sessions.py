@@ -244,7 +244,8 @@ def _requests_in_history(request: Request) -> list[Request]:
     for index, message in enumerate(sent):
         if message.role != "assistant":
             continue
-        if found and since == index:  # the responses API lists each call as a message of its own
+        # The responses API lists each call of one reply as a message of its own.
+        if found and since == index and (message.calls or not sent[index - 1].calls):
             found[-1].reply.append(message)
         else:
             time = span.start - 3 * (len(sent) - index)

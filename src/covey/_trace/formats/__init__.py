@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from covey._errors import UsageError
-from covey._trace.formats import jaeger, langfuse, otel, transcript
+from covey._trace.formats import adk, jaeger, langfuse, otel, transcript
 from covey._trace.json_file import Node
 from covey._trace.spans import LogRecord, Span
 
@@ -41,7 +41,7 @@ def _read(node: Node) -> Iterator[Span | LogRecord]:
         while items:
             yield from _read(items.pop())
         return
-    for reader in (jaeger, langfuse, otel, transcript):
+    for reader in (adk, jaeger, langfuse, otel, transcript):
         if reader.recognises(node.fields):
             yield from reader.read(node)
             return

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Set
 from typing import Any
 
 from covey._trace.json_file import Node
-from covey._trace.messages import parsed
+from covey._trace.messages import parsed, unquoted
 from covey._trace.spans import Span, nanoseconds, optional, reading, required
 
 _KINDS = {"GENERATION": "LLM", "TOOL": "TOOL", "AGENT": "AGENT", "RETRIEVER": "RETRIEVER"}
@@ -78,15 +78,8 @@ def _attributes(fields: dict[str, Any]) -> dict[str, Any]:
         "langfuse.id": fields["id"],
         "metadata": metadata,
         "session.id": optional(fields, "sessionId", "session_id"),
-        "input.value": _content(fields.get("input")),
-        "output.value": _content(fields.get("output")),
+        "input.value": unquoted(fields.get("input")),
+        "output.value": unquoted(fields.get("output")),
     }
     kept = {key: value for key, value in own.items() if value is not None}
     return {**(original if isinstance(original, dict) else {}), **kept}
-
-
-def _content(value: Any) -> Any:
-    """The UI's download has each value as JSON text, so plain text comes in quotes."""
-    quoted = isinstance(value, str) and value.startswith('"')
-    unquoted = parsed(f"[{value}]") if quoted else None
-    return unquoted[0] if isinstance(unquoted, list) and len(unquoted) == 1 else value

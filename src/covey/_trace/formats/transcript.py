@@ -47,7 +47,7 @@ def from_messages(nodes: Sequence[Node], place: Place, fields: dict[str, Any]) -
         UsageError: There are no messages, or one of them is not a message.
     """
     if not nodes:
-        raise UsageError(f"{place.file}: line {place.line}: messages must be a list of messages.")
+        raise UsageError(f"{place.file}: line {place.line}: there is no list of messages.")
     messages, lines = [], []
     for node in nodes:
         message = message_from(node.value())
