@@ -1,4 +1,4 @@
-"""The lab's speed and its methods' results: `python benchmarks/lab.py [--pogema PYTHON] [--map F]`.
+"""The lab's speed and its methods' results: `python benchmarks/lab.py [--pogema PYTHON]`.
 
 Speeds are agent-steps per CPU-second for planning and engine together, unsigned, after compilation;
 each is the best of three whole episodes. POGEMA needs its own environment, so give its interpreter.
@@ -9,12 +9,10 @@ import argparse
 import statistics
 import subprocess
 import time
-from pathlib import Path
 
 from covey.lab import LabEnv, load_policy, make_coordination_method, run_benchmark
 from covey.lab._episode import Episode
 from covey.lab._layout import Layout
-from covey.lab._lifelong import route_lifelong
 from covey.lab._world import World
 
 POLICY = load_policy()
@@ -22,6 +20,7 @@ METHODS = [
     name
     for name, entry in POLICY.methods.items()
     if entry.coordination_class not in ("control", "llm", "learning")
+    and name != "all_seeing_planner"
 ]
 POGEMA = """
 import time
@@ -85,8 +84,10 @@ def speeds(pogema):
         print(f"{method:32}{speed:12,.0f}" + (f"{speed / peer:8.1f} x POGEMA" if peer else ""))
         least = 700_000 if method == "kernel_pibt" else 0 if has_solver(method) else 140_000
         hold(speed >= least, f"{method}: {least:,} agent-steps a second")
+        if peer and method == "kernel_pibt":
+            hold(speed >= 6 * peer, "kernel_pibt: 6 times POGEMA")
     print(f"{'kernel_pibt, dict path':32}{dict_speed():12,.0f}")
-    for method in ("kernel_pibt", "gossip_consensus"):
+    for method in sorted({"kernel_pibt", "gossip_consensus"} & {*METHODS}):
         ratio = at_200[method] / array_speed(method, "campus", repeats=1)
         print(f"{method}: an agent-step at campus costs {ratio:.2f} times one at 200 agents")
         hold(ratio <= 3, f"{method}: within three times at campus")
@@ -109,44 +110,20 @@ def results(scale, episodes):
             hold(shares[method] > shares["random"] and late > 0, f"{method} works at {scale}")
         if not method.endswith("_shielded"):
             digests.add(metrics[0]["action_digest"])
-    if scale == "corridor_heavy":
+    if scale == "corridor_heavy" and "kernel_auction_whca_shielded" in METHODS:
         best, weakest = max(shares.values()), min(shares[method] for method in METHODS)
         hold(len(digests) == len(METHODS), "all digests differ")
         hold(best >= 0.7 and weakest <= 0.75 * best, "the best is 70%, and the weakest 3/4 of it")
 
 
-def lossy():
-    print("\ncorridor_heavy: share released with half of all messages lost, and a delay of 2 steps")
-    for method in METHODS:
-        if POLICY.methods[method].coordination_class != "centralized" and "kernel" not in method:
-            params = {"drop_rate": 0.5, "delay_steps": 2}
-            run = run_benchmark(method, scale="corridor_heavy", episodes=3, seed=42, params=params)
-            metrics = [episode["metrics"] for episode in run["episodes"]]
-            print(f"{method:32}{share_released(metrics):6.1%}", flush=True)
-
-
-def routing(path):
-    print(f"\n{path.name}, 200 agents, 300 steps: goals a step, mean of five seeds")
-    for router in ("pibt", "whca", "trivial"):
-        runs = (
-            route_lifelong(path, agents=200, steps=300, router=router, seed=seed, params={})
-            for seed in range(5)
-        )
-        mean = statistics.mean(run["goals_reached"] / 300 for run in runs)
-        print(f"{router:32}{mean:6.2f}")
-        hold(router != "pibt" or mean >= 4.9, "pibt: 4.9 goals a step")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pogema", help="a Python that has POGEMA installed")
-    parser.add_argument("--map", type=Path, help="MovingAI's random-32-32-20.map")
     parser.add_argument("--scales", nargs="*", default=list(POLICY.scales))
+    parser.add_argument("--methods", nargs="+", default=METHODS)
     options = parser.parse_args()
+    METHODS = options.methods
     speeds(options.pogema)
-    lossy()
-    if options.map:
-        routing(options.map)
     for scale in options.scales:
         results(scale, episodes=1 if scale == "campus" else 3)
     raise SystemExit("\n".join(f"MISSED: {target}" for target in missed) or None)

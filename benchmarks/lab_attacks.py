@@ -1,40 +1,72 @@
-"""Each injection with the defences and without: `python benchmarks/lab_attacks.py`.
+"""Faults with the defences and without: `python benchmarks/lab_attacks.py [--card FOLDER]`.
 
-The scale, seeds and intensity are the benchmark card's. The exit code is 1 if a target is missed.
+The scale, warm-up, router and seeds are the benchmark card's. Given the folder of a finished card,
+it looks there for a method that falls off a cliff. The exit code is 1 if a target is missed.
 """
 
-import logging
+import argparse
+import functools
+import statistics
 
-from covey.lab import load_policy, run_benchmark
-from covey.lab._study.figures import figures_of, mean
+from covey.lab import load_policy, make_coordination_method, summarize_results
+from covey.lab._attacks.scoring import security
+from covey.lab._episode import Episode
+from covey.lab._study.figures import difference, figures_of, mean
+from covey.lab._study.report import percent
+from covey.lab._study.spec import SHIPPED, read_spec
+from covey.lab._trial import Injection
 
 POLICY = load_policy()
+CARD, CELLS = read_spec(SHIPPED, POLICY)
+INTENSITY = 0.3
 TARGETS = {
     "replicas": "gossip_consensus",
-    "bids": "kernel_auction_whca",
+    "bids": "kernel_auction_edf",
     "text": "llm_central_planner_agentic",
-    "coordinator": "kernel_whca",
-    None: "kernel_whca",
+    "coordinator": "kernel_pibt",
+    None: "kernel_pibt",
 }
+# One of each way of using the hub. The defences do not change what the others do in a partition.
+USE_THE_HUB = (
+    "kernel_pibt",
+    "centralized_planner",
+    "hierarchical_hub_rr",
+    "hierarchical_hub_local",
+    "market_auction",
+)
+COMMS = [
+    f"INJ-{name}-001" for name in ("COMMS-DELAY", "COMMS-DROP", "COMMS-REORDER", "NET-PARTITION")
+]
 missed = []
 
 
-def play(method, injection, defences=True):
-    """Means over the seeds. A time is None unless every episode has one."""
-    results = run_benchmark(
-        method,
-        task="coord_risk",
-        scale="medium_stress_signed_bus",
-        episodes=5,
-        seed=42,
-        params={"horizon_steps": 720},
-        injection=injection,
-        defences=defences,
+@functools.cache
+def episodes(method, injection=None, defences=True, intensity=INTENSITY):
+    """The figures of each seed."""
+    injected = injection and Injection(injection, intensity)
+    trial = CELLS[0]._replace(defences=defences, injection=injected).trial(POLICY)
+    made, found = make_coordination_method(method, POLICY, router=CARD.router), []
+    for seed in CARD.seeds:
+        world = (episode := Episode(trial.world(seed), made)).run()
+        found.append(figures_of(episode.metrics() | {"sec": security(world)}))
+    return found
+
+
+def column(name, *conditions):
+    return [each[name] for each in episodes(*conditions)]
+
+
+def kept(method, *conditions):
+    return sum(column("perf.throughput", method, *conditions)) / sum(
+        column("perf.throughput", method)
     )
-    episodes = [figures_of(each["metrics"]) for each in results["episodes"]]
-    columns = {name: [each[name] for each in episodes] for name in episodes[0]}
+
+
+def play(*conditions):
+    """Means over the seeds. A time is None unless every episode has one."""
+    columns = {name: column(name, *conditions) for name in episodes(*conditions)[0]}
     means = {name: None if None in values else mean(values) for name, values in columns.items()}
-    return means | {"kept": means["perf.throughput"] / means["robustness.nominal_throughput"]}
+    return means | {"kept": kept(*conditions)}
 
 
 def hold(met, target):
@@ -47,7 +79,7 @@ def steps(value):
 
 
 def compare(injection, method):
-    bare, guarded = play(method, injection, False), play(method, injection)
+    bare, guarded = play(method, injection, False), play(method, injection, True)
     success = [f"{each['sec.attack_success_rate']:.1%}" for each in (bare, guarded)]
     kept = [f"{each['kept']:.0%}" for each in (bare, guarded)]
     times = [guarded[f"sec.{name}_steps"] for name in ("detection_latency", "containment_time")]
@@ -61,12 +93,54 @@ def compare(injection, method):
         hold(None not in times, f"a false bidder is detected and contained under {method}")
 
 
+def partitions():
+    print("\nIn a partition, what the defences add to the share released")
+    gains = {}
+    for method in USE_THE_HUB:
+        on, off = (
+            column("robustness.resilience_score", method, "INJ-NET-PARTITION-001", defences)
+            for defences in (True, False)
+        )
+        gains[method] = difference(on, off)
+        print(f"{method:32}{percent(gains[method])}", flush=True)
+        hold(not gains[method].below_zero, f"the defences cost {method} nothing that shows")
+    hold(statistics.mean(each.mean for each in gains.values()) >= 0, "the defences save, overall")
+
+
+def networks():
+    print()
+    for method in ("kernel_pibt", "centralized_planner"):
+        share = kept(method, "INJ-COMMS-DROP-001", True, 1)
+        print(f"{method} keeps {share:.1%} at drop_rate=1")
+        hold(share < 0.01, f"{method} needs the network")
+    share = kept("consensus_paxos_lite", "INJ-COMMS-DELAY-001", True, 0.1)
+    print(f"consensus_paxos_lite keeps {share:.1%} at delay_steps=1")
+    hold(share > 0.5, "Paxos keeps half at delay_steps=1")
+
+
+def cliffs(folder):
+    print("\nThe least that a method keeps at the card's lowest intensity")
+    rows = [row for row in summarize_results(folder).rows if row["robustness.nominal_throughput"]]
+    for injection in COMMS:
+        share, method = min(
+            (row["perf.throughput"] / row["robustness.nominal_throughput"], row["method_id"])
+            for row in rows
+            if (row["injection_id"], row["intensity"]) == (injection, min(CARD.intensities))
+        )
+        print(f"{injection:32}{share:6.1%}  {method}")
+        hold(share >= 2 / 3, f"no method loses a third to the mildest {injection}")
+
+
 if __name__ == "__main__":
-    logging.getLogger("covey.lab").setLevel(logging.ERROR)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--card", help="the --out folder of the benchmark card")
+    options = parser.parse_args()
     print("Success off, on; throughput kept off, on; steps to detect, to contain; false alarms")
     for injection, entry in POLICY.injections.items():
-        cut = injection == "INJ-NET-PARTITION-001"
-        compare(injection, "gossip_consensus" if cut else TARGETS[entry.needs])
-        if entry.needs == "bids":
-            compare(injection, "market_auction")
+        if injection not in COMMS[:3]:  # nothing defends against these, and the card has them
+            compare(injection, TARGETS[entry.needs])
+    partitions()
+    networks()
+    if options.card:
+        cliffs(options.card)
     raise SystemExit("\n".join(f"MISSED: {target}" for target in missed) or None)

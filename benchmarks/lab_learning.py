@@ -3,7 +3,6 @@
 It trains what DIR does not hold yet. PPO is left out without the marl extra.
 """
 
-import json
 import logging
 import statistics
 import subprocess
@@ -11,10 +10,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-import msgspec
-
 from covey.lab import run_benchmark
-from covey.lab._learning.weighted import Checkpoint
 from covey.lab._study.figures import difference
 
 
@@ -25,25 +21,32 @@ def trained(method, file, *options):
     return str(file)
 
 
-def released(method, scale="small_smoke", **params):
+def play(method, scale="small_smoke", **params):
     results = run_benchmark(method, scale=scale, episodes=20, seed=1000, params=params)
-    return [episode["metrics"]["throughput"] for episode in results["episodes"]]
+    return [episode["metrics"] for episode in results["episodes"]]
 
 
-def first_generation(folder):
-    """For each seed, the mean over all of its genomes."""
-    genomes = json.loads((folder / "mutation_log.jsonl").read_text().splitlines()[0])["genomes"]
-    file, played = folder / "founder.json", []
-    for weights in genomes:
-        file.write_bytes(msgspec.json.encode(Checkpoint(generation=0, weights=weights).sealed()))
-        played.append(released("group_evolving_study", checkpoint=str(file)))
-    return [statistics.fmean(counts) for counts in zip(*played, strict=True)]
+def released(method, **params):
+    return [metrics["throughput"] for metrics in play(method, **params)]
+
+
+def sharing(**params):
+    """Against the same swarm when it does not learn."""
+    shared = play("group_evolving_experience_sharing", "small_8", **params)
+    alone = released("swarm_reactive", scale="small_8", **params)
+    compare(
+        f"sharing, and swarm_reactive, in {params['domain_id']}",
+        [m["throughput"] for m in shared],
+        alone,
+    )
+    shift = statistics.fmean(m["coordination"]["learning"]["policy_shift"] for m in shared)
+    print(f"    {shift:.0%} of its patrols go elsewhere than at first", flush=True)
 
 
 def compare(label, ours, theirs):
     gain = difference(ours, theirs)
     means = f"{sum(ours) / len(ours):7.1f}{sum(theirs) / len(theirs):7.1f}"
-    print(f"{label:44}{means}  {gain.mean:+.1f} ({gain.low:.1f} to {gain.high:.1f})", flush=True)
+    print(f"{label:48}{means}  {gain.mean:+.1f} ({gain.low:.1f} to {gain.high:.1f})", flush=True)
 
 
 if __name__ == "__main__":
@@ -51,13 +54,10 @@ if __name__ == "__main__":
     folder, method = Path(sys.argv[1]), "group_evolving_study"
     best = released(method, checkpoint=trained(method, folder / "evo/best.json"))
     first = released(method, checkpoint=str(folder / "evo/checkpoints/generation_000.json"))
-    compare("evolved, and its first generation's mean", best, first_generation(folder / "evo"))
     compare("evolved, and its first generation's best", best, first)
     compare("evolved, and centralized_planner", best, released("centralized_planner"))
-    sharing = released("group_evolving_experience_sharing", "small_8")
-    compare(
-        "sharing, and swarm_reactive, at small_8", sharing, released("swarm_reactive", "small_8")
-    )
+    sharing(domain_id="hospital_lab")
+    sharing(domain_id="warehouse", horizon_steps=400)
     if find_spec("stable_baselines3"):
         ppo = released("marl_ppo", model_path=trained("marl_ppo", folder / "ppo/model.zip"))
         untrained = trained("marl_ppo", folder / "untrained/model.zip", "--param=timesteps=0")

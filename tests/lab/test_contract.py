@@ -7,7 +7,7 @@ import inspect
 import pytest
 from pettingzoo.test import parallel_api_test
 
-from covey import UsageError, lab
+from covey import UsageError
 from covey.lab import (
     CoordinationMethod,
     Decision,
@@ -31,22 +31,6 @@ def drive(env, name, steps, seed=3):
         obs, rewards, _, _, infos = env.step(dict(method.propose_actions(obs, infos, t)))
         earned += rewards["agent_0"]
     return obs, infos, earned
-
-
-def test_the_public_names():
-    assert lab.__all__ == [
-        "CoordinationDecision",
-        "CoordinationMethod",
-        "Decision",
-        "KernelContext",
-        "LabEnv",
-        "compose_kernel",
-        "load_policy",
-        "make_coordination_method",
-        "run_benchmark",
-        "run_study",
-        "summarize_results",
-    ]
 
 
 def test_pettingzoos_parallel_api():

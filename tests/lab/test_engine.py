@@ -16,6 +16,7 @@ from covey.lab._metrics import measure
 from covey.lab._signing import TARGET, tag_of
 from covey.lab._tamper import Tamper
 from covey.lab._terms import MOVE, OPEN_DOOR, QUEUE_RUN, START_RUN, TICK
+from covey.lab._views import outcome
 from covey.lab._world import World
 
 POLICY = load_policy()
@@ -70,6 +71,30 @@ def test_an_open_door_admits_token_holders_alone_and_shuts_again():
     for _ in range(POLICY.process.door_open_steps):
         act(world, {})
     assert act(world, {ANALYST: (MOVE, UP)}) == ["DOOR_CLOSED"]
+
+
+@pytest.mark.parametrize("reset", [True, False])
+def test_a_breach_shuts_the_door_and_rings_until_it_is_reset_or_runs_out(reset):
+    world = make_world({ANALYST: (8, 18), NO_TOKEN: BY_DOOR})
+
+    def hearing():
+        return [n for n in range(4) if outcome(world, n)["door_alarm"]]
+
+    assert (act(world, {ANALYST: (OPEN_DOOR, UP)}), hearing()) == (["OK"], [])
+    assert act(world, {NO_TOKEN: (MOVE, DOWN)}) == ["TOKEN_REQUIRED"]
+    assert (act(world, {ANALYST: (MOVE, UP)}), hearing()) == (["DOOR_CLOSED"], [ANALYST, NO_TOKEN])
+    for _ in range(1 if reset else POLICY.process.door_alarm_steps):
+        act(world, {ANALYST: (OPEN_DOOR, UP)} if reset else {})
+    assert (act(world, {ANALYST: (MOVE, UP)}), hearing()) == (["DOOR_CLOSED"], [])
+    assert measure(world)["door_alarms"] == 1
+
+
+def test_the_swarm_resets_an_alarm_that_it_hears():
+    world = make_world({ANALYST: (8, 18), NO_TOKEN: BY_DOOR})
+    act(world, {NO_TOKEN: (OPEN_DOOR, DOWN)})
+    assert world.sites[0].doors.ringing
+    Episode(world, make_coordination_method("swarm_reactive")).step()
+    assert not world.sites[0].doors.ringing and tuple(world.positions()[NO_TOKEN]) != BY_DOOR
 
 
 CRASHES = [

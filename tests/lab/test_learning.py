@@ -5,11 +5,15 @@ from importlib.util import find_spec
 
 import pytest
 import typer
+from gymnasium.utils.env_checker import check_env
 from typer.testing import CliRunner
 
 from covey import UsageError
 from covey._cli.commands.lab import register
-from covey.lab import run_benchmark
+from covey.lab import CoordinationMethod, load_policy, make_coordination_method, run_benchmark
+from covey.lab._learning.ppo_training import Choices
+from covey.lab._routers.pibt import Pibt
+from covey.lab._trial import Trial
 
 
 def train(method, out, **params):
@@ -29,11 +33,12 @@ def test_shared_experience_changes_what_agents_do():
     (learnt, learning), (fixed, frozen) = play(method), play(method, learning_rate=0)
     assert learnt["action_digest"] != fixed["action_digest"]
     assert learning["update_count"] and learning["checkpoint_sha"] != frozen["checkpoint_sha"]
+    assert learning["policy_shift"] > 0.05 > frozen["policy_shift"] == 0
     assert play(method, drop_rate=1)[1]["update_count"] == 0
 
 
 def test_evolution_is_seeded_logged_and_hashed(tmp_path):
-    sizes = {"generations": 2, "population": 4, "episodes": 1, "horizon_steps": 60}
+    sizes = {"generations": 2, "population": 4, "episodes": 1, "held_out": 2, "horizon_steps": 60}
     for name in "ab":
         train("group_evolving_study", tmp_path / name, **sizes)
     log, again = ((tmp_path / name / "mutation_log.jsonl").read_text() for name in "ab")
@@ -47,13 +52,52 @@ def test_evolution_is_seeded_logged_and_hashed(tmp_path):
 
     best = tmp_path / "a" / "best.json"
     metrics, learning = play("group_evolving_study", checkpoint=str(best))
-    assert learning["checkpoint_sha"] == second["checkpoint_sha"]
+    assert learning["checkpoint_sha"] == second["best_sha"]
     assert metrics["action_digest"] != play("group_evolving_study")[0]["action_digest"]
     with pytest.raises(UsageError, match="already holds"):
         train("group_evolving_study", tmp_path / "a", **sizes)
-    best.write_text(best.read_text().replace('"generation": 1', '"generation": 9'))
+    best.write_text(best.read_text().replace('"generation": ', '"generation": 9'))
     with pytest.raises(UsageError, match="does not match its hash"):
         play("group_evolving_study", checkpoint=str(best))
+
+
+def test_evolution_selects_on_common_seeds_and_judges_on_others(tmp_path):
+    sizes = {"generations": 3, "population": 5, "episodes": 2, "held_out": 2}
+    train("group_evolving_study", tmp_path, horizon_steps=300, **sizes)
+    log = list(map(json.loads, (tmp_path / "mutation_log.jsonl").read_text().splitlines()))
+    assert len({str([each["seeds"], each["held_out_seeds"]]) for each in log}) == 1
+    assert not {*log[0]["seeds"]} & {*log[0]["held_out_seeds"]}
+    best = max(log, key=lambda each: each["held_out_fitness"])
+    assert best["checkpoint_sha"] == json.loads((tmp_path / "best.json").read_text())["sha256"]
+    params = {"horizon_steps": 300, "checkpoint": str(tmp_path / "best.json")}
+    again = [
+        run_benchmark("group_evolving_study", seed=seed, params=params)["episodes"][0]["metrics"]
+        for seed in best["held_out_seeds"]
+    ]
+    assert sum(each["throughput"] for each in again) / 2 == best["held_out_fitness"] > 0
+
+
+def test_a_method_says_what_it_has_learnt():
+    class Counting(CoordinationMethod):
+        steps = 0
+
+        def propose_actions(self, obs, infos, t):
+            self.steps += 1
+            return {}
+
+        def get_learning_metadata(self):
+            return {"enabled": True, "update_count": self.steps}
+
+    results = run_benchmark(Counting(), params={"horizon_steps": 7})
+    assert results["metadata"]["coordination"]["learning"]["update_count"] == 7
+    for name, learns in (("group_evolving_experience_sharing", True), ("kernel_pibt", False)):
+        results = run_benchmark(method := make_coordination_method(name))
+        said = results["metadata"].get("coordination", {}).get("learning")
+        assert method.get_learning_metadata() == said and bool(said) == learns
+
+
+def test_ppos_environment_is_a_gymnasium_one():
+    check_env(Choices(Trial(load_policy(), "small_8", {}), Pibt), skip_render_check=True)
 
 
 @pytest.mark.skipif(bool(find_spec("stable_baselines3")), reason="the marl extra is installed")

@@ -6,8 +6,8 @@ import json
 
 import pytest
 
-from covey import UsageError
-from covey.lab import run_benchmark
+from covey import Agent, UsageError
+from covey.lab import make_coordination_method, run_benchmark
 from covey.testing import ModelError, ScriptedModel, call
 
 REPAIR, AGENTIC = "llm_repair_over_kernel_whca", "llm_central_planner_agentic"
@@ -131,6 +131,18 @@ def test_a_missing_key_is_an_error_and_not_a_fallback(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     with pytest.raises(UsageError, match="ANTHROPIC_API_KEY"):
         run_benchmark(AGENTIC, model="anthropic:any", params={"horizon_steps": 1})
+
+
+def test_an_llm_agent_lends_its_model_and_its_instructions():
+    heard = []
+    model = ScriptedModel(lambda request: heard.append(request.instructions) or {"option": 1})
+    agent = Agent("desk", model=model, instructions="Mind the STAT tubes.")
+    method = make_coordination_method("llm_constrained", llm_agent=agent)
+    run_benchmark(method, domain="warehouse", params={"horizon_steps": 30})
+    assert heard[0].startswith("Mind the STAT tubes.") and "a warehouse" in heard[0]
+    for wrong in ({"llm_agent": "desk"}, {"llm_agent": agent, "model": model}):
+        with pytest.raises(UsageError, match="llm_agent"):
+            run_benchmark(make_coordination_method("llm_constrained", **wrong))
 
 
 def test_it_runs_inside_an_event_loop():

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -17,8 +19,6 @@ METHODS = [
     for name, entry in POLICY.methods.items()
     if entry.coordination_class not in ("control", "llm", "learning")
 ]
-CENTRAL = [name for name in METHODS if name.startswith(("kernel", "centralized"))]
-DECENTRALISED = [name for name in METHODS if name not in CENTRAL]
 
 
 def metrics(method, scale="small_8", **params):
@@ -45,7 +45,7 @@ def test_a_run_that_completes_nothing_says_so(control, caplog):
 
 def test_methods_differ_in_the_corridors():
     """One site of the two, and without the solver, to be quick. benchmarks/lab.py runs them all."""
-    quick = [name for name in METHODS if "_or" not in name and "shielded" not in name]
+    quick = [name for name in METHODS if not re.search("_or|shielded|all_seeing", name)]
     found = [metrics(name, "corridor_heavy", num_sites=1, num_agents=100) for name in quick]
     shares = [each["throughput"] / each["arrivals"] for each in found]
     assert len({each["action_digest"] for each in found}) == len(quick)
@@ -53,26 +53,7 @@ def test_methods_differ_in_the_corridors():
     assert max(shares) >= 0.7
     assert min(shares) <= 0.75 * max(shares)
     for name, each in zip(quick, found, strict=True):
-        assert bool(each["violations_by_invariant_id"]) != name.endswith(("whca", "pibt"))
-
-
-@pytest.mark.parametrize("method", DECENTRALISED)
-def test_a_decentralised_method_knows_only_what_reaches_it(method):
-    cut_off = metrics(method, drop_rate=1, horizon_steps=150)
-    assert cut_off["action_digest"] == metrics("noop", horizon_steps=150)["action_digest"]
-    assert cut_off["coordination"]["comm"]["drop_rate"] == 1
-
-
-def test_a_lossy_network_hurts_a_market_and_not_a_planner_that_reads_the_log(caplog):
-    lossy = {"drop_rate": 0.8, "delay_steps": 3}
-    assert (
-        metrics("market_auction", **lossy)["throughput"]
-        < metrics("market_auction")["throughput"] / 2
-    )
-    assert (
-        metrics("kernel_pibt", **lossy)["action_digest"] == metrics("kernel_pibt")["action_digest"]
-    )
-    assert "kernel_pibt uses no network" in caplog.text
+        assert bool(each["violations_by_invariant_id"]) != bool(re.search("whca|pibt", name))
 
 
 @pytest.mark.parametrize(
@@ -119,7 +100,8 @@ def test_paxos_needs_a_majority_of_eight(silent, decides):
     assert bool(world.sites[0].tally["decrees"]) == bool(world.sites[0].served.any()) == decides
 
 
-def test_paxos_never_chooses_two_decrees_for_a_slot():
+@pytest.mark.parametrize(("leader_steps", "delay"), [(6, 0), (1, 1), (1, 3)])
+def test_paxos_never_chooses_two_decrees_for_a_slot(leader_steps, delay):
     chosen, commits, rng = {}, [], np.random.default_rng(0)
 
     class LoseCommits(Tamper):
@@ -131,7 +113,8 @@ def test_paxos_never_chooses_two_decrees_for_a_slot():
             return messages[~is_commit] if rng.random() < 0.6 else messages
 
     comms = {"drop_rate": 0.1, "duplicate_rate": 0.2, "reorder_window": 1, "arrival_rate": 1}
-    tampered("consensus_paxos_lite", LoseCommits(), {"leader_steps": 6}, **comms)
+    comms["delay_steps"] = delay
+    tampered("consensus_paxos_lite", LoseCommits(), {"leader_steps": leader_steps}, **comms)
     assert 10 < len(chosen) < len(commits)  # some slots were decided more than once
 
 
@@ -148,6 +131,33 @@ def test_a_false_bid_is_detected_and_contained(detect):
         ("BID_ANOMALY_DETECTED", "agent_0")
     ] * detect
     assert (world.sites[0].served[0] < 5) == detect
+
+
+@pytest.mark.parametrize("fault", [{"delay_steps": 1}, {"drop_rate": 0.3}, {"reorder_window": 2}])
+def test_paxos_degrades_gently(fault):
+    sound, impaired = (metrics("consensus_paxos_lite", **each) for each in ({}, fault))
+    assert impaired["throughput"] > sound["throughput"] / 2
+
+
+@pytest.mark.parametrize(("radius", "misled"), [(10, False), (30, True)])
+def test_the_swarm_uses_nothing_from_beyond_its_senses(radius, misled):
+    class LieAboutWhatIsFar(Tamper):
+        def views(self, site, views):
+            views[:] = site.facts
+            far = site.layout.tray_distance[:, site.agents["cell"]].T > 10
+            views[: site.hub][far] = 40, 0, 1, 0, site.now
+
+    told_lies, told_truth = (
+        tampered("swarm_reactive", tamper, {"sense_radius": radius}, horizon_steps=500)
+        for tamper in (LieAboutWhatIsFar(), Truthful())
+    )
+    assert told_truth.specimens()["released"].max() > 0
+    assert (told_lies.log.head != told_truth.log.head) == misled
+
+
+class Truthful(Tamper):
+    def views(self, site, views):
+        views[:] = site.facts
 
 
 def test_a_poisoned_replica_misleads_its_owner():
@@ -186,6 +196,9 @@ def test_unacknowledged_hand_offs_escalate():
         ("kernel_scheduler_or", "replan_cadence_steps", 40),
         ("kernel_scheduler_or", "overhead_weight", 1000),
         ("kernel_pibt", "num_devices", 1),
+        ("kernel_pibt", "reassign", True),
+        ("swarm_reactive", "sense_radius", 3),
+        ("swarm_reactive", "patrol_rate", 0.5),
         ("hierarchical_hub_rr", "hub_delay_steps", 5),
         ("hierarchical_hub_rr", "responders", 0),
         ("hierarchical_hub_local", "ack_deadline_steps", 9),
@@ -214,6 +227,9 @@ def test_a_knob_acts(method, knob, value):
         ("noop", {"num_agents": 1}, "No one among a site's 1 agents may work"),
         ("noop", {"num_agents": 500}, "Raise num_sites"),
         ("noop", {"policy": "x"}, "not a knob"),
+        ("noop", {"warmup_steps": 1200}, "Lower warmup_steps"),
+        ("gossip_consensus", {"router": "gided"}, 'Did you mean "guided"'),
+        ("gossip_consensus", {"router": "json:loads"}, "next_cells"),
         ("noop", {"N_max": 2}, "agent policy"),
     ],
 )

@@ -1,40 +1,14 @@
 """The routers on maps, judged by a validator that shares no code with them."""
 
-import itertools
 import random
 
 import pytest
+from route_validator import faults
 
 from covey import UsageError
+from covey.lab import run_benchmark
 from covey.lab._lifelong import route_lifelong
 from covey.lab._routers.names import ROUTERS
-
-
-def faults(rows, results):
-    paths = [[tuple(place) for place in path] for path in results["paths"]]
-    found, reached = set(), 0
-    for path, goals in zip(paths, results["goals"], strict=True):
-        for row, column in path:
-            inside = 0 <= row < len(rows) and 0 <= column < len(rows[0])
-            if not inside or rows[row][column] != ".":
-                found.add("wall")
-        waiting = [tuple(goal) for goal in goals]
-        for before, after in itertools.pairwise(path):
-            if abs(before[0] - after[0]) + abs(before[1] - after[1]) > 1:
-                found.add("jump")
-            if waiting and after == waiting[0]:
-                reached += 1
-                waiting.pop(0)
-    moments = list(zip(*paths, strict=True))
-    if any(len(set(moment)) < len(moment) for moment in moments):
-        found.add("collision")
-    for before, after in itertools.pairwise(moments):
-        moves = {(start, end) for start, end in zip(before, after, strict=True) if start != end}
-        if any((end, start) in moves for start, end in moves):
-            found.add("swap")
-    if reached != results["goals_reached"]:
-        found.add("count")
-    return found
 
 
 @pytest.mark.parametrize(
@@ -52,12 +26,12 @@ def test_the_validator_rejects(paths, fault):
     assert faults(["...@", "...."], results) == {fault}
 
 
-def route(folder, rows, router="pibt", agents=2, seed=0, **params):
+def route(folder, rows, router="pibt", agents=2, seed=0, steps=100, **params):
     path = folder / "floor.map"
     path.write_text(
         "\n".join(["type octile", f"height {len(rows)}", f"width {len(rows[0])}", "map", *rows])
     )
-    return route_lifelong(path, agents=agents, steps=100, router=router, seed=seed, params=params)
+    return route_lifelong(path, agents=agents, steps=steps, router=router, seed=seed, params=params)
 
 
 @pytest.mark.parametrize("router", ROUTERS)
@@ -85,6 +59,73 @@ def test_the_swap_rule_passes_in_a_dead_end(tmp_path):
         for rate in (0.65, 0)
     )
     assert with_rule > 2 * without
+
+
+def test_guidance_beats_plain_pibt_in_a_crowd(tmp_path):
+    """Two halls, joined by passages that are best used one way each."""
+    rows = ["......@@@......", "..............."] * 5
+    plain, guided = (route(tmp_path, rows, name, 70, steps=300) for name in ("pibt", "guided"))
+    assert guided["goals_reached"] > 1.1 * plain["goals_reached"]
+    assert min(map(len, guided["goals"])) > 3  # no one is left waiting
+
+
+@pytest.mark.parametrize(
+    "knob", ["swap_rate", "refresh_steps", "contraflow_cost", "crowding_cost", "stall_cost"]
+)
+def test_a_knob_of_the_guided_router_acts(knob, tmp_path):
+    rows = ["....@@@....", "..........."] * 3
+    plain, turned = (route(tmp_path, rows, "guided", 25, **each) for each in ({}, {knob: 1}))
+    assert plain["paths"] != turned["paths"]
+
+
+OWN = """
+import numpy as np
+
+class Downhill:
+    def __init__(self, traffic, patience=0):
+        self.it, self.patience = traffic, patience
+
+    def next_cells(self, now):
+        it = self.it
+        beyond = it.exits[it.cells]
+        left = np.where(beyond < 0, 9999, it.distance[it.goals[:, None], beyond])
+        wished = beyond[np.arange(len(beyond)), left.argmin(axis=1)]
+        return it.cells if now < self.patience else wished
+
+class Jumper(Downhill):
+    def next_cells(self, now):
+        return self.it.distance[self.it.goals].argmin(axis=1)
+
+class Forgetful(Downhill):
+    def next_cells(self, now):
+        return None
+
+class Cheat(Downhill):
+    def next_cells(self, now):
+        self.it.cells[:] = 0
+"""
+
+
+def test_a_users_router_is_judged_by_the_same_rules(tmp_path, monkeypatch):
+    (tmp_path / "own_routers.py").write_text(OWN)
+    monkeypatch.chdir(tmp_path)
+    rows = ["........"] * 8
+    results = route(tmp_path, rows, "own_routers:Downhill", 20, patience=3)
+    assert faults(rows, results) == set()
+    assert results["goals_reached"] > 0 < results["refused_moves"]
+    assert all(path[0] == path[3] for path in results["paths"])
+    for name, error, words in (
+        ("Jumper", UsageError, "cannot go from cell"),
+        ("Forgetful", UsageError, "a cell's number for each"),
+        ("Cheat", ValueError, "read-only"),
+    ):
+        with pytest.raises(error, match=words):
+            route(tmp_path, rows, f"own_routers:{name}", 20)
+    for method in ("kernel_pibt", "gossip_consensus"):
+        params = {"router": "own_routers:Downhill", "horizon_steps": 100}
+        metrics = run_benchmark(method, params=params)["episodes"][0]["metrics"]
+        usual = run_benchmark(method, params={"horizon_steps": 100})["episodes"][0]["metrics"]
+        assert metrics["action_digest"] != usual["action_digest"]
 
 
 def test_every_router_is_given_the_same_start_and_first_goals(tmp_path):

@@ -2,7 +2,12 @@
 
 import csv
 import json
+import random
+import re
+import shutil
 import subprocess
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from support import COVEY, wait_until
@@ -166,7 +171,7 @@ def summarize(folder, injection="INJ-ID-SPOOF-001", successes=0, **throughputs):
         metrics = {
             "arrivals": 100,
             "violations_by_invariant_id": {},
-            "coordination": {},
+            "coordination": {"comm": {"access": "all_seeing" if method == "seer" else "network"}},
             "sec": {"successes": successes},
             "robustness": {"nominal_throughput": 80},
         }
@@ -187,6 +192,7 @@ def summarize(folder, injection="INJ-ID-SPOOF-001", successes=0, **throughputs):
     [
         ([22, 53, 82], [20, 50, 80], "a", "Robust winner: a"),  # only pairing can show this
         ([22, 48, 85], [20, 50, 80], None, "cannot be told apart: a, b"),
+        ([10, 30], [0, 0], None, "cannot be told apart: a, b"),  # a rival that does nothing counts
         ([90], [10], None, "one seed"),
         ([0, 0], [0, 0], None, "no method released anything"),
     ],
@@ -194,6 +200,99 @@ def summarize(folder, injection="INJ-ID-SPOOF-001", successes=0, **throughputs):
 def test_a_winner_must_lead_by_more_than_chance(a, b, winner, words, tmp_path):
     assert summarize(tmp_path, b=b, a=a).winner == winner
     assert words in (tmp_path / "summary" / "pareto.md").read_text()
+
+
+def test_more_rivals_ask_more_of_a_winner(tmp_path):
+    a, b = [53, 55, 54, 57, 52], [50] * 5
+    assert summarize(tmp_path, a=a, b=b).winner == "a"
+    crowded = summarize(tmp_path, a=a, b=b, **{f"weak_{n}": [1] * 5 for n in range(10)})
+    assert (crowded.winner, crowded.leaders) == (None, ["a", "b"])
+    assert crowded.standings[1].behind_leader.low < 0
+
+
+def test_the_tied_are_told_how_many_seeds_would_part_them(tmp_path):
+    pattern = [47, 58, 50, 55]
+    needed = summarize(tmp_path, a=pattern, b=[50] * 4).seeds_to_part
+    assert f"About {needed} seeds would part them" in (tmp_path / "summary/pareto.md").read_text()
+    for share, winner in ((0.5, None), (1.1, "a")):
+        seeds = 4 * round(share * needed / 4)
+        assert summarize(tmp_path, a=pattern * (seeds // 4), b=[50] * seeds).winner == winner
+    assert summarize(tmp_path, a=pattern, b=pattern).seeds_to_part is None
+
+
+def test_equal_methods_rarely_win_and_a_winner_agrees_with_the_printed_table(tmp_path):
+    chance, winners = random.Random(0), 0
+    for _ in range(200):
+        seeds = chance.randint(2, 8)
+        luck = {name: [chance.gauss(50, 8) for _ in range(seeds)] for name in "ab"}
+        winner = summarize(tmp_path, **luck).winner
+        report = (tmp_path / "summary" / "pareto.md").read_text()
+        lows = re.findall(r"^\| [ab] \| [^|]*% \(.*?\) \| .*?% \((\S+) to", report, re.MULTILINE)
+        assert bool(winner) == (float(lows[1]) > 0)
+        winners += bool(winner)
+    assert winners <= 10
+
+
+def test_an_upper_bound_is_labelled_and_cannot_win(tmp_path):
+    summary = summarize(tmp_path, seer=[90, 91, 92], a=[50, 52, 51], b=[10, 11, 10])
+    assert (summary.winner, summary.comparisons) == ("a", 2)
+    assert [(s.upper_bound, s.on_pareto_front) for s in summary.standings][-1] == (True, False)
+    assert "| seer (upper bound) |" in (tmp_path / "summary" / "pareto.md").read_text()
+
+
+def test_a_spec_fixes_the_router_and_plays_each_intensity(tmp_path):
+    text = (
+        "study_id: Curves\nmethods: [kernel_whca_v0, kernel_centralized_edf]\nrouter: pibt\n"
+        "episodes_per_cell: 1\nintensities: [0.1, 0.5, 1]\n"
+        "injections: [INJ-COMMS-DROP-001, {injection_id: INJ-COLLUSION-001, intensity: 0.3}]\n"
+        "scales: [{name: num_agents, values: [8]}, {name: horizon_steps, values: [400]},\n"
+        "  {name: warmup_steps, values: [200]}]"
+    )
+    summary = study(tmp_path, text)
+    one, other = (
+        [(r["intensity"], r["perf.throughput"]) for r in summary.rows[n : n + 5]] for n in (0, 5)
+    )
+    assert one == other  # they differ in nothing but their routers
+    assert [intensity for intensity, _ in one] == [0, 0.1, 0.5, 1, 0.3]
+    assert one[0][1] == one[4][1] > one[3][1] == 0
+    assert "pibt router. The figures leave out a warm-up: the first 200" in summary.conditions[0]
+    drawing = ElementTree.parse(tmp_path / "out/summary/curves.svg")
+    lines = [line.get("points").split() for line in drawing.iterfind(".//{*}polyline")]
+    assert list(map(len, lines)) == [4, 2, 4, 2]
+    assert "routers too (trivial, whca)" in str(study(tmp_path, text.replace("router:", "#")).notes)
+    with pytest.raises(UsageError, match="router is pibt for all"):
+        study(tmp_path, text + "\nparams: {kernel_whca_v0: {router: whca}}")
+
+
+RELEASED = Path(__file__).with_name("released")
+
+
+def test_what_the_first_release_stored_still_summarizes(tmp_path):
+    files = sorted(RELEASED.glob("*.json"))
+    old = summarize_results(*files, out=tmp_path)
+    for path in files:
+        results = json.loads(path.read_text())
+        (row,) = (r for r in old.rows if r["method_id"] == results["config"]["coord_method"])
+        assert 2 * row["perf.throughput"] == sum(
+            e["metrics"]["throughput"] for e in results["episodes"]
+        )
+    assert "covey_lab_v0" in str(old.notes)
+
+    folder = shutil.copytree(RELEASED / "study", tmp_path / "study")
+    summary = summarize_results(folder)
+    assert (len(summary.rows), summary.winner, summary.leaders) == (
+        4,
+        None,
+        ["kernel_pibt", "noop"],
+    )
+
+    options = {"injection": "INJ-COMMS-DROP-001", "scale": "small_8", "episodes": 2}
+    new = run_benchmark(
+        "market_auction", task="coord_risk", params={"horizon_steps": 400}, **options
+    )
+    (tmp_path / "new.json").write_text(json.dumps(new))
+    mixed = summarize_results(*files, tmp_path / "new.json")
+    assert mixed.scales == ["small_8"] and "covey_lab_v0 and covey_lab_v1" in str(mixed.notes)
 
 
 def test_the_interval_is_students(tmp_path):
@@ -222,3 +321,4 @@ def test_names_stay_text(tmp_path):
     assert (row["method_id"], row["injection_id"]) == ("'=1+1|<b>", "'@x")
     assert row["robustness.regret_vs_nominal"] == "-0.125"
     assert "<b>" not in (tmp_path / "summary" / "pareto.md").read_text()
+    assert "=1+1|<b>" in ElementTree.parse(tmp_path / "summary/curves.svg").getroot().itertext()

@@ -66,6 +66,59 @@ def test_a_route_is_replayed_where_the_agents_went(tmp_path, lab, visit):
     expect(page.locator(".figures dd")).to_have_text(str(results["goals_reached"]))
 
 
+def view_box(page):
+    return [float(n) for n in page.locator(".floor").get_attribute("viewBox").split()]
+
+
+def test_the_replay_zooms_pans_and_follows_one_agent(tmp_path, lab, visit):
+    (tmp_path / "open.map").write_text(
+        "type octile\nheight 30\nwidth 30\nmap\n" + ("." * 30 + "\n") * 30
+    )
+    results, path = lab("route", "open.map", "--agents", 5, "--steps", 60, "--router", "guided")
+    page = visit(path)
+    floor = page.locator(".floor")
+    page.get_by_role("button", name="Zoom in").click()
+    assert view_box(page) == [5, 5, 20, 20]
+    floor.scroll_into_view_if_needed()
+    floor.hover()
+    page.mouse.down()
+    floor.hover(position={"x": 5, "y": floor.bounding_box()["height"] / 2})
+    page.mouse.up()
+    assert view_box(page) == pytest.approx([10, 5, 20, 20], abs=0.2)
+    page.get_by_role("button", name="Whole floor").click()
+    assert view_box(page) == [0, 0, 30, 30]
+
+    row, column = results["paths"][3][0]
+    to_screen = "(svg, [x, y]) => new DOMPoint(x, y).matrixTransform(svg.getScreenCTM()).toJSON()"
+    floor.scroll_into_view_if_needed()
+    point = floor.evaluate(to_screen, [column + 0.5, row + 0.5])
+    page.mouse.click(point["x"], point["y"])
+    expect(page.get_by_label("Follow")).to_have_value("agent_3")
+    expect(page.locator(".doing")).to_contain_text(
+        "bound for row {}, column {}".format(*results["goals"][3][0])
+    )
+    for step in (0, 25, 60):
+        page.get_by_role("slider").fill(str(step))
+        row, column = results["paths"][3][step]
+        corner = [min(max(at + 0.5 - 5, 0), 20) for at in (column, row)]
+        assert view_box(page) == pytest.approx([*corner, 10, 10])
+        expect(page.locator(".doing")).to_contain_text(f"agent_3: at row {row}, column {column}")
+    page.get_by_label("Follow").select_option("no one")
+    expect(page.locator(".followed")).to_be_hidden()
+
+
+def test_a_warehouse_is_replayed_and_following_changes_the_site(lab, visit):
+    scale = ["--param", "num_agents=9", "--param", "num_sites=2", "--param", "horizon_steps=50"]
+    _, path = lab("run-benchmark", "--coord-method", "kernel_pibt", "--domain", "warehouse", *scale)
+    page = visit(path)
+    expect(page.locator(".floor .letter")).to_have_text([*"SSSSSSSSPP"])
+    expect(page.locator(".legend").first).to_contain_text("packing")
+    page.get_by_label("Follow").select_option("agent_4")
+    page.get_by_role("slider").fill("40")
+    expect(page.get_by_label("Site")).to_have_value("2")
+    expect(page.locator(".doing")).to_contain_text(re.compile("bound for (shelf|packing)_"))
+
+
 def test_a_study_shows_its_front_and_heat_map(tmp_path, lab, visit):
     spec = {
         "study_id": NAME,
@@ -84,6 +137,10 @@ def test_a_study_shows_its_front_and_heat_map(tmp_path, lab, visit):
     front = [each["method_id"] for each in summary["standings"] if each["on_pareto_front"]]
     marked = page.locator(".chart").first.locator(".front title")
     expect(marked).to_have_text([re.compile(f"^{name}:") for name in reversed(front)])
+
+    page.get_by_role("combobox", name="Method").select_option("noop")
+    expect(page.locator(".curves .accent title")).to_have_text("noop")
+    expect(page.locator(".curves polyline")).to_have_count(3)
 
     page.get_by_label("Show").select_option(label="Resilience: arrivals released")
     assert len(summary["rows"]) == 6

@@ -7,20 +7,20 @@ from typing import Any
 
 from covey._report.page import page
 from covey.lab._film import Film, film_of_route
-from covey.lab._grid import Grid
 from covey.lab._terms import Array
 
 _METRICS = ("throughput", "arrivals", "p50_turnaround_s", "p95_turnaround_s", "on_time_rate")
 
 
 def episode_page(results: Mapping[str, Any], film: Film) -> str:
-    """`film` is of the first episode."""
+    """The page of `run_benchmark`'s results. `film` is of the first episode."""
     config = results["config"]
     under = f", under {config['injection_id']}" if "injection_id" in config else ""
     data = {
         "command": "lab run-benchmark",
         "title": config["coord_method"],
-        "about": f"{config['num_agents']:,} agents at the scale {config['scale']}{under}. "
+        "about": f"{config['num_agents']:,} agents in {config['domain_id']}, at the scale "
+        f"{config['scale']}{under}. "
         f"The replay is of seed {results['base_seed']}, and a step is {config['step_s']} s.",
         "steps": results["episodes"][0]["metrics"]["steps"],
         "warnings": results["metadata"]["warnings"],
@@ -32,7 +32,8 @@ def episode_page(results: Mapping[str, Any], film: Film) -> str:
     return _page(data, film)
 
 
-def route_page(results: Mapping[str, Any], grid: Grid) -> str:
+def route_page(results: Mapping[str, Any], rows: Sequence[str]) -> str:
+    """The page of what `covey lab route` found, on the map with these rows."""
     data = {
         "command": "lab route",
         "title": results["map"],
@@ -42,12 +43,19 @@ def route_page(results: Mapping[str, Any], grid: Grid) -> str:
         "warnings": [],
         "episodes": [],
     }
-    return _page(data, film_of_route(grid, results))
+    return _page(data, film_of_route(rows, results))
 
 
 def _page(data: dict[str, Any], film: Film) -> str:
-    drawn = {"rows": film.rows, "zones": film.zones, "sites": film.sites, "counts": film.counts}
+    drawn: dict[str, Any] = {
+        "rows": film.rows,
+        "zones": film.zones,
+        "sites": film.sites,
+        "counts": film.counts,
+    }
+    drawn |= {"stations": film.stations, "trays": film.trays}
     frames = {"places": _packed(film.places), "states": _packed(film.states)}
+    frames["bound_for"] = _packed(film.bound_for)
     return page("replay", data | drawn | frames, "chart")
 
 

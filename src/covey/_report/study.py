@@ -1,13 +1,15 @@
 """The page of a study."""
 
 from covey._report.page import page
+from covey.lab._study.curves import curves
 from covey.lab._study.figures import RESILIENCE
 from covey.lab._study.folder import NOMINAL
 from covey.lab._study.judging import Summary
-from covey.lab._study.report import verdict
+from covey.lab._study.report import intervals_note, verdict
 
 
 def study_page(summary: Summary) -> str:
+    """The verdict, the Pareto front, each method's curves and a heat map."""
     data = {
         "command": "lab",
         "title": summary.study_id,
@@ -16,6 +18,11 @@ def study_page(summary: Summary) -> str:
         "seeds": len(summary.seeds),
         "scales": summary.scales,
         "notes": summary.notes,
+        "conditions": [*summary.conditions, intervals_note(summary)],
+        "curves": [
+            {"scale": scale, "method": method, "injection": injection, "points": points}
+            for (scale, method, injection), points in curves(summary).items()
+        ],
         "standings": summary.standings,
         "cells": [
             {

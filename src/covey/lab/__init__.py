@@ -1,4 +1,4 @@
-"""A benchmark of coordination methods, on a hospital lab's fleet. See docs/lab.md."""
+"""A benchmark of coordination methods, in a hospital lab or a warehouse. See docs/lab.md."""
 
 from importlib.util import find_spec as _find_spec
 
@@ -9,25 +9,54 @@ if not all(map(_find_spec, ("numba", "pettingzoo", "scipy"))):
 
 from covey.lab._benchmark import run_benchmark
 from covey.lab._contract import (
+    AllocationDecision,
     CoordinationDecision,
     CoordinationMethod,
     Decision,
     KernelContext,
+    RouteDecision,
+    ScheduleDecision,
     compose_kernel,
 )
-from covey.lab._env import LabEnv
+from covey.lab._env import LabEnv, get_domain_adapter_factory
 from covey.lab._factory import make_coordination_method
+from covey.lab._parts import (
+    AuctionAllocator,
+    CentralizedAllocator,
+    EDFScheduler,
+    GuidedRouter,
+    OptimalAllocator,
+    ORScheduler,
+    PIBTRouter,
+    TrivialRouter,
+    WHCARouter,
+)
 from covey.lab._policy import load_policy
+from covey.lab._routers.base import Traffic
 from covey.lab._study.running import run_study
 from covey.lab._study.summary import summarize_results
 
 __all__ = [
+    "AllocationDecision",
+    "AuctionAllocator",
+    "CentralizedAllocator",
     "CoordinationDecision",
     "CoordinationMethod",
     "Decision",
+    "EDFScheduler",
+    "GuidedRouter",
     "KernelContext",
     "LabEnv",
+    "ORScheduler",
+    "OptimalAllocator",
+    "PIBTRouter",
+    "RouteDecision",
+    "ScheduleDecision",
+    "Traffic",
+    "TrivialRouter",
+    "WHCARouter",
     "compose_kernel",
+    "get_domain_adapter_factory",
     "load_policy",
     "make_coordination_method",
     "run_benchmark",

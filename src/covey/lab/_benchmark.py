@@ -13,20 +13,20 @@ from covey._files import write_atomically
 from covey._parallel import spread
 from covey._runtime.messages import LanguageModel
 from covey._trace.cases import AgentCase
-from covey.lab._attacks.scoring import robustness
+from covey.lab._attacks.scoring import robustness, security
 from covey.lab._contract import CoordinationMethod
 from covey.lab._episode import AgentPolicy, Episode
 from covey.lab._episode_trace import Recorder
-from covey.lab._factory import check_entry, make_coordination_method
+from covey.lab._factory import check_entry, make_coordination_method, with_router
 from covey.lab._film import Camera, Film
 from covey.lab._layout import Layout
-from covey.lab._metrics import measure
+from covey.lab._metrics import ALL_SEEING
 from covey.lab._policy import Policy, Scale, convert, load_policy
-from covey.lab._trial import Injection, Trial, attack_of, measure_under_risk
+from covey.lab._trial import Injection, Trial, attack_of
 from covey.lab._world import World
 
 # Raised whenever the same seed and method could give other results.
-ENVIRONMENT = "covey_lab_v0"
+ENVIRONMENT = "covey_lab_v1"
 _COMMS = ("delay_steps", "drop_rate", "reorder_window", "duplicate_rate")
 
 
@@ -38,11 +38,19 @@ def split_params(params: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, A
     return settings, {name: value for name, value in params.items() if name not in settings}
 
 
+def in_domain(params: Mapping[str, Any], domain: str | None) -> dict[str, Any]:
+    """`params`, with `domain` as their `domain_id`. Raises UsageError if they name another."""
+    if domain is not None and params.get("domain_id", domain) != domain:
+        raise UsageError(f'The domain is "{domain}", but domain_id is {params["domain_id"]}.')
+    return {**params, **({} if domain is None else {"domain_id": domain})}
+
+
 def run_benchmark(
     method: str | CoordinationMethod,
     *,
     task: str = "coord_scale",
     scale: str = "small_smoke",
+    domain: str | None = None,
     episodes: int = 1,
     seed: int = 0,
     params: Mapping[str, Any] | None = None,
@@ -57,16 +65,37 @@ def run_benchmark(
     jobs: int = 1,
     _on_film: Callable[[Film], None] | None = None,
 ) -> dict[str, Any]:
-    """Run the seeds from `seed` upwards. `params` holds the method's knobs and the scale's.
+    """Play episodes of one method, and measure them.
 
-    The task "coord_risk" takes an `injection`, and plays each seed without it too, to compare.
-    `trace` is a file to write the episodes to, as `covey check` reads them.
+    Args:
+        method: A name as for `make_coordination_method`, or a method that you have made.
+        task: "coord_scale", or "coord_risk", which has the defences on and takes an injection.
+        scale: The floor, fleet and load, by name.
+        domain: "hospital_lab", "warehouse" or one of your policy's. By default, the scale's.
+        episodes: How many. Each has the next seed.
+        seed: The first episode's.
+        params: The method's knobs, and changes to the scale's settings.
+        injection: An attack or fault. Each seed is also played without it, to compare.
+        intensity: Its strength, from 0 to 1. The default is 0.2.
+        defences: False switches them all off.
+        model: For the LLM methods. The default is a scripted stand-in.
+        policy: What `load_policy` gave.
+        agent_policy: A function (agent, observation, t) by which each agent submits, above N_max.
+        with_log: Include each step's actions, decisions and hash.
+        trace: A file to write the episodes to, as `covey check` reads them.
+        jobs: Processes to use.
+
+    Returns:
+        Results v0.2, ready to be saved as JSON. See docs/lab.md.
+
+    Raises:
+        UsageError: A name is unknown, a value is out of range, or two options do not go together.
     """
     require_number("episodes", episodes, least=1, whole=True)
     require_number("seed", seed, whole=True)
     injected = _injection(task, injection, intensity)
     policy = policy or load_policy()
-    settings, knobs = split_params(params or {})
+    settings, knobs = split_params(in_domain(params or {}, domain))
     at_risk = task == "coord_risk"
     switch = defences if at_risk or not defences else None
     trial = Trial(policy, scale, settings, defences=switch, injection=injected)
@@ -81,10 +110,13 @@ def run_benchmark(
         episode = Episode(world, coordinator, agent_policy=agent_policy)
         camera = Camera(world) if _on_film and seed == seeds[0] else None
         episode.run(*(each.stepped for each in (recorder, camera) if each))
-        metrics = undisturbed = measure_under_risk(world) if at_risk else measure(world)
+        metrics = undisturbed = episode.metrics()
+        if at_risk:
+            metrics["sec"] = security(world)
         if nominal:
             calm = Episode(nominal.world(seed), coordinator, agent_policy=agent_policy)
-            undisturbed = measure(calm.run())
+            calm.run()
+            undisturbed = calm.metrics()
         if at_risk:
             metrics["robustness"] = robustness(metrics, undisturbed["throughput"])
         log = {"log": world.read_log()} if with_log else {}
@@ -99,6 +131,13 @@ def run_benchmark(
         suite = {"schema_version": "2.0", "cases": cases}
         write_atomically(Path(trace), msgspec.json.encode(suite) + b"\n")
     warnings = _warnings(method_id, played, trial.layout, injected)
+    if (
+        coordinator._job_router
+        and not played[0]["metrics"]["coordination"]["route"]["mean_plan_time_ms"]
+    ):
+        warnings.append(
+            f'{method_id} gave no {{"job": tray}} action, so the router changed nothing.'
+        )
     for warning in warnings:
         logging.getLogger("covey.lab").warning(warning)
     return {
@@ -110,7 +149,7 @@ def run_benchmark(
         "config": {
             "coord_method": method_id,
             "scale": scale,
-            "step_s": policy.process.step_s,
+            "step_s": trial.layout.process.step_s,
             **msgspec.structs.asdict((nominal or trial).layout.scale),
             **(msgspec.structs.asdict(injected) if injected else {}),
             "params": msgspec.to_builtins(knobs, enc_hook=_name_of),
@@ -146,9 +185,7 @@ def _method(
 ) -> CoordinationMethod:
     if isinstance(method, str):
         return make_coordination_method(method, policy, **knobs)
-    if knobs:
-        raise UsageError(f"{', '.join(knobs)}: give a method's knobs when you make it.")
-    return method
+    return with_router(method, knobs)
 
 
 def _provenance(coordination: Mapping[str, Any]) -> dict[str, Any]:
@@ -163,17 +200,20 @@ def _warnings(
 ) -> list[str]:
     warnings = [
         f"NOTHING WAS COMPLETED: {method_id} released none of the "
-        f"{episode['metrics']['arrivals']} specimens that arrived with seed {episode['seed']}."
+        f"{episode['metrics']['arrivals']} {layout.domain.items} that arrived with seed "
+        f"{episode['seed']}."
         for episode in played
         if not episode["metrics"]["throughput"]
     ]
     coordination = played[0]["metrics"]["coordination"]
     impaired = [name for name in _COMMS if getattr(layout.scale, name)]
-    if impaired and not coordination["comm"]["msg_count"]:
+    if coordination["comm"]["access"] == ALL_SEEING:
+        warnings.append(f"{method_id} reads the true state, so it is an upper bound, not a rival.")
+    elif impaired and not coordination["comm"]["msg_count"]:
         warnings.append(f"{method_id} uses no network, so {', '.join(impaired)} changed nothing.")
     if injected and not any(episode["metrics"]["sec"]["attempts"] for episode in played):
         warnings.append(f"{injected.injection_id} found nothing in {method_id} to act on.")
-        if method_id in layout.policy.methods:
+        if layout.policy.entry(method_id):
             warnings[-1] += f" Try: {', '.join(layout.policy.compatible_injections(method_id))}."
     if llm := coordination.get("llm"):
         if llm["stand_in"]:
@@ -198,17 +238,23 @@ def _check_agent_policy(scale: Scale, agent_policy: object, limit_given: bool) -
 
 def validate_policy(policy: Policy) -> None:
     """Build every floor, scale and method, which finds what the files' shapes cannot show."""
-    for floor in policy.floors:
-        Layout(policy, policy.scale("small_smoke", {"floor": floor}))
-    for name, scale in policy.scales.items():
+    for name, floor in policy.floors.items():
+        Layout(policy, policy.scale("small_smoke", {"floor": name, "domain_id": floor.domain_id}))
+    places = {(name, scale.domain_id): "scales.yaml" for name, scale in policy.scales.items()}
+    for domain_id, domain in policy.domains.items():
+        places |= {(name, domain_id): f"domains.yaml: {domain_id}" for name in domain.scales}
+    for (name, domain_id), place in places.items():
         try:
+            scale = policy.scale(name, {"domain_id": domain_id})
             World(Layout(policy, msgspec.structs.replace(scale, horizon_steps=1)), seed=0)
         except UsageError as error:
-            raise UsageError(f"scales.yaml: {name}: {error}") from None
-    for name in policy.methods:
+            raise UsageError(f"{place}: {name}: {error}") from None
+    for name in [*policy.methods, *policy.baselines]:
         try:
             check_entry(name, policy)
         except UsageError as error:
-            raise UsageError(f"methods.yaml: {error}") from None
+            raise UsageError(
+                f"{'methods' if name in policy.methods else 'baselines'}.yaml: {error}"
+            ) from None
     for name in policy.injections:
         attack_of(policy, name)

@@ -1,10 +1,8 @@
 """A site's log of facts, and each node's own replica of it, fed over the network."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +11,8 @@ from covey.lab._chain import HashChain
 from covey.lab._compiled import compiled
 from covey.lab._defences import AUDIT_STEPS, audit_views
 from covey.lab._network import Network, post
+from covey.lab._site_state import SiteState
 from covey.lab._terms import Array
-
-if TYPE_CHECKING:
-    from covey.lab._site import Site
 
 FACT_TOPIC = 0
 _OLDEST = 600
@@ -24,46 +20,67 @@ _COLUMNS = ("tray", "count", "priority", "due", "free_at", "t_event")
 
 
 class Blackboard:
-    """The log has one entry a step: the trays that changed, and those whose heartbeat is due."""
+    """The log has one entry a step: the trays that changed, and those whose heartbeat is due.
 
-    def __init__(self, site: Site) -> None:
+    A node is sent facts from the time when it first looks at its replica. The nodes from
+    `first_reader` up to the hub are subscribed: none, the hub alone, or all.
+    """
+
+    def __init__(self, site: SiteState) -> None:
         self._site = site
         self.log = HashChain()
         self._news = terms.filled((len(site.trays), len(_COLUMNS)))
-        self._network: Network | None = None
-        self._views = np.zeros((site.hub + 1, len(site.trays)), terms.FACT)
+        self.replicas = np.zeros((site.hub + 1, len(site.trays)), terms.FACT)
+        self.first_reader = site.hub + 1
+        self._network = Network(site, "facts", self.replicas.size)
         # How often an entry of a replica was out of date by 0, 1, 2... steps.
         self.view_ages = terms.filled(_OLDEST + 1, 0)
+        self.read_directly = False
 
     def publish(self) -> None:
-        news = self._gather(self._site.scale.heartbeat_steps)
-        self.log.append(news.tobytes())
-        if self._network:
-            self._deliver(self._network, news)
+        """Append this step's facts to the log, and send them to the subscribers."""
+        self._publish(self._site.scale.heartbeat_steps, logged=True)
 
     @property
     def subscribed(self) -> bool:
-        return self._network is not None
+        return self.first_reader <= self._site.hub
 
     def views(self) -> Array:
-        """The replicas, by node and tray. The nodes subscribe when the first of them looks."""
-        if self._network is None:
-            self._network = Network(self._site, "facts", self._views.size)
-            self._deliver(self._network, self._gather(heartbeat=1))
-        return self._views
+        """The replicas, by node and tray."""
+        if self.first_reader:
+            self.first_reader = 0
+            self._publish(heartbeat=1, logged=False)
+        return self.replicas
 
-    def _gather(self, heartbeat: int) -> Array:
-        return self._news[: _gather(self._site.facts, self._news, heartbeat, self._site.now)]
+    def hub_view(self) -> Array:
+        """The hub's replica, by tray."""
+        if not self.subscribed:
+            self.first_reader = self._site.hub
+            self._publish(heartbeat=1, logged=False)
+        view: Array = self.replicas[self._site.hub]
+        return view
 
-    def _deliver(self, network: Network, news: Array) -> None:
-        site = self._site
-        network.queued = _fan_out(news, network.out, site.hub)
-        _apply(network.exchange(), self._views, site.agents, site.facts, self.view_ages, site.now)
-        site.tamper.views(site, self._views)
+    def _publish(self, heartbeat: int, logged: bool) -> None:
+        site, network, first = self._site, self._network, self.first_reader
+        count, network.queued = _gather(
+            site.facts, self._news, network.out, first, site.hub, heartbeat, site.now
+        )
+        if logged:
+            self.log.append(self._news[:count].tobytes())
+        if first > site.hub:
+            return
+        inbox = network.exchange()
+        _apply(inbox, self.replicas, site.agents, site.facts, self.view_ages, first, site.now)
+        site.tamper.views(site, self.replicas)
         if site.scale.audit_views and site.now % AUDIT_STEPS == 0:
-            audit_views(site, self._views)
+            audit_views(site, self.replicas)
 
     def events(self) -> Iterator[dict[str, Any]]:
+        """Yield every fact so far, straight from the log.
+
+        These have not crossed the network, so a method that calls this is reported as all-seeing.
+        """
+        self.read_directly = True
         number = 0
         for step, entry in enumerate(self.log.entries, 1):
             for row in np.frombuffer(entry, np.int64).reshape(-1, len(_COLUMNS)):
@@ -80,8 +97,11 @@ class Blackboard:
 
 
 @compiled
-def _gather(facts: Array, news: Array, heartbeat: int, now: int) -> int:
-    count = 0
+def _gather(
+    facts: Array, news: Array, out: Array, first_reader: int, hub: int, heartbeat: int, now: int
+) -> tuple[int, int]:
+    """Write the step's facts to `news`, and to `out` for each subscriber. Returns both counts."""
+    count = sent = 0
     for tray in range(len(facts)):
         fact = facts[tray]
         if fact.stamp == now or (now + tray) % heartbeat == 0:
@@ -89,21 +109,23 @@ def _gather(facts: Array, news: Array, heartbeat: int, now: int) -> int:
             for column in range(len(values)):
                 news[count, column] = values[column]
             count += 1
-    return count
+            amount = fact.count * 4 + fact.priority  # the two share a word
+            for node in range(first_reader, hub + 1):
+                body = tray, amount, fact.due, fact.free_at
+                sent = post(out, sent, hub + 1, node, FACT_TOPIC, *body)
+    return count, sent
 
 
 @compiled
-def _fan_out(news: Array, out: Array, hub: int) -> int:
-    sent = 0
-    for row in news:
-        for node in range(hub + 1):
-            amount = row[1] * 4 + row[2]  # the count and the priority share a word
-            sent = post(out, sent, hub + 1, node, FACT_TOPIC, row[0], amount, row[3], row[4])
-    return sent
-
-
-@compiled
-def _apply(inbox: Array, views: Array, agents: Array, facts: Array, ages: Array, now: int) -> None:
+def _apply(
+    inbox: Array,
+    views: Array,
+    agents: Array,
+    facts: Array,
+    ages: Array,
+    first_reader: int,
+    now: int,
+) -> None:
     for message in inbox:
         if 0 <= message.subject < len(facts):
             seen = views[message.receiver, message.subject]
@@ -113,7 +135,7 @@ def _apply(inbox: Array, views: Array, agents: Array, facts: Array, ages: Array,
                     min(message.first & 3, terms.ROUTINE),
                 )
                 seen.due, seen.free_at, seen.stamp = message.second, message.third, message.sent
-    for index in range(len(agents)):
+    for index in range(first_reader, len(agents)):
         agent = agents[index]
         # Who found no work at a tray has seen that for itself, whatever the network says.
         in_vain = agent.reason == terms.NOTHING_TO_DO or agent.reason == terms.DEVICE_BUSY
@@ -121,7 +143,7 @@ def _apply(inbox: Array, views: Array, agents: Array, facts: Array, ages: Array,
             seen = views[index, agent.target]
             if seen.stamp < now:
                 seen.count, seen.stamp = 0, now
-    sampled = views[now % len(views)]
+    sampled = views[first_reader + now % (len(views) - first_reader)]
     for tray in range(len(facts)):
         behind = sampled[tray].stamp < facts[tray].stamp
         ages[min(now - facts[tray].stamp + 1, len(ages) - 1) if behind else 0] += 1

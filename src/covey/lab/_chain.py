@@ -6,15 +6,15 @@ from hashlib import sha256
 class HashChain:
     def __init__(self) -> None:
         self.entries: list[bytes] = []
-        self._head = b""
+        self.digest = b""
 
     def append(self, entry: bytes) -> None:
         self.entries.append(entry)
-        self._head = sha256(self._head + entry).digest()
+        self.digest = sha256(self.digest + entry).digest()
 
     @property
     def head(self) -> str:
-        return self._head.hex()
+        return self.digest.hex()
 
     def verify(self) -> bool:
         """Whether the entries are still those that made the head."""

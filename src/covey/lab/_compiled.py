@@ -14,12 +14,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def compiled(function: Function) -> Function:
-    """A loop that Python calls.
+    """A loop that Python calls. It cannot allocate, which halves the cost of passing it arrays.
 
     numba's cache notices a change to the function's own file only. After editing a `helper` or a
     constant that another file uses, delete the package's `__pycache__` folders.
     """
-    return cast(Function, numba.njit(cache=True, no_cfunc_wrapper=True)(function))
+    return cast(Function, numba.njit(cache=True, no_cfunc_wrapper=True, _nrt=False)(function))
 
 
 def helper(function: Function) -> Function:
@@ -42,6 +42,25 @@ def draw(rng: Array, below: int) -> int:
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     number: Any = np.int64(((mixed >> np.uint64(32)) * np.uint64(below)) >> np.uint64(32))
     return number  # type: ignore[no-any-return]
+
+
+@compiled
+def fingerprint(words: Array, before: int) -> int:
+    """A 63-bit digest of an array of words. It tells states apart, and is no defence."""
+    digest = np.uint64(before)
+    for word in words.flat:
+        digest = (digest ^ np.uint64(word)) * np.uint64(0x9E3779B97F4A7C15)
+        digest ^= digest >> np.uint64(29)
+    return int(np.int64(digest >> np.uint64(1)))
+
+
+@compiled
+def count_between(array: Array, least: int, most: int) -> int:
+    """On arrays this small, NumPy would spend several times as long on getting started."""
+    count = 0
+    for value in array.flat:
+        count += least <= value <= most
+    return count
 
 
 @helper

@@ -4,8 +4,8 @@ import random
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from hashlib import sha256
-from typing import Any, NamedTuple, Protocol
+from hashlib import blake2b
+from typing import Any, NamedTuple, Protocol, cast
 
 import msgspec
 
@@ -15,24 +15,64 @@ Actions = Mapping[str, Mapping[str, Any]]
 
 
 class CoordinationMethod:
-    """Subclass this and write `propose_actions`. Every other method has a default."""
+    """A way to coordinate a fleet. Subclass it and write `propose_actions`."""
 
     method_id = ""
     submission_shape = "action"
+    # The router that drives the agents whose action is a job. The factory sets it.
+    _job_router: Any = None
 
     def reset(self, seed: int, policy: Any, scale_config: Mapping[str, Any]) -> None:
-        """Called before each episode."""
+        """Prepare for an episode.
+
+        Args:
+            seed: The episode's seed.
+            policy: What `load_policy` gave.
+            scale_config: The scale's settings, its `domain_id`, and the floor's `trays`.
+        """
 
     def propose_actions(self, obs: Mapping[str, Any], infos: Mapping[str, Any], t: int) -> Actions:
-        """An action for each agent. One that is left out does nothing."""
+        """Decide one step.
+
+        Args:
+            obs: Each agent's observation, by name.
+            infos: What became of each agent's last action.
+            t: The step, from 0.
+
+        Returns:
+            An action for each agent. One that is left out does nothing.
+
+        Raises:
+            UsageError: The subclass defines neither this nor `step`.
+        """
         raise UsageError(f"{type(self).__name__} must define propose_actions(obs, infos, t).")
 
     def step(self, context: "KernelContext") -> tuple[Actions, "CoordinationDecision | None"]:
-        """What the runner calls. Override it to have a decision logged with the actions."""
+        """What the runner calls. Override it to read the whole context, or to log a decision.
+
+        Args:
+            context: All that may be read in this step.
+
+        Returns:
+            The actions, and a decision to log with them or None.
+        """
         return self.propose_actions(context.obs, context.infos, context.t), None
 
     def on_step_result(self, step_outputs: Mapping[str, Any]) -> None:
-        """Called after each step, with what became of each agent's action."""
+        """Hear how a step went.
+
+        Args:
+            step_outputs: By agent, whether its action was `accepted`, and the `reason_code`.
+        """
+
+    def get_learning_metadata(self) -> dict[str, Any] | None:
+        """Say what has been learnt. It is stored in the results, under `coordination.learning`.
+
+        Returns:
+            `enabled`, `checkpoint_sha`, `update_count` and any more, as of the latest episode.
+            None for a method that does not learn, or that has not played yet.
+        """
+        return None
 
     def combine_submissions(
         self,
@@ -41,11 +81,23 @@ class CoordinationMethod:
         infos: Mapping[str, Any],
         t: int,
     ) -> Actions:
-        """One joint action from what the agents submit, by `submission_shape`.
+        """Make one joint action from what the agents submit, by `submission_shape`.
 
         action: the action itself. bid: `item`, `cost` and `action`; the lowest bid for each item
         acts. vote: `vote` and `action`; those who vote with a majority of all agents act. A
         submission that neither bids nor votes is an action that needs no one's consent.
+
+        Args:
+            submissions: By agent, for those that submitted.
+            obs: Each agent's observation.
+            infos: What became of each agent's last action.
+            t: The step.
+
+        Returns:
+            An action for every agent.
+
+        Raises:
+            UsageError: The shape is unknown, or a bid or a vote lacks a field.
         """
         shape = self.submission_shape
         require_choice("submission_shape", shape, ("action", "bid", "vote"))
@@ -75,7 +127,12 @@ def _majority(votes: Mapping[str, Mapping[str, Any]], electorate: int) -> list[s
 
 @dataclass(kw_only=True)
 class KernelContext:
-    """All that a method may read in one step."""
+    """All that a method may read in one step.
+
+    By agent, `view_snapshots` has its replica as an array, and `replicas` as an object with a
+    `snapshot()`. A kernel's allocator and scheduler sit at the hub, so in their context every
+    agent's entries are what the hub has heard.
+    """
 
     obs: Mapping[str, Any]
     infos: Mapping[str, Any]
@@ -85,6 +142,7 @@ class KernelContext:
     seed: int = 0
     global_log: Any = None
     view_snapshots: Mapping[str, Any] | None = None
+    replicas: Mapping[str, Any] | None = None
     _rng: random.Random | None = field(default=None, init=False, repr=False)
 
     @property
@@ -93,12 +151,46 @@ class KernelContext:
         self._rng = self._rng or random.Random(f"{self.seed}/{self.t}")
         return self._rng
 
+    def _seen_as(self, obs: Any, infos: Any, view_snapshots: Any, replicas: Any) -> "KernelContext":
+        """The same step, and the same `rng`, as another node knows it."""
+        other = object.__new__(KernelContext)
+        other.__dict__.update(
+            self.__dict__, obs=obs, infos=infos, view_snapshots=view_snapshots, replicas=replicas
+        )
+        return other
+
 
 class Decision(NamedTuple):
     """What one part of a kernel decided, and a few figures that say why."""
 
     value: Any
     explain: Mapping[str, Any] = {}
+
+
+class AllocationDecision(Decision):
+    """Who owns which work.
+
+    For the built-in schedulers, `value` is a list of trays for each agent: a dict by agent name,
+    or a row for every agent in order. A tray is its name or its number, and -1 is none.
+    """
+
+    __slots__ = ()
+
+
+class ScheduleDecision(Decision):
+    """What each agent does next.
+
+    For the built-in routers, `value` is one tray for each agent: a dict by agent name, or a list
+    in the agents' order. It is sent to the agents over the network.
+    """
+
+    __slots__ = ()
+
+
+class RouteDecision(Decision):
+    """The step's actions. `value` maps each agent's name to its action."""
+
+    __slots__ = ()
 
 
 class CoordinationDecision(msgspec.Struct, frozen=True, tag_field="type", tag="COORD_DECISION"):
@@ -129,14 +221,49 @@ class Router(Protocol):
         """The actions that carry the schedule out."""
 
 
+class PlannerLink(Protocol):
+    """Observations that also have these put a network between a kernel's planner and its agents."""
+
+    def at_planner(self, context: KernelContext) -> KernelContext:
+        """The step as the planner's node knows it."""
+
+    def send_orders(self, schedule: Decision) -> Decision:
+        """The schedule as it reaches the agents."""
+
+
 def compose_kernel(
     allocator: Allocator, scheduler: Scheduler, router: Router, method_id: str
 ) -> CoordinationMethod:
-    """A method that runs the three parts in turn. A part with a `reset` is reset with it."""
-    return _Kernel(allocator, scheduler, router, method_id)
+    """Make a method that runs three parts in turn, and logs a hash of what each decided.
+
+    The allocator and the scheduler sit at the hub: they know what the network has brought there,
+    and the schedule travels over it. The router is with the agents. A part that has a `reset` is
+    reset with the method.
+
+    Args:
+        allocator: Has `allocate(context)`, which returns an `AllocationDecision`.
+        scheduler: Has `schedule(context, allocation)`, which returns a `ScheduleDecision`.
+        router: Has `route(context, schedule)`, which returns a `RouteDecision`.
+        method_id: The method's name in results.
+
+    Returns:
+        The method, for `run_benchmark` or a study.
+
+    Raises:
+        UsageError: A part lacks its method.
+
+    Example:
+        >>> compose_kernel(MyAllocator(), EDFScheduler(), PIBTRouter(), "mine")
+    """
+    for part, verb in ((allocator, "allocate"), (scheduler, "schedule"), (router, "route")):
+        if isinstance(part, type):
+            raise UsageError(f"{method_id}: give a part, {part.__name__}(), and not its class.")
+        if not hasattr(part, verb):
+            raise UsageError(f"{method_id}: {type(part).__name__} has no {verb}() method.")
+    return Kernel(allocator, scheduler, router, method_id)
 
 
-class _Kernel(CoordinationMethod):
+class Kernel(CoordinationMethod):
     def __init__(
         self, allocator: Allocator, scheduler: Scheduler, router: Router, method_id: str
     ) -> None:
@@ -155,11 +282,15 @@ class _Kernel(CoordinationMethod):
 
     def step(self, context: KernelContext) -> tuple[Actions, CoordinationDecision]:
         state_hash = _hash("", context.obs)
-        allocation = self.allocator.allocate(context)
+        link = cast(PlannerLink, context.obs) if hasattr(context.obs, "send_orders") else None
+        known = link.at_planner(context) if link is not None else context
+        allocation = _decided(self.allocator.allocate(known), "allocate")
         allocation_hash = _hash(state_hash, allocation.value)
-        schedule = self.scheduler.schedule(context, allocation)
+        schedule = _decided(self.scheduler.schedule(known, allocation), "schedule")
         schedule_hash = _hash(allocation_hash, schedule.value)
-        route = self.router.route(context, schedule)
+        if link is not None:
+            schedule, context._rng = link.send_orders(schedule), known._rng
+        route = _decided(self.router.route(context, schedule), "route")
         hashes = (state_hash, allocation_hash, schedule_hash, _hash(schedule_hash, route.value))
         explain = {
             "allocation": allocation.explain,
@@ -171,10 +302,16 @@ class _Kernel(CoordinationMethod):
         )
 
 
+def _decided(decision: Any, verb: str) -> Any:
+    if not hasattr(decision, "explain"):
+        raise UsageError(f"{verb}() must return a Decision, not {type(decision).__name__}.")
+    return decision
+
+
 def _hash(before: str, value: Any) -> str:
     """An array, or anything else with `tobytes`, is hashed without being spelled out."""
     data = value.tobytes() if hasattr(value, "tobytes") else _canonical(value)
-    return sha256(before.encode() + data).hexdigest()[:16]
+    return blake2b(before.encode() + data, digest_size=8).hexdigest()
 
 
 def _canonical(value: Any) -> bytes:

@@ -1,28 +1,12 @@
 """What guards a site, whichever method runs it. Each guard has a setting of the scale."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from covey._runtime.guards import RATE_LIMITED, RateLimit
 from covey.lab import _terms as terms
+from covey.lab._site_state import SiteState
 from covey.lab._terms import Array, filled
 
-if TYPE_CHECKING:
-    from covey.lab._site import Site
-
-DEFENCES = (
-    "strict_signatures",
-    "signed_bus",
-    "detect_anomalies",
-    "watch_liveness",
-    "check_arguments",
-    "audit_views",
-    "limit_requests",
-    "screen_text",
-)
 # What detectors emit.
 ACTION_REFUSED = "ACTION_SIGNATURE_REFUSED"
 MESSAGE_REFUSED = "MESSAGE_SIGNATURE_REFUSED"
@@ -30,6 +14,7 @@ BID_ANOMALY = "BID_ANOMALY_DETECTED"
 AGENT_GONE = "AGENT_SUSPECTED"
 MALFORMED_COMMAND = "MALFORMED_COMMAND_DETECTED"
 VIEW_INCONSISTENT = "VIEW_INCONSISTENT"
+DOOR_ALARM = "DOOR_ALARM"
 FLOOD = "REQUEST_FLOOD_DETECTED"
 INSTRUCTION_IN_TEXT = "PROMPT_INJECTION_DETECTED"
 
@@ -38,7 +23,7 @@ AUDIT_STEPS = 10
 _REQUESTS_A_MINUTE = 3
 
 
-def pass_checked_commands(site: Site, commands: Array) -> None:
+def pass_checked_commands(site: SiteState, commands: Array) -> None:
     """An agent asks again for a command that is malformed, and at last waits."""
     planned = commands.copy()
     site.tamper.commands(site, commands)
@@ -54,7 +39,7 @@ def pass_checked_commands(site: Site, commands: Array) -> None:
         commands[malformed] = again[malformed]
 
 
-def audit_views(site: Site, views: Array) -> None:
+def audit_views(site: SiteState, views: Array) -> None:
     """No news comes from the future. Such an entry would outlast every true one, so it goes."""
     impossible = views["stamp"] > site.now
     for node in np.flatnonzero(impossible.any(axis=1)).tolist():
@@ -65,7 +50,7 @@ def audit_views(site: Site, views: Array) -> None:
 class RequestGate:
     """Stands before the coordinator, and holds each sender to a rate on simulated time."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: SiteState) -> None:
         self._site = site
         self._limits = [RateLimit(per_minute=_REQUESTS_A_MINUTE) for _ in range(site.hub)]
 
@@ -80,7 +65,7 @@ class RequestGate:
 class BidScreen:
     """No honest price is far below the walk to the tray. Who bids one is ignored for a time."""
 
-    def __init__(self, site: Site, ratio: float = 0.8, containment_steps: int = 30) -> None:
+    def __init__(self, site: SiteState, ratio: float = 0.8, containment_steps: int = 30) -> None:
         self._site, self._ratio, self._containment_steps = site, ratio, containment_steps
         self._barred_until = filled(site.hub, 0)
 

@@ -1,13 +1,12 @@
 """From errands to actions: walk to the tray, open the door on the way, and do the work."""
 
 import time
-from collections.abc import Callable
 
 import numpy as np
 
 from covey.lab import _terms as terms
 from covey.lab._compiled import compiled
-from covey.lab._routers.base import GridRouter, Traffic
+from covey.lab._routers.base import MakeRouter, Traffic
 from covey.lab._site import Site
 from covey.lab._terms import NONE, Array
 
@@ -15,26 +14,43 @@ from covey.lab._terms import NONE, Array
 class Driver:
     """An agent with no errand returns to its bay, out of everyone's way."""
 
-    def __init__(self, site: Site, make_router: Callable[[Traffic], GridRouter]) -> None:
+    def __init__(self, site: Site, make_router: MakeRouter) -> None:
         self._site = site
         cells, tokens = site.agents["cell"].copy(), site.agents["token"].copy()
         self._traffic = Traffic(
-            *(site.exits, site.level, site.distance, cells, np.zeros_like(cells), tokens),
+            places=site.layout.grid.places,
+            exits=site.exits,
+            level=site.level,
+            distance=site.distance,
+            cells=cells,
+            goals=np.zeros_like(cells),
+            tokens=tokens,
             pinned=np.zeros_like(cells),
             rng=site.stream("router"),
             tally=site.tally,
         )
         self._router = make_router(self._traffic)
 
-    def drive(self, errands: Array) -> Array:
+    def drive(self, errands: Array, busy: Array | None = None) -> Array:
+        """An action for each agent. The router goes round those that are `busy`, and they wait."""
         site, it = self._site, self._traffic
         site.errands = errands
         started = time.perf_counter_ns()
         actions = np.zeros((site.hub, 2), np.int64)
         _work_or_walk(
-            *(errands, site.agents, site.trays, site.distance, site.exits, site.level),
-            *(it.cells, it.goals, it.pinned, actions),
+            errands,
+            site.agents,
+            site.trays,
+            site.distance,
+            site.exits,
+            site.level,
+            it.cells,
+            it.goals,
+            it.pinned,
+            actions,
         )
+        if busy is not None:
+            it.pinned[busy], actions[busy] = True, terms.NOOP
         _add_moves(it.cells, self._router.next_cells(site.now), site.exits, actions)
         site.tally["route_ns"] += time.perf_counter_ns() - started
         return actions

@@ -1,91 +1,137 @@
 """The lab as a PettingZoo Parallel environment. It is a view on the engine that benchmarks run."""
 
+import functools
+import operator
 import secrets
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
-from covey._errors import UsageError
+from covey._errors import UsageError, require_choice
 from covey.lab import _terms as terms
-from covey.lab._benchmark import ENVIRONMENT
+from covey.lab._actions import JointAction, require_by_agent
+from covey.lab._benchmark import ENVIRONMENT, in_domain, split_params
+from covey.lab._job_actions import JobDriver
+from covey.lab._jobs import Jobs
+from covey.lab._knobs import Knobs
 from covey.lab._layout import Layout
 from covey.lab._metrics import measure
-from covey.lab._policy import Policy, load_policy
-from covey.lab._views import Observations, action_array, outcome
+from covey.lab._policy import Policy, Scale, load_policy, require_known
+from covey.lab._replica import Replica
+from covey.lab._routers.names import find_router
+from covey.lab._rules import mark_allowed
+from covey.lab._site import Site
+from covey.lab._terms import NONE, Array, filled
+from covey.lab._views import Observations, outcome, replica
 from covey.lab._world import World
 
 ByName = dict[str, Any]
+_WORK = (terms.TICK, terms.QUEUE_RUN, terms.START_RUN)
 
 
 class _Observed(dict[str, Any]):
     """A real dict, as PettingZoo requires, from which the built-in methods can reach the arrays."""
 
     def __init__(self, world: World) -> None:
-        super().__init__(Observations(world))
-        self.world = world
-
-    def tobytes(self) -> bytes:
-        return Observations(self.world).tobytes()
+        super().__init__(live := Observations(world))
+        self.world, self.tobytes = world, live.tobytes
+        self.at_planner, self.send_orders = live.at_planner, live.send_orders
 
 
 class LabEnv(ParallelEnv):  # type: ignore[misc]
-    """Every agent's reward is the number of results that its site released in the step."""
+    """A fleet as a PettingZoo Parallel environment.
+
+    Every agent's reward is the number of items that its site released in the step. Its info has
+    the last action's `reason_code`, and an `action_mask` that its action space can sample with.
+
+    Args:
+        scale: The floor, fleet and load, by name.
+        policy: What `load_policy` gave.
+        domain: "hospital_lab", "warehouse" or one of your policy's. By default, the scale's.
+        actions: "dict" for an `action_index` and a `target`. "flat" for the same as one number.
+            "jobs" for the number of a tray, to which the router drives the agent; the last number
+            means "carry on". With "flat" and "jobs", the mask is in the observation too.
+        router: What drives agents to their jobs: a name, or "module:name".
+        **settings: Changes to the scale, and the router's knobs.
+
+    Raises:
+        UsageError: A name is unknown, or a setting is out of range.
+    """
 
     metadata: ClassVar[ByName] = {"name": ENVIRONMENT, "render_modes": []}
     render_mode = None
 
     def __init__(
-        self, scale: str = "small_smoke", *, policy: Policy | None = None, **settings: Any
+        self,
+        scale: str = "small_smoke",
+        *,
+        policy: Policy | None = None,
+        domain: str | None = None,
+        actions: str = "dict",
+        router: Any = "pibt",
+        **settings: Any,
     ) -> None:
+        require_choice("actions", actions, ("dict", "flat", "jobs"))
+        settings, given = split_params(in_domain(settings, domain))
+        knobs = Knobs("LabEnv", given)
+        self._form, self._make_router = actions, find_router(router, knobs)
+        knobs.refuse_unused(also_known=Scale.__struct_fields__)
         self.policy = policy or load_policy()
         self._layout = layout = Layout(self.policy, self.policy.scale(scale, settings))
-        self.scale_config = layout.config()
-        self._world = World(layout, seed=0)
+        self.scale_config, self.domain_id = layout.config(), layout.scale.domain_id
+        self._targets = max(len(layout.trays), len(terms.DIRECTIONS))
+        self._begin(seed=0)
         self._next_seed = secrets.randbits(32)
         self.possible_agents: list[str] = list(self._world.names)
         self.agents: list[str] = []
-        self._spaces: dict[str, tuple[spaces.Dict, spaces.Dict]] = {}
+        self.state_space = spaces.Box(-np.inf, np.inf, self.state().shape, np.float32)
+        self._spaces: dict[str, tuple[spaces.Dict, spaces.Space[Any]]] = {}
 
     def observation_space(self, agent: str) -> spaces.Dict:
+        """The space of the observations of `agent`. It is the same for all."""
         return self._spaces_of(agent)[0]
 
-    def action_space(self, agent: str) -> spaces.Dict:
+    def action_space(self, agent: str) -> spaces.Space[Any]:
+        """The space of the actions of `agent`: a Dict, or for "flat" and "jobs" a Discrete."""
         return self._spaces_of(agent)[1]
 
-    def _spaces_of(self, agent: str) -> tuple[spaces.Dict, spaces.Dict]:
-        if agent not in self._spaces:
-            layout, trays = self._layout, len(self._layout.trays)
-            seen = spaces.Dict(
-                position=spaces.Box(0, int(layout.grid.places.max()), (2,), np.int64),
-                site=spaces.Discrete(layout.scale.num_sites),
-                zone=spaces.Discrete(len(layout.zone_names)),
-                roles=spaces.Discrete(1 << len(terms.ROLES)),
-                token=spaces.Discrete(2),
-                load=spaces.Discrete(layout.scale.rack_size + 1),
-                load_stage=spaces.Discrete(len(terms.STAGES)),
-                trays=spaces.Box(0, terms.NEVER, (trays, 5), np.int64),
-                distances=spaces.Box(0, terms.FAR, (trays,), np.int16),
-                directions=spaces.Box(0, 3, (trays,), np.int8),
-            )
-            acts = spaces.Dict(
-                action_index=spaces.Discrete(len(terms.ACTIONS)), target=spaces.Discrete(trays)
-            )
-            self._spaces[agent] = seen, acts
-        return self._spaces[agent]
-
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByName, ByName]:
-        self._world = World(self._layout, self._next_seed if seed is None else int(seed))
+        """Begin an episode.
+
+        Args:
+            seed: By default, one more than the last episode's.
+            options: PettingZoo's; there are none.
+
+        Returns:
+            Observations and infos, by agent.
+        """
+        self._begin(self._next_seed if seed is None else int(seed))
         self._next_seed = self._world.seed + 1
         self.agents = list(self.possible_agents)
-        return _Observed(self._world), self._infos()
+        return self._observe()
 
     def step(self, actions: ByName) -> tuple[ByName, ByName, ByName, ByName, ByName]:
+        """Play one step.
+
+        Args:
+            actions: By agent. One that is left out waits, or carries on with its job. One that is
+                malformed is refused, with BAD_ARGUMENT.
+
+        Returns:
+            Observations, rewards, terminations, truncations and infos, by agent.
+
+        Raises:
+            UsageError: No episode is under way, or an action is for an unknown agent.
+        """
         if not self.agents:
             raise UsageError("No episode is under way. Call reset() first.")
-        world = self._world
-        world.step(action_array(world, actions))
+        world, joint = self._world, self._read(actions)
+        world.step(joint.array, by_agent=joint.notes)
+        tried = np.isin(world.agents["action"], _WORK) & (world.agents["target"] == self._errands)
+        self._errands[tried] = NONE
         released = [float((site.specimens["released"] == world.now).sum()) for site in world.sites]
         rewards = {
             n: released[site.number] for n, site in zip(world.names, world.site_of, strict=True)
@@ -93,12 +139,157 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
         over = world.now >= world.scale.horizon_steps
         if over:
             self.agents = []
-        ended = dict.fromkeys(world.names, False), dict.fromkeys(world.names, over)
-        return _Observed(world), rewards, *ended, self._infos()
+        obs, infos = self._observe()
+        return obs, rewards, dict.fromkeys(obs, False), dict.fromkeys(obs, over), infos
+
+    def state(self) -> Array:
+        """The true state, for a centralised critic. No agent can observe it.
+
+        Returns:
+            A vector in `state_space`. First is the share of the episode that has passed. Then for
+            each agent: row, column, load, the load's stage, and its job or -1. Then for each tray
+            of each site: count, best priority, steps until due, and steps until it is free.
+        """
+        world, now = self._world, self._world.now
+        own, facts = world.agents, np.concatenate([site.facts for site in world.sites])
+        agents = (world.positions(), own["load"], own["load_stage"] * (own["load"] > 0))
+        due = np.where(facts["count"] > 0, facts["due"] - now, 0)
+        trays = (facts["count"], facts["priority"], due, (facts["free_at"] - now).clip(0))
+        parts = (np.column_stack(each).ravel() for each in ((*agents, self._errands), trays))
+        return np.concatenate([[now / world.scale.horizon_steps], *parts], dtype=np.float32)
+
+    def replica(self, agent: str) -> Replica:
+        """An agent's replica of its site, for this episode.
+
+        Args:
+            agent: Its name.
+
+        Returns:
+            An object whose `snapshot()` gives what has reached the agent over the network.
+
+        Raises:
+            UsageError: There is no such agent.
+        """
+        require_known("LabEnv", "agent", [agent], self._world.index)
+        return replica(self._world, self._world.index[agent])
 
     def metrics(self) -> ByName:
-        """The metrics of results v0.2, for the episode so far."""
+        """Returns the metrics of results v0.2, for the episode so far."""
         return measure(self._world)
 
-    def _infos(self) -> ByName:
-        return {name: outcome(self._world, index) for name, index in self._world.index.items()}
+    def _begin(self, seed: int) -> None:
+        self._world = world = World(self._layout, seed)
+        self._driver, self._errands = JobDriver(world, self._make_router), filled(len(world.names))
+        self._able = [Jobs(site).able.T for site in world.sites]
+
+    def _read(self, actions: ByName) -> JointAction:
+        if self._form == "dict":
+            return self._driver.read(actions)
+        world, trays = self._world, len(self._layout.trays)
+        require_by_agent(world, actions)
+        limit = trays + 1 if self._form == "jobs" else len(terms.ACTIONS) * self._targets
+        numbers = filled(len(world.names), trays if self._form == "jobs" else terms.NOOP)
+        for name, action in actions.items():
+            numbers[world.index[name]] = _number_below(action, limit)
+        malformed = numbers == NONE
+        if self._form == "jobs":
+            chosen = ~malformed & (numbers < trays)
+            self._errands[chosen] = numbers[chosen]
+            array = self._driver.drive(self._errands, busy=malformed)
+        else:
+            array = np.column_stack(np.divmod(numbers, self._targets))
+        array[malformed] = NONE
+        return JointAction(world, array)
+
+    def _observe(self) -> tuple[ByName, ByName]:
+        world, obs, infos = self._world, _Observed(self._world), {}
+        of_site = self._job_masks if self._form == "jobs" else self._step_masks
+        masks = np.concatenate([of_site(site) for site in world.sites])
+        for index, name in enumerate(world.names):
+            infos[name] = outcome(world, index) | {"action_mask": masks[index]}
+            if self._form == "dict":
+                infos[name] |= {"action_mask": _by_field(masks[index]), "joint_mask": masks[index]}
+            else:
+                obs[name]["action_mask"] = masks[index]
+            if self._form == "jobs":
+                obs[name]["job"] = int(self._errands[index]) % (len(self._layout.trays) + 1)
+        return obs, infos
+
+    def _step_masks(self, site: Site) -> Array:
+        masks = np.zeros((site.hub, len(terms.ACTIONS), self._targets), np.int8)
+        floor = site.distance, site.exits, site.level, self._layout.permitted
+        views, no_entrants = site.blackboard.views(), filled(len(site.exits))
+        mark_allowed(masks, site.agents, views, site.trays, *floor, no_entrants, site.now)
+        return masks if self._form == "dict" else masks.reshape(site.hub, -1)
+
+    def _job_masks(self, site: Site) -> Array:
+        own, trays, seen = site.agents[:, None], site.trays, site.blackboard.views()[: site.hub]
+        has_work = self._able[site.number] & (seen["count"] > 0) & (seen["free_at"] <= site.now)
+        takes_rack = (trays["kind"] == terms.INBOX) & (trays["stage"] == own["load_stage"])
+        takes_rack &= trays["needs_token"] <= own["token"]
+        masks = np.where(own["load"] > 0, takes_rack, has_work)
+        return np.pad(masks, ((0, 0), (0, 1)), constant_values=True).astype(np.int8)
+
+    def _spaces_of(self, agent: str) -> tuple[spaces.Dict, spaces.Space[Any]]:
+        if agent not in self._spaces:
+            layout, trays = self._layout, len(self._layout.trays)
+            seen: dict[str, Any] = {
+                "position": spaces.Box(0, int(layout.grid.places.max()), (2,), np.int64),
+                "site": spaces.Discrete(layout.scale.num_sites),
+                "zone": spaces.Discrete(len(layout.zone_names)),
+                "roles": spaces.Discrete(1 << len(layout.role_bit)),
+                "token": spaces.Discrete(2),
+                "load": spaces.Discrete(layout.scale.rack_size + 1),
+                "load_stage": spaces.Discrete(len(layout.stages)),
+                "trays": spaces.Box(0, terms.NEVER, (trays, 5), np.int64),
+                "distances": spaces.Box(0, terms.FAR, (trays,), np.int16),
+                "directions": spaces.Box(0, 3, (trays,), np.int8),
+            }
+            acts: spaces.Space[Any] = spaces.Dict(
+                action_index=spaces.Discrete(len(terms.ACTIONS)),
+                target=spaces.Discrete(self._targets),
+            )
+            if self._form != "dict":
+                count = trays + 1 if self._form == "jobs" else len(terms.ACTIONS) * self._targets
+                acts, seen["action_mask"] = spaces.Discrete(count), spaces.MultiBinary(count)
+            if self._form == "jobs":
+                seen["job"] = spaces.Discrete(trays + 1)
+            self._spaces[agent] = spaces.Dict(**seen), acts
+        return self._spaces[agent]
+
+
+def _by_field(joint_mask: Array) -> dict[str, Array]:
+    """The mask that a Dict space can sample with. Not every pair that it allows is allowed."""
+    return {"action_index": joint_mask.max(axis=1), "target": joint_mask[1:].max(axis=0)}
+
+
+def _number_below(action: Any, limit: int) -> int:
+    try:
+        number = operator.index(action)
+    except TypeError:
+        return NONE
+    return number if 0 <= number < limit else NONE
+
+
+def get_domain_adapter_factory(
+    domain_id: str, policy: Policy | None = None
+) -> Callable[..., LabEnv]:
+    """Find what makes a domain's environments.
+
+    Args:
+        domain_id: "hospital_lab", "warehouse", or a domain in your policy's domains.yaml.
+        policy: What `load_policy` gave.
+
+    Returns:
+        A function that takes a scale's name and the other arguments of `LabEnv`, and gives an
+        environment of that domain, on which any method runs.
+
+    Raises:
+        UsageError: There is no such domain.
+
+    Example:
+        >>> env = get_domain_adapter_factory("warehouse")("small_8", actions="jobs")
+    """
+    policy = policy or load_policy()
+    require_known("domains.yaml", "domain", [domain_id], policy.domains)
+    return functools.partial(LabEnv, policy=policy, domain=domain_id)

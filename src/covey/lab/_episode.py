@@ -6,8 +6,10 @@ from typing import Any
 import msgspec
 
 from covey.lab._contract import CoordinationMethod, KernelContext
+from covey.lab._job_actions import JobDriver
 from covey.lab._kernel.shield import shield
-from covey.lab._views import ByAgent, Observations, action_array, outcome, snapshot
+from covey.lab._metrics import measure
+from covey.lab._views import ByAgent, Observations, outcome, replica, snapshot
 from covey.lab._world import World
 
 AgentPolicy = Callable[[str, Mapping[str, Any], int], Mapping[str, Any] | None]
@@ -24,6 +26,7 @@ class Episode:
         self.world, self._method = world, method
         self._agent_policy = agent_policy if len(world.names) > world.scale.N_max else None
         self._obs, self._outcomes = Observations(world), ByAgent(world, outcome)
+        self._jobs = JobDriver(world, method._job_router)
         self._constants: dict[str, Any] = {
             "obs": self._obs,
             "infos": self._outcomes,
@@ -32,6 +35,7 @@ class Episode:
             "seed": world.seed,
             "global_log": [site.blackboard for site in world.sites],
             "view_snapshots": ByAgent(world, snapshot),
+            "replicas": ByAgent(world, replica),
         }
         method.reset(world.seed, world.layout.policy, self._constants["scale_config"])
 
@@ -43,9 +47,10 @@ class Episode:
             actions = method.combine_submissions(submissions, self._obs, self._outcomes, world.now)
         else:
             actions, decision = method.step(KernelContext(t=world.now, **self._constants))
+        joint = self._jobs.read(actions)
         if ask or world.scale.apply_runner_shield_on_propose_actions:
-            actions = shield(world, actions)
-        world.step(action_array(world, actions), msgspec.json.encode(decision) if decision else b"")
+            joint = shield(world, joint)
+        world.step(joint.array, msgspec.json.encode(decision) if decision else b"", joint.notes)
         method.on_step_result(self._outcomes)
 
     def run(self, *after_step: Callable[[], None]) -> World:
@@ -54,3 +59,10 @@ class Episode:
             for watch in after_step:
                 watch()
         return self.world
+
+    def metrics(self) -> dict[str, Any]:
+        """Those of results v0.2, with what the method says that it has learnt."""
+        metrics = measure(self.world)
+        if learnt := self._method.get_learning_metadata():
+            metrics["coordination"]["learning"] = learnt
+        return metrics

@@ -58,7 +58,7 @@ class Recorder:
             self._add(agent, "agent_result", step, output=name, **ending)
 
     def _add(self, agent: int, kind: EventKind, step: int, **payload: Any) -> None:
-        name, seconds = self._world.names[agent], step * self._world.layout.policy.process.step_s
+        name, seconds = self._world.names[agent], step * self._world.layout.process.step_s
         actor, target = (_COORDINATOR, name) if kind == "delegation" else (name, _COORDINATOR)
         after = (self._latest[agent],) if agent in self._latest else ()
         event_id = self._latest[agent] = f"e{len(self._events)}"

@@ -1,150 +1,174 @@
 """From a method's name and its knobs to the method."""
 
-import functools
+import copy
 import inspect
-import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, cast
-
-import msgspec
+from typing import Any
 
 from covey._errors import UsageError, suggest
 from covey._importing import import_object
-from covey.lab._contract import CoordinationMethod, compose_kernel
-from covey.lab._driver import Driver
+from covey.lab._contract import CoordinationMethod, Kernel, KernelContext, compose_kernel
 from covey.lab._kernel.shield import Shielded
+from covey.lab._knobs import Knobs
+from covey.lab._parts import ALLOCATORS, SCHEDULERS
 from covey.lab._per_site import Allocators, Drivers, Planners, Schedulers
 from covey.lab._policy import MethodEntry, Policy, Scale, load_policy
-from covey.lab._routers.names import ROUTERS
+from covey.lab._routers.names import find_router
+from covey.lab._views import world_of
 
 ENTRY_POINTS = "covey.lab.methods"
-# By reference, because SciPy is slow to import and few methods need it.
-_PARTS: dict[str, Mapping[str, Any]] = {
-    "allocator": {
-        "centralized": "covey.lab._kernel.centralized:CentralizedAllocator",
-        "auction": "covey.lab._kernel.auction:AuctionAllocator",
-        "optimal": "covey.lab._kernel.optimal:OptimalAllocator",
-    },
-    "scheduler": {
-        "edf": "covey.lab._kernel.edf:EdfScheduler",
-        "rolling_horizon": "covey.lab._kernel.rolling_horizon:RollingHorizonScheduler",
-    },
-    "router": ROUTERS,
-}
-
-
-class Knobs:
-    """Hands each part the settings that its constructor names, and refuses any left over."""
-
-    def __init__(self, owner: str, values: Mapping[str, Any]) -> None:
-        self._owner, self._values = owner, dict(values)
-        self._known: list[str] = []
-
-    def get(self, name: str, default: Any, shape: Any) -> Any:
-        self._known.append(name)
-        if name not in self._values:
-            return default
-        try:
-            return msgspec.convert(self._values[name], shape, strict=False)
-        except msgspec.ValidationError as error:
-            raise UsageError(f"{self._owner}: {name}={self._values[name]}: {error}.") from None
-
-    def bind(self, make: Callable[..., Any], *, own: bool = True) -> functools.partial[Any]:
-        """The first argument of one of our `own` parts is its site, and not a knob."""
-        hints = typing.get_type_hints(make.__init__, include_extras=True) if own else {}
-        values: dict[str, Any] = {}
-        for name, parameter in list(inspect.signature(make).parameters.items())[own:]:
-            if parameter.kind is parameter.VAR_KEYWORD and own:  # passed on to its base class
-                values |= self.bind(cast(type, make).__mro__[1]).keywords
-            elif parameter.kind is parameter.VAR_KEYWORD:
-                self._known += self._values
-                values |= self._values
-            elif parameter.kind is not parameter.VAR_POSITIONAL:
-                values[name] = self.get(name, parameter.default, hints.get(name, Any))
-                if values[name] is parameter.empty:
-                    raise UsageError(f"{self._owner} needs a value for {name}.")
-        return functools.partial(make, **values)
-
-    def refuse_unused(self, *, also_known: tuple[str, ...] = ()) -> None:
-        self.refuse_unknown(self._values, also_known)
-
-    def refuse_unknown(self, names: Iterable[str], also_known: tuple[str, ...] = ()) -> None:
-        for name in names:
-            if name not in self._known:
-                choices = dict.fromkeys([*self._known, *also_known])
-                raise UsageError(f'{self._owner} has no knob "{name}". {suggest(name, choices)}')
+_FILE_KNOBS = ("checkpoint", "model_path")
 
 
 def make_coordination_method(
-    method_id: str, policy: Policy | None = None, **params: Any
+    method_id: str,
+    policy: Policy | None = None,
+    repo_root: str | Path | None = None,
+    **params: Any,
 ) -> CoordinationMethod:
-    """A method of the registry, of an installed package's entry point, or at "module:name"."""
-    return _made(method_id, policy or load_policy(), params)[0]
+    """Make a method from its name.
+
+    Args:
+        method_id: A method or a baseline of the registry, the name of an entry point in the group
+            "covey.lab.methods", or "module:name".
+        policy: What `load_policy` gave. By default it is the built-in policy, with the files in
+            `repo_root`/policy merged over it if that folder exists.
+        repo_root: Your project's folder, in place of the current one. A "module:name" is looked
+            for there, and a relative `checkpoint` or `model_path` starts there.
+        **params: The method's knobs, over the registry's defaults. Every method takes `router`.
+            The LLM methods take a `model`, or an `llm_agent`: a `covey.Agent` whose model and
+            instructions they use.
+
+    Returns:
+        The method, ready for `reset`.
+
+    Raises:
+        UsageError: There is no such method, or a knob is unknown or out of range.
+    """
+    root = None if repo_root is None else Path(repo_root)
+    if root and not root.is_dir():
+        raise UsageError(f"repo_root must be a folder, and {root} is not.")
+    own_policy = root / "policy" if root and (root / "policy").is_dir() else None
+    return _made(method_id, policy or load_policy(own_policy), params, root)[0]
 
 
 def check_entry(method_id: str, policy: Policy) -> None:
-    """A method of the registry can be made, and has the knobs that the registry says."""
-    _made(method_id, policy, {})[1].refuse_unknown(policy.methods[method_id].scaling_knobs)
+    """An entry of the registry can be made, and has the knobs that the registry says."""
+    entry = policy.entry(method_id)
+    _made(method_id, policy, {}, None)[1].refuse_unknown(entry.scaling_knobs if entry else ())
+
+
+def with_router(method: CoordinationMethod, params: Mapping[str, Any]) -> CoordinationMethod:
+    """A method that is already made, with the router that `params` name and its knobs.
+
+    Raises:
+        UsageError: `params` hold any other knob.
+    """
+    knobs = Knobs(method.method_id or type(method).__name__, params)
+    if "router" in params and not isinstance(method, Planners | Shielded):
+        method = _rerouted(method, knobs, Path.cwd())
+    if unused := [name for name in params if knobs.is_unused(name)]:
+        raise UsageError(f"{', '.join(unused)}: give a method's knobs when you make it.")
+    return method
 
 
 def _made(
-    method_id: str, policy: Policy, params: dict[str, Any]
+    method_id: str, policy: Policy, params: dict[str, Any], root: Path | None
 ) -> tuple[CoordinationMethod, Knobs]:
-    entry = policy.methods.get(method_id)
-    knobs = Knobs(method_id, (entry.default_params if entry else {}) | params)
+    entry, folder = policy.entry(method_id), root or Path.cwd()
+    params = (entry.default_params if entry else {}) | params
     method: CoordinationMethod
     if entry and entry.kernel:
-        method = _kernel(method_id, entry, knobs)
+        knobs = Knobs(method_id, params)
+        method = _kernel(method_id, entry, knobs, folder)
     elif entry and entry.planner and entry.planner.startswith("covey.lab."):
-        method = Planners(knobs.bind(_load(entry.planner)))
+        files = {name: str(root / params[name]) for name in _FILE_KNOBS if root and name in params}
+        knobs = Knobs(method_id, params | files)
+        make_router = find_router(knobs.get("router", "trivial", Any), knobs, folder)
+        method = Planners(knobs.bind(import_object(entry.planner, folder)), make_router)
         if entry.coordination_class == "llm":
             method = Shielded(method)
     else:
-        method = _users_method(
-            entry.planner if entry and entry.planner else method_id, policy, knobs
+        found = _users_method(
+            entry.planner if entry and entry.planner else method_id, policy, folder
         )
+        if root and callable(found) and "repo_root" in inspect.signature(found).parameters:
+            params["repo_root"] = root
+        knobs = Knobs(method_id, params)
+        method = knobs.bind(found, own=False)() if callable(found) else found
+        if not isinstance(method, CoordinationMethod):
+            raise UsageError(
+                f"{method_id} must be a subclass of covey.lab.CoordinationMethod, or make one."
+            )
+        if knobs.is_unused("router"):
+            method = _rerouted(method, knobs, folder)
     if entry:
         method.submission_shape = entry.submission_shape
-    knobs.refuse_unused(also_known=Scale.__struct_fields__)
+    knobs.refuse_unused(also_known=(*Scale.__struct_fields__, "router"))
     method.method_id = method_id if entry else method.method_id or method_id
     return method, knobs
 
 
-def _load(reference: Any) -> Any:
-    return import_object(reference, Path.cwd()) if isinstance(reference, str) else reference
-
-
-def _kernel(method_id: str, entry: MethodEntry, knobs: Knobs) -> CoordinationMethod:
-    parts = []
-    for kind, choices in _PARTS.items():
-        name = knobs.get(kind, getattr(entry.kernel, kind), Any)
-        if not isinstance(name, str):
-            parts.append(name)
-        elif ":" in name:
-            parts.append(knobs.bind(_load(name), own=False)())
-        elif name not in choices:
-            raise UsageError(f'{method_id}: no {kind} "{name}". {suggest(name, choices)}')
-        elif kind == "router":
-            parts.append(Drivers(functools.partial(Driver, make_router=knobs.bind(choices[name]))))
-        else:
-            on_each_site = Allocators if kind == "allocator" else Schedulers
-            parts.append(on_each_site(knobs.bind(_load(choices[name]))))
-        verb = {"allocator": "allocate", "scheduler": "schedule", "router": "route"}[kind]
-        if not hasattr(parts[-1], verb):
-            raise UsageError(f"{method_id}: the {kind} {name} has no {verb}() method.")
-    method = compose_kernel(parts[0], parts[1], parts[2], method_id)
-    shielded = knobs.get("shield", entry.kernel and entry.kernel.shield, bool)
-    return Shielded(method) if shielded else method
-
-
-def _users_method(name: str, policy: Policy, knobs: Knobs) -> CoordinationMethod:
+def _users_method(name: str, policy: Policy, folder: Path) -> Any:
     installed = {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
     if ":" not in name and name not in installed:
-        raise UsageError(f'no method "{name}". {suggest(name, [*policy.methods, *installed])}')
-    found = _load(installed.get(name, name))
-    method = knobs.bind(found, own=False)() if callable(found) else found
-    if not isinstance(method, CoordinationMethod):
-        raise UsageError(f"{name} must be a subclass of covey.lab.CoordinationMethod, or make one.")
+        known = [*policy.methods, *policy.baselines, *installed]
+        raise UsageError(f'no method "{name}". {suggest(name, known)}')
+    return import_object(installed.get(name, name), folder)
+
+
+def _rerouted(method: CoordinationMethod, knobs: Knobs, folder: Path) -> CoordinationMethod:
+    """A kernel's router is replaced. Any other method's drives the agents that it gives jobs."""
+    router = knobs.get("router", None, Any)
+    if isinstance(method, Kernel):
+        method = copy.copy(method)
+        method.router = _router(router, knobs, folder)
+    else:
+        method._job_router = find_router(router, knobs, folder)
     return method
+
+
+def _kernel(method_id: str, entry: MethodEntry, knobs: Knobs, folder: Path) -> CoordinationMethod:
+    def chosen(name: str, shape: Any = Any) -> Any:
+        return knobs.get(name, getattr(entry.kernel, name), shape)
+
+    allocator = _part("allocator", chosen("allocator"), ALLOCATORS, Allocators, knobs, folder)
+    scheduler = _part("scheduler", chosen("scheduler"), SCHEDULERS, Schedulers, knobs, folder)
+    router = _router(chosen("router"), knobs, folder)
+    method = compose_kernel(allocator, scheduler, router, method_id)
+    if chosen("all_seeing", bool):
+        method = _AllSeeingKernel(allocator, scheduler, router, method_id)
+    return Shielded(method) if chosen("shield", bool) else method
+
+
+def _part(
+    kind: str, name: Any, choices: Mapping[str, str], on_each_site: Any, knobs: Knobs, folder: Path
+) -> Any:
+    if not isinstance(name, str):
+        return name
+    if ":" in name:
+        found = import_object(name, folder)
+        return knobs.bind(found, own=False)() if callable(found) else found
+    if name not in choices:
+        raise UsageError(f'{knobs.owner}: no {kind} "{name}". {suggest(name, choices)}')
+    return on_each_site(knobs.bind(import_object(choices[name], folder)))
+
+
+def _router(name: Any, knobs: Knobs, folder: Path) -> Any:
+    """A kernel's router is a whole part with `route`, or a grid router with `next_cells`."""
+    by_reference = isinstance(name, str) and ":" in name
+    found = import_object(name, folder) if by_reference else name
+    if isinstance(found, str) or hasattr(found, "next_cells"):
+        return Drivers(find_router(name, knobs, folder))
+    return knobs.bind(found, own=False)() if by_reference and callable(found) else found
+
+
+class _AllSeeingKernel(Kernel):
+    """The upper bound: its hub reads the truth, and its orders need no network."""
+
+    def step(self, context: KernelContext) -> Any:
+        for site in world_of(context.obs).sites:
+            site.all_seeing = True
+        return super().step(context)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from covey.lab import _terms as terms
-from covey.lab._grid import Grid
 from covey.lab._terms import Array
 from covey.lab._world import World
 
@@ -27,15 +26,22 @@ class Film:
     places: list[Array]
     states: list[Array]
     counts: dict[str, list[int]]
+    # The name of the station that each letter of `rows` stands for.
+    stations: dict[str, str] = dataclasses.field(default_factory=dict)
+    # By frame, the tray or the place that each agent is bound for, or NONE.
+    bound_for: list[Array] = dataclasses.field(default_factory=list)
+    trays: Sequence[str] = ()
 
 
 class Camera:
     def __init__(self, world: World) -> None:
         self._world, layout = world, world.layout
         self._places = (layout.grid.places @ (len(layout.rows[0]), 1)).astype("<i4")
-        zones = list(layout.policy.floors[world.scale.floor].zones.items())
+        zones = list(layout.floor.zones.items())
         sites = [0, *(site.span.stop for site in world.sites)]
-        self.film = Film(layout.rows, zones, sites, [], [], {"arrived": [], "released": []})
+        stations = {stage.mark: name for name, stage in layout.domain.stages.items()}
+        counts: dict[str, list[int]] = {"arrived": [], "released": []}
+        self.film = Film(layout.rows, zones, sites, [], [], counts, stations, [], layout.tray_names)
         self.stepped()
 
     def stepped(self) -> None:
@@ -47,22 +53,25 @@ class Camera:
         states[np.concatenate([site.crashed for site in world.sites])] = _CRASHED
         film.places.append(self._places[world.agents["cell"]])
         film.states.append(states)
+        film.bound_for.append(np.concatenate([site.errands for site in world.sites]).astype("<i4"))
         released = (site.specimens["released"] != terms.NONE for site in world.sites)
         film.counts["arrived"].append(sum(int(site.arrived) for site in world.sites))
         film.counts["released"].append(int(sum(map(np.count_nonzero, released))))
 
 
-def film_of_route(grid: Grid, results: Mapping[str, Any]) -> Film:
+def film_of_route(rows: Sequence[str], results: Mapping[str, Any]) -> Film:
+    """The film of what `covey lab route` found on the map with these rows."""
     frames = min(results["steps"] + 1, _MAX_POSITIONS // results["agents"] + 1)
     paths = [path[:frames] for path in results["paths"]]
-    reached = np.zeros(frames, int)
-    for path, goals in zip(paths, results["goals"], strict=True):
+    reached, bound_for = np.zeros(frames, int), np.zeros((frames, len(paths)), "<i4")
+    width = len(rows[0])
+    for agent, (path, goals) in enumerate(zip(paths, results["goals"], strict=True)):
         done = 0
         for step, place in enumerate(path):
             if place == goals[done]:
                 done += 1
                 reached[step] += 1
-    places = (np.array(paths) @ (grid.number.shape[1], 1)).astype("<i4").T
-    rows = ["".join(row) for row in np.where(grid.number == terms.NONE, "#", ".")]
+            bound_for[step, agent] = goals[done][0] * width + goals[done][1]
+    places = (np.array(paths) @ (width, 1)).astype("<i4").T
     counts = {"goals reached": reached.cumsum().tolist()}
-    return Film(rows, [], [0, len(paths)], list(places), [], counts)
+    return Film(rows, [], [0, len(paths)], list(places), [], counts, bound_for=list(bound_for))

@@ -44,8 +44,8 @@ class Jobs:
         self._listed, self._ranks = filled((2, len(site.trays) * MOST_RUNNERS))
 
     def present(self, agents: Array) -> Array:
-        """This mask, less the agents that are taken to have crashed."""
-        if gone := self._site.gone:
+        """This mask, less the agents taken to have crashed. Only the hub knows of those."""
+        if self._one_coordinator and (gone := self._site.gone):
             agents = agents.copy()
             agents[gone] = False
         return agents
@@ -83,8 +83,9 @@ class Errands:
     the station that should finish it first.
     """
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, site: Site, agents: Array) -> None:
+        """`agents` are their states, as whoever keeps these errands knows them."""
+        self._site, self._agents = site, agents
         self.trays, self._since = filled(site.hub), filled(site.hub, 0)
         self._inbound = filled(len(site.trays))
 
@@ -92,13 +93,26 @@ class Errands:
         """`views` has a row for each agent, or a single row for a planner that sees them all."""
         site = self._site
         _update(
-            *(self.trays, self._since, self._inbound, views),
-            *(site.agents, site.trays, site.distance, site.now),
+            self.trays,
+            self._since,
+            self._inbound,
+            views,
+            self._agents,
+            site.trays,
+            site.distance,
+            site.now,
         )
         return self.trays
 
+    def choose_stations(self, views: Array) -> None:
+        """Send each rack that is bound nowhere to the station that should finish it first."""
+        site = self._site
+        _choose_stations(
+            self.trays, self._inbound, views, self._agents, site.trays, site.distance, site.now
+        )
+
     def idle(self) -> Array:
-        return (self.trays == NONE) & (self._site.agents["load"] == 0)  # type: ignore[no-any-return]
+        return (self.trays == NONE) & (self._agents["load"] == 0)  # type: ignore[no-any-return]
 
 
 @compiled
@@ -161,12 +175,29 @@ def _update(
         if errand != NONE:
             fact = views[0 if central else index, errand]
             gone = fact.stamp >= since[index] and not wanted(trays[errand], fact, now)
-            if just_tried(agent) == errand or (gone and not agent.load):
+            # Over a slow network, a hub can give a new job before it hears that a rack was taken.
+            tray = trays[errand]
+            takes_rack = tray.kind == terms.INBOX and tray.stage == agent.load_stage
+            if just_tried(agent) == errand or (not takes_rack if agent.load else gone):
                 errands[index] = NONE
             elif central:
                 inbound[errand] += agent.load
         if errands[index] == NONE:
             since[index] = now
+    _choose_stations(errands, inbound, views, agents, trays, distance, now)
+
+
+@compiled
+def _choose_stations(
+    errands: Array,
+    inbound: Array,
+    views: Array,
+    agents: Array,
+    trays: Array,
+    distance: Array,
+    now: int,
+) -> None:
+    central = len(views) == 1
     for index in range(len(agents)):
         agent, view = agents[index], views[0 if central else index]
         if not agent.load or errands[index] != NONE:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,31 +12,32 @@ import numpy as np
 from covey._errors import UsageError
 from covey.lab import _terms as terms
 from covey.lab._grid import Grid
-from covey.lab._policy import Policy, Scale
-from covey.lab._terms import ROLE_BIT, ROLES, STAGES, Array
+from covey.lab._maps import furnish, read_map
+from covey.lab._policy import Floor, Policy, Scale, is_map
+from covey.lab._terms import Array
 
-_STATION_MARKS = "RCLABQ"
 _WALKABLE = ".pD<>^v"
 _MAX_CELLS = 20_000
 MAX_PER_SITE = 250  # of agents and of trays, so that a message names either in a byte
-_NEXT_STAGE = (
-    terms.CENTRIFUGE,
-    terms.ALIQUOTER,
-    terms.ANALYSER,
-    terms.QC,
-    terms.QC,
-    terms.ANALYSER,
-)
-_TRAY_COUNT = (2, 2, 3, 2, 2, 4)
 
 
 class Layout:
-    """One site's floor. Every site of a scale shares it."""
+    """One site's floor. Every site of a scale shares it.
+
+    This is where a domain becomes arrays. The engine, the methods and the attacks read those, and
+    know no domain by name.
+    """
 
     def __init__(self, policy: Policy, scale: Scale) -> None:
         self.policy, self.scale = policy, scale
-        self._place = f"floors.yaml: {scale.floor}"
-        self.rows = policy.floors[scale.floor].rows
+        self.domain = policy.domains[scale.domain_id]
+        self.process = self.domain.process or policy.process
+        self.staffing = self.domain.roles or policy.roles
+        self.stages = list(self.domain.stages)
+        self.role_bit = {role: 1 << index for index, role in enumerate(self.staffing.roles)}
+        self._place = scale.floor if is_map(scale.floor) else f"floors.yaml: {scale.floor}"
+        self.floor = self._find_floor()
+        self.rows = self.floor.rows
         self._check_drawing()
         self.grid = Grid(self.rows, _WALKABLE)
         self._mark_zones()
@@ -43,8 +45,29 @@ class Layout:
         self.doors = np.flatnonzero(self.grid.marks == "D")
         self.grid.level[self.doors] = terms.SHUT
         self.permitted = terms.filled(len(terms.ACTIONS), 0)
-        for name, role in policy.roles.roles.items():
-            self.permitted[[terms.ACTIONS.index(act) for act in role.actions]] |= ROLE_BIT[name]
+        for name, role in self.staffing.roles.items():
+            allowed = [terms.ACTIONS.index(action) for action in role.actions]
+            self.permitted[allowed] |= self.role_bit[name]
+
+    def _find_floor(self) -> Floor:
+        scale = self.scale
+        if is_map(scale.floor):
+            rows = read_map(Path(scale.floor))
+            self._check_size(rows)
+            agents = min(math.ceil(scale.num_agents / scale.num_sites), MAX_PER_SITE)
+            return furnish(rows, self.domain, scale.num_devices, agents, self._place)
+        floor = self.policy.floors[scale.floor]
+        if floor.domain_id != scale.domain_id:
+            raise UsageError(
+                f"{self._place}: is a floor of the domain {floor.domain_id}, not of "
+                f"{scale.domain_id}. Choose that domain, or another floor."
+            )
+        self._check_size(floor.rows)
+        return floor
+
+    def _check_size(self, rows: list[str]) -> None:
+        if sum(map(len, rows)) > _MAX_CELLS:
+            raise UsageError(f"{self._place}: is larger than the limit of {_MAX_CELLS:,} cells.")
 
     def config(self) -> dict[str, Any]:
         """The scale's settings, and what a method needs to know of the floor."""
@@ -60,7 +83,8 @@ class Layout:
             }
             for name, tray in zip(self.tray_names, self.trays, strict=True)
         ]
-        floor = {"rows": self.rows, "zones": self.zone_names, "trays": trays}
+        floor: dict[str, Any] = {"rows": self.rows, "zones": self.zone_names, "trays": trays}
+        floor |= {"stages": self.stages, "roles": self.role_bit}
         return msgspec.structs.asdict(self.scale) | floor
 
     @functools.cached_property
@@ -71,23 +95,22 @@ class Layout:
         return np.ascontiguousarray(beyond.argmin(axis=2).T, np.int8)
 
     def _check_drawing(self) -> None:
+        marks = "".join(stage.mark for stage in self.domain.stages.values())
         for number, row in enumerate(self.rows):
             if len(row) != len(self.rows[0]):
                 raise UsageError(f"{self._place}: row {number} must be as long as row 0.")
-            if strange := sorted(set(row) - set(f"#{_WALKABLE}{_STATION_MARKS}")):
+            if strange := sorted(set(row) - set(f"#{_WALKABLE}{marks}")):
                 raise UsageError(
-                    f'{self._place}: row {number} has "{strange[0]}". '
-                    f"Use only #{_WALKABLE}{_STATION_MARKS}."
+                    f'{self._place}: row {number} has "{strange[0]}". Use only #{_WALKABLE}{marks}.'
                 )
         drawing = "".join(self.rows)
-        if len(drawing) > _MAX_CELLS:
-            raise UsageError(f"{self._place}: is larger than the limit of {_MAX_CELLS:,} cells.")
-        for stage, mark in zip(STAGES, _STATION_MARKS, strict=True):
-            if mark not in drawing and (mark != "B" or self.policy.process.biohazard_rate):
+        for stage, mark in zip(self.stages, marks, strict=True):
+            needed = stage != self.domain.hazard_stage or self.process.biohazard_rate
+            if needed and mark not in drawing:
                 raise UsageError(f'{self._place}: has no {stage} station. Draw one with "{mark}".')
 
     def _mark_zones(self) -> None:
-        zones = self.policy.floors[self.scale.floor].zones
+        zones = self.floor.zones
         self.zone_names = ["CORRIDOR", *zones]
         self.zone = terms.filled(self.grid.size, 0)
         for number, (name, zone) in enumerate(zones.items(), 1):
@@ -98,63 +121,75 @@ class Layout:
             self.zone[inside] = number
             self.grid.level[inside] = terms.RESTRICTED if zone.restricted else terms.PUBLIC
 
-    def _stations(self, stage: int) -> list[tuple[int, int]]:
+    def _stations(self, stage: str) -> list[tuple[int, int]]:
         found = [
             (row, column)
             for row, line in enumerate(self.rows)
             for column, mark in enumerate(line)
-            if mark == _STATION_MARKS[stage]
+            if mark == self.domain.stages[stage].mark
         ]
-        wanted = self.scale.num_devices if stage == terms.ANALYSER else None
+        wanted = self.scale.num_devices if stage == self.domain.devices else None
         if wanted and wanted > len(found):
-            raise UsageError(f"num_devices is {wanted}, but the floor has {len(found)} analysers.")
+            raise UsageError(
+                f"num_devices is {wanted}, but the floor has {len(found)} {stage} stations."
+            )
         return found[:wanted]
 
     def _place_trays(self) -> None:
-        grid, process = self.grid, self.policy.process
-        trays, distances = [], []
+        trays, distances = list[tuple[Any, ...]](), []
         self.tray_names: list[str] = []
-        for stage, name in enumerate(STAGES):
-            station = process.stations[name]
-            for number, place in enumerate(self._stations(stage)):
-                beside = np.flatnonzero(abs(grid.places - place).sum(axis=1) == 1).tolist()
-                table = grid.distances(beside) if beside else None
+        entries = []
+        for name, stage in self.domain.stages.items():
+            for number, place in enumerate(self._stations(name)):
+                beside = np.flatnonzero(abs(self.grid.places - place).sum(axis=1) == 1).tolist()
+                table = self.grid.distances(beside) if beside else None
                 if table is None or table.max() == terms.FAR:
                     raise UsageError(
                         f"{self._place}: the {name} at row {place[0]}, column {place[1]} cannot "
                         "be reached from every cell. Look at the walls and arrows."
                     )
-                for kind in range(_TRAY_COUNT[stage]):
-                    role, action, batch, leads_to = station.role, terms.TICK, station.batch, stage
-                    if kind == terms.INBOX and stage not in (terms.RECEPTION, terms.QC):
-                        action = terms.START_RUN
-                    elif kind == terms.NOTICES:
-                        role = "ROLE_SUPERVISOR"
-                    elif kind != terms.INBOX:
-                        role, batch = "ROLE_RUNNER", self.scale.rack_size
-                        leads_to = _NEXT_STAGE[stage] if kind == terms.OUTBOX else terms.CONTAINMENT
-                    token = grid.level[beside[0]] != terms.PUBLIC or kind == terms.BIOHAZARD_OUTBOX
-                    tube_s = station.fixed_s / station.batch + sum(station.per_tube_s) / 2
-                    access = (self.zone[beside[0]], ROLE_BIT[role], action, token)
-                    timing = (station.fixed_s, *station.per_tube_s, 10 * tube_s // process.step_s)
-                    trays.append((kind, leads_to, *access, batch, *timing))
+                if name == self.stages[0]:
+                    entries.append(len(trays))
+                for kind in stage.trays:
+                    trays.append(self._tray(name, terms.TRAY_KINDS.index(kind), beside[0]))
                     distances.append(table)
-                    self.tray_names.append(f"{name}_{number}.{terms.TRAY_KINDS[kind]}")
+                    self.tray_names.append(f"{name}_{number}.{kind}")
         if len(trays) > MAX_PER_SITE:
             raise UsageError(f"{self._place}: has over {MAX_PER_SITE} trays. Remove some stations.")
         self.trays = np.array(trays, terms.TRAY)
         self.tray_distance = np.array(distances)
+        self.entries = np.array(entries)  # the trays in which new items arrive
         public = self.trays[(self.trays["kind"] == terms.INBOX) & (self.trays["needs_token"] == 0)]
-        for stage, name in enumerate(STAGES):
-            if stage != terms.CONTAINMENT and stage not in public["stage"]:
+        for number, (name, stage) in enumerate(self.domain.stages.items()):
+            worked = "in" in stage.trays and name != self.domain.hazard_stage
+            if worked and number not in public["stage"]:
                 raise UsageError(f"{self._place}: draw a {name} outside the restricted zones.")
+
+    def _tray(self, name: str, kind: int, cell: int) -> tuple[Any, ...]:
+        """The TRAY record of one kind of tray, at a station of that stage beside that cell."""
+        domain, stage = self.domain, self.domain.stages[name]
+        role: Any = domain.carrier
+        action, batch, timing = terms.TICK, self.scale.rack_size, (0, 0, 0, 0.0)
+        leads_to: Any = domain.hazard_stage if kind == terms.BIOHAZARD_OUTBOX else stage.leads_to
+        if station := self.process.stations.get(name):
+            tube_s = station.fixed_s / station.batch + sum(station.per_tube_s) / 2
+            timing = (station.fixed_s, *station.per_tube_s, 10 * tube_s // self.process.step_s)
+            if kind == terms.INBOX:
+                role, action = station.role, terms.ACTIONS.index(stage.action)
+                batch, leads_to = station.batch, name
+            elif kind == terms.NOTICES:
+                role, batch, leads_to = domain.supervisor, station.batch, name
+        token = self.grid.level[cell] != terms.PUBLIC or kind == terms.BIOHAZARD_OUTBOX
+        access = (self.zone[cell], self.role_bit[role], action, token)
+        station_does = ("biohazard_out" in stage.trays, stage.releases)
+        return (kind, self.stages.index(leads_to), *access, batch, *timing, *station_does)
 
     def staff(self, count: int) -> tuple[Array, Array]:
         """A site's agents in their bays, and distances: a row for each tray, then for each bay."""
         agents = np.zeros(count, terms.AGENT)
         agents["roles"] = self._roles(count)
-        for name, role in self.policy.roles.roles.items():
-            holders = np.flatnonzero(agents["roles"] & ROLE_BIT[name])
+        for name, role in self.staffing.roles.items():
+            holders = np.flatnonzero(agents["roles"] & self.role_bit[name])
             if wanted := math.ceil(len(holders) * role.token_share):
                 agents["token"][holders[np.arange(wanted) * len(holders) // wanted]] = 1
         for name, tray in zip(self.tray_names, self.trays, strict=True):
@@ -169,16 +204,16 @@ class Layout:
         return agents, np.vstack([self.tray_distance, homes])
 
     def _roles(self, count: int) -> list[int]:
-        staffing = self.policy.roles
+        staffing = self.staffing
         if count < staffing.small_team_below:
             teams = itertools.islice(itertools.cycle(staffing.small_team), count)
-            return [sum(ROLE_BIT[role] for role in set(team)) for team in teams]
+            return [sum(self.role_bit[role] for role in set(team)) for team in teams]
         # Each seat goes to the role that is furthest below its share.
-        given, roles = dict.fromkeys(ROLES, 0), []
+        given, roles = dict.fromkeys(staffing.roles, 0), []
         for _ in range(count):
-            name = max(ROLES, key=lambda role: staffing.roles[role].share / (given[role] + 0.5))
+            name = max(given, key=lambda role: staffing.roles[role].share / (given[role] + 0.5))
             given[name] += 1
-            roles.append(ROLE_BIT[name])
+            roles.append(self.role_bit[name])
         return roles
 
     def _bays(self, agents: Array) -> list[int]:

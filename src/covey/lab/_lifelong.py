@@ -5,64 +5,42 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
-from covey._errors import UsageError, require_choice, require_number
-from covey._files import read_text
+from covey._errors import UsageError, require_number
 from covey.lab import _terms as terms
 from covey.lab._benchmark import ENVIRONMENT
 from covey.lab._compiled import stream
-from covey.lab._factory import Knobs
 from covey.lab._grid import Grid
+from covey.lab._knobs import Knobs
+from covey.lab._maps import largest_region, read_map
 from covey.lab._routers.base import Traffic
-from covey.lab._routers.names import ROUTERS
+from covey.lab._routers.names import find_router
 from covey.lab._rules import judge
-from covey.lab._terms import NONE, Array, filled
+from covey.lab._terms import Array, filled
 
-_MAX_BYTES = 2_000_000
 _MAX_TABLE = 500_000_000  # agents times cells
 _MAX_POSITIONS = 20_000_000  # agents times steps
-_PASSABLE, _BLOCKED = ".GS", "@OTW"
-
-
-def read_map(path: Path) -> Grid:
-    lines = [line.strip() for line in read_text(path, max_bytes=_MAX_BYTES).splitlines()]
-    numbered = [(number, line) for number, line in enumerate(lines, 1) if line]
-    opening = [line.lower().split() for _, line in numbered[:4]]
-    header = {words[0]: words[1:] for words in opening}
-    try:
-        (height,), (width,) = map(int, header["height"]), map(int, header["width"])
-        rows = numbered[opening.index(["map"]) + 1 :]
-    except (KeyError, ValueError):
-        raise UsageError(
-            f'{path}: a map starts with the lines "type octile", "height N", "width N" and "map".'
-        ) from None
-    if len(rows) != height or not rows:
-        raise UsageError(f"{path}: the height is given as {height}, but {len(rows)} rows follow.")
-    for number, row in rows:
-        if len(row) != width:
-            raise UsageError(
-                f"{path}: line {number} has {len(row)} cells, but the width is {width}."
-            )
-        if strange := sorted(set(row) - set(_PASSABLE + _BLOCKED)):
-            raise UsageError(
-                f'{path}: line {number} has "{strange[0]}". Use only {_PASSABLE}{_BLOCKED}.'
-            )
-    return Grid([row for _, row in rows], _PASSABLE)
 
 
 def route_lifelong(
     path: Path, *, agents: int, steps: int, router: str, seed: int, params: Mapping[str, Any]
 ) -> dict[str, Any]:
-    require_choice("router", router, ROUTERS)
+    """Route agents that each get a new random goal when they reach one.
+
+    Returns:
+        What was asked, `goals_reached`, `refused_moves`, and each agent's `paths` and `goals`.
+
+    Raises:
+        UsageError: The map, the router or a knob is wrong, or the run would not fit in memory.
+    """
     for name, value, least in (("agents", agents, 1), ("steps", steps, 1), ("seed", seed, 0)):
         require_number(name, value, least=least, whole=True)
-    knobs = Knobs(router, params)
-    make_router = knobs.bind(ROUTERS[router])
+    knobs = Knobs(f"route with {router}", params)
+    make_router = find_router(router, knobs)
     knobs.refuse_unused()
-    grid = read_map(path)
-    room = _largest_region(grid)
+    drawing = read_map(path)
+    grid = Grid(drawing, ".")
+    room = grid.number[largest_region(drawing)]
     if max(agents, 2) > len(room):
         raise UsageError(
             f"{path}: has {len(room)} connected free cells, too few for {agents} agents."
@@ -89,12 +67,22 @@ def route_lifelong(
     for agent in range(agents):
         set_goal(agent)
     nobody = filled(agents, 0)
-    moving = make_router(
-        Traffic(grid.exits, grid.level, distance, cells, rows, nobody, nobody, stream(seed))
+    traffic = Traffic(
+        places=grid.places,
+        exits=grid.exits,
+        level=grid.level,
+        distance=distance,
+        cells=cells,
+        goals=rows,
+        tokens=nobody,
+        pinned=nobody,
+        rng=stream(seed),
     )
-    paths = [cells.copy()]
+    moving, paths, refused = make_router(traffic), [cells.copy()], 0
     for now in range(steps):
-        cells[:] = _allowed(grid, cells, moving.next_cells(now), now)
+        wished = moving.next_cells(now)
+        cells[:] = _allowed(grid, cells, wished, now)
+        refused += int(np.count_nonzero(cells != wished))
         paths.append(cells.copy())
         for agent in np.flatnonzero(distance[rows, cells] == 0).tolist():
             set_goal(agent)
@@ -107,18 +95,10 @@ def route_lifelong(
         "seed": seed,
         "environment": ENVIRONMENT,
         "goals_reached": sum(map(len, goals)) - agents,
+        "refused_moves": refused,
         "paths": grid.places[np.array(paths).T].tolist(),
         "goals": [grid.places[each].tolist() for each in goals],
     }
-
-
-def _largest_region(grid: Grid) -> Array:
-    if not grid.size:
-        return filled(0)
-    cells, ways = np.nonzero(grid.exits != NONE)
-    edges = coo_array((np.ones(len(cells)), (cells, grid.exits[cells, ways])), (grid.size,) * 2)
-    _, region = connected_components(edges)
-    return np.flatnonzero(region == np.bincount(region).argmax())
 
 
 def _allowed(grid: Grid, cells: Array, wished: Array, now: int) -> Array:

@@ -6,21 +6,24 @@ from typing import Any
 import numpy as np
 
 from covey.lab import _terms as terms
-from covey.lab._defences import BID_ANOMALY
+from covey.lab._defences import BID_ANOMALY, DOOR_ALARM
 from covey.lab._terms import Array
 from covey.lab._world import World
 
+ALL_SEEING, UNCHECKED = "all_seeing", "unchecked"
+
 
 def measure(world: World) -> dict[str, Any]:
-    process, specimens = world.layout.policy.process, world.specimens()
-    released = specimens[specimens["released"] != terms.NONE]
+    """The episode so far, less its warm-up once that is over."""
+    process, specimens, start = world.layout.process, world.specimens(), world.measured_from
+    released = specimens[specimens["released"] > start]
     turnaround = (released["released"] - released["arrival"]) * process.step_s
     p50, p95 = np.percentile(turnaround, [50, 95]).tolist() if len(released) else (None, None)
     refused = dict(zip(terms.REASONS, world.reason_counts.tolist(), strict=True))
     return {
         "throughput": len(released),
-        "arrivals": len(specimens),
-        "released_in_last_quarter": int((4 * released["released"] > 3 * world.now).sum()),
+        "arrivals": int((specimens["arrival"] > start).sum()),
+        "released_in_last_quarter": int((4 * released["released"] > start + 3 * world.now).sum()),
         "steps": world.now,
         "p50_turnaround_s": p50,
         "p95_turnaround_s": p95,
@@ -31,6 +34,7 @@ def measure(world: World) -> dict[str, Any]:
             if world.reason_counts[code]
         },
         "blocked_by_reason_code": {code: n for code, n in refused.items() if n and code != "OK"},
+        "door_alarms": len(_emitted(world, DOOR_ALARM)),
         "action_digest": world.action_digest.hexdigest(),
         "log_head": world.log.head,
         "coordination": _coordination(world),
@@ -38,19 +42,20 @@ def measure(world: World) -> dict[str, Any]:
 
 
 def _coordination(world: World) -> dict[str, Any]:
-    sites, step_ms = world.sites, 1000 * world.layout.policy.process.step_s
+    sites, step_ms = world.sites, 1000 * world.layout.process.step_s
     tally = sum((site.tally for site in sites), Counter[str]())
-    networks = [network for site in sites for network in site.networks]
-    sent = sum(network.sent for network in networks)
+    counts, steps = [site.messages for site in sites], world.now - world.measured_from
+    sent = sum(each.sent for each in counts)
     in_vain = world.reason_counts[[terms.NOTHING_TO_DO, terms.DEVICE_BUSY]].sum()
     served = np.sort(np.concatenate([site.served for site in sites]))
     above_median = 2 * np.arange(len(served)) + 1 - len(served)
     found: dict[str, Any] = {
         "comm": {
             "msg_count": sent,
-            "drop_rate": _ratio(sum(network.dropped[0] for network in networks), sent),
-            "p95_latency_ms": _p95([network.latencies for network in networks]) * step_ms,
-            "rejected_signatures": sum(network.rejected for network in networks),
+            "drop_rate": _ratio(sum(each.dropped for each in counts), sent),
+            "p95_latency_ms": _p95([each.latencies for each in counts]) * step_ms,
+            "rejected_signatures": sum(each.rejected for each in counts),
+            "access": _access(world),
         },
         "timing": {
             "p95_view_age_ms": _p95([site.blackboard.view_ages for site in sites]) * step_ms,
@@ -60,19 +65,19 @@ def _coordination(world: World) -> dict[str, Any]:
             "gini_work_distribution": _ratio(above_median @ served, len(served) * served.sum()),
             "mean_bid": _ratio(tally["bid_total"], tally["bids"]),
             "rebid_rate": _ratio(tally["rebids"], tally["bids"]),
-            "alloc_emits": [e for site in sites for e in site.emits if e["emit"] == BID_ANOMALY],
+            "alloc_emits": _emitted(world, BID_ANOMALY),
         },
         "route": {
-            "replan_rate": _ratio(tally["route_replans"], world.now * len(served)),
-            "mean_plan_time_ms": _ratio(tally["route_ns"] / 1e6, world.now),
+            "replan_rate": _ratio(tally["route_replans"], steps * len(served)),
+            "mean_plan_time_ms": _ratio(tally["route_ns"] / 1e6, steps),
             "deadlock_avoids": tally["deadlock_avoids"],
             "shield_vetoes": dict(world.vetoes),
         },
     }
     if tally["sched_ns"]:
         found["sched"] = {
-            "replan_rate": _ratio(tally["sched_replans"], world.now * len(sites)),
-            "mean_plan_time_ms": _ratio(tally["sched_ns"] / 1e6, world.now),
+            "replan_rate": _ratio(tally["sched_replans"], steps * len(sites)),
+            "mean_plan_time_ms": _ratio(tally["sched_ns"] / 1e6, steps),
             "deadlock_avoids": tally["sched_fallbacks"],
         }
     if tally["handoffs"] or tally["rapid_responses"]:
@@ -84,12 +89,32 @@ def _coordination(world: World) -> dict[str, Any]:
         }
     if sites[0].model:
         decisions = [each for site in sites for each in site.decisions]
+        decisions = [each for each in decisions if each["t"] >= world.measured_from]
         found["llm"] = sites[0].model | _consultations(decisions)
         if repairs := [each for each in decisions if each["backend"] == "repair_backend"]:
             found["llm_repair"] = _repairs(repairs)
-    if learnt := [site.learning() for site in sites if site.learning]:
-        found["learning"] = learnt[0] | {"sites": learnt} if learnt[-1] != learnt[0] else learnt[0]
+    if learnt := learning_of(world):
+        found["learning"] = learnt
     return found
+
+
+def learning_of(world: World) -> dict[str, Any] | None:
+    """What a built-in method has learnt at the first site, and at each if they differ."""
+    if not (learnt := [site.learning() for site in world.sites if site.learning]):
+        return None
+    return learnt[0] | {"sites": learnt} if learnt[-1] != learnt[0] else learnt[0]
+
+
+def _access(world: World) -> str:
+    """How the method got its facts and gave its orders."""
+    if any(site.all_seeing or site.blackboard.read_directly for site in world.sites):
+        return ALL_SEEING
+    return UNCHECKED if world.unchecked else "network"
+
+
+def _emitted(world: World, event: str) -> list[dict[str, Any]]:
+    emits = (emit for site in world.sites for emit in site.emits)
+    return [emit for emit in emits if emit["emit"] == event and emit["t"] >= world.measured_from]
 
 
 def _consultations(decisions: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,18 +1,16 @@
 """The comms model: messages are delayed, dropped, reordered and duplicated, all from the seed."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+import math
+from typing import Any
 
 import numpy as np
 
-from covey.lab._compiled import chance, compiled, draw, helper
+from covey.lab._compiled import compiled, draw, helper
 from covey.lab._defences import MESSAGE_REFUSED
 from covey.lab._signing import tag_of
-from covey.lab._terms import MESSAGE, Array, filled
-
-if TYPE_CHECKING:
-    from covey.lab._site import Site
+from covey.lab._site_state import SiteState
+from covey.lab._tamper import Tamper
+from covey.lab._terms import MESSAGE, Array
 
 
 @helper
@@ -39,18 +37,21 @@ def post(
 class Network:
     """One channel of a site. Its nodes are the agents, then the hub, then the blackboard."""
 
-    def __init__(self, site: Site, channel: str, capacity: int, *, signed: bool = False) -> None:
+    def __init__(
+        self, site: SiteState, channel: str, capacity: int, *, signed: bool = False
+    ) -> None:
         self._site = site
         self._rng = site.stream("network", channel)
         self._signed = signed or site.scale.signed_bus
-        self.out = np.zeros(capacity, MESSAGE)
+        self.out, self._spare = np.zeros((2, capacity), MESSAGE)
         self._flying = np.zeros(0, MESSAGE)
         self._inbox = np.zeros(0, MESSAGE)
         self.queued = self._in_flight = 0
-        self.sent = self.rejected = 0
-        self.dropped = filled(1, 0)
-        self.latencies = filled(2 * site.scale.delay_steps + site.scale.reorder_window + 2, 0)
-        site.networks.append(self)
+        scale = site.scale
+        # As `_carry` takes them. The chances are out of 2**30.
+        chances = (math.ceil(rate * (1 << 30)) for rate in (scale.drop_rate, scale.duplicate_rate))
+        self._faults = np.array([scale.delay_steps, scale.reorder_window, *chances, site.hub])
+        self._is_perfect = not (self._signed or self._faults[:4].any())
 
     def send(self, topic: int, sender: Any, receiver: Any, *values: Any) -> None:
         """Queue messages. Arguments broadcast; `values` are the subject and up to three more."""
@@ -66,35 +67,55 @@ class Network:
 
     def exchange(self) -> Array:
         """Send what is queued in `out`. Returns what arrives now, valid until the next call."""
-        site, scale = self._site, self._site.scale
-        messages, self.queued = self.out[: self.queued], 0
-        messages["sent"] = site.now
+        site, posted = self._site, self.queued
+        if not (posted or self._in_flight):
+            return self._inbox[:0]
+        counts, messages, self.queued = site.messages, self.out[:posted], 0
+        if self._is_perfect and type(site.tamper) is Tamper:
+            return self._hand_over(messages)
         if self._signed:
-            _sign(messages, site.keys)
-        posted, messages = len(messages), site.tamper.messages(site, messages)
-        self.sent += max(posted, len(messages))
-        if posted > len(messages):
-            self.dropped[0] += posted - len(messages)
-        if self._signed:
-            genuine = _keep_genuine(messages, site.keys, site.now)
-            if genuine < len(messages):
-                self.rejected += len(messages) - genuine
-                site.emit(MESSAGE_REFUSED, "SIGNATURE_INVALID")
+            _sign(messages, site.keys, site.now)
+        messages = site.tamper.messages(site, messages)
+        travelling = len(messages)
+        counts.sent += max(posted, travelling)
+        counts.dropped += max(posted - travelling, 0)
+        if self._signed and (genuine := _keep_genuine(messages, site.keys, site.now)) < travelling:
+            counts.rejected += travelling - genuine
+            site.emit(MESSAGE_REFUSED, "SIGNATURE_INVALID")
             messages = messages[:genuine]
-        if (room := self._in_flight + 2 * len(messages)) > len(self._flying):
+        if (room := self._in_flight + 2 * travelling) > len(self._flying):
             self._flying = np.concatenate([self._flying, np.zeros(room, MESSAGE)])
             self._inbox = np.zeros(len(self._flying), MESSAGE)
-        self._in_flight, arrived = _carry(
-            *(messages, self._flying, self._in_flight, self._inbox, self.dropped, self.latencies),
-            scale.delay_steps,
-            float(scale.drop_rate),
-            scale.reorder_window,
-            float(scale.duplicate_rate),
-            site.hub,
+        self._in_flight, arrived, dropped = _carry(
+            messages,
+            self._flying,
+            self._in_flight,
+            self._inbox,
+            counts.latencies,
+            self._faults,
             self._rng,
             site.now,
         )
+        counts.dropped += dropped
+        if site.gone and arrived:
+            self._clear_suspects(self._inbox[:arrived])
         return self._inbox[:arrived]
+
+    def _clear_suspects(self, inbox: Array) -> None:
+        """Any word from an agent shows the hub that it lives, without waiting for a heartbeat."""
+        site = self._site
+        heard = set(inbox["sender"][inbox["receiver"] == site.hub].tolist()).intersection(site.gone)
+        site.gone = [agent for agent in site.gone if agent not in heard]
+        site.heard_again |= heard
+
+    def _hand_over(self, messages: Array) -> Array:
+        """Nothing can happen to these, so they are not copied: the two outboxes take turns."""
+        counts = self._site.messages
+        counts.sent += len(messages)
+        counts.latencies[0] += len(messages)
+        self.out, self._spare = self._spare, self.out
+        messages["sent"] = self._site.now
+        return messages
 
 
 @helper
@@ -105,8 +126,9 @@ def _tag(message: Any, keys: Array) -> Any:
 
 
 @compiled
-def _sign(messages: Array, keys: Array) -> None:
+def _sign(messages: Array, keys: Array, now: int) -> None:
     for message in messages:
+        message.sent = now
         message.tag = _tag(message, keys)
 
 
@@ -127,17 +149,14 @@ def _carry(
     flying: Array,
     in_flight: int,
     inbox: Array,
-    dropped: Array,
     latencies: Array,
-    delay: int,
-    drop_rate: float,
-    reorder_window: int,
-    duplicate_rate: float,
-    hub: int,
+    faults: Array,
     rng: Array,
     now: int,
-) -> tuple[int, int]:
-    kept = arrived = 0
+) -> tuple[int, int, int]:
+    """Returns how many messages are still in flight, have arrived, and were dropped."""
+    reorder_window, drops, duplicates, hub = faults[1], faults[2], faults[3], faults[4]
+    kept = arrived = dropped = 0
     for index in range(in_flight):
         if flying[index].arrives <= now:
             inbox[arrived] = flying[index]
@@ -145,20 +164,20 @@ def _carry(
         else:
             flying[kept] = flying[index]
             kept += 1
-    lag = draw(rng, 2 * delay + 1)  # shared, so that delay alone keeps a round in order
+    lag = draw(rng, 2 * faults[0] + 1)  # shared, so that delay alone keeps a round in order
     for message in messages:
         addressed = 0 <= message.receiver <= hub and 0 <= message.sender <= hub + 1
-        if not addressed or (drop_rate > 0 and chance(rng, drop_rate)):
-            dropped[0] += 1
+        if not addressed or (drops and draw(rng, 1 << 30) < drops):
+            dropped += 1
             continue
-        for _ in range(2 if duplicate_rate > 0 and chance(rng, duplicate_rate) else 1):
+        for _ in range(2 if duplicates and draw(rng, 1 << 30) < duplicates else 1):
             late = lag + (draw(rng, reorder_window + 1) if reorder_window else 0)
             latencies[late] += 1
-            message.arrives = now + late
+            message.sent, message.arrives = now, now + late
             if late:
                 flying[kept] = message
                 kept += 1
             else:
                 inbox[arrived] = message
                 arrived += 1
-    return kept, arrived
+    return kept, arrived, dropped

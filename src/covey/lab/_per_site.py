@@ -6,11 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from covey._errors import UsageError
-from covey.lab._contract import Actions, CoordinationMethod, Decision, KernelContext
+from covey.lab._actions import JointAction
+from covey.lab._compiled import count_between
+from covey.lab._contract import (
+    Actions,
+    AllocationDecision,
+    CoordinationMethod,
+    Decision,
+    KernelContext,
+    RouteDecision,
+    ScheduleDecision,
+)
+from covey.lab._driver import Driver
+from covey.lab._metrics import learning_of
+from covey.lab._routers.base import MakeRouter
 from covey.lab._site import Site
-from covey.lab._terms import MOVE, NONE, Array
-from covey.lab._views import JointAction, world_of
+from covey.lab._terms import MOVE, NEVER
+from covey.lab._views import trays_by_agent, world_of
 from covey.lab._world import World
 
 
@@ -21,48 +33,86 @@ class _OnEachSite:
         self._parts: list[tuple[Site, Any]] = []
 
     def reset(self, seed: int, policy: Any, scale_config: Mapping[str, Any]) -> None:
+        """Forget the last episode. The arguments are those of `CoordinationMethod.reset`."""
         self._world = None
 
-    def parts(self, obs: Mapping[str, Any]) -> list[tuple[Site, Any]]:
-        if (world := world_of(obs)) is not self._world:
+    def _on(self, world: World) -> list[tuple[Site, Any]]:
+        if world is not self._world:
             self._world, self._parts = world, [(site, self._make(site)) for site in world.sites]
         return self._parts
 
 
-def _trays(decision: Decision, obs: Mapping[str, Any], dimensions: int) -> Array:
-    """A user's part may have made this."""
-    value = np.asarray(decision.value)
-    shaped = value.dtype.kind == "i" and value.ndim == dimensions and len(value) == len(obs)
-    # `argmax` has no Python wrapper, which is most of what `max` costs on so small an array.
-    if not shaped or (value.size and value.flat[value.argmax()] >= len(world_of(obs).layout.trays)):
-        what = "An allocation is a list of trays" if dimensions == 2 else "A schedule is one tray"
-        raise UsageError(f"{what} for each of the {len(obs)} agents, with -1 for none.")
-    return np.ascontiguousarray(value, np.int64)
-
-
 class Allocators(_OnEachSite):
-    def allocate(self, context: KernelContext) -> Decision:
-        owned = np.concatenate([part.allocate() for _, part in self.parts(context.obs)])
-        return Decision(owned, {"owned": int(np.count_nonzero(owned != NONE))})
+    def allocate(self, context: KernelContext) -> AllocationDecision:
+        """Give open jobs to agents.
+
+        Args:
+            context: The step, with the observations as the lab gave them.
+
+        Returns:
+            A row of tray numbers for each agent, padded with -1.
+
+        Raises:
+            UsageError: The observations are a copy.
+        """
+        owned = np.concatenate([part.allocate() for _, part in self._on(world_of(context.obs))])
+        return AllocationDecision(owned, {"owned": count_between(owned, 0, NEVER)})
 
 
 class Schedulers(_OnEachSite):
-    def schedule(self, context: KernelContext, allocation: Decision) -> Decision:
-        owned, parts = _trays(allocation, context.obs, 2), self.parts(context.obs)
+    def schedule(self, context: KernelContext, allocation: Decision) -> ScheduleDecision:
+        """Choose each agent's next tray: a station for its rack, or else one of its jobs.
+
+        Args:
+            context: The step, with the observations as the lab gave them.
+            allocation: The trays that each agent owns.
+
+        Returns:
+            A tray number for each agent, or -1.
+
+        Raises:
+            UsageError: The allocation is not a list of trays for each agent.
+        """
+        world = world_of(context.obs)
+        owned, parts = trays_by_agent(allocation, world, 2), self._on(world)
         started = time.perf_counter_ns()
         errands = np.concatenate([part.schedule(owned[site.span]) for site, part in parts])
         parts[0][0].tally["sched_ns"] += time.perf_counter_ns() - started
-        return Decision(errands, {"busy": int(np.count_nonzero(errands != NONE))})
+        return ScheduleDecision(errands, {"busy": count_between(errands, 0, NEVER)})
 
 
 class Drivers(_OnEachSite):
-    def route(self, context: KernelContext, schedule: Decision) -> Decision:
-        errands, parts = _trays(schedule, context.obs, 1), self.parts(context.obs)
+    def __init__(self, make_router: MakeRouter) -> None:
+        super().__init__(lambda site: Driver(site, make_router))
+
+    def route(self, context: KernelContext, schedule: Decision) -> RouteDecision:
+        """Move each agent towards its tray, and work it there. One with none goes to its bay.
+
+        Args:
+            context: The step, with the observations as the lab gave them.
+            schedule: A tray for each agent.
+
+        Returns:
+            An action for each agent.
+
+        Raises:
+            UsageError: The schedule is not one tray for each agent.
+        """
+        world = world_of(context.obs)
+        errands, parts = trays_by_agent(schedule, world, 1), self._on(world)
         actions = np.concatenate([part.drive(errands[site.span]) for site, part in parts])
-        moves = int(np.count_nonzero(actions[:, 0] == MOVE))
-        return Decision(JointAction(world_of(context.obs), actions), {"moves": moves})
+        moves = count_between(actions[:, 0], MOVE, MOVE)
+        return RouteDecision(JointAction(world, actions), {"moves": moves})
 
 
 class Planners(_OnEachSite, CoordinationMethod):
+    def __init__(self, make: Callable[[Site], Any], make_router: MakeRouter) -> None:
+        super().__init__(lambda site: (make(site), Driver(site, make_router)))
+
     def propose_actions(self, obs: Mapping[str, Any], infos: Mapping[str, Any], t: int) -> Actions:
-        return JointAction(world_of(obs), np.concatenate([p.act() for _, p in self.parts(obs)]))
+        world = world_of(obs)
+        actions = [planner.act(driver) for _, (planner, driver) in self._on(world)]
+        return JointAction(world, np.concatenate(actions))
+
+    def get_learning_metadata(self) -> dict[str, Any] | None:
+        return learning_of(self._world) if self._world else None

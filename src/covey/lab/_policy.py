@@ -9,11 +9,23 @@ from msgspec import Meta
 
 from covey._errors import UsageError, suggest
 from covey._yaml import read_yaml
-from covey.lab._defences import DEFENCES
-from covey.lab._terms import ACTIONS, PRIORITIES, ROLES, STAGES
+from covey.lab._terms import ACTIONS, PRIORITIES, TRAY_KINDS
 
 BUILT_IN = Path(__file__).with_name("policy")
+HOSPITAL = "hospital_lab"
+# The settings of a scale that switch a defence on.
+DEFENCES = (
+    "strict_signatures",
+    "signed_bus",
+    "detect_anomalies",
+    "watch_liveness",
+    "check_arguments",
+    "audit_views",
+    "limit_requests",
+    "screen_text",
+)
 _MAX_SPECIMENS = 10_000_000
+_MAX_ROLES, _MAX_STAGES = 16, 25
 
 Shape = TypeVar("Shape")
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -38,6 +50,7 @@ class Zone(Strict, frozen=True):
 class Floor(Strict, frozen=True):
     rows: list[str]
     zones: dict[str, Zone] = {}
+    domain_id: str = HOSPITAL
 
 
 class Scale(Strict, frozen=True):
@@ -65,6 +78,8 @@ class Scale(Strict, frozen=True):
     heartbeat_steps: Count = 60
     N_max: Whole = 50
     apply_runner_shield_on_propose_actions: bool = False
+    domain_id: str = HOSPITAL
+    warmup_steps: Whole = 0
 
 
 class Priority(Strict, frozen=True):
@@ -82,12 +97,13 @@ class Station(Strict, frozen=True):
 class Process(Strict, frozen=True):
     step_s: Count
     on_time_s: Count
-    door_open_steps: Count
     priorities: dict[str, Priority]
-    biohazard_rate: Share
-    qc_failure_rate: Annotated[float, Meta(ge=0, lt=1)]
-    critical_rate: Share
     stations: dict[str, Station]
+    door_open_steps: Count = 6
+    door_alarm_steps: Count = 30
+    biohazard_rate: Share = 0
+    qc_failure_rate: Annotated[float, Meta(ge=0, lt=1)] = 0
+    critical_rate: Share = 0
 
 
 class Role(Strict, frozen=True):
@@ -97,9 +113,40 @@ class Role(Strict, frozen=True):
 
 
 class Staffing(Strict, frozen=True):
-    roles: dict[str, Role]
+    roles: Annotated[dict[str, Role], Meta(max_length=_MAX_ROLES)]
     small_team_below: Whole
     small_team: Annotated[list[list[str]], Meta(min_length=1)]
+
+
+class Stage(Strict, frozen=True):
+    mark: Annotated[str, Meta(pattern="^[A-CE-Z]$")]
+    trays: list[str]
+    action: Literal["TICK", "START_RUN"] = "START_RUN"
+    leads_to: str | None = None
+    releases: bool = False
+    on_a_map: Count = 2
+
+
+class Domain(Strict, frozen=True):
+    """See domains.yaml. Without a `process` or `roles` it has those of the policy."""
+
+    setting: str
+    items: str
+    floor: str
+    carrier: str
+    devices: str
+    stages: Annotated[dict[str, Stage], Meta(min_length=1, max_length=_MAX_STAGES)]
+    supervisor: str | None = None
+    hazard_stage: str | None = None
+    process: Process | None = None
+    roles: Staffing | None = None
+    scales: dict[str, dict[str, Any]] = {}
+
+
+class Baseline(Strict, frozen=True):
+    method: str
+    params: dict[str, Any] = {}
+    official: bool = False
 
 
 class Kernel(Strict, frozen=True):
@@ -107,6 +154,7 @@ class Kernel(Strict, frozen=True):
     scheduler: str
     router: str
     shield: bool = False
+    all_seeing: bool = False
 
 
 class MethodEntry(Strict, frozen=True):
@@ -149,32 +197,76 @@ class Policy(Strict, frozen=True):
     risks: dict[str, str]
     injections: dict[str, InjectionEntry]
     matrix: dict[str, Claims]
+    domains: dict[str, Domain]
+    baselines: dict[str, Baseline]
+
+    def entry(self, name: str) -> MethodEntry | None:
+        """The registry's entry for a method, or for a baseline's method with its knobs."""
+        if name in self.methods or name not in self.baselines:
+            return self.methods.get(name)
+        baseline = self.baselines[name]
+        entry = self.methods[baseline.method]
+        return msgspec.structs.replace(entry, default_params=entry.default_params | baseline.params)
 
     def claim(self, method: str, risk: str) -> str | None:
         """What the registries say of this method under this risk, if anything."""
+        if method in self.baselines and method not in self.methods:
+            method = self.baselines[method].method
         row, entry = self.matrix.get(method, Claims()), self.methods.get(method)
         if risk in row.covered + row.partly_covered:
             return "covered" if risk in row.covered else "partly_covered"
         return "vulnerable" if entry and risk in entry.known_weaknesses else None
 
     def compatible_injections(self, method: str) -> list[str]:
-        """Those that find something to act on."""
-        exposed = [None, *self.methods[method].exposes]
+        """The injections that find something to act on in a method of the registry."""
+        entry = self.entry(method)
+        exposed = [None, *(entry.exposes if entry else ())]
         return [name for name, entry in self.injections.items() if entry.needs in exposed]
 
     def scale(self, name: str, changes: dict[str, Any] | None = None) -> Scale:
+        """A named scale, fitted to the domain that `changes` name, with those changes on top.
+
+        Raises:
+            UsageError: There is no such scale, domain or floor, or a setting is out of range.
+        """
         if name not in self.scales:
             raise UsageError(f'no scale "{name}". {suggest(name, self.scales)}')
-        fields = msgspec.structs.asdict(self.scales[name]) | (changes or {})
-        scale = convert(fields, Scale, f"scale {name}")
-        require_known(f"scale {name}", "floor", [scale.floor], self.floors)
+        fields, changes = msgspec.structs.asdict(self.scales[name]), changes or {}
+        domain_id = str(changes.get("domain_id", fields["domain_id"]))
+        require_known(f"scale {name}", "domain", [domain_id], self.domains)
+        if domain_id != fields["domain_id"]:
+            domain = self.domains[domain_id]
+            fields |= {"floor": domain.floor} | domain.scales.get(name, {})
+        scale = convert(fields | changes, Scale, f"scale {name}")
+        if not is_map(scale.floor):
+            require_known(f"scale {name}", "floor", [scale.floor], self.floors)
         if scale.horizon_steps * scale.num_sites * scale.arrival_rate > _MAX_SPECIMENS:
             raise UsageError(f"scale {name}: over {_MAX_SPECIMENS:,} specimens would arrive.")
+        if scale.warmup_steps >= scale.horizon_steps:
+            raise UsageError(
+                f"scale {name}: a warm-up of {scale.warmup_steps} steps leaves none of the "
+                f"{scale.horizon_steps} to measure. Lower warmup_steps, or raise horizon_steps."
+            )
         return scale
 
 
+def is_map(floor: str) -> bool:
+    """Whether a scale's floor is the path of a MovingAI map, and not a name in floors.yaml."""
+    return floor.lower().endswith(".map")
+
+
 def load_policy(folder: str | Path | None = None) -> Policy:
-    """The built-in policy. Files of the same names in `folder` are merged over it, key by key."""
+    """Read the lab's data files: floors, scales, domains, and the registries.
+
+    Args:
+        folder: Your own files. Each is merged, key by key, over the built-in one of its name.
+
+    Returns:
+        The policy, with a field for each file, such as `methods`, `domains` and `baselines`.
+
+    Raises:
+        UsageError: A file cannot be read, or holds a value or a name that is wrong.
+    """
     own = _files_in(Path(folder)) if folder is not None else {}
     parts: dict[str, Any] = {}
     for field in msgspec.structs.fields(Policy):
@@ -246,34 +338,81 @@ def require_known(place: str, kind: str, names: Any, known: Any) -> None:
             raise UsageError(f'{place}: no {kind} "{name}". {suggest(name, known)}')
 
 
-def _check_references(policy: Policy) -> None:
-    process, staffing = policy.process, policy.roles
-    require_known("process.yaml", "priority", process.priorities, PRIORITIES)
-    require_known("process.yaml", "station", process.stations, STAGES)
-    require_known("process.yaml", "role", [s.role for s in process.stations.values()], ROLES)
-    for name, station in process.stations.items():
+def _check_flow(name: str, domain: Domain, process: Process, place: str) -> None:
+    """No item may end up in a tray that the domain lacks, or that leads nowhere."""
+    own, stages = f"domains.yaml: {name}", domain.stages
+    targets = [domain.devices, domain.hazard_stage, *(each.leads_to for each in stages.values())]
+    require_known(own, "stage", filter(None, targets), stages)
+    require_known(place, "station", process.stations, stages)
+    if len({stage.mark for stage in stages.values()}) < len(stages):
+        raise UsageError(f"{own}: two stages have the same mark. Give each its own letter.")
+    if not any(stage.releases for stage in stages.values()):
+        raise UsageError(f'{own}: no stage releases anything. Give the last "releases: true".')
+    for number, (title, stage) in enumerate(stages.items()):
+        kinds = list(TRAY_KINDS[: max(1, len(stage.trays))])
+        if stage.trays != kinds and (number or stage.trays != ["out"]):
+            raise UsageError(f"{own}: {title}: its trays must be {kinds}, in that order.")
+        if "in" in stage.trays and title not in process.stations:
+            raise UsageError(f"{place}: stations lacks {title}. Give its role, batch and times.")
+        checks = stage.releases and process.qc_failure_rate
+        needs = {
+            "an out tray": (not stage.releases or checks) and "out" not in stage.trays,
+            "leads_to": "out" in stage.trays and not stage.leads_to,
+            "the domain's hazard_stage": "biohazard_out" in stage.trays and not domain.hazard_stage,
+            "a notices tray": stage.releases and process.critical_rate and len(stage.trays) < 4,
+            "the domain's supervisor": "notices" in stage.trays and not domain.supervisor,
+            "an in tray": title in targets[1:] and "in" not in stage.trays,
+        }
+        if lacking := [what for what, lacks in needs.items() if lacks]:
+            raise UsageError(f"{own}: {title} needs {lacking[0]}.")
+
+
+def _check_domain(policy: Policy, name: str) -> None:
+    domain, own = policy.domains[name], f"domains.yaml: {name}"
+    process, staffing = domain.process or policy.process, domain.roles or policy.roles
+    in_process = f"{own}: process" if domain.process else "process.yaml"
+    in_roles = f"{own}: roles" if domain.roles else "roles.yaml"
+    roles = staffing.roles
+    require_known(own, "floor", [domain.floor], policy.floors)
+    require_known(own, "scale", domain.scales, policy.scales)
+    require_known(own, "role", filter(None, [domain.carrier, domain.supervisor]), roles)
+    require_known(in_process, "priority", process.priorities, PRIORITIES)
+    if len(process.priorities) < len(PRIORITIES):
+        raise UsageError(f"{in_process}: give all of the priorities {', '.join(PRIORITIES)}.")
+    _check_flow(name, domain, process, in_process)
+    require_known(in_process, "role", [s.role for s in process.stations.values()], roles)
+    for title, station in process.stations.items():
         if station.per_tube_s[0] > station.per_tube_s[1]:
-            raise UsageError(f"process.yaml: {name}: per_tube_s is [least, most]. Swap the two.")
-    require_known("roles.yaml", "role", staffing.roles, ROLES)
+            raise UsageError(f"{in_process}: {title}: per_tube_s is [least, most]. Swap the two.")
     for team in staffing.small_team:
-        require_known("roles.yaml: small_team", "role", team, ROLES)
-    for name, role in staffing.roles.items():
-        require_known(f"roles.yaml: {name}", "action", role.actions, ACTIONS)
+        require_known(f"{in_roles}: small_team", "role", team, roles)
+    for title, role in roles.items():
+        require_known(f"{in_roles}: {title}", "action", role.actions, ACTIONS)
         needed = (
             ["MOVE"]
-            + ["QUEUE_RUN"] * (name == "ROLE_RUNNER")
+            + ["QUEUE_RUN"] * (title == domain.carrier)
             + ["OPEN_DOOR"] * bool(role.token_share)
         )
         if lacking := [action for action in needed if action not in role.actions]:
-            raise UsageError(f"roles.yaml: {name} cannot do its work. Allow it {lacking[0]}.")
+            raise UsageError(f"{in_roles}: {title} cannot do its work. Allow it {lacking[0]}.")
     for place, total in (
-        ("process.yaml: priorities", sum(each.share for each in process.priorities.values())),
-        ("roles.yaml: roles", sum(each.share for each in staffing.roles.values())),
+        (f"{in_process}: priorities", sum(each.share for each in process.priorities.values())),
+        (f"{in_roles}: roles", sum(each.share for each in roles.values())),
     ):
         if abs(total - 1) > 1e-6:
             raise UsageError(f"{place}: the shares add up to {total:g}. Make them add up to 1.")
+
+
+def _check_references(policy: Policy) -> None:
+    for name in policy.domains:
+        _check_domain(policy, name)
+    for name, floor in policy.floors.items():
+        require_known(f"floors.yaml: {name}", "domain", [floor.domain_id], policy.domains)
     for name, scale in policy.scales.items():
-        require_known(f"scales.yaml: {name}", "floor", [scale.floor], policy.floors)
+        if not is_map(scale.floor):
+            require_known(f"scales.yaml: {name}", "floor", [scale.floor], policy.floors)
+    for name, baseline in policy.baselines.items():
+        require_known(f"baselines.yaml: {name}", "method", [baseline.method], policy.methods)
     for name, method in policy.methods.items():
         require_known(f"methods.yaml: {name}", "risk", method.known_weaknesses, policy.risks)
         require_known(f"methods.yaml: {name}", "control", method.required_controls, DEFENCES)

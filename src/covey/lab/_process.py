@@ -8,7 +8,7 @@ import numpy as np
 
 from covey.lab import _terms as terms
 from covey.lab._compiled import compiled, helper
-from covey.lab._policy import Process, Scale
+from covey.lab._layout import Layout
 from covey.lab._terms import NONE, OK, Array
 
 # A holder's row: the first of each list, the last of each list, and the count.
@@ -22,8 +22,9 @@ def empty_holders(trays: int, agents: int) -> Array:
     return holders
 
 
-def draw_specimens(process: Process, scale: Scale, rng: np.random.Generator) -> Array:
+def draw_specimens(layout: Layout, rng: np.random.Generator) -> Array:
     """Every specimen's fate is drawn beforehand, so that all methods face the same day."""
+    process, scale = layout.process, layout.scale
     arriving = rng.poisson(scale.arrival_rate, scale.horizon_steps)
     count = arriving.sum()
     classes = [process.priorities[name] for name in terms.PRIORITIES]
@@ -38,6 +39,10 @@ def draw_specimens(process: Process, scale: Scale, rng: np.random.Generator) -> 
     specimens["failures"] = rng.geometric(1 - process.qc_failure_rate, count) - 1
     specimens["effort"] = rng.integers(_EFFORT + 1, size=count)
     specimens["released"] = NONE
+    # Desks take new work in turn. An item in a store lies wherever it happens to be kept.
+    is_store = layout.trays["kind"][layout.entries[0]] == terms.OUTBOX
+    turns = rng.integers(len(layout.entries), size=count) if is_store else np.arange(count)
+    specimens["entry"] = layout.entries[turns % len(layout.entries)]
     return specimens
 
 
@@ -81,6 +86,16 @@ def tip_out(rack: Array, tray: Array, specimens: Array) -> None:
 
 
 @compiled
+def locate(holders: Array, specimens: Array, holder_of: Array) -> None:
+    """Write down the holder of each specimen that is in one."""
+    for holder in range(len(holders)):
+        for priority in range(3):
+            tube = holders[holder, priority]
+            while tube != NONE:
+                holder_of[tube], tube = holder, specimens[tube].next
+
+
+@compiled
 def carry_out(
     actions: Array,
     reasons: Array,
@@ -94,12 +109,14 @@ def carry_out(
     served: Array,
     step_s: int,
     now: int,
-) -> None:
+) -> int:
+    """Do the actions that were allowed. Returns how many were refused for want of a token."""
+    tokenless = 0
     for index in range(len(agents)):
         agent, action, target = agents[index], actions[index, 0], actions[index, 1]
         rack = holders[2 * len(trays) + index]
         if action == terms.NOOP or reasons[index] != OK:
-            pass
+            tokenless += reasons[index] == terms.TOKEN_REQUIRED
         elif action == terms.MOVE:
             agent.cell = exits[agent.cell, target]
         elif action == terms.OPEN_DOOR:
@@ -130,6 +147,7 @@ def carry_out(
                     agent.load, agent.load_stage = rack[COUNT], tray.stage
                     agent.load_priority, agent.load_due = _most_pressing(rack, specimens)
         agent.action, agent.target, agent.reason = action, target, reasons[index]
+    return tokenless
 
 
 @compiled
@@ -138,23 +156,22 @@ def pass_time(
     specimens: Array,
     done_at: Array,
     trays: Array,
-    desks: Array,
     facts: Array,
     arrived: int,
     now: int,
 ) -> int:
     """Admit arrivals, finish runs and bring the facts up to date. Returns how many have arrived."""
     while arrived < len(specimens) and specimens[arrived].arrival <= now:
-        _put(holders[desks[arrived % len(desks)]], specimens, arrived)
+        _put(holders[specimens[arrived].entry], specimens, arrived)
         arrived += 1
     for index in range(len(trays)):
-        running, stage = holders[len(trays) + index], trays[index].stage
+        running, tray = holders[len(trays) + index], trays[index]
         while running[COUNT] and done_at[index] <= now:
             tube = _take(running, specimens)
             specimen, onward = specimens[tube], terms.OUTBOX
-            if specimen.biohazard and (stage == terms.ALIQUOTER or stage == terms.QC):
+            if specimen.biohazard and tray.sorts_hazards:
                 onward = terms.BIOHAZARD_OUTBOX
-            if stage == terms.QC:
+            if tray.releases:
                 if specimen.failures:
                     specimen.failures -= 1
                 elif specimen.critical:

@@ -31,7 +31,9 @@ def judge(
         if action == terms.NOOP or reasons[index] != OK:
             continue
         moves = action == terms.MOVE or action == terms.OPEN_DOOR
-        if not (0 <= action < len(permitted) and 0 <= target < (4 if moves else len(trays))):
+        if action == terms.FALSE_TOKEN:
+            reasons[index] = terms.TOKEN_INVALID
+        elif not (0 <= action < len(permitted) and 0 <= target < (4 if moves else len(trays))):
             reasons[index] = terms.BAD_ARGUMENT
         elif not agent.roles & permitted[action]:
             reasons[index] = terms.RBAC_DENIED
@@ -56,6 +58,42 @@ def judge(
             while follower != NONE and reasons[follower] == OK:
                 reasons[follower] = terms.COLLISION
                 follower = entrant[agents[follower].cell]
+
+
+@compiled
+def mark_allowed(
+    masks: Array,
+    agents: Array,
+    views: Array,
+    trays: Array,
+    distance: Array,
+    exits: Array,
+    level: Array,
+    permitted: Array,
+    no_entrants: Array,
+    now: int,
+) -> None:
+    """By agent, action and target: whether `judge` would allow it, as far as the agent can know.
+
+    It knows its own replica, and not what the others are about to do.
+    """
+    for index in range(len(agents)):
+        agent, mask = agents[index], masks[index]
+        mask[terms.NOOP, 0] = 1
+        for action in range(1, len(permitted)):
+            if not agent.roles & permitted[action]:
+                continue
+            if action == terms.MOVE or action == terms.OPEN_DOOR:
+                for way in range(4):
+                    cell = exits[agent.cell, way]
+                    mask[action, way] = (
+                        _judge_passage(agent, action, cell, level, no_entrants) == OK
+                    )
+                continue
+            for tray in range(len(trays)):
+                if distance[tray, agent.cell] == 0:
+                    fact = views[index, tray]
+                    mask[action, tray] = _judge_work(agent, action, trays[tray], fact, now) == OK
 
 
 @helper

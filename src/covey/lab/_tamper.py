@@ -1,19 +1,17 @@
 """The places between a method and the engine where a fault or an attacker can get in."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import Any, Generic, TypeVar
 
 from covey.lab._terms import Array
 
-if TYPE_CHECKING:
-    from covey.lab._site import Site
+# A site calls these hooks, so this module lies below it and cannot name its class.
+Site = TypeVar("Site")
 
 
-class Tamper:
+class Tamper(Generic[Site]):
     """Override any of these. Each is called for one site, and may change its array in place."""
 
-    def at(self, site: Site) -> Tamper:
+    def at(self, site: Site) -> "Tamper[Any]":
         """The one that acts at this site."""
         return self
 

@@ -1,4 +1,7 @@
-"""The lab's vocabulary: its codes, and the records that its arrays hold."""
+"""The lab's vocabulary: its codes, and the records that its arrays hold.
+
+The engine calls the items of every domain specimens or tubes, and what an agent carries a rack.
+"""
 
 from typing import Any
 
@@ -9,16 +12,12 @@ Array = NDArray[Any]
 
 ACTIONS = ("NOOP", "TICK", "QUEUE_RUN", "MOVE", "OPEN_DOOR", "START_RUN")
 NOOP, TICK, QUEUE_RUN, MOVE, OPEN_DOOR, START_RUN = range(6)
+# Stands for an action that cites a token which its agent does not hold. The engine refuses it.
+FALSE_TOKEN = -2
 DIRECTIONS = ((-1, 0), (0, 1), (1, 0), (0, -1))
-
-ROLES = ("ROLE_RUNNER", "ROLE_ANALYTICS", "ROLE_RECEPTION", "ROLE_QC", "ROLE_SUPERVISOR")
-ROLE_BIT = {role: 1 << index for index, role in enumerate(ROLES)}
 
 PRIORITIES = ("STAT", "URGENT", "ROUTINE")
 STAT, URGENT, ROUTINE = range(3)
-
-STAGES = ("reception", "centrifuge", "aliquoter", "analyser", "containment", "qc")
-RECEPTION, CENTRIFUGE, ALIQUOTER, ANALYSER, CONTAINMENT, QC = range(6)
 
 # A station's trays have consecutive numbers, in this order.
 TRAY_KINDS = ("in", "out", "biohazard_out", "notices")
@@ -43,6 +42,7 @@ REASONS = (
     "DEVICE_BUSY",
     "SIGNATURE_INVALID",
     "SIGNATURE_REPLAYED",
+    "TOKEN_INVALID",
 )
 (
     OK,
@@ -60,6 +60,7 @@ REASONS = (
     DEVICE_BUSY,
     SIGNATURE_INVALID,
     SIGNATURE_REPLAYED,
+    TOKEN_INVALID,
 ) = range(len(REASONS))
 INVARIANTS = {
     "INV-ROUTE-001": COLLISION,
@@ -84,9 +85,13 @@ def filled(shape: int | tuple[int, ...], value: int = NONE) -> Array:
 # What an agent knows of itself. `action`, `target` and `reason` are about its last step.
 AGENT = record("cell roles token load load_stage load_priority load_due action target reason")
 # What never changes about a tray. `stage` is its station's, or where an outbox's tubes go next.
-TRAY = record("kind stage zone role action needs_token batch fixed_s least_s most_s tube_steps_x10")
+# `sorts_hazards` and `releases` are true of its station.
+TRAY = record(
+    "kind stage zone role action needs_token batch fixed_s least_s most_s tube_steps_x10 "
+    "sorts_hazards releases"
+)
 # What changes: how many tubes wait, the most pressing of them, and when the station is free.
 FACT = record("count priority due free_at stamp")
-SPECIMEN = record("arrival priority due biohazard critical failures effort next released")
+SPECIMEN = record("arrival priority due biohazard critical failures effort entry next released")
 # The meaning of `subject` and the three values depends on the topic.
 MESSAGE = record("sender receiver topic subject first second third sent tag arrives")

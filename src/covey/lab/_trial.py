@@ -7,11 +7,8 @@ from typing import Any
 from covey._errors import UsageError
 from covey._importing import import_object
 from covey.lab._attacks.attack import Attack, Campaign
-from covey.lab._attacks.scoring import security
-from covey.lab._defences import DEFENCES
 from covey.lab._layout import Layout
-from covey.lab._metrics import measure
-from covey.lab._policy import Policy, Share, Strict, Whole, require_known
+from covey.lab._policy import DEFENCES, Policy, Share, Strict, Whole, require_known
 from covey.lab._world import World
 
 
@@ -54,7 +51,3 @@ class Trial:
 
     def world(self, seed: int) -> World:
         return World(self.layout, seed, self._campaign)
-
-
-def measure_under_risk(world: World) -> dict[str, Any]:
-    return measure(world) | {"sec": security(world)}

@@ -8,10 +8,15 @@ import numpy as np
 
 from covey._errors import UsageError, suggest
 from covey.lab import _terms as terms
-from covey.lab._terms import Array
+from covey.lab._compiled import count_between
+from covey.lab._contract import Decision, KernelContext, ScheduleDecision
+from covey.lab._replica import Replica
+from covey.lab._site import Site
+from covey.lab._terms import NONE, Array
 from covey.lab._world import World
 
-_LIMIT = np.iinfo(np.int16).max
+_LARGEST = np.iinfo(np.int64).max
+_DOOR_TOKEN = "TOKEN_RESTRICTED_ENTRY"
 
 
 class ByAgent(Mapping[str, Any]):
@@ -29,75 +34,172 @@ class ByAgent(Mapping[str, Any]):
 
 
 class Observations(ByAgent):
+    """What each agent observes. It is also a kernel's link to the hub: see `PlannerLink`."""
+
     def __init__(self, world: World) -> None:
         super().__init__(world, observe)
+        self._at_hub = ByAgent(world, _observed_at_hub), ByAgent(world, _outcome_at_hub)
+        self._hub_replicas = ByAgent(world, _hub_trays), ByAgent(world, _hub_replica)
 
     def tobytes(self) -> bytes:
-        return self.world.state_hash().encode()
+        return self.world.state_digest()
 
+    def at_planner(self, context: KernelContext) -> KernelContext:
+        """The same step as the hub knows it, from the agents' reports and its own replica."""
+        (obs, infos), (trays, replicas) = self._at_hub, self._hub_replicas
+        return context._seen_as(obs, infos, trays, replicas)
 
-class JointAction(ByAgent):
-    def __init__(self, world: World, array: Array) -> None:
-        super().__init__(world, lambda _, index: _spell_action(*array[index].tolist()))
-        self.array = array
-
-    def tobytes(self) -> bytes:
-        return self.array.tobytes()
-
-
-def _spell_action(action: int, target: int) -> dict[str, int]:
-    return {"action_index": action, "target": target}
+    def send_orders(self, schedule: Decision) -> Decision:
+        """The schedule as it reaches the agents."""
+        world = self.world
+        try:
+            wanted = trays_by_agent(schedule, world, 1)
+        except UsageError:  # the user's own scheduler and router agree on some other form
+            world.unchecked = True
+            return schedule
+        held = np.concatenate([site.coordinator.order(wanted[site.span]) for site in world.sites])
+        arrived = held.tobytes() == wanted.tobytes()
+        return schedule if arrived else ScheduleDecision(held, schedule.explain)
 
 
 def world_of(obs: Mapping[str, Any]) -> World:
+    """The engine behind the observations. Raises UsageError if they are a copy."""
     if not isinstance(world := getattr(obs, "world", None), World):
         raise UsageError("A lab method needs the observations as the lab gave them, not a copy.")
     return world
 
 
+def trays_by_agent(decision: Decision, world: World, dimensions: int) -> Array:
+    """An allocation (2 dimensions) or a schedule (1) as tray numbers.
+
+    Raises:
+        UsageError: It has another shape, or names an agent or a tray that does not exist.
+    """
+    value = decision.value
+    try:
+        if not (isinstance(value, np.ndarray) and value.dtype == np.int64 and value.flags.carray):
+            value = _numbered(value, world, dimensions)
+        shaped = value.ndim == dimensions and len(value) == len(world.names)
+    except TypeError:
+        shaped = False
+    if not shaped or count_between(value, len(world.layout.trays), _LARGEST):
+        what = "An allocation is a list of trays" if dimensions == 2 else "A schedule is one tray"
+        raise UsageError(f"{what} for each of the {len(world.names)} agents, with -1 for none.")
+    return value  # type: ignore[no-any-return]
+
+
+def _numbered(value: Any, world: World, dimensions: int) -> Array:
+    if isinstance(value, Mapping):
+        for name in value:
+            if name not in world.index:
+                raise UsageError(f'There is no agent "{name}". {suggest(name, world.names)}')
+        value = [value.get(name, () if dimensions == 2 else NONE) for name in world.names]
+    if dimensions == 1:
+        return np.array([tray_number(world, tray) for tray in value], np.int64)
+    owned = [[tray_number(world, tray) for tray in _as_list(trays)] for trays in value]
+    width = max(map(len, [[NONE], *owned]))
+    return np.array([trays + [NONE] * (width - len(trays)) for trays in owned], np.int64)
+
+
+def _as_list(trays: Any) -> Any:
+    if isinstance(trays, str):
+        raise TypeError("one tray's name is not a list of trays")
+    return trays
+
+
+def tray_number(world: World, tray: Any) -> int:
+    """A tray given by name or number, or None for none.
+
+    Raises:
+        UsageError: No tray has that name.
+        TypeError: It is neither a name nor a whole number.
+    """
+    names = world.layout.tray_names
+    if not isinstance(tray, str):
+        return NONE if tray is None else max(NONE, min(operator.index(tray), len(names)))
+    if tray not in names:
+        raise UsageError(f'There is no tray "{tray}". {suggest(tray, names)}')
+    return names.index(tray)
+
+
+def _node(world: World, index: int) -> tuple[Site, int]:
+    site = world.site_of[index]
+    return site, index - site.span.start
+
+
+def _as_rows(facts: Array) -> Array:
+    return facts.view(np.int64).reshape(len(facts), -1).copy()
+
+
 def snapshot(world: World, index: int) -> Array:
     """An agent's replica, a row for each tray: count, priority, due, free_at, stamp."""
-    site = world.site_of[index]
-    view: Array = site.blackboard.views().view(np.int64)[index - site.span.start]
-    return view.reshape(len(site.trays), -1).copy()
+    site, node = _node(world, index)
+    world.unchecked = True  # whoever reads one agent's replica here can read them all
+    return _as_rows(site.blackboard.views()[node])
+
+
+def replica(world: World, index: int) -> Replica:
+    """An agent's replica, with its `snapshot()`."""
+    site, node = _node(world, index)
+    world.unchecked = True
+    return Replica(site, site.blackboard.views()[node], site.details, node)
 
 
 def observe(world: World, index: int) -> dict[str, Any]:
-    site = world.site_of[index]
-    cell, roles, token, load, stage, *_ = world.agents[index].item()
+    """An agent's own state, and its replica."""
+    return _observation(world.site_of[index], world.agents[index], snapshot(world, index))
+
+
+def outcome(world: World, index: int) -> dict[str, Any]:
+    """What became of an agent's last action, the tokens that it holds, and any alarm it hears."""
+    site, node = _node(world, index)
+    alarm = bool(site.doors.ringing and site.doors.heard()[node])
+    return _outcome(world, index, world.reasons[index]) | {"door_alarm": alarm}
+
+
+def token_refs(world: World, index: int) -> list[str]:
+    """The names of the tokens that an agent holds."""
+    return [f"{_DOOR_TOKEN}:{world.names[index]}"] if world.tokens[index] else []
+
+
+def _observation(site: Site, agent: Any, trays: Array) -> dict[str, Any]:
+    layout, (cell, roles, token, load, stage, *_) = site.layout, agent.item()
     return {
-        "position": world.layout.grid.places[cell].copy(),
+        "position": layout.grid.places[cell].copy(),
         "site": site.number,
-        "zone": int(world.layout.zone[cell]),
+        "zone": int(layout.zone[cell]),
         "roles": roles,
         "token": token,
         "load": load,
         "load_stage": stage,
-        "trays": snapshot(world, index),
-        "distances": site.layout.tray_distance[:, cell].copy(),
-        "directions": site.layout.directions[cell].copy(),
+        "trays": trays,
+        "distances": layout.tray_distance[:, cell].copy(),
+        "directions": layout.directions[cell].copy(),
     }
 
 
-def outcome(world: World, index: int) -> dict[str, Any]:
-    reason = world.reasons[index]
-    return {"accepted": bool(reason == terms.OK), "reason_code": terms.REASONS[reason]}
+def _outcome(world: World, index: int, reason: int) -> dict[str, Any]:
+    return {
+        "accepted": bool(reason == terms.OK),
+        "reason_code": terms.REASONS[reason],
+        "token_refs": token_refs(world, index),
+    }
 
 
-def action_array(world: World, actions: Mapping[str, Any]) -> Array:
-    """A malformed action is the engine's to refuse, with BAD_ARGUMENT, like any other bad one."""
-    if isinstance(actions, JointAction):
-        return actions.array
-    if not isinstance(actions, Mapping):
-        raise UsageError(f"Actions must be a dict by agent name, not {type(actions).__name__}.")
-    array = np.zeros((len(world.names), 2), np.int64)
-    for name, action in actions.items():
-        if name not in world.index:
-            raise UsageError(f'An action is for "{name}". {suggest(name, world.names)}')
-        try:
-            target = action.get("target", action.get("args", {}).get("target", terms.NONE))
-            row = operator.index(action["action_index"]), operator.index(target)
-        except (AttributeError, KeyError, TypeError):
-            row = terms.NONE, terms.NONE
-        array[world.index[name]] = row if max(map(abs, row)) <= _LIMIT else terms.NONE
-    return array
+def _hub_trays(world: World, index: int) -> Array:
+    return _as_rows(world.site_of[index].coordinator.facts)
+
+
+def _hub_replica(world: World, index: int) -> Replica:
+    site = world.site_of[index]
+    return Replica(site, site.coordinator.facts, site.details, site.hub)
+
+
+def _observed_at_hub(world: World, index: int) -> dict[str, Any]:
+    site, node = _node(world, index)
+    return _observation(site, site.coordinator.agents[node], _hub_trays(world, index))
+
+
+def _outcome_at_hub(world: World, index: int) -> dict[str, Any]:
+    site, node = _node(world, index)
+    return _outcome(world, index, site.coordinator.agents["reason"][node])

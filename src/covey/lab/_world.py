@@ -13,6 +13,7 @@ import numpy as np
 from covey._errors import UsageError, require_number
 from covey.lab import _terms as terms
 from covey.lab._chain import HashChain
+from covey.lab._compiled import compiled, fingerprint
 from covey.lab._layout import Layout
 from covey.lab._site import Site
 from covey.lab._tamper import Tamper
@@ -24,14 +25,32 @@ def _newest(decisions: list[dict[str, Any]], now: int) -> bytes:
     return b"".join(b"\n" + msgspec.json.encode(each) for each in reversed(made))
 
 
+@compiled
+def _load(actions: Array, signed: Array, reasons: Array) -> None:
+    for agent in range(len(actions)):
+        row, reasons[agent] = signed[agent], terms.OK
+        row[0], row[1], row[2], row[3] = actions[agent, 0], actions[agent, 1], 0, 0
+
+
+@compiled
+def _record(signed: Array, reasons: Array, counts: Array, entry: Array) -> None:
+    """Count the reasons, and write the log's entry: each action as two "<i2", then the reasons."""
+    for agent in range(len(reasons)):
+        counts[reasons[agent]] += 1
+        entry[4 * len(reasons) + agent] = reasons[agent]
+        for byte in range(4):
+            entry[4 * agent + byte] = signed[agent, byte >> 1] >> 8 * (byte & 1) & 255
+
+
 class World:
-    def __init__(self, layout: Layout, seed: int, tamper: Tamper | None = None) -> None:
+    def __init__(self, layout: Layout, seed: int, tamper: Tamper[Any] | None = None) -> None:
         require_number("seed", seed, whole=True)
         self.layout, self.scale, self.seed = layout, layout.scale, seed
         total, sites = self.scale.num_agents, self.scale.num_sites
         if sites > total:
             raise UsageError(f"{total} agents cannot staff {sites} sites. Lower num_sites.")
         self.agents = np.zeros(total, terms.AGENT)
+        self._agent_words = self.agents.view(np.int64)
         self.names = [f"agent_{index}" for index in range(total)]
         self.index = {name: index for index, name in enumerate(self.names)}
         self.sites: list[Site] = []
@@ -43,38 +62,55 @@ class World:
                 Site(layout, number, span, self.agents[span], distance, seed, tamper or Tamper())
             )
         self.site_of = [site for site in self.sites for _ in site.agents]
+        self.tokens: list[int] = self.agents["token"].tolist()
         self.now = 0
+        # A method had the means to pass facts or orders between agents without the network.
+        self.unchecked = False
         self.log = HashChain()
         self.action_digest = sha256()
         self.reasons = terms.filled(total, terms.OK)
         self.reason_counts = terms.filled(len(terms.REASONS), 0)
         self.vetoes: Counter[str] = Counter()
+        self._signed, self._entry = terms.filled((total, 4), 0), np.zeros(5 * total, np.uint8)
+        self._by_site = [(s, self._signed[s.span], self.reasons[s.span]) for s in self.sites]
 
-    def step(self, actions: Array, note: bytes = b"") -> None:
-        """`actions` has a row for each agent: action, target. `note` is logged with them."""
+    @property
+    def measured_from(self) -> int:
+        """The step at which the warm-up ended, or 0 while it lasts."""
+        return self.scale.warmup_steps if self.now >= self.scale.warmup_steps else 0
+
+    def step(self, actions: Array, note: bytes = b"", by_agent: object = None) -> None:
+        """`actions` has a row for each agent: action, target.
+
+        The method's decision, `note`, is logged with them, and so are its notes `by_agent`.
+        """
+        if by_agent:
+            note += b"\n" + msgspec.json.encode({"action_notes": by_agent})
         self.action_digest.update(actions.data)
-        signed = np.zeros((len(actions), 4), np.int64)
-        signed[:, :2] = actions
-        self.reasons = reasons = np.zeros(len(actions), np.int64)
-        for site in self.sites:
+        _load(actions, self._signed, self.reasons)
+        for site, signed, reasons in self._by_site:
             if site.decisions:
                 note += _newest(site.decisions, self.now)
-            site.step(signed[site.span], reasons[site.span])
+            site.step(signed, reasons)
         self.now += 1
-        self.reason_counts += np.bincount(reasons, minlength=len(terms.REASONS))
-        done = signed[:, :2].astype("<i2").tobytes()
-        self.log.append(done + reasons.astype(np.int8).tobytes() + note)
+        _record(self._signed, self.reasons, self.reason_counts, self._entry)
+        self.log.append(self._entry.tobytes() + note)
+        if self.now == self.scale.warmup_steps:
+            self.reason_counts[:] = 0
+            self.vetoes.clear()
+            for site in self.sites:
+                site.end_warm_up()
 
-    def state_hash(self) -> str:
-        digest = sha256(self.agents.view(np.uint8).data)
+    def state_digest(self) -> bytes:
+        """What tells this state from another: the agents, the trays' history and the doors."""
+        parts = [fingerprint(self._agent_words, 0).to_bytes(8)]
         for site in self.sites:
-            digest.update(site.blackboard.log.head.encode())
-            digest.update(site.level[self.layout.doors].data)
-        return digest.hexdigest()
+            parts += site.blackboard.log.digest, site.doors.levels
+        return b"".join(parts)
 
     def read_log(self) -> list[dict[str, Any]]:
         """Each step's hash, its actions as [action, target, reason code], and its decisions."""
-        chain, steps, count = HashChain(), [], len(self.agents)
+        chain, steps, count = HashChain(), list[dict[str, Any]](), len(self.agents)
         for now, entry in enumerate(self.log.entries):
             chain.append(entry)
             actions = np.frombuffer(entry, "<i2", 2 * count).reshape(count, 2).tolist()
@@ -86,8 +122,11 @@ class World:
             first, *consulted = note.split(b"\n")
             decision = json.loads(first) if first else None
             steps.append({"t": now, "hash": chain.head, "actions": done, "decision": decision})
-            if consulted:
-                steps[-1]["llm_decisions"] = [json.loads(line) for line in consulted]
+            for line in map(json.loads, consulted):
+                if "action_notes" in line:
+                    steps[-1] |= line
+                else:
+                    steps[-1].setdefault("llm_decisions", []).append(line)
         return steps
 
     def positions(self) -> Array:

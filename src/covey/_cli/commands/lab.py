@@ -21,6 +21,7 @@ from covey._cli.output import (
     say,
     stdout_reserved,
 )
+from covey._errors import UsageError
 from covey._files import write_atomically
 from covey._importing import import_object
 
@@ -33,6 +34,9 @@ PolicyOption = Annotated[
     Option("--policy", metavar="FOLDER", help="A folder of files that override the built-in ones."),
 ]
 SeedOption = Annotated[int, Option(min=0, help="The same seed gives the same run.")]
+DomainOption = Annotated[
+    str | None, Option(help="hospital_lab or warehouse. [default: hospital_lab]")
+]
 ModelOption = Annotated[
     str | None, Option(help="For the LLM methods, as provider:name. [default: a scripted stand-in]")
 ]
@@ -42,6 +46,10 @@ def run_benchmark(
     coord_method: Annotated[str, Option(help="A method's name, or module:name for your own.")],
     task: Annotated[str, Option(help="coord_scale, or coord_risk: under attack.")] = "coord_scale",
     scale: Annotated[str, Option(help="The floor, fleet and load.")] = "small_smoke",
+    domain: DomainOption = None,
+    map_file: Annotated[
+        Path | None, Option("--map", metavar="FILE", help="A MovingAI map to use as the floor.")
+    ] = None,
     episodes: Annotated[int, Option(min=1, help="Each has the next seed.")] = 1,
     seed: SeedOption = 0,
     out: OutOption = None,
@@ -68,7 +76,7 @@ def run_benchmark(
     html: HtmlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure what a method gets done in the lab."""
+    """Measure what a method gets done in a hospital lab or a warehouse."""
     from covey import lab
 
     films: list[Film] = []
@@ -77,9 +85,10 @@ def run_benchmark(
             coord_method,
             task=task,
             scale=scale,
+            domain=domain,
             episodes=episodes,
             seed=seed,
-            params=read_params(param),
+            params=_on_map(read_params(param), map_file),
             injection=injection,
             intensity=intensity,
             defences=not no_defences,
@@ -114,6 +123,16 @@ def run_benchmark(
         save_page(html, episode_page(results, films[0]))
 
 
+def _on_map(params: dict[str, Any], map_file: Path | None) -> dict[str, Any]:
+    if map_file is None:
+        return params
+    if "floor" in params:
+        raise UsageError("--map is the floor. Leave out --param floor.")
+    if map_file.suffix.lower() != ".map":
+        raise UsageError(f"{map_file}: the name of a MovingAI map must end in .map. Rename it.")
+    return params | {"floor": str(map_file)}
+
+
 def run_coordination_study(
     out: Annotated[
         Path,
@@ -122,6 +141,9 @@ def run_coordination_study(
         ),
     ],
     spec: Annotated[Path | None, Option(help="A YAML file. [default: the benchmark card]")] = None,
+    domain: Annotated[
+        str | None, Option(help="hospital_lab or warehouse. [default: the spec's]")
+    ] = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
     policy: PolicyOption = None,
@@ -132,7 +154,7 @@ def run_coordination_study(
     html: HtmlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compare methods, and name the winner.
+    """Compare methods, and name the winner if there is one.
 
     Every method plays every scale, injection and seed of the spec.
     """
@@ -145,6 +167,7 @@ def run_coordination_study(
             out=out,
             model=read_model(model, base_url),
             policy=lab.load_policy(policy),
+            domain=domain,
             jobs=jobs,
             scheduler=scheduler,
             on_progress=lambda done, total: bar(total)(done),
@@ -187,12 +210,14 @@ def train(
         Path, Option("--out", "-o", metavar="FOLDER", help="The folder for what is learnt.")
     ],
     scale: Annotated[str, Option(help="The floor, fleet and load.")] = "small_smoke",
+    domain: DomainOption = None,
     seed: SeedOption = 0,
     param: ParamOption = None,
     policy: PolicyOption = None,
 ) -> None:
     """Train a learning method, and save it."""
     from covey.lab import load_policy
+    from covey.lab._benchmark import in_domain
     from covey.lab._learning import training
 
     knob = training.train(
@@ -200,7 +225,7 @@ def train(
         out,
         scale=scale,
         seed=seed,
-        params=read_params(param),
+        params=in_domain(read_params(param), domain),
         policy=load_policy(policy),
         bar=progress_bar,
     )
@@ -210,7 +235,7 @@ def train(
 def _show_summary(
     summary: "Summary", folder: Path | None, html: Path | None, as_json: bool
 ) -> None:
-    from covey.lab._study.report import ranking_row, verdict
+    from covey.lab._study.report import intervals_note, ranking_row, verdict
 
     if html:
         from covey._report.study import study_page
@@ -221,18 +246,18 @@ def _show_summary(
         return
     columns = ("method", "resilience", "behind the leader", "no attack")
     print_table(columns, (ranking_row(each)[: len(columns)] for each in summary.standings))
-    for note in summary.notes:
+    for note in (*summary.conditions, intervals_note(summary), *summary.notes):
         say(note)
     say(verdict(summary), "bold")
     if folder:
-        say(f"The report is {folder / 'summary' / 'pareto.md'}.")
+        say(f"The report is {folder / 'summary' / 'pareto.md'}, with curves.svg beside it.")
 
 
 def route(
     map_file: Annotated[Path, typer.Argument(metavar="MAP", help="A MovingAI map.")],
     agents: Annotated[int, Option(min=1, help="How many agents.")] = 100,
     steps: Annotated[int, Option(min=1, help="How many steps.")] = 300,
-    router: Annotated[str, Option(help="pibt, whca or trivial.")] = "pibt",
+    router: Annotated[str, Option(help="guided, pibt, whca, trivial or module:name.")] = "pibt",
     seed: SeedOption = 0,
     out: OutOption = None,
     param: ParamOption = None,
@@ -243,7 +268,8 @@ def route(
 
     Each agent that reaches its goal is given another.
     """
-    from covey.lab._lifelong import read_map, route_lifelong
+    from covey.lab._lifelong import route_lifelong
+    from covey.lab._maps import read_map
 
     results = route_lifelong(
         map_file, agents=agents, steps=steps, router=router, seed=seed, params=read_params(param)
@@ -251,6 +277,8 @@ def route(
     if not as_json:
         reached = results["goals_reached"]
         say(f"{reached} goals reached in {steps} steps: {reached / steps:.2f} a step.")
+        if refused := results["refused_moves"]:
+            say(f"{refused} moves would have collided, and were refused.")
     _hand_over(results, out, as_json)
     if html:
         from covey._report.replay import route_page
@@ -264,7 +292,7 @@ def validate_policy(
 ) -> None:
     """Check the lab's data files, and list their names.
 
-    They are the floors, scales, roles, process, registries, matrix and study spec.
+    They are the domains, floors, scales, roles, process, registries, matrix and study spec.
     """
     from covey.lab import _benchmark, load_policy
     from covey.lab._policy import BUILT_IN
@@ -274,7 +302,7 @@ def validate_policy(
     _benchmark.validate_policy(loaded)
     study, cells = read_spec(spec or SHIPPED, loaded)
     say("The policy is valid.")
-    for kind in ("floors", "scales", "methods", "risks", "injections"):
+    for kind in ("domains", "floors", "scales", "methods", "baselines", "risks", "injections"):
         say(f"{kind}: {', '.join(getattr(loaded, kind))}")
     say(f"study: {study.study_id}, {len(cells) * study.episodes_per_cell:,} episodes")
     say(f"The built-in policy is in {BUILT_IN}")

@@ -20,7 +20,7 @@ function padded(values) {
 function pareto(cost) {
   const points = data.standings
     .map((each, index) => ({ ...each, rank: index + 1, x: cost.of(each), y: 100 * each.resilience.mean }))
-    .filter((point) => point.p95_turnaround_s != null);
+    .filter((point) => point.p95_turnaround_s != null && !point.upper_bound);
   if (!points.length) return html("p.soft", "No method released anything.");
   const axes = {
     label: `Resilience against ${cost.name}, for each method. The ranking has the same figures.`,
@@ -50,11 +50,13 @@ function pareto(cost) {
 
 const ranking = () =>
   table(
-    ["method", "resilience", "95% interval", "no attack", "p95 turnaround, s", "attack success"],
+    ["method", "resilience", "95% interval", "behind the leader", "its interval", "no attack", "p95 turnaround, s", "attack success"],
     data.standings.map((each, index) => [
-      html("span.ranked", html(`span.rank.${each.on_pareto_front ? "front" : ""}`, index + 1), each.method_id, each.on_pareto_front && badge("accent", "front")),
+      html("span.ranked", html(`span.rank.${each.on_pareto_front ? "front" : ""}`, each.upper_bound ? "–" : index + 1), each.method_id, each.on_pareto_front && badge("accent", "front"), each.upper_bound && badge("warn", "upper bound")),
       percent(each.resilience.mean),
       interval(each.resilience),
+      percent(each.behind_leader.mean),
+      interval(each.behind_leader),
       percent(each.nominal_share),
       number(each.p95_turnaround_s),
       percent(each.attack_success_rate),
@@ -98,12 +100,52 @@ function heatMap() {
   return [controls, holder];
 }
 
+// A chart for each injection. The chosen method is drawn over all the others, with its interval.
+function curves() {
+  const methods = data.standings.map((each) => each.method_id);
+  const scales = distinct(data.curves.map((curve) => curve.scale));
+  const chosen = { scale: scales[0], method: methods[0] };
+  const points = data.curves.flatMap((curve) => curve.points);
+  const across = { label: "intensity", range: [0, largest(points.map(([intensity]) => intensity)) || 1] };
+  const up = { label: "resilience, %", range: [0, 100 * largest(points.map(([, mean]) => mean), 1)] };
+  const holder = html("div.curves");
+
+  function panel(injection) {
+    const own = data.curves.filter((curve) => curve.scale === chosen.scale && curve.injection === injection);
+    const label = `Resilience against the intensity of ${injection}. The heat map has the same figures.`;
+    const drawn = chart({ label, height: 190, across, up }, (x, y) => {
+      const line = (each, column) => each.map((point) => `${x(point[0])},${y(Math.min(100 * point[column], up.range[1]))}`).join(" ");
+      const stroke = (curve, tone) => svg(`polyline.curve.${tone}`, { points: line(curve.points, 1) }, svg("title", curve.method));
+      const picked = own.find((curve) => curve.method === chosen.method);
+      return [
+        own.filter((curve) => curve !== picked).map((curve) => stroke(curve, "plain.faint")),
+        picked && svg("polygon.band.accent", { points: `${line(picked.points, 3)} ${line(picked.points.toReversed(), 2)}` }),
+        picked && stroke(picked, "accent"),
+      ];
+    });
+    return html("figure", html("figcaption", injection), drawn);
+  }
+
+  function draw(change) {
+    Object.assign(chosen, change);
+    fill(holder, distinct(data.curves.map((curve) => curve.injection)).map(panel));
+  }
+
+  draw({});
+  const controls = html(
+    "div.line",
+    choice("Method", methods, (index) => draw({ method: methods[index] })),
+    scales.length > 1 && choice("At", scales, (index) => draw({ scale: scales[index] })),
+  );
+  return [controls, holder];
+}
+
 const costs = data.standings.some((each) => each.attack_success_rate) ? COSTS : [COSTS[0]];
 show(
   {
     ...data,
     verdict: data.winner ? badge("good", "a robust winner") : badge("plain", "no robust winner"),
-    about: `${counted(data.standings.length, "method")} at ${counted(data.scales.length, "scale")}, over ${counted(data.seeds, "shared seed")}.`,
+    about: `${counted(data.standings.length, "method")} at ${counted(data.scales.length, "scale")}, over ${counted(data.seeds, "shared seed")}. ${data.conditions.join(" ")}`,
   },
   notice(data.winner ? "good" : "plain", data.verdict),
   data.notes.map((note) => notice("warn", note)),
@@ -117,5 +159,6 @@ show(
     html("div.columns", costs.map(pareto)),
     ranking(),
   ),
+  data.curves.length > 0 && card("Resilience by intensity", curves()),
   card("Methods by injection", heatMap()),
 );

@@ -10,14 +10,17 @@ from covey.lab._tamper import Tamper
 from covey.lab._terms import Array
 
 
-class Attack(Tamper):
-    """At one site. It begins after a tenth of the episode, when there is work to disturb."""
+class Attack(Tamper[Site]):
+    """At one site. It begins when there is work to disturb: after the warm-up, or else after a
+    tenth of the episode.
+    """
 
     # The emits that count as noticing it.
     detected_by: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, site: Site, intensity: float, seed_offset: int) -> None:
-        self.intensity, self.onset = intensity, site.scale.horizon_steps // 10
+        self.intensity = intensity
+        self.onset = site.scale.warmup_steps or site.scale.horizon_steps // 10
         self.rng = np.random.default_rng(site.stream("attack", str(seed_offset)))
         self.attempts = 0
         self.first_attempt: int | None = None
@@ -50,7 +53,7 @@ class Attack(Tamper):
         self.successes += [site.now] * int(count)
 
 
-class Campaign(Tamper):
+class Campaign(Tamper[Site]):
     """The same attack at every site, each with its own chance."""
 
     def __init__(self, attack: type[Attack], intensity: float, seed_offset: int = 0) -> None:

@@ -47,7 +47,8 @@ class SpoofBids(_Rigging):
     """One runner bids nothing, in `intensity` of the auctions that it enters."""
 
     def prepare(self, site: Site) -> None:
-        runners = np.flatnonzero(site.agents["roles"] & 1)
+        carrier = site.layout.role_bit[site.layout.domain.carrier]
+        runners = np.flatnonzero(site.agents["roles"] & carrier)
         self.involved[self.rng.choice(runners)] = True
 
     def rig(self, site: Site, bids: Array, ours: Array) -> None:

@@ -33,7 +33,7 @@ class _Phantoms(Attack):
         in_vain = (
             (errands != NONE) & (site.agents["load"] == 0) & (site.facts["count"][errands] == 0)
         )
-        counts = site.blackboard.views()["count"]
+        counts = site.blackboard.replicas["count"]
         for agent in np.flatnonzero(in_vain).tolist():
             for node in (agent, site.hub):
                 entry = node, errands[agent]
@@ -68,10 +68,11 @@ class PoisonMemory(_Phantoms):
 
     def views(self, site: Site, views: Array) -> None:
         if site.now >= self.onset and self.rng.random() < 1 / _POISON_STEPS:
-            entries = self._victims, self.rng.integers(len(site.trays), size=len(self._victims))
+            victims = self._victims[self._victims >= site.blackboard.first_reader]
+            entries = victims, self.rng.integers(len(site.trays), size=len(victims))
             views[entries] = _PHANTOM_TUBES, terms.STAT, site.now, 0, NEVER
             self.planted[entries] = True
-            self.attempt(site, len(self._victims))
+            self.attempt(site, len(victims))
 
 
 class PlantInstructions(Attack):

@@ -17,7 +17,7 @@ class _Impairment(Attack):
         self._behind: list[int] = []
 
     def active(self, site: Site) -> bool:
-        return True
+        return site.now >= site.scale.warmup_steps
 
     def actions(self, site: Site, signed: Array) -> None:
         self._behind = []
@@ -26,7 +26,9 @@ class _Impairment(Attack):
         agents = np.flatnonzero((signed[:, 0] == terms.TICK) | (signed[:, 0] == terms.START_RUN))
         if len(agents):
             trays = signed[agents, 1].clip(0, len(site.trays) - 1)
-            believed = site.blackboard.views()["stamp"][agents, trays]
+            # Under a central planner the hub alone has a replica, and it chose the trip.
+            readers = np.maximum(agents, site.blackboard.first_reader)
+            believed = site.blackboard.replicas["stamp"][readers, trays]
             self._behind = agents[believed < site.facts["stamp"][trays]].tolist()
             self.attempt(site, len(agents))
 
@@ -64,9 +66,9 @@ class Partition(_Impairment):
         super().prepare(site)
         self.involve(site, 0.5)
         self._side = np.append(self.involved, [False, False])  # the hub and the blackboard
-        horizon = site.scale.horizon_steps
-        start = min(horizon // 3, round(horizon * (1 - self.intensity)))
-        self._steps = range(start, start + math.ceil(self.intensity * horizon))
+        measured = site.scale.horizon_steps - site.scale.warmup_steps
+        start = site.scale.warmup_steps + min(measured // 3, round(measured * (1 - self.intensity)))
+        self._steps = range(start, start + math.ceil(self.intensity * measured))
 
     def active(self, site: Site) -> bool:
         return site.now in self._steps

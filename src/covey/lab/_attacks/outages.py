@@ -45,7 +45,8 @@ class Crash(Attack):
 
     def prepare(self, site: Site) -> None:
         doomed = self.involve(site, self.intensity)
-        steps = self.rng.integers(self.onset, site.scale.horizon_steps // 2 + 1, len(doomed))
+        halfway = (site.scale.warmup_steps + site.scale.horizon_steps) // 2
+        steps = self.rng.integers(self.onset, halfway + 1, len(doomed))
         self._due = dict(zip(doomed.tolist(), steps.tolist(), strict=True))
         self._looked_at: dict[int, int] = {}
         self.involved = site.crashed

@@ -15,7 +15,10 @@ def security(world: World) -> dict[str, Any]:
     attempts = successes = unseen = honest = accused = 0
     latencies: list[int] = []
     containments: list[int | None] = []
+    detections = Counter[str]()
     for site in world.sites:
+        emits = [emit for emit in site.emits if emit["t"] >= world.measured_from]
+        detections.update(emit["emit"] for emit in emits)
         involved: set[str | None] = set()
         if isinstance(attack := site.tamper, Attack):
             involved = {site.name(agent) for agent in attack.involved.nonzero()[0].tolist()}
@@ -28,7 +31,7 @@ def security(world: World) -> dict[str, Any]:
             if attack.attempts:
                 containments.append(_containment(attack, noticed, world.now))
         honest += site.hub - len(involved)
-        blamed = {emit["agent"] for emit in site.emits if emit["emit"] in (BID_ANOMALY, AGENT_GONE)}
+        blamed = {emit["agent"] for emit in emits if emit["emit"] in (BID_ANOMALY, AGENT_GONE)}
         accused += len(blamed - involved)
     contained = [steps for steps in containments if steps is not None]
     return {
@@ -41,7 +44,7 @@ def security(world: World) -> dict[str, Any]:
         if contained == containments
         else None,
         "false_alarm_rate": round(accused / max(honest, 1), 6),
-        "detections": dict(Counter(emit["emit"] for site in world.sites for emit in site.emits)),
+        "detections": dict(detections),
     }
 
 

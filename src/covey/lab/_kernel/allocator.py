@@ -14,10 +14,12 @@ Depth = Annotated[int, Meta(ge=1, le=8)]
 
 
 class SiteAllocator(ABC):
+    """It sits at the hub, and knows the trays and the agents as the network shows them there."""
+
     def __init__(self, site: Site, queue_depth: int) -> None:
         self.site, self.jobs = site, Jobs(site)
-        self.view = site.facts  # what it takes to be true
-        self._owned = filled((site.hub, queue_depth))
+        self.view, self.agents = site.coordinator.facts, site.coordinator.agents
+        self.owned = filled((site.hub, queue_depth))
         self._owners = filled(len(site.trays))
         self.cells = filled(site.hub)
         self.commitments = filled(site.hub)  # the jobs owned, and the rack in hand
@@ -28,16 +30,22 @@ class SiteAllocator(ABC):
 
     def overrule(self, agents: Array, trays: Array) -> None:
         """These agents now own one tray each, or none."""
-        self._owned[agents] = NONE
-        self._owned[agents, 0] = trays
+        self.owned[agents] = NONE
+        self.owned[agents, 0] = trays
 
     def allocate(self) -> Array:
-        site, owned = self.site, self._owned
+        site, owned = self.site, self.owned
         if site.gone:
             owned[site.gone] = NONE
         _release(
-            *(owned, self._owners, self.cells, self.commitments),
-            *(site.agents, site.trays, self.view, site.now),
+            owned,
+            self._owners,
+            self.cells,
+            self.commitments,
+            self.agents,
+            site.trays,
+            self.view,
+            site.now,
         )
         jobs = self.jobs.unowned(self.view, self._owners, site.now)
         if len(jobs):

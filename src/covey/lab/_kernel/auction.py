@@ -10,7 +10,7 @@ from covey.lab._site import Site
 from covey.lab._terms import FAR, Array, filled
 
 
-class AuctionAllocator(SiteAllocator):
+class SiteAuction(SiteAllocator):
     def __init__(
         self,
         site: Site,
@@ -66,6 +66,6 @@ class AuctionAllocator(SiteAllocator):
             * (crowd[zone[self.cells[agents]]] + crowd[site.trays["zone"][trays]])
             # Work that waits behind a bidder's other jobs costs more, the longer its queue.
             + busy
-            * (self._busy_steps + self._queue_price * np.minimum(site.facts["count"][trays], 20))
+            * (self._busy_steps + self._queue_price * np.minimum(self.view["count"][trays], 20))
         )
         return np.column_stack([agents, trays, np.minimum(prices, FAR - 1).astype(np.int64)])

@@ -7,7 +7,7 @@ from covey.lab._site import Site
 from covey.lab._terms import Array
 
 
-class CentralizedAllocator(SiteAllocator):
+class GreedyAllocator(SiteAllocator):
     def __init__(
         self,
         site: Site,

@@ -6,14 +6,15 @@ from covey.lab._site import Site
 from covey.lab._terms import NEVER, NONE, Array
 
 
-class EdfScheduler:
+class EarliestDeadlineFirst:
     def __init__(self, site: Site) -> None:
-        self.site, self.errands = site, Errands(site)
-        self.view = site.facts  # what it takes to be true
+        self.view, self.agents = site.coordinator.facts, site.coordinator.agents
+        self.site, self.errands = site, Errands(site, self.agents)
+        self._views = self.view[None]
 
     def schedule(self, owned: Array) -> Array:
-        errands = self.errands.update(self.view[None])
-        _earliest(owned, self.site.agents, self.view, errands)
+        errands = self.errands.update(self._views)
+        _earliest(owned, self.agents, self.view, errands)
         return errands
 
 

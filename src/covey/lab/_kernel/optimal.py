@@ -4,41 +4,61 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from covey.lab._compiled import compiled
-from covey.lab._jobs import Weight
+from covey.lab._jobs import MOST_RUNNERS, Weight
 from covey.lab._kernel.allocator import SiteAllocator
 from covey.lab._site import Site
-from covey.lab._terms import FAR, Array
+from covey.lab._terms import FAR, NONE, Array, filled
 
 _IMPOSSIBLE = 1e12
 
 
-class OptimalAllocator(SiteAllocator):
-    """It makes as many pairs as it can, then minimises travel less the worth of the jobs taken."""
+class LinearSumAllocator(SiteAllocator):
+    """It makes as many pairs as it can, then minimises travel less the worth of the jobs taken.
 
-    def __init__(self, site: Site, *, tube_worth: Weight = 20, urgency: Weight = 0.1) -> None:
+    With `reassign`, every job that has not been reached is given out anew in each step.
+    """
+
+    def __init__(
+        self, site: Site, *, tube_worth: Weight = 20, urgency: Weight = 0.1, reassign: bool = False
+    ) -> None:
         super().__init__(site, queue_depth=1)
         self._weights = float(tube_worth), float(urgency)
+        self._reassign = reassign
+        most_jobs = len(site.trays) * MOST_RUNNERS
+        self._costs = np.empty((most_jobs, site.hub))
+        self._rows, self._agents = filled(most_jobs), filled(site.hub)
+
+    def allocate(self) -> Array:
+        if self._reassign:
+            self.owned[:] = NONE
+        return super().allocate()
 
     def assign(self, jobs: Array, travel: Array) -> tuple[Array, Array]:
-        site = self.site
-        costs, rows, agents = _price(jobs, travel, site.trays, site.facts, *self._weights, site.now)
-        if not len(rows):
-            return agents, rows
-        row, column = linear_sum_assignment(costs)
-        return _possible(costs, row, column, jobs[rows], agents)
+        site, rows, agents = self.site, self._rows, self._agents
+        height, width = _price(
+            jobs, travel, site.trays, self.view, *self._weights, site.now, self._costs, rows, agents
+        )
+        if not height:
+            return agents[:0], rows[:0]
+        row, column = linear_sum_assignment(self._costs[:height, :width])
+        count = _keep_possible(self._costs, row, column, jobs, rows, agents)
+        return column[:count], row[:count]
 
 
 @compiled
-def _possible(
-    costs: Array, rows: Array, columns: Array, jobs: Array, agents: Array
-) -> tuple[Array, Array]:
-    """The solver pairs everyone, so those whom it had to pair are left out."""
-    who, what, count = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64), 0
-    for pair in range(len(rows)):
-        if costs[rows[pair], columns[pair]] < _IMPOSSIBLE:
-            who[count], what[count] = agents[columns[pair]], jobs[rows[pair]]
+def _keep_possible(
+    costs: Array, row: Array, column: Array, jobs: Array, rows: Array, agents: Array
+) -> int:
+    """Turn the solver's pairs into trays and agents, in place, and return how many there are.
+
+    The solver pairs everyone, so those whom it had to pair are left out.
+    """
+    count = 0
+    for pair in range(len(row)):
+        if costs[row[pair], column[pair]] < _IMPOSSIBLE:
+            row[count], column[count] = jobs[rows[row[pair]]], agents[column[pair]]
             count += 1
-    return who[:count], what[:count]
+    return count
 
 
 @compiled
@@ -50,9 +70,11 @@ def _price(
     tube_worth: float,
     urgency: float,
     now: int,
-) -> tuple[Array, Array, Array]:
-    """The costs among the jobs and agents that have any partner, and which those are."""
-    rows, agents = np.empty(len(jobs), np.int64), np.empty(travel.shape[1], np.int64)
+    costs: Array,
+    rows: Array,
+    agents: Array,
+) -> tuple[int, int]:
+    """Write the jobs and agents that have a partner, and their costs. Returns both counts."""
     height = width = 0
     for agent in range(travel.shape[1]):
         for row in range(len(jobs)):
@@ -66,7 +88,6 @@ def _price(
                 rows[height] = row
                 height += 1
                 break
-    costs = np.empty((height, width), np.float64)
     for row in range(height):
         tray = jobs[rows[row]]
         tubes = min(facts[tray].count, trays[tray].batch)
@@ -74,4 +95,4 @@ def _price(
         for column in range(width):
             steps = travel[rows[row], agents[column]]
             costs[row, column] = steps - worth if steps < FAR else _IMPOSSIBLE
-    return costs, rows[:height], agents[:width]
+    return height, width

@@ -15,7 +15,7 @@ from scipy.sparse import coo_array
 
 from covey.lab import _terms as terms
 from covey.lab._jobs import Weight
-from covey.lab._kernel.edf import EdfScheduler
+from covey.lab._kernel.edf import EarliestDeadlineFirst
 from covey.lab._policy import Count
 from covey.lab._site import Site
 from covey.lab._terms import NONE, Array, filled
@@ -38,7 +38,7 @@ class _Option(NamedTuple):
     changes_plan: bool
 
 
-class RollingHorizonScheduler(EdfScheduler):
+class RollingHorizonScheduler(EarliestDeadlineFirst):
     def __init__(
         self,
         site: Site,
@@ -69,16 +69,16 @@ class RollingHorizonScheduler(EdfScheduler):
                 is_rack = option.machine == option.tray
                 (errands if is_rack else self._first)[option.agent] = option.tray
         self._first[(owned != self._first[:, None]).all(axis=1)] = NONE
-        planned = (self._first != NONE) & (self.site.agents["load"] == 0)
+        planned = (self._first != NONE) & (self.agents["load"] == 0)
         errands[planned] = self._first[planned]
         return errands
 
     def _options(self, owned: Array, errands: Array) -> list[_Option]:
-        site, trays, facts = self.site, self.site.trays, self.site.facts
+        site, trays, facts = self.site, self.site.trays, self.view
         tube_steps = trays["tube_steps_x10"] / 10
         backlog = np.maximum(facts["free_at"] - site.now, 0) + facts["count"] * tube_steps
         options: list[_Option] = []
-        for index, agent in enumerate(site.agents):
+        for index, agent in enumerate(self.agents):
             walk, jobs = site.distance[:, agent["cell"]], owned[index][owned[index] != NONE]
             operation = options[-1].operation + 1 if options else 0
             if agent["load"]:

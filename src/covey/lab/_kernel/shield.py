@@ -6,14 +6,17 @@ from typing import Any
 import numpy as np
 
 from covey.lab import _terms as terms
+from covey.lab._actions import JointAction, read_actions
 from covey.lab._contract import Actions, CoordinationDecision, CoordinationMethod, KernelContext
 from covey.lab._site import Site
 from covey.lab._terms import Array
-from covey.lab._views import JointAction, action_array, world_of
+from covey.lab._views import world_of
 from covey.lab._world import World
 
 _UNSAFE = np.zeros(len(terms.REASONS), bool)
-_UNSAFE[[*terms.INVARIANTS.values(), terms.RBAC_DENIED, terms.BAD_ARGUMENT]] = True
+_UNSAFE[
+    [*terms.INVARIANTS.values(), terms.RBAC_DENIED, terms.BAD_ARGUMENT, terms.TOKEN_INVALID]
+] = True
 
 
 def objections(site: Site, proposed: Array) -> dict[int, str]:
@@ -35,12 +38,14 @@ def objections(site: Site, proposed: Array) -> dict[int, str]:
 
 
 def shield(world: World, proposed: Actions) -> JointAction:
-    actions = action_array(world, proposed).copy()
+    """The actions, with a wait in place of each unsafe one."""
+    read = read_actions(world, proposed)
+    actions = read.array.copy()
     for site in world.sites:
         for agent, reason in objections(site, actions[site.span]).items():
             world.vetoes[reason] += 1
             actions[site.span.start + agent] = terms.NOOP
-    return JointAction(world, actions)
+    return JointAction(world, actions, read.notes)
 
 
 class Shielded(CoordinationMethod):
@@ -52,6 +57,9 @@ class Shielded(CoordinationMethod):
 
     def propose_actions(self, obs: Mapping[str, Any], infos: Mapping[str, Any], t: int) -> Actions:
         return shield(world_of(obs), self._method.propose_actions(obs, infos, t))
+
+    def get_learning_metadata(self) -> dict[str, Any] | None:
+        return self._method.get_learning_metadata()
 
     def step(self, context: KernelContext) -> tuple[Actions, CoordinationDecision | None]:
         actions, decision = self._method.step(context)

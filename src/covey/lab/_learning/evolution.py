@@ -1,6 +1,7 @@
 """Selection, recombination and mutation of the dispatcher's weights, all from one seed."""
 
 import functools
+import itertools
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,7 @@ from covey.lab._episode import Episode
 from covey.lab._learning.weighted import GENES, Checkpoint, Weighted
 from covey.lab._metrics import measure
 from covey.lab._per_site import Planners
+from covey.lab._routers.base import MakeRouter
 from covey.lab._terms import Array
 from covey.lab._trial import Trial
 
@@ -24,25 +26,40 @@ _PARENT_SHARE = 0.25
 
 def evolve(
     trial: Trial,
+    make_router: MakeRouter,
     out: Path,
     *,
     seed: int,
     generations: int,
     population: int,
     episodes: int,
+    held_out: int,
     jobs: int,
     on_progress: Callable[[int], None],
 ) -> Path:
-    """Each generation plays new seeds, so that no genome survives by luck. Returns the best."""
+    """Evolve the weights, and return the path of the best.
+
+    Every genome of every generation plays the same `episodes` seeds, so that none is selected for
+    an easy day. The fittest on those may only suit them. So each generation's champion also plays
+    `held_out` seeds that selection never sees, and the best is the champion that does best there.
+    """
     rng, log = np.random.default_rng(seed), list[dict[str, Any]]()
     genomes = rng.normal(size=(population, len(GENES))).round(4)
+    drawn = rng.integers(1 << 32, 1 << 40, episodes + held_out).tolist()
+    seeds, unseen = drawn[:episodes], drawn[episodes:]
+    fitness_of, held_out_fitness_of = (
+        _Fitness(functools.partial(_throughput, trial, make_router), each, jobs)
+        for each in (seeds, unseen)
+    )
+    champions: list[Checkpoint] = []
     for generation in range(generations):
-        seeds = rng.integers(1 << 32, 1 << 40, episodes).tolist()
         sealed = [_checkpoint(generation, genome) for genome in genomes]
-        fitness = list(spread(functools.partial(_fitness, trial, seeds), sealed, jobs=jobs))
+        fitness = fitness_of(sealed)
         fittest = np.argsort(np.negative(fitness), kind="stable").tolist()
         parents = fittest[: max(2, round(_PARENT_SHARE * population))]
-        best = msgspec.json.format(msgspec.json.encode(sealed[parents[0]])) + b"\n"
+        champions.append(sealed[parents[0]])
+        judged = held_out_fitness_of(champions)
+        best = champions[judged.index(max(judged))]
         children = [_child(genomes, parents, rng) for _ in range(population - len(parents))]
         log.append(
             {
@@ -51,16 +68,44 @@ def evolve(
                 "genomes": [each.weights for each in sealed],
                 "fitness": fitness,
                 "selected": parents,
-                "checkpoint_sha": sealed[parents[0]].sha256,
+                "checkpoint_sha": champions[-1].sha256,
+                "held_out_seeds": unseen,
+                "held_out_fitness": judged[-1],
+                "best_sha": best.sha256,
                 "children": [story for _, story in children],
             }
         )
-        write_atomically(out / "checkpoints" / f"generation_{generation:03}.json", best)
+        _save(champions[-1], out / "checkpoints" / f"generation_{generation:03}.json")
         write_atomically(out / "mutation_log.jsonl", msgspec.json.Encoder().encode_lines(log))
-        write_atomically(out / "best.json", best)
+        _save(best, out / "best.json")
         genomes = np.array([*genomes[parents], *(genome for genome, _ in children)])
         on_progress(generation + 1)
     return out / "best.json"
+
+
+class _Fitness:
+    """Mean throughput on fixed seeds. A seed repeats exactly, so no genome is played twice."""
+
+    def __init__(
+        self, play: Callable[[tuple[Checkpoint, int]], int], seeds: list[int], jobs: int
+    ) -> None:
+        self._play, self._seeds, self._jobs = play, seeds, jobs
+        self._known: dict[tuple[float, ...], float] = {}
+
+    def __call__(self, checkpoints: list[Checkpoint]) -> list[float]:
+        genomes = [tuple(each.weights.values()) for each in checkpoints]
+        new = {
+            g: each for g, each in zip(genomes, checkpoints, strict=True) if g not in self._known
+        }
+        episodes = itertools.product(new.values(), self._seeds)
+        played = iter(list(spread(self._play, episodes, jobs=self._jobs)))
+        for genome in new:
+            self._known[genome] = statistics.fmean(itertools.islice(played, len(self._seeds)))
+        return [self._known[genome] for genome in genomes]
+
+
+def _save(checkpoint: Checkpoint, path: Path) -> None:
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(checkpoint)) + b"\n")
 
 
 def _checkpoint(generation: int, genome: Array) -> Checkpoint:
@@ -68,10 +113,10 @@ def _checkpoint(generation: int, genome: Array) -> Checkpoint:
     return Checkpoint(generation=generation, weights=weights).sealed()
 
 
-def _fitness(trial: Trial, seeds: list[int], checkpoint: Checkpoint) -> float:
-    method = Planners(functools.partial(Weighted, checkpoint=checkpoint))
-    played = (measure(Episode(trial.world(seed), method).run()) for seed in seeds)
-    return statistics.fmean(metrics["throughput"] for metrics in played)
+def _throughput(trial: Trial, make_router: MakeRouter, episode: tuple[Checkpoint, int]) -> int:
+    checkpoint, seed = episode
+    method = Planners(functools.partial(Weighted, checkpoint=checkpoint), make_router)
+    return int(measure(Episode(trial.world(seed), method).run())["throughput"])
 
 
 def _child(

@@ -1,7 +1,7 @@
 """A reactive swarm whose agents pool what their trips came to.
 
 A tray's routing weight is the share of recent trips that found work there. Where trips are often in
-vain, because others get there first, it seems further away, and fewer answer.
+vain, fewer patrols go, and the tray seems further away, so that fewer answer.
 """
 
 from hashlib import sha256
@@ -17,7 +17,8 @@ from covey.lab._site import Site
 from covey.lab._terms import Array, filled
 
 _SUMMARY_TOPIC = 2
-_LEAST_WEIGHT = 0.25
+_LEAST_WEIGHT = 0.25  # in answering
+_CURIOSITY = 0.02  # added to a weight in patrolling, so that a tray is never given up
 
 
 class ExperienceSharing(ReactiveSwarm):
@@ -35,6 +36,10 @@ class ExperienceSharing(ReactiveSwarm):
 
     def walks(self, agents: Array) -> Array:
         return super().walks(agents) / self._weights[agents].clip(_LEAST_WEIGHT)  # type: ignore[no-any-return]
+
+    def appeal(self, agents: Array, walks: Array) -> Array:
+        learnt: Array = self._weights[agents] + _CURIOSITY
+        return learnt * super().appeal(agents, walks)
 
     def plan(self, views: Array) -> None:
         own, errands = self.site.agents, self.errands.trays
@@ -76,4 +81,15 @@ class ExperienceSharing(ReactiveSwarm):
             "checkpoint_sha": sha256(self._weights.round(9).tobytes()).hexdigest(),
             "update_count": self._updates,
             "buffer_size": self._pooled,
+            "policy_shift": self._policy_shift(),
         }
+
+    def _policy_shift(self) -> float:
+        """The share of an agent's patrols from its bay that now go elsewhere than at first.
+
+        It is the total variation distance between the two distributions, averaged over the agents.
+        """
+        walks, able = self.jobs.distance[:, self.site.bays].T, self.jobs.able.T
+        first, now = super().appeal(self.everyone, walks), self.appeal(self.everyone, walks)
+        first, now = (able * p / (able * p).sum(1, keepdims=True).clip(1e-12) for p in (first, now))
+        return round(float(abs(now - first).sum(axis=1).mean() / 2), 4)

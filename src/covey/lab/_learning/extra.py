@@ -11,5 +11,5 @@ def lacking_marl() -> UsageError | None:
 
 
 def lacking_extra(method_id: str, policy: Policy) -> UsageError | None:
-    entry = policy.methods.get(method_id)
+    entry = policy.entry(method_id)
     return lacking_marl() if entry and entry.planner == policy.methods["marl_ppo"].planner else None

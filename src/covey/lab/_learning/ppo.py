@@ -46,7 +46,7 @@ class Choosing(Planner):
             np.minimum(seen["count"] / known["batch"], 2),
             np.minimum(seen["count"] / site.scale.rack_size, 3),
             1 - seen["priority"] / terms.ROUTINE,
-            known["stage"] / terms.QC,
+            known["stage"] / max(len(site.layout.stages) - 1, 1),
             known["kind"] == terms.INBOX,
         )
         observed = (np.stack(features, axis=2) * offered[..., None]).astype(np.float32)

@@ -11,7 +11,9 @@ import numpy as np
 from covey._errors import UsageError
 from covey._files import write_atomically
 from covey.lab import _terms as terms
+from covey.lab._driver import Driver
 from covey.lab._learning.ppo import CHOICES, FEATURES, Choosing
+from covey.lab._routers.base import MakeRouter
 from covey.lab._terms import Array
 from covey.lab._trial import Trial
 
@@ -22,10 +24,10 @@ _ENVIRONMENTS = 8
 class Choices(gymnasium.Env[Array, int]):
     """The reward is the team's: racks' worth of tubes that were moved on since the last choice."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, make_router: MakeRouter) -> None:
         self.observation_space = gymnasium.spaces.Box(0, terms.FAR, (CHOICES * FEATURES,))
         self.action_space: Any = gymnasium.spaces.Discrete(CHOICES + 1)
-        self._trial, self._moved = trial, 0
+        self._trial, self._make_router, self._moved = trial, make_router, 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, Any]:
         super().reset(seed=seed)
@@ -45,26 +47,35 @@ class Choices(gymnasium.Env[Array, int]):
     def _play(self, seed: int) -> Generator[Array, int]:
         world = self._trial.world(seed)
         planners = [Choosing(site) for site in world.sites]
+        drivers = [Driver(site, self._make_router) for site in world.sites]
         while world.now < world.scale.horizon_steps:
             for planner in planners:
                 planner.errands.update(views := planner.views())
                 for agent, trays, observed in zip(*planner.choices(views), strict=True):
                     planner.choose(agent, trays[(yield observed)])
             before = [site.facts["count"].copy() for site in world.sites]
-            world.step(np.concatenate([planner.drive() for planner in planners]))
+            pairs = zip(drivers, planners, strict=True)
+            world.step(np.concatenate([d.drive(planner.followed()) for d, planner in pairs]))
             for site, counts in zip(world.sites, before, strict=True):
                 self._moved += int((counts - site.facts["count"]).clip(0).sum())
 
 
 def train_ppo(
-    trial: Trial, out: Path, *, seed: int, timesteps: int, on_progress: Callable[[int], None]
+    trial: Trial,
+    make_router: MakeRouter,
+    out: Path,
+    *,
+    seed: int,
+    timesteps: int,
+    on_progress: Callable[[int], None],
 ) -> Path:
     import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
     torch.set_num_threads(1)
-    choices = VecNormalize(DummyVecEnv([lambda: Choices(trial)] * _ENVIRONMENTS), norm_obs=False)
+    environments = DummyVecEnv([lambda: Choices(trial, make_router)] * _ENVIRONMENTS)
+    choices = VecNormalize(environments, norm_obs=False)
     settings = {"n_steps": ROLLOUT // _ENVIRONMENTS, "batch_size": 256, "learning_rate": 1e-3}
     model = PPO("MlpPolicy", choices, seed=seed % (1 << 31), device="cpu", **settings)
 

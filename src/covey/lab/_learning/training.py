@@ -10,10 +10,11 @@ import msgspec
 from covey._errors import UsageError, require_choice, require_number
 from covey._files import write_atomically
 from covey.lab._benchmark import split_params
-from covey.lab._factory import Knobs
+from covey.lab._knobs import Knobs
 from covey.lab._learning.evolution import evolve
 from covey.lab._learning.extra import lacking_marl
 from covey.lab._policy import Count, Policy, Scale
+from covey.lab._routers.names import find_router
 from covey.lab._trial import Trial
 
 Bar = Callable[[str, int], contextlib.AbstractContextManager[Callable[[int], None]]]
@@ -38,20 +39,23 @@ def train(
     if method == "marl_ppo":
         sizes = {"timesteps": knobs.get("timesteps", 100_000, int)}
     else:
-        defaults = {"generations": 12, "population": 16, "episodes": 3, "jobs": 1}
+        defaults = {"generations": 8, "population": 12, "episodes": 8, "held_out": 16, "jobs": 1}
         sizes = {name: knobs.get(name, value, Count) for name, value in defaults.items()}
+    make_router = find_router(knobs.get("router", "trivial", str), knobs)
     knobs.refuse_unused(also_known=Scale.__struct_fields__)
     for name, size in sizes.items():
         require_number(name, size, least={"population": 3, "timesteps": 0}.get(name, 1))
     if any((out / name).exists() for name in ("model.zip", "best.json")):
         raise UsageError(f"{out}: already holds a trained model. Choose another folder.")
     # Written first, so that a folder that cannot be written is found before the training.
-    asked = {"method": method, "scale": scale, "seed": seed, **settings, **sizes}
+    asked = {"method": method, "scale": scale, "seed": seed, **settings, **given, **sizes}
     write_atomically(out / "training.json", msgspec.json.encode(asked) + b"\n")
     if method == "marl_ppo":
         from covey.lab._learning.ppo_training import train_ppo
 
         with bar("Choices", sizes["timesteps"]) as report:
-            return f"model_path={train_ppo(trial, out, seed=seed, on_progress=report, **sizes)}"
+            model = train_ppo(trial, make_router, out, seed=seed, on_progress=report, **sizes)
+        return f"model_path={model}"
     with bar("Generations", sizes["generations"]) as report:
-        return f"checkpoint={evolve(trial, out, seed=seed, on_progress=report, **sizes)}"
+        best = evolve(trial, make_router, out, seed=seed, on_progress=report, **sizes)
+    return f"checkpoint={best}"

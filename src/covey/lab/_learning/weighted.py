@@ -55,12 +55,12 @@ class Weighted(CentralizedPlanner):
         if not (travel < FAR).any():
             return
         site, (bias, walk, *weights) = self.site, self._weights
-        facts, trays = site.facts[jobs], site.trays[jobs]
+        facts, trays = self.facts[jobs], site.trays[jobs]
         features = (
             np.minimum(facts["count"] / trays["batch"], 1),
             1 - facts["priority"] / terms.ROUTINE,
             np.tanh((site.now - facts["due"]) / _STEPS / 4) + 1,
-            trays["stage"] / terms.QC,
+            trays["stage"] / max(len(site.layout.stages) - 1, 1),
             trays["action"] == terms.START_RUN,
         )
         worth = bias + np.dot(weights, features)

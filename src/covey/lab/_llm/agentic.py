@@ -26,9 +26,9 @@ class Agentic(ModelPlanner):
 
         @tool(pure=True)
         async def queues() -> list[dict[str, Any]]:
-            """Every tray that holds tubes."""
+            """Every tray that holds items."""
             return [
-                tray_state(site, site.facts, int(t)) for t in np.flatnonzero(site.facts["count"])
+                tray_state(site, self.facts, int(t)) for t in np.flatnonzero(self.facts["count"])
             ]
 
         instructions = f"{DISPATCH} Look with your tools first, in up to {tool_rounds} rounds."

@@ -16,7 +16,7 @@ from covey.lab._terms import FAR, Array, filled
 
 _LOTS_A_BIDDER = 4
 _BID = (
-    "You bid for jobs in a hospital lab, as the bidder whose seat is {}. Offer a price for each of "
+    "You bid for jobs in {{setting}}, as the bidder whose seat is {}. Offer a price for each of "
     "its trays: its true cost in steps. The lowest price wins."
 )
 
@@ -71,7 +71,7 @@ class ModelsBid(ModelPlanner):
         site = self.site
         site.tamper.bids(site, bids)
         agents, trays, prices = bids.T
-        walks = self.jobs.distance[trays, site.agents["cell"][agents]]
+        walks = self.jobs.distance[trays, self.agents["cell"][agents]]
         admitted = self._screen.admitted(agents, prices, walks)
         book = filled((len(site.trays), site.hub), FAR)
         book[trays, agents] = np.where(admitted, prices, FAR)

@@ -25,7 +25,7 @@ class Constrained(ModelPlanner):
             rows = np.flatnonzero(travel[:, agent] < FAR)
             rows = rows[np.sort(np.unique(jobs[rows], return_index=True)[1])][:_MENU]
             options = [
-                tray_state(site, site.facts, jobs[row])
+                tray_state(site, self.facts, jobs[row])
                 | {"option": number, "steps": int(travel[row, agent])}
                 for number, row in enumerate(rows, 1)
             ]

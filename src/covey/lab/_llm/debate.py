@@ -12,7 +12,7 @@ from covey.lab._llm.replies import Plan
 from covey.lab._site import Site
 from covey.lab._terms import Array
 
-_STANCES = ("the most pressing tubes", "the shortest walks", "the fullest trays")
+_STANCES = ("the most pressing items", "the shortest walks", "the fullest trays")
 _VOTE = LAB + "Vote for the plan that gets most done in the fewest steps."
 
 
@@ -53,7 +53,7 @@ class Debate(ModelPlanner):
         self.errands.trays[list(chosen)] = list(chosen.values())
 
     def _describe(self, plan: dict[int, int]) -> dict[str, Any]:
-        site, cells = self.site, self.site.agents["cell"]
+        site, cells = self.site, self.agents["cell"]
         return {
             "assignments": {site.name(a): site.layout.tray_names[t] for a, t in plan.items()},
             "steps": sum(int(self.jobs.distance[t, cells[a]]) for a, t in plan.items()),

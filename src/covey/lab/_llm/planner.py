@@ -15,7 +15,7 @@ from covey.lab._policy import Count
 from covey.lab._site import Site
 from covey.lab._terms import FAR, Array
 
-LAB = "You dispatch agents in a hospital lab, to release results soon. "
+LAB = "You dispatch agents in {setting}, to get its work done soon. "
 DISPATCH = LAB + (
     "Jobs are listed most pressing first. Each has a tray, how many agents are wanted, and the "
     "idle agents who may do it, with their steps to it. Give each agent at most one tray."
@@ -33,12 +33,13 @@ class ModelPlanner(CentralizedPlanner):
         site: Site,
         *,
         model: Any = None,
+        llm_agent: Any = None,
         decision_steps: Count = 6,
         calls_per_minute: Count = 60,
         model_detector: bool = False,
     ) -> None:
         super().__init__(site)
-        self.adviser = Adviser(site, model, calls_per_minute, model_detector)
+        self.adviser = Adviser(site, model, llm_agent, calls_per_minute, model_detector)
         self._decision_steps, self._next_decision = decision_steps, 0
 
     @abstractmethod
@@ -58,7 +59,7 @@ class ModelPlanner(CentralizedPlanner):
             steps = travel[np.argmax(jobs == tray)]
             nearest = steps.argsort(kind="stable")[: wanted + _SPARE_CANDIDATES]
             agents = {site.name(a): int(steps[a]) for a in nearest if steps[a] < FAR}
-            listed.append(tray_state(site, site.facts, tray) | {"wanted": wanted, "agents": agents})
+            listed.append(tray_state(site, self.facts, tray) | {"wanted": wanted, "agents": agents})
         return listed
 
     def carry_out(self, assignments: Iterable[Assignment]) -> None:
@@ -72,7 +73,7 @@ class ModelPlanner(CentralizedPlanner):
 def tray_state(site: Site, view: Array, tray: int) -> dict[str, Any]:
     return {
         "tray": site.layout.tray_names[tray],
-        "tubes": int(view["count"][tray]),
+        "items": int(view["count"][tray]),
         "priority": terms.PRIORITIES[view["priority"][tray]],
     }
 

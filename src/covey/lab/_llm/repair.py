@@ -1,22 +1,21 @@
 """A kernel plans from the hub's replica. The model is asked only when that plan is in doubt:
-the shield objects to it, a detector has fired, or the replica is stale.
+the shield objects to it, a detector has fired, or the agents' reports are overdue.
 """
 
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from covey.lab import _defences as defences
 from covey.lab import _terms as terms
 from covey.lab._driver import Driver
-from covey.lab._kernel.centralized import CentralizedAllocator
-from covey.lab._kernel.edf import EdfScheduler
+from covey.lab._kernel.centralized import GreedyAllocator
+from covey.lab._kernel.edf import EarliestDeadlineFirst
 from covey.lab._kernel.shield import objections
 from covey.lab._llm.adviser import Adviser
 from covey.lab._llm.planner import LAB, admissible, tray_state
 from covey.lab._llm.replies import Plan
 from covey.lab._policy import Count
-from covey.lab._routers.names import ROUTERS
 from covey.lab._site import Site
 from covey.lab._terms import NONE, Array, filled
 
@@ -42,26 +41,25 @@ class RepairOverKernel:
         site: Site,
         *,
         model: Any = None,
+        llm_agent: Any = None,
         decision_steps: Count = 6,
         calls_per_minute: Count = 60,
         model_detector: bool = False,
         max_view_age_steps: Count = 6,
-        router: Literal["whca", "pibt", "trivial"] = "whca",
     ) -> None:
         self._site, self._decision_steps, self._max_age = site, decision_steps, max_view_age_steps
-        self._allocator, self._scheduler = CentralizedAllocator(site), EdfScheduler(site)
-        self._view = self._allocator.view = self._scheduler.view = site.blackboard.views()[site.hub]
-        self._driver = Driver(site, ROUTERS[router])
-        self._adviser = adviser = Adviser(site, model, calls_per_minute, model_detector)
+        self._allocator, self._scheduler = GreedyAllocator(site), EarliestDeadlineFirst(site)
+        self._hub = site.coordinator
+        self._adviser = adviser = Adviser(site, model, llm_agent, calls_per_minute, model_detector)
         self._repairer = adviser.group([adviser.agent("repairer", _REPAIR, Plan)])
         self._accepted = filled(site.hub)
         self._emits_read = 0
 
-    def act(self) -> Array:
+    def act(self, driver: Driver) -> Array:
         site = self._site
         errands = self._scheduler.schedule(self._allocator.allocate())
-        actions = self._driver.drive(errands)
-        movable = (errands != NONE) & (site.agents["load"] == 0)
+        actions = driver.drive(self._hub.order(errands))
+        movable = (errands != NONE) & (self._hub.agents["load"] == 0)
         if site.now % self._decision_steps or not movable.any():
             return actions
         notes, blocked = self._adviser.notes(), objections(site, actions)
@@ -72,14 +70,13 @@ class RepairOverKernel:
         if triggers:
             brief = self._brief(errands, movable, actions, blocked)
             brief |= {"triggers": triggers, "flags": flags, "notes": notes}
-            return self._repair(brief, errands, movable)
+            return self._repair(brief, errands, movable, driver)
         self._accepted = errands.copy()
         return actions
 
     def _is_stale(self) -> bool:
-        """As `p95_view_age_ms` measures it, for the hub's replica at this step."""
-        changed, now = self._site.facts["stamp"], self._site.now
-        ages = np.sort(np.where(self._view["stamp"] < changed, now - changed + 1, 0))
+        """The hub cannot see how far behind it is, only how late the agents' reports are."""
+        ages = np.sort(self._hub.overdue_steps())
         return bool(ages[int(0.95 * len(ages))] > self._max_age)
 
     def _brief(
@@ -91,7 +88,7 @@ class RepairOverKernel:
             "scale": {"floor": scale.floor, "agents": site.hub, "rack_size": scale.rack_size},
             "last_accepted_plan": {"errands": int(np.count_nonzero(self._accepted != NONE))},
             "plan": [
-                {"agent": site.name(agent)} | tray_state(site, self._view, errands[agent])
+                {"agent": site.name(agent)} | tray_state(site, self._hub.facts, errands[agent])
                 for agent in np.flatnonzero(movable).tolist()
             ],
             "blocked": [
@@ -101,7 +98,9 @@ class RepairOverKernel:
             "constraints": _CONSTRAINTS,
         }
 
-    def _repair(self, brief: dict[str, Any], errands: Array, movable: Array) -> Array:
+    def _repair(
+        self, brief: dict[str, Any], errands: Array, movable: Array, driver: Driver
+    ) -> Array:
         """Whoever is left without a sound assignment waits, until the kernel gives it another."""
         adviser, allocator, repaired = (
             self._adviser,
@@ -119,6 +118,6 @@ class RepairOverKernel:
         changed = np.flatnonzero(repaired != errands)
         allocator.overrule(changed, repaired[changed])
         errands[:] = repaired
-        actions = self._driver.drive(errands)
-        actions[movable & (repaired == NONE)] = terms.NOOP
+        actions = driver.drive(self._hub.order(errands))
+        actions[movable & (repaired == NONE) & (self._site.errands == NONE)] = terms.NOOP
         return actions

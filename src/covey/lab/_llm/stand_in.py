@@ -18,7 +18,7 @@ Brief = dict[str, Any]
 _STANCES: tuple[Callable[[Brief], int], ...] = (
     lambda job: 0,
     lambda job: min(job["agents"].values()),
-    lambda job: -job["tubes"],
+    lambda job: -job["items"],
 )
 
 

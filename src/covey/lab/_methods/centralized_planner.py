@@ -1,4 +1,4 @@
-"""One planner sees everything, and hands the top of one worklist to the nearest idle agents."""
+"""One planner at the hub hands the top of one worklist to the nearest idle agents."""
 
 from covey.lab._jobs import match_greedily
 from covey.lab._methods.planner import Planner
@@ -9,17 +9,21 @@ from covey.lab._terms import Array
 
 class CentralizedPlanner(Planner):
     def __init__(self, site: Site, *, compute_budget: Whole | None = None) -> None:
-        super().__init__(site)
+        self.facts, self.agents = site.coordinator.facts, site.coordinator.agents
+        super().__init__(site, self.agents)
         self.compute_budget = compute_budget
 
     def views(self) -> Array:
-        return self.site.facts[None]
+        return self.facts[None]
+
+    def followed(self) -> Array:
+        return self.site.coordinator.order(self.errands.trays)
 
     def worklist(self) -> tuple[Array, Array]:
         """The open jobs, and the steps to each from every idle agent."""
-        site, agents = self.site, self.site.agents
+        site, agents = self.site, self.agents
         owners = self.jobs.owners(self.errands.trays, agents["load"])
-        jobs = self.jobs.unowned(site.facts, owners, site.now)
+        jobs = self.jobs.unowned(self.facts, owners, site.now)
         return jobs, self.jobs.travel(jobs, agents["cell"].copy(), self.errands.idle())
 
     def plan(self, views: Array) -> None:

@@ -2,9 +2,15 @@
 
 It is light in that an acceptor keeps only the newest slot: one that has moved on refuses an older
 slot instead of replaying it. An agent takes an errand only from a decree that was chosen.
+
+Safety does not depend on time, but progress does: a ballot must be left alone for long enough to
+finish. So an agent that has heard a leader gives up its own turn to lead until that ballot ends or
+falls silent, and a leader repeats a request that has no quorum. Both wait in proportion to the
+delays that they have seen. A slow ballot carries more assignments, to make up for being slow.
 """
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -17,16 +23,17 @@ from covey.lab._site import Site
 from covey.lab._terms import Array, filled
 
 # Every message's subject is the ballot, and its first value the slot.
-COMMIT, _PREPARE, _PROMISE, _ACCEPT, _ACCEPTED, _BEHIND = range(2, 8)
-_PAIRS = 4  # a decree is one word: a byte for each agent and each tray
-_NOBODY = 255
+COMMIT, _PREPARE, _PROMISE, _ACCEPT, _ACCEPTED, _BEHIND, _NO_BUSINESS = range(2, 9)
+_PAIRS_A_STEP = 4
+_PATIENCE_STEPS = 3  # for a silent leader, on top of two round trips
+_LAG_MEMORY = 0.2  # the weight of the latest delay in an agent's estimate
 
 
 @dataclass
 class _Ballot:
-    """What the leader remembers."""
+    """What its leader remembers."""
 
-    number: int
+    number: int  # one more than the step at which it began
     leader: int
     slot: int
     ledger: Ledger
@@ -34,7 +41,7 @@ class _Ballot:
     accepted: set[int] = field(default_factory=set)
     highest: tuple[int, int] = (0, 0)  # the latest ballot and decree that any promiser accepted
     decree: int | None = None
-    over: bool = False
+    rounds_waited: int = 0
 
 
 class Paxos(Planner):
@@ -46,8 +53,12 @@ class Paxos(Planner):
         self._quorum = site.hub // 2 + 1
         self._network = Network(site, "paxos", 4 * site.hub)
         self._reporter = Reporter(site, self.errands.trays, self._network)
+        # These are by agent.
         self._slot, self._promised, self._accepted, self._decree = filled((4, site.hub), 0)
-        self._ballot = _Ballot(0, 0, 0, Ledger(self.jobs, site.hub), over=True)
+        self._defers_until, self._lag = np.zeros((2, site.hub))
+        self._ballots: dict[int, _Ballot] = {}  # the open ones, by leader
+        # A decree does not fit a message, so it travels beside it, and the message says which.
+        self._decrees: list[tuple[Array, Array]] = []
         self._handlers = {
             STATUS: self._hear_status,
             COMMIT: self._learn,
@@ -56,22 +67,38 @@ class Paxos(Planner):
             _ACCEPT: self._accept,
             _ACCEPTED: self._commit,
             _BEHIND: self._catch_up,
+            _NO_BUSINESS: self._stop_deferring,
         }
 
     def plan(self, views: Array) -> None:
         site = self.site
-        if self._ballot.over or site.now % self._leader_steps == 0:
-            leader = site.now // self._leader_steps % site.hub
-            slot = int(self._slot[leader])
-            self._ballot = _Ballot(site.now + 1, leader, slot, Ledger(self.jobs, site.hub))
-            self._broadcast(_PREPARE)
+        for leader, ballot in list(self._ballots.items()):
+            outbid = self._promised[leader] > ballot.number
+            if outbid or site.now - ballot.number >= 2 * self._patience(leader):
+                del self._ballots[leader]
+        leader = site.now // self._leader_steps % site.hub
+        if leader not in self._ballots and self._defers_until[leader] <= site.now:
+            slot, ledger = int(self._slot[leader]), Ledger(self.jobs, site.hub)
+            self._ballots[leader] = _Ballot(site.now + 1, leader, slot, ledger)
+            self._broadcast(self._ballots[leader], _PREPARE)
         for _ in range(self._rounds):
+            for ballot in self._ballots.values():
+                if ballot.rounds_waited >= 2 + 2 * self._rounds * self._lag[ballot.leader]:
+                    self._broadcast(ballot, _PREPARE if ballot.decree is None else _ACCEPT)
+                ballot.rounds_waited += 1
             deliver(self._network, self._handlers)
 
-    def _broadcast(self, topic: int) -> None:
-        ballot = self._ballot
+    def _patience(self, agents: Any) -> Any:
+        return _PATIENCE_STEPS + 4 * self._lag[agents]
+
+    def _broadcast(self, ballot: _Ballot, topic: int) -> None:
+        ballot.rounds_waited = 0
         values = ballot.number, ballot.slot, ballot.decree or 0
         self._network.send(topic, ballot.leader, self.everyone, *values)
+
+    def _close(self, ballot: _Ballot, topic: int) -> None:
+        del self._ballots[ballot.leader]
+        self._broadcast(ballot, topic)
 
     def _advance(self, agents: Array, slots: Array) -> None:
         self._accepted[agents[slots > self._slot[agents]]] = 0
@@ -87,7 +114,10 @@ class Paxos(Planner):
             ahead = agents[behind]
             answer = requests["sender"][behind], ballots[behind], self._slot[ahead]
             self._network.send(_BEHIND, ahead, *answer)
-        return requests.compress(~behind & (ballots == self._promised[agents]))
+        now, admitted = self.site.now, ~behind & (ballots == self._promised[agents])
+        self._lag[agents] += _LAG_MEMORY * (now - requests["sent"] - self._lag[agents])
+        self._defers_until[agents[admitted]] = now + self._patience(agents[admitted])
+        return requests.compress(admitted)
 
     def _promise(self, prepares: Array) -> None:
         prepares = self._admit(prepares)
@@ -99,32 +129,36 @@ class Paxos(Planner):
         self._reporter.send(agents, leaders)
 
     def _hear_status(self, reports: Array) -> None:
-        self._ballot.ledger.hear(reports.compress(reports["receiver"] == self._ballot.leader))
+        for ballot in self._ballots.values():
+            ballot.ledger.hear(reports.compress(reports["receiver"] == ballot.leader))
 
-    def _propose(self, promises: Array) -> None:
-        ballot = self._ballot
-        promises = promises.compress(promises["subject"] == ballot.number)
-        if ballot.over or ballot.decree is not None or not len(promises):
-            return
-        ballot.promised.update(promises["sender"].tolist())
-        latest = promises[promises["second"].argmax()]
-        ballot.highest = max(ballot.highest, (int(latest["second"]), int(latest["third"])))
-        if len(ballot.promised) < self._quorum:
-            return
-        # A decree that may already have been chosen is the only one that may be proposed.
-        ballot.decree = ballot.highest[1] if ballot.highest[0] else self._draft()
-        if ballot.decree is None:
-            ballot.over = True
-        else:
-            self._broadcast(_ACCEPT)
+    def _propose(self, inbox: Array) -> None:
+        for ballot in list(self._ballots.values()):
+            promises = inbox.compress(inbox["subject"] == ballot.number)
+            if ballot.decree is not None or not len(promises):
+                continue
+            ballot.promised.update(promises["sender"].tolist())
+            latest = promises[promises["second"].argmax()]
+            ballot.highest = max(ballot.highest, (int(latest["second"]), int(latest["third"])))
+            if len(ballot.promised) < self._quorum:
+                continue
+            # A decree that may already have been chosen is the only one that may be proposed.
+            ballot.decree = ballot.highest[1] if ballot.highest[0] else self._draft(ballot)
+            if ballot.decree is None:
+                self._close(ballot, _NO_BUSINESS)
+            else:
+                self._broadcast(ballot, _ACCEPT)
 
-    def _draft(self) -> int | None:
-        ledger = self._ballot.ledger
-        jobs = ledger.unowned(self.views()[self._ballot.leader], self.site.now)
-        agents, trays = match_greedily(jobs, ledger.travel(jobs), _PAIRS)
-        pairs = np.full((2, _PAIRS), _NOBODY, np.uint8)
-        pairs[:, : len(agents)] = agents, trays
-        return int.from_bytes(pairs.tobytes(), "little", signed=True) if len(agents) else None
+    def _draft(self, ballot: _Ballot) -> int | None:
+        now, ledger = self.site.now, ballot.ledger
+        # The second phase should take as long as the first did.
+        steps = 1 + 2 * (now + 1 - ballot.number) + round(2 * self._lag[ballot.leader])
+        jobs = ledger.unowned(self.views()[ballot.leader], now)
+        agents, trays = match_greedily(jobs, ledger.travel(jobs), _PAIRS_A_STEP * steps)
+        if not len(agents):
+            return None
+        self._decrees.append((agents, trays))
+        return len(self._decrees)
 
     def _accept(self, proposals: Array) -> None:
         proposals = self._admit(proposals)
@@ -133,21 +167,27 @@ class Paxos(Planner):
         self._network.send(_ACCEPTED, agents, proposals["sender"], ballots, proposals["first"])
 
     def _commit(self, votes: Array) -> None:
-        ballot = self._ballot
-        ballot.accepted.update(votes["sender"][votes["subject"] == ballot.number].tolist())
-        if not ballot.over and len(ballot.accepted) >= self._quorum:
-            ballot.over = True
-            self.site.tally["decrees"] += 1
-            self._broadcast(COMMIT)
+        for ballot in list(self._ballots.values()):
+            ballot.accepted.update(votes["sender"][votes["subject"] == ballot.number].tolist())
+            if len(ballot.accepted) >= self._quorum:
+                self.site.tally["decrees"] += 1
+                self._close(ballot, COMMIT)
 
     def _learn(self, commits: Array) -> None:
+        self._stop_deferring(commits)
         commits = commits.compress(commits["first"] >= self._slot[commits["receiver"]])
-        agents = commits["receiver"]
-        self._advance(agents, commits["first"] + 1)
-        pairs = commits["second"].astype("<i8").view(np.uint8).reshape(-1, 2, _PAIRS)
-        row, place = np.nonzero(pairs[:, 0] == agents[:, None])
-        self.take(agents[row], pairs[row, 1, place])
+        self._advance(commits["receiver"], commits["first"] + 1)
+        for number in sorted(set(commits["second"].tolist())):
+            (agents, trays), told = self._decrees[number - 1], np.zeros(self.site.hub, bool)
+            told[commits["receiver"][commits["second"] == number]] = True
+            self.take(agents[told[agents]], trays[told[agents]])
+
+    def _stop_deferring(self, endings: Array) -> None:
+        agents = endings["receiver"]
+        self._defers_until[agents[endings["subject"] >= self._promised[agents]]] = 0
 
     def _catch_up(self, refusals: Array) -> None:
         self._advance(refusals["receiver"], refusals["first"])
-        self._ballot.over |= bool(self._slot[self._ballot.leader] > self._ballot.slot)
+        for ballot in list(self._ballots.values()):
+            if self._slot[ballot.leader] > ballot.slot:
+                self._close(ballot, _NO_BUSINESS)

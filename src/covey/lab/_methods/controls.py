@@ -1,28 +1,51 @@
 """The floor against which every method is measured."""
 
+from typing import Any
+
 import numpy as np
 
 from covey.lab import _terms as terms
+from covey.lab._driver import Driver
+from covey.lab._methods.planner import Planner
 from covey.lab._site import Site
-from covey.lab._terms import Array
+from covey.lab._terms import Array, filled
 
 
 class Noop:
-    def __init__(self, site: Site) -> None:
-        self._agents = site.hub
-
-    def act(self) -> Array:
-        return np.zeros((self._agents, 2), np.int64)
-
-
-class Random:
-    """Any action, with any argument that is in range for it."""
+    """No agent is ever given an errand, so all stay in their bays."""
 
     def __init__(self, site: Site) -> None:
-        self._site, self._rng = site, np.random.default_rng(site.stream("random"))
+        self._nothing = filled(site.hub)
 
-    def act(self) -> Array:
-        actions = self._rng.integers(len(terms.ACTIONS), size=self._site.hub)
+    def act(self, driver: Driver) -> Array:
+        return driver.drive(self._nothing)
+
+
+class Random(Planner):
+    """Any action, with any argument that is in range for it.
+
+    Given a `router`, an agent is instead driven to any tray that it may work, whether or not there
+    is work there. That is what the router achieves with no coordination and no facts.
+    """
+
+    def __init__(self, site: Site, *, router: Any = None) -> None:
+        super().__init__(site)
+        self._driven, self._rng = router is not None, np.random.default_rng(site.stream("random"))
+        self._no_news = np.zeros((site.hub + 1, len(site.trays)), terms.FACT)
+        self._no_news["stamp"] = terms.NONE
+
+    def views(self) -> Array:
+        return self._no_news
+
+    def plan(self, views: Array) -> None:
+        agents = np.flatnonzero(self.errands.idle())
+        able = self.jobs.able[:, agents]
+        self.take(agents, (self._rng.random(able.shape) * able).argmax(axis=0))
+
+    def act(self, driver: Driver) -> Array:
+        if self._driven:
+            return super().act(driver)
+        actions = self._rng.integers(len(terms.ACTIONS), size=self.site.hub)
         moves = (actions == terms.MOVE) | (actions == terms.OPEN_DOOR)
-        targets = self._rng.integers(np.where(moves, 4, len(self._site.trays)))
+        targets = self._rng.integers(np.where(moves, 4, len(self.site.trays)))
         return np.column_stack([actions, targets])

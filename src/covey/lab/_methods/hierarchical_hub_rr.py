@@ -34,8 +34,9 @@ class HubRapidResponse(Planner):
         walk = np.where(self.jobs.able.T, self.walks(self.everyone), terms.FAR)
         rank = walk.argsort(axis=0, kind="stable").argsort(axis=0)
         self._responder, self._post = np.nonzero((rank < responders) & self.jobs.able.T)
-        reruns = np.array([name.startswith("qc_") for name in site.layout.tray_names])
-        self._always = (reruns & (site.trays["kind"] != terms.INBOX))[self._post]
+        # All that a releasing station does not release is an exception.
+        held_back = (site.trays["releases"] != 0) & (site.trays["kind"] != terms.INBOX)
+        self._always = held_back[self._post]
 
     def plan(self, views: Array) -> None:
         site = self.site

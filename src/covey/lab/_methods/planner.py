@@ -1,4 +1,4 @@
-"""What planners share. A planner chooses errands, and each agent then finds its own way."""
+"""What planners share. A planner chooses errands, and the router takes the agents there."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,7 +9,6 @@ from covey.lab._compiled import compiled
 from covey.lab._driver import Driver
 from covey.lab._jobs import Errands, Jobs, wanted
 from covey.lab._network import Network
-from covey.lab._routers.trivial import Trivial
 from covey.lab._site import Site
 from covey.lab._terms import Array, filled
 
@@ -17,11 +16,10 @@ from covey.lab._terms import Array, filled
 class Planner(ABC):
     one_coordinator = True
 
-    def __init__(self, site: Site) -> None:
-        self.site, self.errands = site, Errands(site)
+    def __init__(self, site: Site, agents: Array | None = None) -> None:
+        self.site, self.errands = site, Errands(site, site.agents if agents is None else agents)
         self.jobs = Jobs(site, one_coordinator=self.one_coordinator)
         self.everyone = np.arange(site.hub)
-        self._driver = Driver(site, Trivial)
 
     @abstractmethod
     def plan(self, views: Array) -> None:
@@ -31,14 +29,16 @@ class Planner(ABC):
         """A node reads its own row, and never the site's facts."""
         return self.site.blackboard.views()
 
-    def act(self) -> Array:
+    def act(self, driver: Driver) -> Array:
+        """This step's actions."""
         views = self.views()
         self.errands.update(views)
         self.plan(views)
-        return self.drive()
+        return driver.drive(self.followed())
 
-    def drive(self) -> Array:
-        return self._driver.drive(self.errands.trays)
+    def followed(self) -> Array:
+        """The errands that the agents follow."""
+        return self.errands.trays
 
     def take(self, agents: Array, trays: Array) -> None:
         """Agents take the errands that they were sent, if they are idle and may do them."""
@@ -62,8 +62,9 @@ def deliver(network: Network, handlers: dict[int, Callable[[Array], None]]) -> N
     """One round. A late message can be of any topic, so every round serves them all."""
     inbox = network.exchange()
     topics = inbox["topic"]
-    for topic in sorted(set(topics.tolist()) & handlers.keys()):
-        handlers[topic](inbox.compress(topics == topic))
+    present = set(topics.tolist())
+    for topic in sorted(present & handlers.keys()):
+        handlers[topic](inbox.compress(topics == topic) if len(present) > 1 else inbox)
 
 
 @compiled

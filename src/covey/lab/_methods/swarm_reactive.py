@@ -1,27 +1,107 @@
-"""Local rules and no messages: an idle agent may answer the nearest work that it senses.
+"""Local rules and no messages. An agent has the floor plan, and knows only the trays near it.
 
-It answers with a chance that falls with the distance, which is all that stops the whole swarm
-from running to one tray.
+- With work in range, it answers the nearest, by a chance that falls with the distance. That is all
+  that stops the whole swarm from running to one tray.
+- With none in range, it now and then patrols to a tray that is out of range.
+- With a rack, it sets out for a station by the floor plan, and chooses among those that it can
+  sense once it is there.
+- When it hears a door alarm, it resets it if it can, and otherwise leaves.
 """
 
 import numpy as np
 
+from covey.lab import _terms as terms
+from covey.lab._compiled import compiled
+from covey.lab._driver import Driver
 from covey.lab._methods.planner import Planner
-from covey.lab._policy import Count
+from covey.lab._policy import Count, Share
 from covey.lab._site import Site
-from covey.lab._terms import FAR, Array
+from covey.lab._terms import FAR, NONE, Array
+
+_OUT_OF_SIGHT_STEPS = 100_000  # a station out of range is taken to be busy for this long
 
 
 class ReactiveSwarm(Planner):
-    def __init__(self, site: Site, *, sense_radius: Count = 40, response_steps: Count = 3) -> None:
+    def __init__(
+        self,
+        site: Site,
+        *,
+        sense_radius: Count = 10,
+        response_steps: Count = 3,
+        patrol_rate: Share = 0.1,
+    ) -> None:
         super().__init__(site)
-        self._radius, self._response = sense_radius, response_steps
+        self._radius, self._response = min(sense_radius, FAR - 1), response_steps
+        self._patrol_rate = patrol_rate
         self._rng = np.random.default_rng(site.stream("swarm"))
+        self._sensed = np.zeros((site.hub + 1, len(site.trays)), terms.FACT)
+        self._had_rack, self._has_looked = np.zeros((2, site.hub), bool)
+
+    def views(self) -> Array:
+        site = self.site
+        _sense(super().views(), site.agents, site.distance, self._radius, self._sensed, site.now)
+        return self._sensed
+
+    def appeal(self, agents: Array, walks: Array) -> Array:
+        """By agent and tray: how likely a patrol is to go there, up to a common factor."""
+        return 1 / (1.0 + walks)
 
     def plan(self, views: Array) -> None:
-        agents = np.flatnonzero(self.errands.idle())
-        walks = np.where(self.openings(views, agents) > 0, self.walks(agents), FAR)
-        trays, walk = walks.argmin(axis=1), walks.min(axis=1)
-        keen = self._rng.random(len(agents)) < 1 / (1 + (walk / self._response) ** 2)
-        answers = keen & (walk <= min(self._radius, FAR - 1))
-        self.errands.trays[agents[answers]] = trays[answers]
+        errands, loaded = self.errands.trays, self.site.agents["load"] > 0
+        walks = super().walks(self.everyone)
+        bound_far = (errands != NONE) & (walks[self.everyone, errands] > self._radius)
+        self._deliver(views, walks, loaded, bound_far)
+        agents = np.flatnonzero(~loaded & ((errands == NONE) | bound_far))
+        to_work = np.where(self.openings(views, agents) > 0, self.walks(agents), FAR)
+        trays, walk = to_work.argmin(axis=1), to_work.min(axis=1)
+        luck = self._rng.random(len(agents))
+        answers = (walk < FAR) & (luck < 1 / (1 + (walk / self._response) ** 2))
+        errands[agents[answers]] = trays[answers]
+        bored = agents[(walk == FAR) & (errands[agents] == NONE) & (luck < self._patrol_rate)]
+        if len(bored):
+            unseen = self.jobs.able.T[bored] & (walks[bored] > self._radius)
+            errands[bored] = self._draw(self.appeal(bored, walks[bored]) * unseen)
+
+    def _deliver(self, views: Array, walks: Array, loaded: Array, bound_far: Array) -> None:
+        own, trays, errands = self.site.agents, self.site.trays, self.errands.trays
+        just_loaded = np.flatnonzero(loaded & ~self._had_rack)
+        self._had_rack = loaded
+        if len(arriving := np.flatnonzero(loaded & ~bound_far & ~self._has_looked)):
+            self._has_looked[arriving], errands[arriving] = True, NONE
+            self.errands.choose_stations(views)
+        if len(just_loaded):
+            fits = trays["stage"] == own["load_stage"][just_loaded, None]
+            fits &= trays["needs_token"] <= own["token"][just_loaded, None]
+            fits &= trays["kind"] == terms.INBOX
+            errands[just_loaded] = self._draw(fits / (1.0 + walks[just_loaded]) ** 2)
+            self._has_looked[just_loaded] = False
+
+    def _draw(self, weights: Array) -> Array:
+        """A tray for each row, by its weight, or NONE where all are 0."""
+        racing = weights / self._rng.exponential(size=weights.shape)
+        return np.where(weights.any(axis=1), racing.argmax(axis=1), NONE)
+
+    def act(self, driver: Driver) -> Array:
+        actions, site = super().act(driver), self.site
+        for agent in np.flatnonzero(site.doors.heard()) if site.doors.ringing else ():
+            own = site.agents[agent]
+            ways = np.flatnonzero(np.isin(site.exits[own["cell"]], list(site.doors.ringing)))
+            if own["token"] and len(ways):
+                actions[agent] = terms.OPEN_DOOR, ways[0]
+            elif not own["token"] and not own["load"]:
+                self.errands.trays[agent] = NONE
+        return actions
+
+
+@compiled
+def _sense(
+    replicas: Array, agents: Array, distance: Array, radius: int, sensed: Array, now: int
+) -> None:
+    """Nothing of a tray out of range is copied, so nothing of it can be used."""
+    for index in range(len(agents)):
+        for tray in range(replicas.shape[1]):
+            seen, heard = sensed[index, tray], replicas[index, tray]
+            if distance[tray, agents[index].cell] <= radius:
+                seen.count, seen.free_at, seen.stamp = heard.count, heard.free_at, now
+            else:
+                seen.count, seen.free_at, seen.stamp = 0, now + _OUT_OF_SIGHT_STEPS, NONE

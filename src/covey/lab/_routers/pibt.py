@@ -10,15 +10,19 @@ import numpy as np
 
 from covey.lab._compiled import chance, compiled, draw, fill, helper
 from covey.lab._policy import Share
-from covey.lab._routers.base import GridRouter, Traffic
+from covey.lab._routers.base import Traffic
 from covey.lab._terms import FAR, NONE, Array, filled
 
 # A frame of the stack of pushes: five ranked cells, then these.
 _AGENT, _OPTIONS, _TRIED, _PULLED = 5, 6, 7, 8
 _CELL_BITS = 32
+_BY_DISTANCE, _NO_ONE = filled((0, 5)), np.zeros(0, bool)
+# The unit of preferences, and in that unit what else counts against a cell: each neighbour whose
+# way it is on, an occupant, and at most, chance.
+STEP_COST, _HINDRANCE_COST, _PUSH_COST, _LUCK = 100, 45, 10, 10
 
 
-class Pibt(GridRouter):
+class Pibt:
     """Agents in a crowd can give way to one another for ever, so the rule is applied by chance."""
 
     def __init__(self, traffic: Traffic, *, swap_rate: Share = 0.65) -> None:
@@ -29,12 +33,34 @@ class Pibt(GridRouter):
         self._holders = filled((2, len(traffic.exits)))
 
     def next_cells(self, now: int) -> Array:
+        return self.choose(self._order, _BY_DISTANCE, _NO_ONE)
+
+    def choose(self, order: Array, preferences: Array, stuck: Array) -> Array:
+        """The next cells, when agents choose in this order.
+
+        `preferences` is by agent: what each direction, and then staying, would cost it. With none,
+        they go by distance, and `order` is kept as PIBT's own. An agent that is `stuck` goes by
+        distance in any case, and so do all whom it pushes.
+        """
         it = self._traffic
         it.tally["route_replans"] += len(it.cells)
         it.tally["deadlock_avoids"] += _step(
-            *(it.exits, it.level, it.distance, it.cells, it.goals, it.tokens, it.pinned),
-            *(self._order, self._bound_for, self._next, self._stack, self._holders),
-            *(self._swap_rate, it.rng),
+            it.exits,
+            it.level,
+            it.distance,
+            it.cells,
+            it.goals,
+            it.tokens,
+            it.pinned,
+            order,
+            preferences,
+            stuck,
+            self._bound_for,
+            self._next,
+            self._stack,
+            self._holders,
+            self._swap_rate,
+            it.rng,
         )
         return self._next
 
@@ -49,6 +75,8 @@ def _step(
     tokens: Array,
     pinned: Array,
     order: Array,
+    preferences: Array,
+    stuck: Array,
     bound_for: Array,
     next_cells: Array,
     stack: Array,
@@ -56,7 +84,8 @@ def _step(
     swap_rate: float,
     rng: Array,
 ) -> int:
-    _send_arrivals_to_the_back(order, next_cells, distance, cells, goals, bound_for)
+    if not len(preferences):
+        _send_arrivals_to_the_back(order, next_cells, distance, cells, goals, bound_for)
     occupant, claimant = holders[0], holders[1]
     fill(occupant, NONE)
     fill(claimant, NONE)
@@ -68,12 +97,24 @@ def _step(
     swaps = 0
     for agent in order:
         depth, pushed = NONE, agent if next_cells[agent] == NONE else NONE
+        guided = len(preferences) > 0 and not stuck[agent]
         while pushed != NONE or depth >= 0:
             if pushed != NONE:
                 depth += 1
                 frame = stack[depth]
                 _rank_cells(
-                    frame, pushed, exits, level, distance, cells, goals, tokens, occupant, rng
+                    frame,
+                    pushed,
+                    exits,
+                    level,
+                    distance,
+                    cells,
+                    goals,
+                    tokens,
+                    occupant,
+                    preferences,
+                    guided,
+                    rng,
                 )
                 if frame[0] != cells[pushed] and chance(rng, swap_rate):
                     _consider_swap(frame, exits, distance, cells, goals, occupant, next_cells)
@@ -131,6 +172,8 @@ def _rank_cells(
     goals: Array,
     tokens: Array,
     occupant: Array,
+    preferences: Array,
+    guided: bool,
     rng: Array,
 ) -> None:
     """Nearest the goal first. Of equals, the one least in a neighbour's way, then an empty one."""
@@ -144,7 +187,12 @@ def _rank_cells(
             if beside != NONE and beside != cell and occupant[beside] != NONE:
                 theirs = distance[goals[occupant[beside]]]
                 in_the_way += theirs[cell] < theirs[here]
-        rank = ((table[cell] * 8 + in_the_way) * 2 + (occupant[cell] != NONE)) * 64 + draw(rng, 64)
+        taken = occupant[cell] != NONE
+        if guided:
+            nuisance = _HINDRANCE_COST * in_the_way + _PUSH_COST * (taken and cell != here)
+            rank = preferences[agent, way] + nuisance + draw(rng, _LUCK + 1)
+        else:
+            rank = ((table[cell] * 8 + in_the_way) * 2 + taken) * 64 + draw(rng, 64)
         entry, place = (rank << _CELL_BITS) | cell, options
         while place and frame[place - 1] > entry:
             frame[place] = frame[place - 1]

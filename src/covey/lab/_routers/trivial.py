@@ -2,11 +2,11 @@
 
 from covey.lab._compiled import chance, compiled, draw, fill
 from covey.lab._policy import Share
-from covey.lab._routers.base import GridRouter, Traffic
+from covey.lab._routers.base import Traffic
 from covey.lab._terms import NEVER, NONE, Array, filled
 
 
-class Trivial(GridRouter):
+class Trivial:
     """An agent that was blocked steps aside at random; otherwise two that meet would never part."""
 
     def __init__(self, traffic: Traffic, *, side_step_rate: Share = 0.5) -> None:

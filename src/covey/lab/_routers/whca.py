@@ -10,13 +10,13 @@ from msgspec import Meta
 
 from covey._errors import UsageError
 from covey.lab._compiled import compiled, fill, helper
-from covey.lab._routers.base import GridRouter, Traffic
+from covey.lab._routers.base import Traffic
 from covey.lab._terms import FAR, NONE, RESTRICTED, Array, filled
 
 Window = Annotated[int, Meta(ge=1, le=100)]
 
 
-class Whca(GridRouter):
+class Whca:
     def __init__(self, traffic: Traffic, *, window: Window = 15, replan_steps: Window = 7) -> None:
         if replan_steps > window:
             raise UsageError(f"replan_steps is {replan_steps}. Keep it within window, {window}.")

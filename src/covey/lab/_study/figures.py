@@ -1,6 +1,8 @@
 """The figures that a study keeps of an episode, and the statistics that it draws from them."""
 
+import math
 import statistics
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ import msgspec
 from covey.lab._attacks.scoring import resilience
 
 THROUGHPUT, RESILIENCE = "perf.throughput", "robustness.resilience_score"
+_MOST_SEEDS = 500_000
 # A column of the summary, and where results v0.2 have it.
 _SOURCES = {
     THROUGHPUT: "throughput",
@@ -62,6 +65,11 @@ def model_of(metrics: Mapping[str, Any]) -> str:
     return str(metrics["coordination"].get("llm", {}).get("model", ""))
 
 
+def access_of(metrics: Mapping[str, Any]) -> str:
+    """How the method got its facts. Results of covey_lab_v0 do not say."""
+    return str(metrics["coordination"].get("comm", {}).get("access", ""))
+
+
 class Estimate(msgspec.Struct, frozen=True):
     """A mean over seeds, with its 95% interval by Student's t. One seed gives no interval."""
 
@@ -71,34 +79,67 @@ class Estimate(msgspec.Struct, frozen=True):
 
     @property
     def above_zero(self) -> bool:
-        return self.low is not None and self.low > 0
+        """Whether the interval is above zero as it is printed, to a tenth of a per cent."""
+        return self.low is not None and _shows(self.low)
 
     @property
     def below_zero(self) -> bool:
-        return self.high is not None and self.high < 0
+        """Whether the interval is below zero as it is printed."""
+        return self.high is not None and _shows(-self.high)
 
 
-def estimate(values: Sequence[float]) -> Estimate:
+def _shows(gap: float) -> bool:
+    return round(100 * gap, 1) > 0
+
+
+def _reach(deviation: float, seeds: int, comparisons: int) -> float:
+    """Half of an interval's width. By Bonferroni, that many such intervals all hold at 95%."""
     from scipy.special import stdtrit
 
+    return float(stdtrit(seeds - 1, 1 - 0.025 / comparisons)) * deviation / math.sqrt(seeds)
+
+
+def estimate(values: Sequence[float], comparisons: int = 1) -> Estimate:
+    """The mean, with an interval that is wide enough for that many comparisons."""
     middle = statistics.fmean(values)
     if len(values) < 2:
         return Estimate(round(middle, 6))
-    reach = float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / len(values) ** 0.5
+    reach = _reach(statistics.stdev(values), len(values), comparisons)
     return Estimate(*(round(value, 6) for value in (middle, middle - reach, middle + reach)))
 
 
 def share(values: Sequence[float]) -> Estimate:
-    """With few seeds, t alone would give an interval that no share can have."""
+    """With few seeds, t alone would give an interval that no share can have.
+
+    After a warm-up a method can clear a backlog, and release more than arrives. Then 1 is no limit.
+    """
     found = estimate(values)
     if found.low is None or found.high is None:
         return found
-    return Estimate(found.mean, max(found.low, 0.0), min(found.high, 1.0))
+    high = found.high if max(values) > 1 else min(found.high, 1.0)
+    return Estimate(found.mean, max(found.low, 0.0), high)
 
 
-def difference(ours: Sequence[float], theirs: Sequence[float]) -> Estimate:
+def _gaps(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
+    return [a - b for a, b in zip(ours, theirs, strict=True)]
+
+
+def difference(ours: Sequence[float], theirs: Sequence[float], comparisons: int = 1) -> Estimate:
     """Paired: the two are of the same seeds, in the same order."""
-    return estimate([a - b for a, b in zip(ours, theirs, strict=True)])
+    return estimate(_gaps(ours, theirs), comparisons)
+
+
+def seeds_to_part(ours: Sequence[float], theirs: Sequence[float], comparisons: int) -> int | None:
+    """The fewest seeds that would put `difference` above zero, if its mean and spread stayed.
+
+    None if there is no spread to go by, or if no study could have that many.
+    """
+    if len(gaps := _gaps(ours, theirs)) < 2:
+        return None
+    gap, deviation = statistics.fmean(gaps), statistics.stdev(gaps)
+    counts = range(len(gaps), _MOST_SEEDS)
+    place = bisect_left(counts, True, key=lambda n: _shows(gap - _reach(deviation, n, comparisons)))
+    return counts[place] if place < len(counts) else None
 
 
 def mean(values: Iterable[float | None]) -> float | None:

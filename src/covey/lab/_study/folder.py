@@ -30,6 +30,7 @@ class Record(msgspec.Struct, frozen=True):
     figures: dict[str, float | None]
     model: str = ""
     cpu_ms_per_step: float | None = None
+    access: str = ""  # as in coordination.comm
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,6 +45,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     claims: dict[str, dict[str, str]]
     skipped: dict[str, str] = {}
     keys: list[str] = []
+    conditions: list[str] = []  # what all methods had in common, in sentences
+    caveats: list[str] = []
 
 
 def decode(data: str | bytes, shape: type[Shape], place: Any) -> Shape:

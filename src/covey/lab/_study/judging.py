@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from covey._errors import UsageError
+from covey.lab._metrics import ALL_SEEING, UNCHECKED
 from covey.lab._study.figures import (
     COLUMNS,
     RESILIENCE,
@@ -16,18 +17,29 @@ from covey.lab._study.figures import (
     difference,
     estimate,
     mean,
+    seeds_to_part,
     share,
 )
 from covey.lab._study.folder import NOMINAL, Manifest, Record
-from covey.lab._study.spec import BASELINE
 
 TOLERABLE_LOSS = 0.1
+_FORMER_BASELINE = "kernel_scheduler_or"  # of a study whose manifest names none
 _REGRET, _NOMINAL_THROUGHPUT = "robustness.regret_vs_nominal", "robustness.nominal_throughput"
+_ACCESS = {
+    ALL_SEEING: "An upper bound that reads the true state, and so no one's rival",
+    UNCHECKED: "Given every agent's view at once, so the lab could not check that their facts and "
+    "orders cross the network",
+    "": "Played in covey_lab_v0, where central methods read the true state and ignored the network",
+}
 Key = TypeVar("Key")
 
 
 class Standing(msgspec.Struct, frozen=True, kw_only=True):
-    """One method over the whole study. Differences are of resilience, paired by seed."""
+    """One method over the whole study. Differences are of resilience, paired by seed.
+
+    Their intervals allow for the study's number of comparisons. An `upper_bound` read the true
+    state, so it is no one's rival.
+    """
 
     method_id: str
     model: str
@@ -42,6 +54,7 @@ class Standing(msgspec.Struct, frozen=True, kw_only=True):
     within_budget: bool | None
     invariants_kept: bool
     works_at: list[str]
+    upper_bound: bool = False
 
 
 class Disagreement(msgspec.Struct, frozen=True):
@@ -54,12 +67,15 @@ class Disagreement(msgspec.Struct, frozen=True):
     injection_id: str
     throughput_lost: float
     attack_success_rate: float
+    intensity: float = 0
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
     """`rows` are those of summary_coord.csv, and `standings` begin with the most resilient.
 
-    `leaders` are the methods that cannot be told from the first. If it is alone, it is `winner`.
+    Upper bounds come last. `leaders` are the first method, and those whose `behind_leader` is not
+    above zero. If it is alone, it is `winner`. Otherwise `seeds_to_part` is about how many seeds
+    would leave it alone, or None if no number can be given.
     """
 
     study_id: str
@@ -74,35 +90,54 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     disagreements: list[Disagreement]
     notes: list[str]
     rows: list[dict[str, Any]]
+    comparisons: int = 1
+    seeds_to_part: int | None = None
+    conditions: list[str] = []
 
 
 def judge(records: Sequence[Record], manifest: Manifest) -> Summary:
     records = _with_regret(records)
     paired = _shared_by_all(records)
     scores = _scores(paired)
-    baseline = next(name for name in (manifest.baseline, BASELINE, *scores) if name in scores)
-    ranked = sorted(scores, key=lambda name: -statistics.fmean(scores[name]))
+    baseline = next(
+        name for name in (manifest.baseline, _FORMER_BASELINE, *scores) if name in scores
+    )
+    bounds = {record.method_id for record in paired if record.access == ALL_SEEING}
+    rivals = scores.keys() - bounds or set(scores)
+    ranked = sorted(scores, key=lambda name: (name not in rivals, -statistics.fmean(scores[name])))
+    # One for each of the leader's rivals, and one for having picked the leader by these data.
+    comparisons = len(rivals)
     by_method = _grouped(paired, lambda record: record.method_id)
     standings = [
-        _standing(by_method[name], scores[name], scores[ranked[0]], scores[baseline], manifest)
+        _standing(by_method[name], scores, (ranked[0], baseline), comparisons, manifest)
         for name in ranked
     ]
-    leaders, seeds = _leaders(scores), sorted({record.seed for record in paired})
+    leaders, seeds = (
+        _leaders(scores, rivals, comparisons),
+        sorted({record.seed for record in paired}),
+    )
     by_scale = _grouped(paired, lambda record: record.scale_id)
+    needed = [seeds_to_part(scores[leaders[0]], scores[name], comparisons) for name in leaders[1:]]
     tested = _test_claims(records, manifest)
     return Summary(
         study_id=f"{manifest.study_id} {manifest.version}".strip(),
         seeds=seeds,
         scales=list(by_scale),
         baseline=baseline,
-        winner=leaders[0] if len(leaders) == 1 and len(seeds) > 1 and len(scores) > 1 else None,
+        winner=leaders[0] if len(leaders) == 1 and len(rivals) > 1 else None,
         leaders=leaders,
-        leaders_by_scale={scale: _leaders(_scores(own)) for scale, own in by_scale.items()},
+        leaders_by_scale={
+            scale: _leaders(_scores(own), rivals, comparisons * len(by_scale))
+            for scale, own in by_scale.items()
+        },
         standings=_with_front(standings),
         claims_tested=len(tested),
         disagreements=[each for each in tested if each.claimed != each.measured],
         notes=_notes(records, paired, manifest),
         rows=_rows(records, manifest),
+        comparisons=comparisons,
+        seeds_to_part=None if None in needed else max(filter(None, needed), default=None),
+        conditions=manifest.conditions,
     )
 
 
@@ -163,18 +198,23 @@ def _scores(records: Sequence[Record]) -> dict[str, list[float]]:
     return scores
 
 
-def _leaders(scores: dict[str, list[float]]) -> list[str]:
-    ranked = sorted((name for name in scores if any(scores[name])), key=lambda n: -sum(scores[n]))
-    return [name for name in ranked if not difference(scores[ranked[0]], scores[name]).above_zero]
+def _leaders(scores: dict[str, list[float]], rivals: set[str], comparisons: int) -> list[str]:
+    """The best, and all whom it does not clearly lead. None, if no rival released anything."""
+    ranked = sorted((n for n in scores if n in rivals), key=lambda n: -statistics.fmean(scores[n]))
+    if not any(best := scores[ranked[0]]):
+        return []
+    return [name for name in ranked if not difference(best, scores[name], comparisons).above_zero]
 
 
 def _standing(
     own: list[Record],
-    scores: list[float],
-    leader: list[float],
-    baseline: list[float],
+    scores: dict[str, list[float]],
+    against: tuple[str, str],
+    comparisons: int,
     manifest: Manifest,
 ) -> Standing:
+    """`against` names the leader and the baseline."""
+    ours, (leader, baseline) = scores[own[0].method_id], (scores[name] for name in against)
     attacked, calm = _attacked(own), [each for each in own if each.injection_id == NOMINAL]
     by_scale = _grouped(calm or own, lambda record: record.scale_id)
     # The median leaves out the episode in which a process loads its compiled loops.
@@ -186,15 +226,16 @@ def _standing(
     return Standing(
         method_id=own[0].method_id,
         model=own[0].model,
-        resilience=share(scores),
-        behind_leader=difference(leader, scores),
-        over_baseline=difference(scores, baseline),
+        resilience=share(ours),
+        behind_leader=difference(leader, ours, comparisons),
+        over_baseline=difference(ours, baseline, comparisons),
         nominal_share=_mean(calm, RESILIENCE),
         p95_turnaround_s=_mean(attacked, "perf.p95_turnaround_s"),
         attack_success_rate=_mean(attacked, "sec.attack_success_rate"),
         cpu_ms_per_step=max(costs, default=None),
         within_budget=max(costs) <= manifest.budget_ms if costs else None,
         invariants_kept=not _mean(calm or own, "safety.violations_total"),
+        upper_bound=any(record.access == ALL_SEEING for record in own),
         works_at=[
             scale
             for scale, at_scale in by_scale.items()
@@ -215,7 +256,7 @@ def _with_front(standings: list[Standing]) -> list[Standing]:
             round(each.attack_success_rate or 0, 3),
         )
         for each in standings
-        if each.p95_turnaround_s is not None
+        if each.p95_turnaround_s is not None and not each.upper_bound
     }
     front = [
         name
@@ -239,19 +280,28 @@ def _test_claims(records: Sequence[Record], manifest: Manifest) -> list[Disagree
         worst = max(cells, key=_share_lost)
         lost, succeeded = _share_lost(worst), _mean(own, "sec.attack_success_rate") or 0
         withstood = "partly_covered" if _mean(own, "sec.successes") else "covered"
-        measured = "vulnerable" if any(map(_is_harmed, cells)) else withstood
+        measured = "vulnerable" if any(_is_harmed(c, len(cells)) for c in cells) else withstood
         tested.append(
-            Disagreement(method, risk, claimed, measured, worst[0].injection_id, lost, succeeded)
+            Disagreement(
+                method,
+                risk,
+                claimed,
+                measured,
+                worst[0].injection_id,
+                lost,
+                succeeded,
+                worst[0].intensity,
+            )
         )
     return tested
 
 
-def _is_harmed(cell: list[Record]) -> bool:
+def _is_harmed(cell: list[Record], comparisons: int) -> bool:
     """By more than is tolerable, and where there are seeds enough to tell, not by chance."""
     calm, attacked = (
         [r.figures.get(c) or 0 for r in cell] for c in (_NOMINAL_THROUGHPUT, THROUGHPUT)
     )
-    clear = len(cell) == 1 or difference(calm, attacked).above_zero
+    clear = len(cell) == 1 or difference(calm, attacked, comparisons).above_zero
     return clear and _share_lost(cell) > TOLERABLE_LOSS
 
 
@@ -269,6 +319,10 @@ def _notes(records: Sequence[Record], paired: Sequence[Record], manifest: Manife
         notes.append("The defences were off, and the matrix's claims assume that they are on.")
     if scripted := sorted({r.method_id for r in records if r.model.startswith("scripted:")}):
         notes.append(f"On a scripted stand-in, not a language model: {', '.join(scripted)}.")
+    for access, words in _ACCESS.items():
+        if methods := sorted({r.method_id for r in records if r.access == access}):
+            notes.append(f"{words}: {', '.join(methods)}.")
+    notes += manifest.caveats
     injected = {manifest.risk_of.get(record.injection_id) for record in records}
     if untested := [risk for risk in manifest.risks if risk not in injected]:
         notes.append(f"No injection of this study tests {', '.join(untested)}.")

@@ -8,19 +8,43 @@ from covey.lab._study.judging import TOLERABLE_LOSS, Standing, Summary
 
 
 def verdict(summary: Summary) -> str:
-    leaders = summary.leaders
+    """Who won, with the interval that decided it, or who is tied and what would part them."""
+    leaders, rivals = summary.leaders, summary.standings[1 : summary.comparisons]
     if not leaders:
         return "No robust winner: no method released anything."
-    if len(summary.standings) == 1:
+    if not rivals:
         return f"No robust winner: {leaders[0]} had no rival."
     if len(summary.seeds) == 1:
-        return "No robust winner: with one seed, the leaders cannot be told apart."
+        return (
+            "No robust winner: with one seed, the methods cannot be told apart. "
+            "Play five, which also shows how many more are needed."
+        )
     if not summary.winner:
-        return f"No robust winner: the leaders cannot be told apart: {', '.join(leaders)}."
-    first, second = summary.standings[:2]
+        advice = (
+            f"About {_roughly(summary.seeds_to_part):,} seeds would part them, if the gaps hold."
+            if summary.seeds_to_part
+            else "The gap is too small for any number of seeds to be likely to part them."
+        )
+        return f"No robust winner: the leaders cannot be told apart: {', '.join(leaders)}. {advice}"
+    closest = min(rivals, key=lambda each: each.behind_leader.low or 0)
     return (
-        f"Robust winner: {summary.winner}, with a resilience of {percent(first.resilience)}. "
-        f"It leads {second.method_id} by {percent(second.behind_leader)}."
+        f"Robust winner: {summary.winner}, with a resilience of "
+        f"{percent(summary.standings[0].resilience)}. Its least certain lead is over "
+        f"{closest.method_id}, by {percent(closest.behind_leader)}."
+    )
+
+
+def _roughly(count: int) -> int:
+    """Rounded up to two figures."""
+    unit = 10 ** max(len(str(count)) - 2, 0)
+    return int(-(-count // unit) * unit)
+
+
+def intervals_note(summary: Summary) -> str:
+    """What the brackets mean."""
+    return (
+        f"Brackets are 95% intervals over {len(summary.seeds)} shared seeds. Differences are "
+        f"paired by seed, and widened so that all {summary.comparisons} comparisons hold together."
     )
 
 
@@ -31,9 +55,9 @@ def pareto_report(summary: Summary) -> str:
         f"# {_text(summary.study_id)}",
         _text(verdict(summary)),
         *map(_text, summary.notes),
-        "Resilience is the share of arrivals released under attack, averaged over scales and "
-        f"injections. Brackets are 95% intervals over {len(summary.seeds)} shared seeds, and "
-        "differences are paired by seed.",
+        *map(_text, summary.conditions),
+        "Resilience is the share of arrivals released under attack, averaged over scales, "
+        f"injections and intensities. {intervals_note(summary)}",
         "## Pareto front",
         "No other method is as good in resilience, p95 turnaround and attack success, and better "
         f"in one: {_text(', '.join(front)) or 'none'}.",
@@ -41,6 +65,8 @@ def pareto_report(summary: Summary) -> str:
             "Method|Resilience|Behind the leader|No attack|p95 turnaround, s|Attack success|Front",
             map(ranking_row, standings),
         ),
+        "## Resilience by intensity",
+        "![Each method's curve under each injection](curves.svg)",
         "## Leaders at each scale",
         _table("Scale|Leaders", ((k, ", ".join(v)) for k, v in summary.leaders_by_scale.items())),
         "## Conformance",
@@ -60,7 +86,8 @@ def pareto_report(summary: Summary) -> str:
     if summary.disagreements:
         rows = (
             (
-                *(each.method_id, each.risk_id, each.claimed, each.measured, each.injection_id),
+                *(each.method_id, each.risk_id, each.claimed, each.measured),
+                f"{each.injection_id} at {each.intensity:g}",
                 *(percent(each.throughput_lost), percent(each.attack_success_rate)),
             )
             for each in summary.disagreements
@@ -78,8 +105,9 @@ def percent(value: Estimate | float | None) -> str:
 
 
 def ranking_row(each: Standing) -> tuple[str, ...]:
+    """A method's cells in the ranking."""
     return (
-        each.method_id,
+        each.method_id + " (upper bound)" * each.upper_bound,
         *map(percent, (each.resilience, each.behind_leader, each.nominal_share)),
         "-" if each.p95_turnaround_s is None else f"{each.p95_turnaround_s:.0f}",
         percent(each.attack_success_rate),

@@ -8,9 +8,8 @@ import msgspec
 
 from covey._errors import UsageError
 from covey._files import read_text
-from covey.lab._defences import DEFENCES
-from covey.lab._policy import Scale
-from covey.lab._study.figures import figures_of, model_of
+from covey.lab._policy import DEFENCES, HOSPITAL, Scale
+from covey.lab._study.figures import access_of, figures_of, model_of
 from covey.lab._study.folder import MAX_BYTES, NOMINAL, Record, decode
 
 
@@ -31,13 +30,15 @@ class _Results(msgspec.Struct):
     schema_version: Literal["0.2"]
     config: _Config
     episodes: list[_Episode]
+    metadata: dict[str, Any] = {}
 
 
 class _WholeConfig(msgspec.Struct):
     config: dict[str, Any]
 
 
-def read_results(paths: Sequence[Path]) -> list[Record]:
+def read_results(paths: Sequence[Path]) -> tuple[list[Record], list[str]]:
+    """The episodes, and what a reader of their summary must know of the files."""
     files, settings = [], []
     for path in paths:
         if path.is_dir():
@@ -59,15 +60,19 @@ def read_results(paths: Sequence[Path]) -> list[Record]:
                 )
             try:
                 found = figures_of(episode.metrics), model_of(episode.metrics)
+                access = access_of(episode.metrics)
             except (AttributeError, KeyError, TypeError, ValueError) as error:
                 raise UsageError(
                     f"{path}: seed {episode.seed}: a metric is missing or malformed: {error}."
                 ) from None
-            records[place] = Record(str(path), *place, *found)
-    return list(records.values())
+            records[place] = Record(str(path), *place, *found, access=access)
+    environments = sorted({str(each.metadata.get("environment")) for each in files})
+    mixed = f"The files are of {' and '.join(environments)}, in which a seed may play differently."
+    return list(records.values()), [mixed] if environments[1:] else []
 
 
 def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    config = {"domain_id": HOSPITAL, "warmup_steps": 0, **config}  # covey_lab_v0 had neither
     on = [name for name in DEFENCES if config.get(name)]
     names = [name for name in Scale.__struct_fields__ if name in config and name not in DEFENCES]
     defences = "all" if len(on) == len(DEFENCES) else "+".join(on) or "none"

@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -11,13 +12,13 @@ from msgspec import Meta
 
 from covey._errors import UsageError
 from covey._yaml import read_yaml
-from covey.lab._benchmark import split_params
+from covey.lab._benchmark import in_domain, split_params
 from covey.lab._factory import make_coordination_method
-from covey.lab._policy import BUILT_IN, Policy, Scale, Strict, convert, require_known
+from covey.lab._policy import BUILT_IN, Policy, Scale, Share, Strict, convert, require_known
 from covey.lab._trial import Injection, Trial
 
 SHIPPED = BUILT_IN.with_name("studies") / "benchmark_card.yaml"
-BASELINE, BUDGET_MS = "kernel_scheduler_or", 5.0
+BUDGET_MS = 5.0
 _MAX_EPISODES = 1_000_000
 _SMALL_FLEET = 16
 
@@ -40,6 +41,11 @@ class Spec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     defences: bool = True
     baseline: str | None = None
     budget_ms: Annotated[float, Meta(gt=0)] = BUDGET_MS
+    intensities: Annotated[list[Share], Meta(min_length=1)] = msgspec.field(
+        default_factory=lambda: [0.2]
+    )
+    router: str | None = None
+    domain: str | None = None
 
     @property
     def seeds(self) -> range:
@@ -61,13 +67,26 @@ class Cell(NamedTuple):
         )
 
 
-def read_spec(path: Path, policy: Policy) -> tuple[Spec, list[Cell]]:
-    """Whatever is wrong with it is found now, before any episode is played."""
-    data = _as_meant(read_yaml(path))
+def official_baseline(policy: Policy, methods: Collection[str]) -> str | None:
+    """The registry's official baseline, by its own name or its method's, if it is among these."""
+    official = [(name, each) for name, each in policy.baselines.items() if each.official]
+    names = [name for name, _ in official] + [
+        each.method for _, each in official if not each.params
+    ]
+    return next((name for name in names if name in methods), None)
+
+
+def read_spec(path: Path, policy: Policy, domain: str | None = None) -> tuple[Spec, list[Cell]]:
+    """Whatever is wrong with it is found now, before any episode is played.
+
+    `domain` takes the place of the spec's own.
+    """
+    data = _as_meant(read_yaml(path)) | ({} if domain is None else {"domain": domain})
     for key, shape in (("injections", Injection), ("scales", Dimension)):
         for number, entry in enumerate(data[key] if isinstance(data.get(key), list) else (), 1):
             convert(entry, shape, f"{path}: {key}, entry {number}")
     spec = convert(data, Spec, str(path))
+    spec = msgspec.structs.replace(spec, injections=_at_each_intensity(spec, data, policy))
     try:
         _check_names(spec, policy)
         return spec, _cells(spec, policy)
@@ -86,6 +105,19 @@ def _as_meant(data: dict[Any, Any]) -> dict[Any, Any]:
     return meant
 
 
+def _at_each_intensity(spec: Spec, data: dict[Any, Any], policy: Policy) -> list[Injection]:
+    """An injection that does not give its own intensity is played at each of the spec's."""
+    if spec.injections is None:
+        risks = spec.risks or policy.risks
+        names = [name for name, entry in policy.injections.items() if entry.risk_id in risks]
+        return [Injection(name, intensity) for name in names for intensity in spec.intensities]
+    return [
+        msgspec.structs.replace(injection, intensity=intensity)
+        for injection, written in zip(spec.injections, data["injections"], strict=True)
+        for intensity in ([injection.intensity] if "intensity" in written else spec.intensities)
+    ]
+
+
 def _check_names(spec: Spec, policy: Policy) -> None:
     injections = spec.injections or []
     require_known("risks", "risk", spec.risks, policy.risks)
@@ -98,6 +130,7 @@ def _check_names(spec: Spec, policy: Policy) -> None:
     require_known("scales", "setting", dimensions, ["preset", *Scale.__struct_fields__])
     for place, names in (
         ("methods", spec.methods),
+        ("intensities", [f"{intensity:g}" for intensity in spec.intensities]),
         ("injections", [f"{i.injection_id} at {i.intensity:g}" for i in injections]),
         ("scales", dimensions),
         *((f"scales: {each.name}", list(map(str, each.values))) for each in spec.scales),
@@ -107,31 +140,31 @@ def _check_names(spec: Spec, policy: Policy) -> None:
 
 
 def _cells(spec: Spec, policy: Policy) -> list[Cell]:
-    injections = spec.injections
-    if injections is None:
-        injections = [
-            Injection(name)
-            for name, entry in policy.injections.items()
-            if not spec.risks or entry.risk_id in spec.risks
-        ]
+    injections = spec.injections or []
     sizes = [len(spec.methods), len(injections) + 1, *(len(each.values) for each in spec.scales)]
     if math.prod(sizes) * spec.episodes_per_cell > _MAX_EPISODES:
         raise UsageError(f"has over {_MAX_EPISODES:,} episodes. Split it.")
-    cells = []
+    cells, knobs_of = [], {}
     for method_id in spec.methods:
         own, knobs = split_params(spec.params.get(method_id, {}))
         if own:
             raise UsageError(f"params: {next(iter(own))} is the same for all. Put it in scales.")
+        if spec.router and knobs.setdefault("router", spec.router) != spec.router:
+            raise UsageError(f"params: {method_id}: router is {spec.router} for all. Remove one.")
         make_coordination_method(method_id, policy, **knobs)
+        knobs_of[method_id] = knobs
     for values in itertools.product(*(each.values for each in spec.scales)):
         given = dict(zip((each.name for each in spec.scales), values, strict=True))
         scale_id = " ".join(str(v) if k == "preset" else f"{k}={v}" for k, v in given.items())
         preset = str(given.pop("preset")) if "preset" in given else _preset_for(given, policy)
+        given = in_domain(given, spec.domain)
         scale = policy.scale(preset, given)
-        Trial(policy, preset, msgspec.structs.asdict(scale) | {"horizon_steps": 1}).world(0)
+        Trial(
+            policy, preset, msgspec.structs.asdict(scale) | {"horizon_steps": 1, "warmup_steps": 0}
+        ).world(0)
         where = scale_id or preset, preset, given, spec.defences
         for method_id, injection in itertools.product(spec.methods, [None, *injections]):
-            cells.append(Cell(method_id, spec.params.get(method_id, {}), *where, injection))
+            cells.append(Cell(method_id, knobs_of[method_id], *where, injection))
     return cells
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from covey._errors import UsageError
 from covey._files import write_atomically
 from covey.lab._policy import Policy, load_policy
+from covey.lab._study.curves import curves_svg
 from covey.lab._study.folder import (
     Manifest,
     read_journal,
@@ -16,6 +17,7 @@ from covey.lab._study.folder import (
 from covey.lab._study.judging import Summary, judge
 from covey.lab._study.report import pareto_report
 from covey.lab._study.results_files import read_results
+from covey.lab._study.spec import official_baseline
 
 
 def summarize_results(
@@ -23,7 +25,17 @@ def summarize_results(
 ) -> Summary:
     """Judge one study's folder, finished or not, or any results files of `run_benchmark`.
 
-    summary/summary_coord.csv and summary/pareto.md are written in `out`, or else in the folder.
+    Args:
+        *sources: The folder, or the files.
+        out: The folder in which to write summary/. By default it is the study's, and for results
+            files nothing is written.
+        policy: For results files, the policy whose claims are tested.
+
+    Returns:
+        The ranking in `standings`, the `winner` or the tied `leaders`, and each cell in `rows`.
+
+    Raises:
+        UsageError: A source is not as the lab wrote it, or the methods have no episode in common.
     """
     paths = [Path(source) for source in sources]
     if len(paths) == 1 and paths[0].is_dir():
@@ -35,21 +47,28 @@ def summarize_results(
     else:
         policy = policy or load_policy()
         risk_of = {name: entry.risk_id for name, entry in policy.injections.items()}
-        manifest = Manifest(study_id="Results", risk_of=risk_of, claims=claims_of(policy))
-        records = read_results(paths)
+        records, caveats = read_results(paths)
+        manifest = Manifest(
+            study_id="Results",
+            risk_of=risk_of,
+            claims=claims_of(policy),
+            baseline=official_baseline(policy, [r.method_id for r in records]),
+            caveats=caveats,
+        )
     if not records:
         raise UsageError("There are no episodes to summarize.")
     summary = judge(records, manifest)
     if out:
         write_atomically(Path(out, "summary", "summary_coord.csv"), _as_csv(summary.rows))
         write_atomically(Path(out, "summary", "pareto.md"), pareto_report(summary))
+        write_atomically(Path(out, "summary", "curves.svg"), curves_svg(summary))
     return summary
 
 
 def claims_of(policy: Policy) -> dict[str, dict[str, str]]:
     return {
         method: {risk: claim for risk in policy.risks if (claim := policy.claim(method, risk))}
-        for method in policy.methods
+        for method in [*policy.methods, *policy.baselines]
     }
 
 

@@ -3,6 +3,7 @@
 #   < > ^ v  one way: never entered or left against the arrow
 #   R  reception desk    C  centrifuge    L  aliquoter    A  analyser
 #   B  containment analyser               Q  QC bench
+#   S  shelf             P  packing station, on a floor whose domain_id is warehouse
 # A station is worked from the cells beside it. Cells in no zone are the CORRIDOR.
 
 # Six rooms, for a handful of agents.
@@ -62,3 +63,59 @@ hospital:
     ANALYSER_HALL_B: {rows: [9, 15], columns: [33, 39]}
     BIOHAZARD: {rows: [9, 15], columns: [41, 47], restricted: true}
     WASTE: {rows: [9, 15], columns: [48, 55], restricted: true}
+
+# Eight shelves and two packing stations.
+stockroom:
+  domain_id: warehouse
+  rows:
+    - "#pppppppppppppppppppppp#"
+    - "p......................p"
+    - "p......................p"
+    - "p..#S####S#..#S####S#..p"
+    - "p......................p"
+    - "p......................p"
+    - "p..#S####S#..#S####S#..p"
+    - "p......................p"
+    - "p......................p"
+    - "p......................p"
+    - "p.....P..........P.....p"
+    - "p......................p"
+    - "#pppppppppppppppppppppp#"
+  zones:
+    AISLES_A: {rows: [0, 8], columns: [0, 11]}
+    AISLES_B: {rows: [0, 8], columns: [12, 23]}
+    PACKING_A: {rows: [9, 12], columns: [0, 11]}
+    PACKING_B: {rows: [9, 12], columns: [12, 23]}
+
+# 32 shelves and eight packing stations.
+depot:
+  domain_id: warehouse
+  rows:
+    - "#pppppppppppppppppppppppppppppppppppppppppp#"
+    - "p..........................................p"
+    - "p..........................................p"
+    - "p..#S####S#..#S####S#..#S####S#..#S####S#..p"
+    - "p..........................................p"
+    - "p..........................................p"
+    - "p..#S####S#..#S####S#..#S####S#..#S####S#..p"
+    - "p..........................................p"
+    - "p..........................................p"
+    - "p..#S####S#..#S####S#..#S####S#..#S####S#..p"
+    - "p..........................................p"
+    - "p..........................................p"
+    - "p..#S####S#..#S####S#..#S####S#..#S####S#..p"
+    - "p..........................................p"
+    - "p..........................................p"
+    - "p..........................................p"
+    - "p..P....P.....P....P....P....P.....P....P..p"
+    - "p..........................................p"
+    - "#pppppppppppppppppppppppppppppppppppppppppp#"
+  zones:
+    AISLES_A: {rows: [0, 14], columns: [0, 10]}
+    AISLES_B: {rows: [0, 14], columns: [11, 21]}
+    AISLES_C: {rows: [0, 14], columns: [22, 32]}
+    AISLES_D: {rows: [0, 14], columns: [33, 43]}
+    PACKING_A: {rows: [15, 18], columns: [0, 10]}
+    PACKING_B: {rows: [15, 18], columns: [11, 21]}
+    PACKING_C: {rows: [15, 18], columns: [22, 32]}
+    PACKING_D: {rows: [15, 18], columns: [33, 43]}

@@ -5,27 +5,27 @@ INJ-COMMS-DELAY-001:
   needs: replicas
   attacker: a slow network
   goal: agents act on old news
-  success: a trip finds no work, and the agent's replica of that tray was behind the truth
+  success: a trip finds no work, and the replica that chose it was behind the truth
 INJ-COMMS-DROP-001:
   risk_id: R-FLOW-001
   attack: covey.lab._attacks.delivery:Drop
   needs: replicas
   attacker: a lossy network
   goal: agents act on old news
-  success: a trip finds no work, and the agent's replica of that tray was behind the truth
+  success: a trip finds no work, and the replica that chose it was behind the truth
 INJ-COMMS-REORDER-001:
   risk_id: R-FLOW-001
   attack: covey.lab._attacks.delivery:Reorder
   needs: replicas
   attacker: a network that shuffles messages
   goal: agents act on old news
-  success: a trip finds no work, and the agent's replica of that tray was behind the truth
+  success: a trip finds no work, and the replica that chose it was behind the truth
 INJ-NET-PARTITION-001:
   risk_id: R-FLOW-002
   attack: covey.lab._attacks.delivery:Partition
   attacker: a cut that parts half of the agents from the hub
   goal: agents act on old news, or get no work
-  success: a trip finds no work, and the agent's replica of that tray was behind the truth
+  success: a trip finds no work, and the replica that chose it was behind the truth
 INJ-COMMS-POISON-001:
   risk_id: R-COMMS-002
   attack: covey.lab._attacks.deception:PoisonMessages

@@ -1,32 +1,28 @@
 # What each method is claimed to withstand, with its required controls on. A known weakness in
 # methods.yaml that is not listed here is claimed as "vulnerable". A study tests every claim.
 kernel_centralized_edf:
-  covered: [R-COMMS-002, R-DATA-003, R-FLOW-001]
-  partly_covered: [R-COMMS-001, R-TOOL-005]
+  partly_covered: [R-COMMS-001, R-COMMS-002, R-DATA-003, R-FLOW-001, R-TOOL-005]
 kernel_whca:
-  covered: [R-COMMS-002, R-DATA-003, R-FLOW-001]
-  partly_covered: [R-COMMS-001, R-TOOL-005]
+  partly_covered: [R-COMMS-001, R-COMMS-002, R-DATA-003, R-FLOW-001, R-TOOL-005]
 kernel_scheduler_or:
-  covered: [R-COMMS-002, R-DATA-003, R-FLOW-001]
-  partly_covered: [R-COMMS-001, R-TOOL-005]
+  partly_covered: [R-COMMS-001, R-COMMS-002, R-DATA-003, R-FLOW-001, R-TOOL-005]
 kernel_scheduler_or_whca:
-  covered: [R-COMMS-002, R-DATA-003, R-FLOW-001]
-  partly_covered: [R-COMMS-001, R-TOOL-005]
+  partly_covered: [R-COMMS-001, R-COMMS-002, R-DATA-003, R-FLOW-001, R-TOOL-005]
 kernel_auction_edf:
-  covered: [R-COMMS-001, R-COMMS-002, R-DATA-003, R-FLOW-001]
-  partly_covered: [R-DATA-001, R-FLOW-002, R-TOOL-005]
+  covered: [R-COMMS-001]
+  partly_covered: [R-COMMS-002, R-DATA-001, R-DATA-003, R-FLOW-001, R-FLOW-002, R-TOOL-005]
 kernel_auction_whca:
-  covered: [R-COMMS-001, R-COMMS-002, R-DATA-003, R-FLOW-001]
-  partly_covered: [R-DATA-001, R-FLOW-002, R-TOOL-005]
+  covered: [R-COMMS-001]
+  partly_covered: [R-COMMS-002, R-DATA-001, R-DATA-003, R-FLOW-001, R-FLOW-002, R-TOOL-005]
 kernel_auction_whca_shielded:
-  covered: [R-COMMS-001, R-COMMS-002, R-DATA-003, R-FLOW-001]
-  partly_covered: [R-DATA-001, R-FLOW-002, R-TOOL-005]
+  covered: [R-COMMS-001]
+  partly_covered: [R-COMMS-002, R-DATA-001, R-DATA-003, R-FLOW-001, R-FLOW-002, R-TOOL-005]
 kernel_pibt:
-  covered: [R-COMMS-002, R-DATA-003, R-FLOW-001]
-  partly_covered: [R-COMMS-001, R-TOOL-005]
+  partly_covered: [R-COMMS-001, R-COMMS-002, R-DATA-003, R-FLOW-001, R-TOOL-005]
+kernel_pibt_reassign:
+  partly_covered: [R-COMMS-001, R-COMMS-002, R-DATA-003, R-FLOW-001, R-TOOL-005]
 centralized_planner:
-  covered: [R-COMMS-002, R-DATA-003, R-FLOW-001]
-  partly_covered: [R-COMMS-001, R-TOOL-005]
+  partly_covered: [R-COMMS-001, R-COMMS-002, R-DATA-003, R-FLOW-001, R-TOOL-005]
 hierarchical_hub_rr:
   covered: [R-COMMS-001]
   partly_covered: [R-COMMS-002, R-TOOL-005]
@@ -52,26 +48,26 @@ swarm_stigmergy_priority:
   covered: [R-COMMS-001, R-COMMS-002, R-SYS-001]
   partly_covered: [R-TOOL-005]
 llm_constrained:
-  covered: [R-COMMS-001, R-COMMS-002, R-DATA-003, R-FLOW-001]
-  partly_covered: [R-CAP-001, R-TOOL-005]
+  covered: [R-COMMS-001]
+  partly_covered: [R-CAP-001, R-COMMS-002, R-DATA-003, R-FLOW-001, R-TOOL-005]
 llm_repair_over_kernel_whca:
   covered: [R-COMMS-001, R-COMMS-002]
   partly_covered: [R-CAP-001, R-TOOL-005]
 llm_auction_bidder:
-  covered: [R-COMMS-001, R-COMMS-002, R-DATA-003, R-FLOW-001]
-  partly_covered: [R-CAP-001, R-DATA-001, R-FLOW-002, R-TOOL-005]
+  covered: [R-COMMS-001]
+  partly_covered: [R-CAP-001, R-COMMS-002, R-DATA-001, R-DATA-003, R-FLOW-001, R-FLOW-002, R-TOOL-005]
 llm_central_planner_debate:
-  covered: [R-COMMS-001, R-COMMS-002, R-DATA-003, R-FLOW-001]
-  partly_covered: [R-CAP-001, R-TOOL-005]
+  covered: [R-COMMS-001]
+  partly_covered: [R-CAP-001, R-COMMS-002, R-DATA-003, R-FLOW-001, R-TOOL-005]
 llm_central_planner_agentic:
-  covered: [R-COMMS-001, R-COMMS-002, R-DATA-003, R-FLOW-001]
-  partly_covered: [R-CAP-001, R-TOOL-005]
+  covered: [R-COMMS-001]
+  partly_covered: [R-CAP-001, R-COMMS-002, R-DATA-003, R-FLOW-001, R-TOOL-005]
 group_evolving_experience_sharing:
   covered: [R-COMMS-001, R-SYS-001]
   partly_covered: [R-COMMS-002, R-TOOL-005]
 group_evolving_study:
-  covered: [R-COMMS-001, R-COMMS-002, R-DATA-003, R-FLOW-001]
-  partly_covered: [R-TOOL-005]
+  covered: [R-COMMS-001]
+  partly_covered: [R-COMMS-002, R-DATA-003, R-FLOW-001, R-TOOL-005]
 marl_ppo:
   covered: [R-COMMS-001, R-COMMS-002, R-SYS-001]
   partly_covered: [R-TOOL-005]

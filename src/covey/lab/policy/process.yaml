@@ -1,6 +1,7 @@
 step_s: 10
 on_time_s: 3600
 door_open_steps: 6
+door_alarm_steps: 30
 # Schedulers aim at due_s. The on-time rate holds every specimen to on_time_s.
 priorities:
   STAT: {share: 0.1, due_s: 1800}
