@@ -9,6 +9,8 @@ the lesser of its two times.
 """
 
 import argparse
+import compileall
+import importlib.util
 import json
 import shlex
 import subprocess
@@ -109,6 +111,11 @@ def make_suite(cases, size, golden):
     }
 
 
+def compile_covey():
+    """As installing it would. A checkout with no bytecode would compile itself in every run."""
+    compileall.compile_dir(Path(importlib.util.find_spec("covey").origin).parent, quiet=1)
+
+
 def measure(label, python, program, folder, *flags):
     report = folder / "mendmark-report.json"
     report.unlink(missing_ok=True)
@@ -128,6 +135,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--mendmark", help="A Python that has mendmark-evals.")
     peer = parser.parse_args().mendmark
+    compile_covey()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "evaluator.py").write_text(EVALUATOR)

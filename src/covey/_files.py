@@ -44,7 +44,8 @@ def is_deeper_than(values: list[Any], limit: int) -> bool:
     """Whether any of these plain values has more than `limit` levels of lists and dicts."""
     for _ in range(limit):
         # The members of every list and dict of a level, at a tenth of the cost of a loop.
-        values = gc.get_referents(*values)
+        if not (values := gc.get_referents(*values)):
+            return False
     return any(isinstance(value, dict | list) for value in values)
 
 

@@ -124,6 +124,11 @@ def test_the_oldest_genai_events():
     assert findings(write(w.otlp([span]))) == [["false_success"]]
 
 
+def test_a_call_without_a_name_is_still_a_call():
+    run = [(ASK, [("", {}, RuntimeError("no"))], DONE)]
+    assert findings(write([w.openai_transcript(run)])) == [["authorization", "false_success"]]
+
+
 def test_log_records_alone_are_enough():
     logs, _ = w.otlp_with_logs(w.spans_of(RUNS["hidden"][0], w.GenAIEvents()))
     assert findings(write([logs])) == [["false_success"]]

@@ -155,7 +155,8 @@ def _explained(source: _Source, fallback: str) -> UsageError:
     except json.JSONDecodeError as error:
         reason = error.msg.removesuffix(" at").removesuffix(" starting")
         problem = f"line {error.lineno}, column {error.colno} is not valid JSON: {reason}."
-        if error.pos >= len(text) - 5 > 0 or reason.startswith("Unterminated"):
+        in_last_word = error.pos >= len(text) - 5 > 0 and text[-1] not in "]}"
+        if error.pos >= len(text) or in_last_word or reason.startswith("Unterminated"):
             problem += " The file ends in the middle of a value, so it may be truncated."
         elif reason.startswith("Invalid control") and text[error.pos] in "\r\n":
             problem += " The line ends in the middle of a text, so it may be truncated."

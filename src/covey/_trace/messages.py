@@ -219,14 +219,14 @@ def _add_parts(message: Message, parts: list[Any]) -> None:
 
 
 def _call(raw: Any) -> Call | None:
-    if not isinstance(raw, dict):
+    if not isinstance(raw, dict) or not raw:
         return None
     if isinstance(raw.get("tool_call"), dict):
         raw = raw["tool_call"]
     fields = raw["function"] if isinstance(raw.get("function"), dict) else raw
     name = _first(fields, "name", "toolName")
     if not isinstance(name, str) or not name.strip():
-        return None
+        name = "unnamed"
     arguments = _first(fields, "arguments", "args", "input")
     return Call(_id_of(raw), name, {} if arguments == "" else parsed(arguments))
 
