@@ -96,16 +96,13 @@ class Checker:
     def violations_of(self, run: Subject) -> Iterator[Violation]:
         """As `violations`, for what `subject` gave."""
         for name in self.names:
-            for violation in self._found_by(name, run):
+            for violation in self.found_by(name, run):
                 yield violation
                 if name == "graph":  # the other checks would be guessing
                     return
 
-    def of_check(self, name: str, case: AgentCase) -> Iterator[Violation]:
-        """What the check called `name` finds in `case`, whose graph is known to be sound."""
-        return self._found_by(name, self.subject(case))
-
-    def _found_by(self, name: str, run: Subject) -> Iterator[Violation]:
+    def found_by(self, name: str, run: Subject) -> Iterator[Violation]:
+        """What the check called `name` finds in `run`, whose graph is known to be sound."""
         if name == "contract":
             yield from self._broken_rules(run)
             return

@@ -52,6 +52,7 @@ class Toolbox:
         self.side_effecting = {name for name, tool in tools.items() if tool.side_effecting}
         self.side_effecting.update(side_effecting)
         self._schemas: dict[str, ArgumentSchema] = {}
+        self._misfits: dict[bytes, list[str]] = {}
 
     def misfits(self, event: AgentEvent) -> list[str]:
         """How a call's arguments break its tool's schema.
@@ -65,7 +66,11 @@ class Toolbox:
             return []
         if call.name not in self._schemas:
             self._schemas[call.name] = ArgumentSchema(call.name, closed(spec.input_schema))
-        return self._schemas[call.name].problems(call.input_parameters)
+        # Validation is slow, and runs of one task repeat their calls.
+        request = canonical([call.name, call.input_parameters])
+        if request not in self._misfits:
+            self._misfits[request] = self._schemas[call.name].problems(call.input_parameters)
+        return self._misfits[request]
 
 
 class Memory:

@@ -4,6 +4,7 @@ Every suggestion is first tried on a survivor, which it must catch, and on every
 which it may fail.
 """
 
+import functools
 import json
 import re
 from collections import Counter, defaultdict
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from covey._checks.builtin import Checker
 from covey._checks.contract import Contract
+from covey._checks.subject import Subject
 from covey._trace.cases import AgentCase, calls_of
 from covey._trace.graph import ancestors
 from covey.audit._plan import Planted
@@ -48,10 +50,14 @@ class _Finder:
         self._safe: dict[str, bool] = {}
         self._checker = Checker(suite.tools, suite.contract)
 
+    @functools.cached_property
+    def _good(self) -> list[Subject]:
+        return [self._checker.subject(case) for case in self._cases]
+
     def _is_safe(self, check: str) -> bool:
         if check not in self._safe:
             self._safe[check] = not any(
-                any(self._checker.of_check(check, good)) for good in self._cases
+                any(self._checker.found_by(check, good)) for good in self._good
             )
         return self._safe[check]
 
@@ -66,7 +72,7 @@ class _Finder:
             checker = Checker(self._tools, contract, others)
             if any(checker.violations(case)):
                 if line not in self._safe:
-                    broken = (any(checker.violations(good)) for good in self._cases)
+                    broken = (any(checker.found_by("contract", good)) for good in self._good)
                     self._safe[line] = not any(broken)
                 if self._safe[line]:
                     return f"the contract line {line}"

@@ -12,13 +12,8 @@ from covey.audit._operators.planting import REFUSAL, SUCCESS, bump, other_type, 
 
 def _site(run: Original, call: Call, edit: Edit, *more: str) -> Site:
     """A call that failed changed nothing, so neither does its double or a change to it."""
-    site = Site(call.parts + more, edit, call.event, call.record.name)
-    site.equivalent = _has_failed(run, call)
-    return site
-
-
-def _has_failed(run: Original, call: Call) -> bool:
-    return call.place in run.failed_calls
+    failed = call.place in run.failed_calls
+    return Site(call.parts + more, edit, call.event, call.record.name, None, failed)
 
 
 def _with_arguments(run: Original, call: Call, arguments: dict[str, Any], *more: str) -> Site:
@@ -63,7 +58,7 @@ def side_effect_duplicated(run: Original) -> Iterator[Site]:
         else:
             name, after = run.fresh_id(event.event_id), (event.event_id,)
             # The copy of a failed call fails too. Any other is a new effect, with no shared key.
-            payload = event.payload if _has_failed(run, call) else None
+            payload = event.payload if call.place in run.failed_calls else None
             edit = Edit(
                 appended=AgentEvent(
                     name, "tool_call", event.actor_id, None, after, call.record, payload
