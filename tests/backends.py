@@ -11,6 +11,7 @@ import pytest
 from support import free_port, wait_until
 
 import covey
+from covey._runtime import temporal_address as temporal_address_of
 from covey.testing import VirtualClock
 
 _queues = itertools.count()
@@ -92,7 +93,7 @@ class OnTemporal(Embedded):
         from covey._temporal.worker import working
 
         async def with_a_worker():
-            async with working(group._temporal, [group]):
+            async with working(temporal_address_of(group), [group]):
                 started = time.monotonic()
                 try:
                     return await call

@@ -8,6 +8,7 @@ import pytest
 from support import covey_command, run
 
 import covey
+from covey._runtime import service_of
 from covey.testing import ModelError, ScriptedModel, call
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "reviewer"
@@ -175,7 +176,7 @@ def test_the_tables_are_recovered_from_runs_sampled_from_known_ones():
         return await ctx.call(action)
 
     group = covey.Group("desk", pattern, [covey.agent(act, name=role) for role in pattern.roles])
-    group._world.random.seed(1)
+    service_of(group).executor.random.seed(1)
 
     async def sample():
         return [await group.run("go") for _ in range(800)]

@@ -9,6 +9,7 @@ from covey._agents.function import agent
 from covey._agents.llm import Agent
 from covey._agents.mcp import MCPServer
 from covey._agents.model import Model
+from covey._agents.model import as_model as _as_model
 from covey._agents.remote import Remote
 from covey._checks.contract import Contract
 from covey._config.project import load
@@ -20,15 +21,12 @@ from covey._patterns.pipeline import Pipeline
 from covey._patterns.role_ports.pattern import RolePorts
 from covey._patterns.round_robin import RoundRobin
 from covey._patterns.sleeptime.pattern import Sleeptime
+from covey._patterns.sleeptime.watcher import timer_of as _timer_of
 from covey._patterns.supervisor import Supervisor
 from covey._patterns.voting import Voting
-from covey._runtime.blocks import Memory
-from covey._runtime.context import Context
-from covey._runtime.group import Group
-from covey._runtime.limits import Limits
-from covey._runtime.member import Member
-from covey._runtime.result import Response, Result
-from covey._runtime.tool import tool
+from covey._runtime import Context, Group, Limits, Member, Memory, Response, Result, tool
+from covey._runtime import extensions as _extensions
+from covey._temporal import service_at as _temporal_service
 from covey._trace.graph import Trace
 
 __all__ = [
@@ -63,9 +61,13 @@ __all__ = [
     "tool",
 ]
 
+_extensions.as_model = _as_model
+_extensions.temporal_service = _temporal_service
+_extensions.timer_of = _timer_of
+
 logging.getLogger("covey").addHandler(logging.NullHandler())
 
-_SUBMODULES = ("audit", "events", "lab", "liveness", "notebook", "sim", "testing")
+_SUBMODULES = ("audit", "events", "lab", "liveness", "notebook", "sim", "testing", "types")
 
 if not TYPE_CHECKING:
 

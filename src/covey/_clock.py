@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import contextvars
 import heapq
 import logging
 import math
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
@@ -143,6 +141,14 @@ class VirtualLoop(_LoopBase):
         """Nothing is ready, so the clock is about to move to the first timer."""
         if not self._timers:
             raise Deadlock("Every task is waiting, and no timer is set that could wake one.")
+
+    def next_timer(self) -> Callable[..., object] | None:
+        """While idle: the callback of the first timer."""
+        return self._timers[0][2].callback if self._timers else None
+
+    def timers(self) -> list[Callable[..., object]]:
+        """The callbacks of all timers that are set."""
+        return [timer.callback for _, _, timer in self._timers if timer.callback]
 
     def _cancel_leftovers(self) -> None:
         for _ in range(_CANCEL_ROUNDS):
@@ -293,32 +299,12 @@ async def until_done(task: asyncio.Task[Any], seconds: float) -> None:
             timer.cancel()
 
 
-async def in_thread(function: Callable[[], T]) -> T:
-    """Run blocking code off the loop; on virtual time, run it in place.
-
-    The thread is a daemon, unlike an executor's, so a call that hangs cannot hold up exit.
-    """
-    if is_virtual():
-        return function()
-    loop = asyncio.get_running_loop()
-    finished: asyncio.Future[None] = loop.create_future()
-    values: list[T] = []
-    errors: list[BaseException] = []
-
-    def wake() -> None:
-        if not finished.done():
-            finished.set_result(None)
-
-    def work() -> None:
-        try:
-            values.append(function())
-        except BaseException as error:
-            errors.append(error)
-        with contextlib.suppress(RuntimeError):  # the loop closed while this was abandoned
-            loop.call_soon_threadsafe(wake)
-
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
-    await finished
-    if errors:
-        raise errors[0]
-    return values[0]
+def run_now(main: Coroutine[Any, Any, T]) -> T:
+    """The result of a coroutine that never waits, such as a call to a store in memory."""
+    try:
+        main.send(None)
+    except StopIteration as stop:
+        value: T = stop.value
+        return value
+    main.close()
+    raise RuntimeError("The coroutine waited, so it needs an event loop.")

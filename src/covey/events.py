@@ -1,6 +1,6 @@
 """The events of `Group.stream`."""
 
-from covey._runtime.stream import (
+from covey._runtime import (
     AgentCompleted,
     AgentStarted,
     Complete,

@@ -2,6 +2,6 @@
 
 from covey._agents.scripted import ScriptedModel, call
 from covey._clock import VirtualClock
-from covey._runtime.messages import ModelError, ModelRequest
+from covey._runtime import ModelError, ModelRequest
 
 __all__ = ["ModelError", "ModelRequest", "ScriptedModel", "VirtualClock", "call"]

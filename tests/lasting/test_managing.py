@@ -7,6 +7,7 @@ import pytest
 from support import COVEY, covey_command, run
 
 import covey
+from covey._runtime import group_spec
 
 FILE = """# Our groups
 limits = { max_turns = 7 }
@@ -131,7 +132,7 @@ def test_an_export_gives_the_same_group_in_an_empty_folder(
     command("group", "export", name, "-o", template)
     command("group", "create", "--from", template, cwd=empty)
     first, second = (covey.load(name, folder) for folder in (tmp_path, empty))
-    assert first._digest == second._digest
+    assert group_spec(first).digest == group_spec(second).digest
     assert (second.limits.max_turns, second.description) == (7, first.description)
     again = covey_command("group", "export", name, cwd=empty).stdout
     assert tomllib.loads(again) == tomllib.loads(template.read_text())

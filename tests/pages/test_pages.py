@@ -9,8 +9,7 @@ from support import Own, covey_command, run, says, scripted
 
 import covey
 from covey._report.sim import sim_page
-from covey._runtime.limits import Usage
-from covey._runtime.messages import Message, ModelReply, ToolRequest
+from covey._runtime import Message, ModelReply, ToolRequest, Usage
 from covey.audit import suite_of
 from covey.testing import call
 

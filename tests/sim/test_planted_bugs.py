@@ -238,11 +238,11 @@ def test_a_deadlock_says_who_waits_on_whom():
 def test_the_ledger_and_the_limit_checks_would_notice_a_broken_runtime(monkeypatch):
     retrying = Group("g", Pipeline(["mailer"], on_failure="retry"), [mailer])
     with monkeypatch.context() as patch:
-        keys = "covey._runtime.effects.Effects.key_for"
-        patch.setattr(keys, lambda self, turn, tool, arguments: turn.key)
-        patch.setattr("covey._runtime.effects.Effects.unmatched", lambda *_: None)
+        identity = "covey._runtime.engine.effect_identity.EffectIdentity"
+        patch.setattr(f"{identity}.key_for", lambda self, turn, tool, arguments: turn.key)
+        patch.setattr(f"{identity}.possible_original", lambda *_: None)
         assert simulate(retrying, "x", seeds=100).failures[0].check == "double_effect"
-    monkeypatch.setattr("covey._runtime.limits.Slots.take_now", lambda self: True)
+    monkeypatch.setattr("covey._runtime.engine.slots.Slots.take_now", lambda self: True)
     pattern = Pipeline(["a", "b"], parallel_stages=True)
     members = [says(name, after=1) for name in "ab"]
     crowded = Group("g", pattern, members, limits=covey.Limits(max_concurrency=1))

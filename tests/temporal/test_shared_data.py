@@ -30,8 +30,8 @@ def payments(**options):
     return pay, paid
 
 
-def test_history_lasts_and_messages_take_turns_while_keepers_start_anew(on, monkeypatch):
-    monkeypatch.setattr("covey._temporal.keeper.WRITES_IN_A_HISTORY", 3)
+def test_history_lasts_and_messages_take_turns_while_their_workflow_starts_anew(on, monkeypatch):
+    monkeypatch.setattr("covey._temporal.shared_state.WRITES_IN_A_HISTORY", 3)
     heard = []
     group = on.group(ALONE, [scripted("a", "noted", heard=heard, delay=0.2)])
 
@@ -156,15 +156,13 @@ def test_a_method_of_another_object_is_refused_and_not_in_doubt(on):
     assert "any worker may get a call" in on.answer(Mailer(), [says("a")]).error.message
 
 
-def test_the_caller_lets_go_of_old_runs_and_can_read_them_again(on, monkeypatch):
-    monkeypatch.setattr("covey._temporal.client._MIRRORED_SECONDS", 0)
+def test_a_finished_run_is_read_again_and_not_run_again(on):
     group = on.group(ALONE, [says("a")])
 
     async def in_turn():
         return [await group.run(name, run_id=name) for name in ("one", "two", "one")]
 
     assert [each.output for each in on.run(group, in_turn())] == ["a(one)", "a(two)", "a(one)"]
-    assert group._world.store.query("SELECT id FROM runs") == [("one",)]
 
 
 def test_runs_that_race_for_one_value_try_again_in_turn(on):

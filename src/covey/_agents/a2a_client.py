@@ -15,7 +15,7 @@ from a2a.utils.errors import A2AError, InternalError, TaskNotFoundError
 from google.protobuf.json_format import MessageToDict, ParseError
 
 from covey._errors import CoveyError, describe
-from covey._runtime.codec import as_text
+from covey._runtime import as_text
 
 _State = a2a.TaskState
 AT_WORK = (_State.TASK_STATE_SUBMITTED, _State.TASK_STATE_WORKING, _State.TASK_STATE_UNSPECIFIED)
@@ -30,13 +30,22 @@ _HINTS = {
 _tls: Callable[[], ssl.SSLContext] = functools.cache(httpx2.create_ssl_context)
 
 
-class Trouble(CoveyError):
+# In a message's metadata.
+REQUEST_KEY = "covey.request"
+
+
+class RemoteError(CoveyError):
     """A request failed. It may be `passing`; and unless it was `turned_away`, it may have acted."""
 
     def __init__(self, message: str, *, passing: bool, turned_away: bool) -> None:
         super().__init__(message)
         self.passing = passing
         self.turned_away = turned_away
+
+
+def request_named_in(message: a2a.Message) -> str | None:
+    """The id of the covey request that a message asks or answers, if it says."""
+    return str(message.metadata[REQUEST_KEY]) if REQUEST_KEY in message.metadata else None
 
 
 def text_of(parts: Iterable[a2a.Part], between: str = "\n") -> str:
@@ -68,16 +77,16 @@ def _troubles() -> Iterator[None]:
             status = cause.response.status_code
             text = f"HTTP {status} from {cause.request.url}{_HINTS.get(status, '')}"
             passing = status in (408, 429) or status >= 500
-            raise Trouble(text, passing=passing, turned_away=status < 500) from None
+            raise RemoteError(text, passing=passing, turned_away=status < 500) from None
         if isinstance(cause, httpx2.TransportError):
             unsent = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout)
-            raise Trouble(describe(cause), passing=True, turned_away=unsent) from None
+            raise RemoteError(describe(cause), passing=True, turned_away=unsent) from None
         code = (getattr(error, "data", None) or {}).get("code")
         busy = code in ("TOO_MANY_RUNS", "STOPPING")
         unclear = isinstance(error, InternalError | A2AClientError) or not isinstance(
             error, A2AError
         )
-        raise Trouble(
+        raise RemoteError(
             describe(error),
             passing=isinstance(error, InternalError),
             turned_away=busy or not unclear or isinstance(error, TaskNotFoundError),
@@ -92,7 +101,7 @@ class _Bounded(httpx2.AsyncByteStream):
         size = 0
         async for piece in self._stream:
             if (size := size + len(piece)) > _MAX_REPLY_BYTES:
-                raise Trouble("its reply is over 10 MB", passing=False, turned_away=False)
+                raise RemoteError("its reply is over 10 MB", passing=False, turned_away=False)
             yield piece
 
     async def aclose(self) -> None:
@@ -104,7 +113,7 @@ async def _bound(response: httpx2.Response) -> None:
         response.stream = _Bounded(response.stream)
 
 
-class Line:
+class A2AConnection:
     """A connection to one agent. Deadlines and the failure detector decide how long to wait."""
 
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
@@ -135,7 +144,7 @@ class Line:
                 )
                 self._keep_headers_private(card, config.supported_protocol_bindings)
                 self._client = ClientFactory(config).create(card)
-        except Trouble as trouble:
+        except RemoteError as trouble:
             trouble.turned_away = True
             raise
         return self._client
@@ -145,7 +154,7 @@ class Line:
             elsewhere = urlsplit(interface.url)[:2] != urlsplit(self._url)[:2]
             if elsewhere and interface.protocol_binding in bindings:
                 message = f"its card points to {interface.url}, which is not given its headers"
-                raise Trouble(f"{message}. Use that address", passing=False, turned_away=True)
+                raise RemoteError(f"{message}. Use that address", passing=False, turned_away=True)
 
     async def send(self, text: str, message_id: str, task_id: str) -> a2a.Task:
         """A plain message in reply is given as a task that has completed."""
@@ -181,9 +190,9 @@ class Line:
             try:
                 async with asyncio.timeout(patience):
                     task = await self.look(task.id)
-            except (Trouble, TimeoutError) as trouble:
+            except (RemoteError, TimeoutError) as trouble:
                 if not getattr(trouble, "passing", False) or clock() - heard > patience:
-                    raise Trouble(describe(trouble), passing=False, turned_away=False) from None
+                    raise RemoteError(describe(trouble), passing=False, turned_away=False) from None
             else:
                 heard = clock()
                 on_word(task)
@@ -191,12 +200,12 @@ class Line:
 
     async def cancel(self, task_id: str) -> None:
         """An agent that is gone cannot be told, and nothing depends on it."""
-        with contextlib.suppress(Trouble, TimeoutError), _troubles():
+        with contextlib.suppress(RemoteError, TimeoutError), _troubles():
             async with asyncio.timeout(_BRIEF_SECONDS - 1):
                 await (await self.open()).cancel_task(a2a.CancelTaskRequest(id=task_id))
 
     async def answers(self) -> bool:
-        with contextlib.suppress(Trouble, TimeoutError):
+        with contextlib.suppress(RemoteError, TimeoutError):
             async with asyncio.timeout(_BRIEF_SECONDS):
                 await self.open()
             return True

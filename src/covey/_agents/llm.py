@@ -5,34 +5,56 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from covey._agents.model import as_model
-from covey._agents.prompt import alternating, opening_messages
+from covey._agents.prompt import alternating
 from covey._agents.remembering import Remembering
 from covey._errors import Failure, UsageError, require_number
-from covey._runtime import calling
-from covey._runtime.blocks import Memory
-from covey._runtime.codec import ANY, TEXT, Codec, Misfit, as_text, codec_for
-from covey._runtime.completing import complete
-from covey._runtime.context import Context
-from covey._runtime.member import Participant
-from covey._runtime.memory import has_memory
-from covey._runtime.messages import LanguageModel, Message, ModelReply, ModelRequest, ToolRequest
+from covey._runtime import (
+    ANY,
+    TEXT,
+    Codec,
+    Context,
+    LanguageModel,
+    MemberSpec,
+    Memory,
+    Message,
+    ModelReply,
+    Participant,
+    TypeMismatch,
+    as_text,
+    codec_for,
+    spec_of,
+)
+from covey._stored_names import stored_as
 
 # Failures that are the model's own doing. It is told, and may try again a bounded number of times.
 _MISTAKES = frozenset({"UNKNOWN_TOOL", "BAD_ARGUMENTS", "UNKNOWN_MEMBER", "CONTRACT"})
 _CODE_FENCE = re.compile(r"\A```(?:json)?\s*(.*?)\s*```\Z", re.DOTALL)
-_MAX_CALLS_IN_A_REPLY = 128
 
 
+@stored_as("Agent")
 class Agent(Participant):
-    """An agent driven by a language model.
+    """An agent driven by a language model. It uses nothing but the public `Context`.
 
-    `model` is "provider:name", a `Model` or a scripted model; `fallback_models` are tried in turn
-    when it fails. It may call only its `tools`. `output` is the type of its answers.
-    `max_messages` is its window of history, in place of `Limits.max_messages`. `memory` is its
-    own blocks; with any block in sight, it is also given the memory tools.
+    Args:
+        name: What patterns and other members call it.
+        model: "provider:name", a `Model`, a `ScriptedModel`, or any `LanguageModel`.
+        instructions: Its system prompt.
+        description: What a leader or a selector is told of it.
+        tools: All that it may call: tools, plain functions and MCP servers.
+        capabilities: What it is good at.
+        output: The type of its answers. A reply that does not fit goes back to the model.
+        fallback_models: Tried in turn when `model` fails.
+        max_messages: Its window of history, in place of `Limits.max_messages`.
+        memory: Its own blocks. With any block in sight, it is also given the memory tools.
+
+    Raises:
+        UsageError: An argument is wrong. A missing key is found when a run starts.
+
+    Example:
+        >>> Agent("triage", model="ollama:qwen3", instructions="Sort the ticket.", output=list[str])
+        <Agent triage>
     """
 
     def __init__(
@@ -49,9 +71,6 @@ class Agent(Participant):
         max_messages: int | None = None,
         memory: Sequence[Memory] = (),
     ) -> None:
-        super().__init__(
-            name, description=description, capabilities=capabilities, tools=tools, memory=memory
-        )
         if isinstance(fallback_models, str):
             raise UsageError(f'{name}: fallback_models must be a list: ["{fallback_models}"].')
         if max_messages is not None:
@@ -59,52 +78,62 @@ class Agent(Participant):
         if not isinstance(instructions, str):
             raise UsageError(f"{name}: instructions must be text, not {instructions!r:.80}.")
         self.instructions = instructions
-        self._models = tuple(as_model(each) for each in (model, *fallback_models))
-        self._output = codec_for(output)
-        self._max_messages = max_messages
+        super().__init__(
+            MemberSpec(
+                name,
+                self._respond,
+                description=description,
+                capabilities=capabilities,
+                tools=tools,
+                memory=memory,
+                output=codec_for(output),
+                models=tuple(as_model(each) for each in (model, *fallback_models)),
+                max_messages=max_messages,
+                settings=self._settings,
+            )
+        )
 
     @property
     def model(self) -> LanguageModel:
-        return self._models[0]
+        """The model that is asked first."""
+        return spec_of(self).models[0]
 
-    def _describe(self) -> list[Any]:
-        models = [model.name for model in self._models]
-        return [*super()._describe(), self.instructions, models, self._max_messages]
+    def _settings(self) -> list[Any]:
+        spec = spec_of(self)
+        return [self.instructions, [model.name for model in spec.models], spec.max_messages]
 
     async def _respond(self, ctx: Context, message: str) -> Any:
-        turn, limits = ctx._turn, ctx.limits
-        instructions = "\n\n".join(filter(None, [self.instructions, turn.instructions]))
-        schema = None if turn.output in (TEXT, ANY) else turn.output.schema
-        messages = opening_messages(ctx, message)
-        turn.work = work = list[Message]()
+        instructions = "\n\n".join(filter(None, [self.instructions, ctx.instructions]))
+        messages, memory, limits = ctx.messages, Remembering(ctx), ctx.limits
+        memory_tools = memory.tools()
         mistakes = 0
-        memory = Remembering(ctx) if has_memory(turn.run) else None
-        if memory:
-            own, lent = calling.tools_of(turn), memory.tools(may_write=turn.own_tools)
-            turn.lent = {**turn.lent, **{n: tool for n, tool in lent.items() if n not in own}}
-        for step in range(limits.max_steps):
-            blocks = await memory.prompt() if memory else ""
-            prompt = f"{instructions}\n\n{blocks}".lstrip() if blocks else instructions
-            request = ModelRequest(self.name, prompt, alternating(messages), ctx.tools, schema)
-            reply, recorded = await complete(turn, self._models, request)
+        for _ in range(limits.max_steps):
+            blocks = await memory.prompt()
+            reply = await ctx.complete(
+                spec_of(self).models,
+                alternating(messages),
+                instructions=f"{instructions}\n\n{blocks}".lstrip() if blocks else instructions,
+                tools=[*ctx.tools, *memory_tools],
+                output=ctx.output_type,
+            )
             if reply.message.calls:
-                said, results, mistake = await _use_tools(ctx, reply.message, step)
+                said, *results = await ctx.call_tools(reply.message, helpers=memory_tools)
                 messages += [said, *results]
-                work += [replace(said, reasoning=()), *results]
-                if turn.action is not None:
-                    ending = (r.text for r in results if r.tool == turn.action.name)
-                    return said.text or next(ending)
+                if action := ctx.action:
+                    return said.text or next(r.text for r in results if r.tool == action.name)
+                mistake = next((r.text for r in results if r.error_code in _MISTAKES), None)
             else:
                 try:
-                    return _read_answer(reply, turn.output)
-                except Misfit as error:
+                    return _read_answer(reply, codec_for(ctx.output_type))
+                except TypeMismatch as error:
                     mistake = str(error)
+                text = reply.message.text
                 messages += [
-                    Message("assistant", reply.message.text, self.name),
+                    Message("assistant", text, self.name, failed=not text.strip()),
                     Message("user", f"That reply cannot be used: {mistake}. Try again."),
                 ]
             # Counting recorded mistakes would fail a resumed run before its model was asked.
-            mistakes = mistakes + 1 if mistake and not recorded else 0
+            mistakes = mistakes + 1 if mistake and not reply.replayed else 0
             if mistakes > limits.retries:
                 reason = f"its model went wrong {mistakes} times in a row, at last with: {mistake}"
                 raise Failure(reason, "BAD_REPLY", self.name)
@@ -115,9 +144,9 @@ class Agent(Participant):
 def _read_answer(reply: ModelReply, output: Codec) -> Any:
     text = reply.message.text.strip()
     if reply.cut_short:
-        raise Misfit("it was cut off at the token limit; be briefer")
+        raise TypeMismatch("it was cut off at the token limit; be briefer")
     if not text:
-        raise Misfit("it is empty")
+        raise TypeMismatch("it is empty")
     if output in (TEXT, ANY):
         return text
     try:
@@ -126,46 +155,7 @@ def _read_answer(reply: ModelReply, output: Codec) -> Any:
         data = text  # a choice among words is often given bare
     try:
         return output.load(data)
-    except Misfit as error:
-        raise Misfit(f"it must be JSON that fits {as_text(output.schema)}, but {error}") from None
-
-
-async def _use_tools(
-    ctx: Context, said: Message, step: int
-) -> tuple[Message, list[Message], str | None]:
-    """Gives the model's message fit to be sent back, a result for each call, and any mistake."""
-    calls = said.calls[:_MAX_CALLS_IN_A_REPLY]
-    # One call ends a turn, so a pattern that takes several actions at once has them merged.
-    if merge := next(filter(None, (getattr(t, "merge_calls", None) for t in ctx.tools)), None):
-        calls = merge(calls, ctx.tools)
-    if len({call.id for call in calls if call.id}) < len(calls):
-        prefix = f"call_{ctx._turn.event_id}_{step}"
-        calls = tuple(replace(call, id=f"{prefix}_{n}") for n, call in enumerate(calls))
-    if len(calls) == 1:
-        outcomes = [await _use_tool(ctx, calls[0])]
-    else:
-        outcomes = await ctx.gather(*(_use_tool(ctx, call) for call in calls))
-    said = replace(said, agent=ctx.agent, calls=tuple(call for call, _, _ in outcomes))
-    results = [
-        Message("tool", text, call_id=call.id, tool=call.name, failed=code is not None)
-        for call, text, code in outcomes
-    ]
-    mistake = next((text for _, text, code in outcomes if code in _MISTAKES), None)
-    return said, results, mistake
-
-
-async def _use_tool(ctx: Context, call: ToolRequest) -> tuple[ToolRequest, str, str | None]:
-    turn, name = ctx._turn, call.name
-    try:
-        try:
-            arguments = msgspec.json.decode(call.arguments or "{}", type=dict[str, Any])
-        except (msgspec.DecodeError, RecursionError) as error:
-            reason = f"{name}: the arguments are not a JSON object ({error}): {call.arguments:.200}"
-            call = replace(call, arguments="{}")  # strict servers refuse their own broken JSON
-            raise calling.refuse(turn, name, reason, "BAD_ARGUMENTS") from None
-        _, result = await calling.call(turn, name, arguments)
-    except Failure as failure:
-        turn.enter()
-        text = failure.message if failure.agent in (None, turn.actor) else str(failure)
-        return replace(call, name=re.sub(r"[^\w-]", "_", name)[:64] or "_"), text, failure.code
-    return call, as_text(result) or "Done.", None
+    except TypeMismatch as error:
+        raise TypeMismatch(
+            f"it must be JSON that fits {as_text(output.schema)}, but {error}"
+        ) from None

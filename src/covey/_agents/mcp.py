@@ -8,20 +8,42 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import IO, Any, TextIO, cast
 
 from covey._errors import CoveyError, UsageError, describe, require_names, suggest
-from covey._runtime.codec import ANY, Misfit
-from covey._runtime.tool import Reading, Tool, ToolOptions
+from covey._runtime import (
+    ANY,
+    AnyTool,
+    DescribedFunction,
+    Tool,
+    ToolOptions,
+    ToolSignature,
+    TypeMismatch,
+)
+from covey._stored_names import stored_as
 
 _START_SECONDS = 60
 _MAX_PAGES = 100
 
 
+@stored_as("MCPServer")
 class MCPServer:
     """An MCP server, to list among an agent's tools. It is connected for each run.
 
-    Give the `command` that starts it, with `env` and `cwd`, or its `url`, with `headers`. In
-    those, `$NAME` is read from the environment. Its tools are side-effecting unless it marks them
-    read-only. `only` limits which the agent gets, `prefix` goes before their names, and `options`
-    maps a tool's own name to options of `@covey.tool`.
+    Its tools are side-effecting unless it marks them read-only.
+
+    Args:
+        command: The program that starts it, and its arguments. Give this or `url`.
+        url: Where it is served.
+        env: With `command`: its environment. `$NAME` in a value is read from this process's.
+        cwd: With `command`: its working folder.
+        headers: With `url`: sent with each request. `$NAME` is read as in `env`.
+        only: The tools that the agent gets. Left out, all.
+        prefix: Goes before each tool's name.
+        options: For a tool's own name, options of `@covey.tool`.
+
+    Raises:
+        UsageError: The arguments do not fit together, or an option is unknown.
+
+    Example:
+        >>> files = MCPServer(["mcp-files", "."], options={"write": {"approval": True}})
     """
 
     def __init__(
@@ -53,8 +75,16 @@ class MCPServer:
         self._options = options or {}
 
     @contextlib.asynccontextmanager
-    async def connect(self) -> AsyncIterator[list[Tool[Any]]]:
-        ready: asyncio.Future[list[Tool[Any]]] = asyncio.get_running_loop().create_future()
+    async def connect(self) -> AsyncIterator[list[AnyTool]]:
+        """Start or reach the server. A run does this itself.
+
+        Returns:
+            A context manager that gives the tools. They work until it is left.
+
+        Raises:
+            UsageError: It cannot be reached, or lacks a tool that was named.
+        """
+        ready: asyncio.Future[list[AnyTool]] = asyncio.get_running_loop().create_future()
         leave = asyncio.Event()
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             # The client cancels the task that it lives in when it fails, so it gets its own.
@@ -71,7 +101,7 @@ class MCPServer:
                 await asyncio.wait([holder])
 
     async def _hold(
-        self, ready: asyncio.Future[list[Tool[Any]]], leave: asyncio.Event, log: IO[str]
+        self, ready: asyncio.Future[list[AnyTool]], leave: asyncio.Event, log: IO[str]
     ) -> None:
         try:
             async with contextlib.AsyncExitStack() as stack:
@@ -109,7 +139,7 @@ class MCPServer:
             )
         return await stack.enter_async_context(mcp.Client(transport))
 
-    async def _list_tools(self, client: Any) -> list[Tool[Any]]:
+    async def _list_tools(self, client: Any) -> list[AnyTool]:
         listed, cursor = {}, None
         for _ in range(_MAX_PAGES):
             page = await client.list_tools(cursor=cursor)
@@ -120,7 +150,7 @@ class MCPServer:
             if name not in listed:
                 raise UsageError(f'it has no tool "{name}". {suggest(name, listed)}')
         return [
-            _RemoteTool(client, listed[name], self._prefix, self._options.get(name, {}))
+            _as_tool(client, listed[name], self._prefix, self._options.get(name, {}))
             for name in (listed if self._only is None else self._only)
         ]
 
@@ -134,28 +164,24 @@ def expanded(values: Mapping[str, str] | None) -> dict[str, str]:
         raise UsageError(f"the environment variable {error.args[0]} is not set") from None
 
 
-class _RemoteTool(Tool[Any]):
-    def __init__(self, client: Any, listed: Any, prefix: str, options: ToolOptions) -> None:
-        async def call(**arguments: Any) -> Any:
-            result = await client.call_tool(listed.name, arguments)
-            text = "\n".join(getattr(part, "text", f"[{part.type}]") for part in result.content)
-            if result.is_error:
-                raise CoveyError(text or "the server reported an error")
-            return text or result.structured_content
+def _as_tool(client: Any, listed: Any, prefix: str, options: ToolOptions) -> AnyTool:
+    async def call(**arguments: Any) -> Any:
+        result = await client.call_tool(listed.name, arguments)
+        text = "\n".join(getattr(part, "text", f"[{part.type}]") for part in result.content)
+        if result.is_error:
+            raise CoveyError(text or "the server reported an error")
+        return text or result.structured_content
 
-        self._listed = listed
-        safe_name = "".join(
-            c if (c.isascii() and c.isalnum()) or c == "-" else "_" for c in listed.name
-        )
-        defaults: ToolOptions = {
-            "name": (prefix + safe_name)[:64],
-            "side_effecting": not (listed.annotations and listed.annotations.read_only_hint),
-        }
-        super().__init__(call, **(defaults | options))
-
-    def _read_signature(self) -> Reading:
-        parameters = _SchemaParameters(self._listed.input_schema)
-        return Reading(parameters, ANY, None, True, self._listed.description or "")
+    safe_name = "".join(
+        c if (c.isascii() and c.isalnum()) or c == "-" else "_" for c in listed.name
+    )
+    defaults: ToolOptions = {
+        "name": (prefix + safe_name)[:64],
+        "side_effecting": not (listed.annotations and listed.annotations.read_only_hint),
+    }
+    parameters = _SchemaParameters(listed.input_schema)
+    signature = ToolSignature(parameters, ANY, None, True, listed.description or "")
+    return Tool(DescribedFunction(call, signature), **(defaults | options))
 
 
 class _SchemaParameters:
@@ -174,7 +200,9 @@ class _SchemaParameters:
         data: dict[str, Any] = ANY.dump(dict(arguments), in_order=True)
         for error in self._validator.iter_errors(data):
             place = ".".join(map(str, error.absolute_path))
-            raise Misfit(f'the argument "{place}": {error.message}.' if place else error.message)
+            raise TypeMismatch(
+                f'the argument "{place}": {error.message}.' if place else error.message
+            )
         return data
 
     def load(self, data: Mapping[str, Any]) -> dict[str, Any]:

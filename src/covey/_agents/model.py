@@ -6,11 +6,12 @@ import dataclasses
 import os
 import weakref
 from collections.abc import AsyncIterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
 from covey._errors import UsageError, require_number, suggest
-from covey._runtime.messages import LanguageModel, ModelReply, ModelRequest, OnChunk
+from covey._runtime import HostedModel, LanguageModel, ModelReply, ModelRequest, OnChunk
+from covey._stored_names import stored_as
 
 if TYPE_CHECKING:
     from covey._agents.providers import Client
@@ -40,13 +41,27 @@ def provider_named(name: str) -> str | None:
     return known if known in _PROVIDERS else None
 
 
+@stored_as("Model")
 @dataclasses.dataclass(frozen=True)
-class Model:
-    """A model, named "provider:name". The providers are openai, anthropic, google and ollama.
+class Model(HostedModel):
+    """A model at a provider, with its settings.
 
-    With `base_url`, "openai" is any server that speaks that protocol. The key is read from the
-    provider's usual environment variable, or from `api_key_env`. Prices are US dollars for a
-    million tokens; the well-known models' are built in. `settings` go to pydantic-ai as they are.
+    Args:
+        name: "provider:name". The providers are openai, anthropic, google and ollama.
+        base_url: Where it is served. With this, "openai" is any server that speaks that protocol.
+        api_key_env: The environment variable with the key, in place of the provider's usual one.
+        temperature: As the provider takes it.
+        max_tokens: The most that one reply may have.
+        input_price: US dollars for a million tokens. The well-known models' are built in.
+        output_price: Likewise. Give both prices or neither.
+        settings: Further settings, which go to pydantic-ai as they are.
+
+    Raises:
+        UsageError: The name, the address or a number is wrong.
+
+    Example:
+        >>> Model("openai:my-model", base_url="http://127.0.0.1:8000/v1", temperature=0).name
+        'openai:my-model'
     """
 
     name: str
@@ -84,29 +99,19 @@ class Model:
         if (self.input_price is None) != (self.output_price is None):
             raise UsageError("Give both input_price and output_price, or neither.")
 
-    @property
-    def _service(self) -> tuple[str, str | None]:
-        """Agents that use one model at one address share its breaker and its rate limit."""
-        return self.name, self.base_url
-
-    def _address(self) -> tuple[str | None, str]:
-        """The URL and the key. Without a key, a cloud client would go looking for credentials."""
-        provider = _PROVIDERS[self.name.partition(":")[0]]
-        url = self.base_url or os.environ.get(provider.url_variable) or provider.default_url
-        variables = (self.api_key_env,) if self.api_key_env else provider.key_variables
-        key = next(filter(None, (os.environ.get(name, "").strip() for name in variables)), None)
-        if key is None and (url is None or self.api_key_env):
-            raise UsageError(f"{self.name} needs an API key. Set {variables[0]}, and run again.")
-        if key is not None and not (key.isascii() and key.isprintable()):
-            raise UsageError(f"{variables[0]} holds characters that no API key has. Set it again.")
-        return url, key or "none"
-
     @contextlib.asynccontextmanager
-    async def _connect(self) -> AsyncIterator["Client"]:
-        """One client for all who use this model at once on this loop; the last one closes it."""
+    async def connect(self) -> AsyncIterator[Any]:
+        """Check the key, and keep the connections open while inside. A run does this itself.
+
+        Returns:
+            A context manager. All who are inside on one loop share one client.
+
+        Raises:
+            UsageError: The key is missing, or a setting is unknown.
+        """
         clients = _clients.setdefault(asyncio.get_running_loop(), {})
         if self not in clients:
-            url, key = self._address()
+            url, key = address_of(self)
             from covey._agents.providers import Client  # it takes over a second to import
 
             clients[self] = Client(self, url, key)
@@ -121,11 +126,37 @@ class Model:
                 await client.close()
 
     async def complete(self, request: ModelRequest, on_chunk: OnChunk) -> ModelReply:
-        async with self._connect() as client:
-            return await client.complete(request, on_chunk)
+        """Make one try at one reply. In an agent, use `ctx.complete`, which journals it.
+
+        Args:
+            request: The instructions, messages and tools.
+            on_chunk: Gets each piece of text as it comes, and whether that is reasoning.
+
+        Returns:
+            The whole reply.
+
+        Raises:
+            ModelError: The request failed.
+        """
+        async with self.connect() as client:
+            reply: ModelReply = await client.complete(request, on_chunk)
+            return reply
 
 
 _clients: weakref.WeakKeyDictionary[object, dict[Model, "Client"]] = weakref.WeakKeyDictionary()
+
+
+def address_of(model: Model) -> tuple[str | None, str]:
+    """The URL and the key. Without a key, a cloud client would go looking for credentials."""
+    provider = _PROVIDERS[model.name.partition(":")[0]]
+    url = model.base_url or os.environ.get(provider.url_variable) or provider.default_url
+    variables = (model.api_key_env,) if model.api_key_env else provider.key_variables
+    key = next(filter(None, (os.environ.get(name, "").strip() for name in variables)), None)
+    if key is None and (url is None or model.api_key_env):
+        raise UsageError(f"{model.name} needs an API key. Set {variables[0]}, and run again.")
+    if key is not None and not (key.isascii() and key.isprintable()):
+        raise UsageError(f"{variables[0]} holds characters that no API key has. Set it again.")
+    return url, key or "none"
 
 
 def _is_http_url(url: str) -> bool:
@@ -139,6 +170,6 @@ def _is_http_url(url: str) -> bool:
 def as_model(given: object) -> LanguageModel:
     if isinstance(given, str):
         return Model(given)
-    if not isinstance(given, LanguageModel):
+    if not (hasattr(given, "name") and hasattr(given, "complete")):
         raise UsageError(f'A model is "provider:name" or a covey.Model, not {given!r}.')
-    return given
+    return cast(LanguageModel, given)

@@ -4,26 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from covey._runtime.context import Context
-from covey._runtime.messages import Message
-
-
-def opening_messages(ctx: Context, message: str) -> list[Message]:
-    """The history and then the turn's message, with other agents' words attributed."""
-    turn = ctx._turn
-    messages = ctx.history
-    if turn.seen and message == ctx.message:
-        messages.append(Message("user", "It is your turn to reply."))
-    elif not (turn.seen and message == turn.seen[-1].text and messages[-1].role == "user"):
-        asker = turn.parent
-        by_member = asker is not None and asker.scene.turn is not asker
-        messages.append(Message("user", message, asker.actor if asker and by_member else None))
-    return [
-        Message("user", f"[{each.agent}] {each.text}")
-        if each.role == "user" and each.agent
-        else each
-        for each in messages
-    ]
+from covey._runtime import Message
 
 
 def as_one_message(earlier: Sequence[tuple[str, str]], message: str) -> str:

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import logging
 import ssl
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, cast
 
 import httpx2
 import msgspec
@@ -19,9 +19,8 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
 from covey._errors import UsageError, describe, suggest
-from covey._runtime.codec import ANY, as_text
-from covey._runtime.limits import Usage
-from covey._runtime.messages import (
+from covey._runtime import (
+    ANY,
     Message,
     ModelError,
     ModelReply,
@@ -29,10 +28,9 @@ from covey._runtime.messages import (
     OnChunk,
     Reasoning,
     ToolRequest,
+    Usage,
+    as_text,
 )
-
-if TYPE_CHECKING:
-    from covey._agents.model import Model
 
 _log = logging.getLogger("covey")
 
@@ -53,8 +51,25 @@ class _Pool:
         self.wire = _wire_model(name, url, key, self.http)
 
 
+class ModelFields(Protocol):
+    """The fields of `covey.Model` that a client reads."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def temperature(self) -> float | None: ...
+    @property
+    def max_tokens(self) -> int | None: ...
+    @property
+    def input_price(self) -> float | None: ...
+    @property
+    def output_price(self) -> float | None: ...
+    @property
+    def settings(self) -> Mapping[str, Any]: ...
+
+
 class Client:
-    def __init__(self, model: "Model", url: str | None, key: str) -> None:
+    def __init__(self, model: ModelFields, url: str | None, key: str) -> None:
         _check_settings(model)
         self.users = 0
         self._model = model
@@ -149,7 +164,7 @@ class Client:
         return Usage(0, 1, read, written, cost)
 
 
-def _check_settings(model: "Model") -> None:
+def _check_settings(model: ModelFields) -> None:
     """pydantic-ai passes over a setting that it does not know. A provider's own have a prefix."""
     known = ModelSettings.__annotations__
     for name in model.settings:

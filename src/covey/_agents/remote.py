@@ -18,20 +18,26 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from covey._agents.mcp import expanded
-from covey._agents.prompt import as_one_message, opening_messages
+from covey._agents.prompt import as_one_message
 from covey._errors import Failure, NotDone, UsageError, missing_extra
-from covey._runtime.codec import ANY, TEXT, as_text
-from covey._runtime.context import Context
-from covey._runtime.limits import backoff
-from covey._runtime.member import Participant
-from covey._runtime.pulse import SUSPECTED
-from covey._runtime.tool import Tool
-from covey._runtime.turn import Turn
+from covey._runtime import (
+    ANY,
+    TEXT,
+    Context,
+    MemberSpec,
+    Participant,
+    RemoteLink,
+    Tool,
+    as_text,
+    backoff,
+    codec_for,
+)
+from covey._stored_names import stored_as
 
 if TYPE_CHECKING:
     from a2a.types import Task
 
-    from covey._agents.a2a_client import Line
+    from covey._agents.a2a_client import A2AConnection
 
 _CLIENT = "covey._agents.a2a_client"
 _MOST_RESTARTS = 20
@@ -52,15 +58,27 @@ class Paused(msgspec.Struct, frozen=True):
     is_question: bool
 
 
+@stored_as("Remote")
 class Remote(Participant):
-    """The A2A agent whose card is at `url`/.well-known/agent-card.json.
+    """A member that is an A2A agent somewhere else. It is always watched for signs of life.
 
-    In `headers`, `$NAME` is read from the environment. As with a tool, say if its jobs are
-    `side_effecting`: one whose end is unknown then goes to a person, not to another member.
-    `idempotent` means that the agent runs a message id only once, as `covey serve` does.
+    Args:
+        name: What patterns and other members call it.
+        url: Its card is at `url`/.well-known/agent-card.json.
+        headers: Sent with each request. `$NAME` in a value is read from the environment.
+        description: What a leader or a selector is told of it.
+        capabilities: What it is good at.
+        side_effecting: Its jobs change the world. One whose end is unknown then goes to a person,
+            and not to another member.
+        idempotent: It runs a message id only once, as `covey serve` does.
+
+    Raises:
+        UsageError: The address or a header is wrong, or the options do not fit together.
+
+    Example:
+        >>> Remote("billing", url="http://127.0.0.1:8350/a2a/billing", side_effecting=True)
+        <Remote billing>
     """
-
-    _is_remote = True
 
     def __init__(
         self,
@@ -84,27 +102,34 @@ class Remote(Participant):
             raise UsageError(f"{name}: idempotent needs side_effecting as well.")
         # Every remote member's tool has one name, and `member` tells their calls apart. So a job
         # that one may have done is in doubt when another is asked for it.
-        self._tool: Tool[str | Paused] = Tool(
+        self._tool = Tool(
             self._job, name="a2a", side_effecting=side_effecting, idempotent=idempotent
         )
         super().__init__(
-            name, description=description, capabilities=capabilities, tools=[self._tool]
+            MemberSpec(
+                name,
+                self._respond,
+                description=description,
+                capabilities=capabilities,
+                tools=[self._tool],
+                remote=RemoteLink(self._connect, self._answers_probe),
+            )
         )
         self.url = url
         self._headers = dict(headers or {})
-        self._jobs: dict[asyncio.Task[str | Paused], Turn] = {}
+        self._jobs: dict[asyncio.Task[str | Paused], Context] = {}
 
     @contextlib.asynccontextmanager
     async def _connect(self) -> AsyncIterator[None]:
         self._read_headers()
-        if not hasattr(sys.modules.get(_CLIENT), "Line"):
+        if not hasattr(sys.modules.get(_CLIENT), "A2AConnection"):
             try:
                 await import_a2a(_CLIENT)
             except ImportError:
                 raise missing_extra("serve", f'The remote member "{self.name}"') from None
         yield
         # The process may end with the run, before the agent has been told to stop.
-        if leaving := [job for job, turn in self._jobs.items() if turn.over and job.cancelling()]:
+        if leaving := [j for j, ctx in self._jobs.items() if ctx.cancelled and j.cancelling()]:
             await asyncio.wait(leaving, timeout=_FAREWELL_SECONDS)
 
     def _read_headers(self) -> dict[str, str]:
@@ -119,32 +144,30 @@ class Remote(Participant):
         return headers
 
     async def _respond(self, ctx: Context, message: str) -> Any:
-        turn = ctx._turn
-        turn.own_tools = turn.own_tools or not self._tool.side_effecting
-        *earlier, last = opening_messages(ctx, message)
+        output, (*earlier, last) = codec_for(ctx.output_type), ctx.messages
         told = [ctx.instructions]
-        if turn.lent:
+        if any(tool is not self._tool for tool in ctx.tools):
             told.append("You cannot call the tools that are named here, so reply in text.")
-        if turn.output not in (ANY, TEXT):
-            told.append(f"Reply with JSON alone, which fits {as_text(turn.output.schema)}")
+        if output not in (ANY, TEXT):
+            told.append(f"Reply with JSON alone, which fits {as_text(output.schema)}")
         said = [("instructions", " ".join(told).strip()), *((m.role, m.text) for m in earlier)]
         text = as_one_message(said, last.text)
         reply = await ctx.call(self._tool, member=self.name, message=text)
         for _ in range(ctx.limits.max_steps):
             if not isinstance(reply, Paused):
-                return reply if turn.output in (ANY, TEXT) else _as_data(reply)
+                return reply if output in (ANY, TEXT) else _as_data(reply)
             note = "" if reply.is_question else f" Settle that at {self.url}, and then answer here."
             answer = await ctx.ask_person(reply.text + note)
             onward = (answer or "(nothing)") if reply.is_question else ""
             reply = await ctx.call(self._tool, member=self.name, message=onward, task=reply.task)
         raise Failure(f"it paused {ctx.limits.max_steps} times (max_steps)", "MAX_STEPS")
 
-    def _line(self) -> contextlib.aclosing[Line]:
-        from covey._agents.a2a_client import Line
+    def _line(self) -> contextlib.aclosing[A2AConnection]:
+        from covey._agents.a2a_client import A2AConnection
 
-        return contextlib.aclosing(Line(self.url, self._read_headers()))
+        return contextlib.aclosing(A2AConnection(self.url, self._read_headers()))
 
-    async def _answers_probe(self, ctx: Context) -> bool:
+    async def _answers_probe(self) -> bool:
         async with self._line() as line:
             return await line.answers()
 
@@ -152,12 +175,12 @@ class Remote(Participant):
         """Send a message, unless it is empty and `task` is given, and wait for what comes of it."""
         # It gets a task of its own, since a turn that is over may not linger to cancel the job.
         job = asyncio.ensure_future(self._see_through(ctx, message, task))
-        self._jobs[job] = ctx._turn
+        self._jobs[job] = ctx
         job.add_done_callback(self._jobs.pop)
         return await job
 
     async def _see_through(self, ctx: Context, message: str, task: str) -> str | Paused:
-        from covey._agents.a2a_client import Trouble, text_of
+        from covey._agents.a2a_client import RemoteError, text_of
 
         notes = [""]
 
@@ -171,19 +194,18 @@ class Remote(Participant):
             on_word(begun)
             try:
                 return self._outcome(await line.follow(begun, on_word, ctx.limits.turn_timeout))
-            except Trouble as trouble:
-                raise Failure(f"{self.url}: {trouble}", "REMOTE_ERROR") from None
+            except RemoteError as error:
+                raise Failure(f"{self.url}: {error}", "REMOTE_ERROR") from None
             except asyncio.CancelledError:
                 # If this whole process is stopping instead, the job is wanted again on resume.
-                run = ctx._turn.run
-                if ctx._turn.over and not (run.stopped and run.record.status == "running"):
+                if ctx.cancelled:
                     await line.cancel(begun.id)
                 raise
 
-    async def _begin(self, ctx: Context, line: Line, message: str, task: str) -> Task:
+    async def _begin(self, ctx: Context, line: A2AConnection, message: str, task: str) -> Task:
         from a2a.types import TaskState
 
-        from covey._agents.a2a_client import Trouble
+        from covey._agents.a2a_client import RemoteError
 
         acts, key = self._tool.side_effecting, ctx.idempotency_key
         message_id, failures, restarts = key, 0, 0
@@ -192,16 +214,16 @@ class Remote(Participant):
                 if task and not message:
                     return await line.look(task)
                 begun = await line.send(message, message_id, task)
-            except Trouble as trouble:
+            except RemoteError as error:
                 failures += 1
-                if trouble.passing and failures <= ctx.limits.retries:
-                    if trouble.turned_away or not acts:
+                if error.passing and failures <= ctx.limits.retries:
+                    if error.turned_away or not acts:
                         await asyncio.sleep(backoff(failures))
                         continue
-                reason = f"{self.url}: {trouble}"
-                if acts and trouble.turned_away:
+                reason = f"{self.url}: {error}"
+                if acts and error.turned_away:
                     raise NotDone(reason) from None
-                raise Failure(reason, SUSPECTED if trouble.passing else "REMOTE_ERROR") from None
+                raise Failure(reason, "SUSPECTED" if error.passing else "REMOTE_ERROR") from None
             cancelled = begun.status.state == TaskState.TASK_STATE_CANCELED
             if not cancelled or acts or task or restarts == _MOST_RESTARTS:
                 return begun

@@ -7,30 +7,51 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from covey._errors import UsageError, require_number
-from covey._runtime.codec import ANY, as_text
-from covey._runtime.limits import Usage
-from covey._runtime.messages import (
+from covey._runtime import (
+    ANY,
     Message,
     ModelError,
     ModelReply,
     ModelRequest,
     OnChunk,
     ToolRequest,
+    Usage,
+    as_text,
 )
+from covey._stored_names import stored_as
 
 
 def call(tool: str, /, **arguments: Any) -> ToolRequest:
-    """A scripted reply that calls a tool."""
+    """A scripted reply that calls a tool.
+
+    Args:
+        tool: The tool's name.
+        **arguments: Its arguments.
+
+    Returns:
+        An item for a `ScriptedModel`'s script.
+    """
     return ToolRequest(tool, as_text(ANY.dump(arguments)))
 
 
+@stored_as("ScriptedModel")
 class ScriptedModel:
     """Not a language model: it gives the replies that it was handed.
 
-    `script` is a list of replies, which each agent starts afresh in each run, or a function from
-    the `ModelRequest` to a reply. A reply is text, a `call(...)`, a list of calls and text, a
-    `ModelError` to raise, or any other value as structured output. Each reply takes `delay`
-    seconds, and is streamed word by word. Tokens are counted as four characters each.
+    A reply is text, a `call(...)`, a list of calls and text, a `ModelError` to raise, or any other
+    value as structured output. Tokens are counted as four characters each.
+
+    Args:
+        script: A list of replies, which each agent starts afresh in each run, or a function from
+            the `ModelRequest` to a reply.
+        delay: The seconds that each reply takes. It is then streamed word by word.
+        name: Its name in the record is "scripted:" and this.
+
+    Raises:
+        UsageError: `script` is a lone text, or `delay` is negative.
+
+    Example:
+        >>> model = ScriptedModel([call("refund", charge_id="ch_1"), "It is refunded."])
     """
 
     def __init__(
@@ -51,6 +72,18 @@ class ScriptedModel:
         return f"<ScriptedModel {self.name}>"
 
     async def complete(self, request: ModelRequest, on_chunk: OnChunk) -> ModelReply:
+        """Give the script's reply to a request.
+
+        Args:
+            request: Its `index` says which reply of a list is due.
+            on_chunk: Gets the text.
+
+        Returns:
+            The reply, with estimated usage.
+
+        Raises:
+            ModelError: The script says so, or has no more replies.
+        """
         if callable(self._script):
             reply = self._script(request)
             if inspect.isawaitable(reply):
@@ -69,6 +102,11 @@ class ScriptedModel:
             await asyncio.sleep(self._delay / len(pieces or [piece]))
             on_chunk(piece, False)
         return ModelReply(message, estimate_usage(request, message))
+
+
+def is_a_function(model: ScriptedModel) -> bool:
+    """Whether its script sees each request, and so can answer an error by itself."""
+    return callable(model._script)  # noqa: SLF001
 
 
 def as_message(reply: Any) -> Message:

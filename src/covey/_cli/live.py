@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from covey._cli.output import say
 from covey._report.captions import brief
-from covey._runtime import stream
+from covey._runtime import events
 
 _COLOURS = ("cyan", "magenta", "green", "blue", "yellow", "bright_cyan", "bright_magenta")
 
@@ -22,27 +22,27 @@ class LiveView:
         self._waiting: dict[tuple[str, str, bool], tuple[str, bool]] = {}
         self._replayed: set[str] = set()
 
-    def __call__(self, event: stream.GroupEvent) -> None:
+    def __call__(self, event: events.GroupEvent) -> None:
         match event:
-            case stream.AgentStarted(replayed=True):
+            case events.AgentStarted(replayed=True):
                 self._replayed.add(event.turn)
-            case stream.TextChunk() | stream.ReasoningChunk():
-                thinking = isinstance(event, stream.ReasoningChunk)
+            case events.TextChunk() | events.ReasoningChunk():
+                thinking = isinstance(event, events.ReasoningChunk)
                 self._text((event.agent, event.turn, thinking), event.text, event.is_final)
-            case stream.ToolCallStarted():
+            case events.ToolCallStarted():
                 arguments = ", ".join(f"{k}={brief(v)}" for k, v in event.arguments.items())
                 self._line(event.agent, f"-> {event.tool}({arguments})", "dim")
-            case stream.ToolCallCompleted(error=None):
+            case events.ToolCallCompleted(error=None):
                 note = " (recorded, not run again)" if event.replayed else ""
                 self._line(event.agent, f"<- {event.tool}: {brief(event.result)}{note}", "dim")
-            case stream.ToolCallCompleted():
+            case events.ToolCallCompleted():
                 self._line(event.agent, f"<- {event.error}", "yellow")
-            case stream.AgentCompleted():
+            case events.AgentCompleted():
                 self.last_text = event.response.text
-            case stream.Error(recoverable=True):
+            case events.Error(recoverable=True):
                 self._waiting = {who: t for who, t in self._waiting.items() if who[1] != event.turn}
                 self._line(event.agent or "", f"! {event.message}", "yellow")
-            case stream.Complete():
+            case events.Complete():
                 self._end_line()
 
     def _text(self, speaker: tuple[str, str, bool], text: str, final: bool) -> None:

@@ -9,23 +9,26 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from covey._agents.llm import Agent
 from covey._agents.model import Model
 from covey._config.models import Override, overridden
 from covey._config.project import DEFAULT_STORE, Project, find_config, store_of, temporal_of
 from covey._config.table import Table, shown
 from covey._errors import UsageError, describe
 from covey._importing import import_object
-from covey._runtime.group import Group
-from covey._runtime.home import Temporal
-from covey._runtime.store import Store
-
-if TYPE_CHECKING:
-    from covey._runtime.records import RunRecord
+from covey._runtime import (
+    MAX_TEXT_CHARS,
+    Group,
+    RunRecord,
+    RunService,
+    TemporalAddress,
+    group_spec,
+    open_service,
+    temporal_address,
+)
 
 _log = logging.getLogger("covey")
 
@@ -76,7 +79,9 @@ class Located:
         """The reference goes into the run's origin, so that resuming makes them again."""
         if reference:
             self.origin["deps"] = reference
-        return make_deps(reference, self.folder, in_workers=self.group._temporal is not None)
+        return make_deps(
+            reference, self.folder, in_workers=temporal_address(self.group) is not None
+        )
 
 
 def make_deps(reference: str | None, folder: Path, *, in_workers: bool = False) -> Any:
@@ -97,7 +102,12 @@ def read_model(name: str | None, base_url: str | None) -> Model | None:
 
 
 def read_message(given: str) -> str:
-    message = sys.stdin.read() if given == "-" else given
+    message = sys.stdin.read(MAX_TEXT_CHARS + 1) if given == "-" else given
+    if given == "-" and len(message) > MAX_TEXT_CHARS:
+        raise UsageError(
+            f"Standard input has more than {MAX_TEXT_CHARS:,} characters, the limit for a message. "
+            "Keep large data outside, and let a tool read it."
+        )
     if not message.strip():
         raise UsageError("The message is empty.")
     return message
@@ -138,11 +148,11 @@ def store_path(config: Path | None = None, store: Path | None = None) -> Path:
     return store_of(Table.read(file)) if file else DEFAULT_STORE.absolute()
 
 
-def open_store(config: Path | None = None, store: Path | None = None) -> Store:
-    """A store that exists. Looking at runs never makes one."""
+def open_runs(config: Path | None = None, store: Path | None = None) -> RunService:
+    """The runs of a store that exists. Looking at runs never makes one."""
     file = None if store else find_config(config)
     if file and (place := temporal_of(Table.read(file))):
-        return Temporal.parse(place).open()
+        return open_service(TemporalAddress.parse(place))
     path = store_path(config, store)
     if path.is_dir():
         raise UsageError(f"{shown(path)}: is a folder. Name a file.")
@@ -150,7 +160,7 @@ def open_store(config: Path | None = None, store: Path | None = None) -> Store:
         raise UsageError(
             f"{shown(path)}: there is no store yet. Run a group first, or name one with --store."
         )
-    return Store(path)
+    return open_service(path)
 
 
 def locate_group(
@@ -175,14 +185,14 @@ def locate_group(
     elif ":" in name and " " not in name:
         folder = folder or Path.cwd()
         group = _with_model(_python_group(name, folder), override)
-        if store is not None or not (group.store or group._temporal):
-            group.store, group._temporal = store_path(config, store), None
+        if store is not None or not (group.store or temporal_address(group)):
+            group.store = store_path(config, store)
         source = {"folder": folder}
     else:
         project = Project.read(config, override=override, store=store and store.absolute())
         group, source = project.group(name), {"config": project.file}
         folder = project.file.parent
-    models = (each for agent in group._everyone.values() for each in agent._models)
+    models = (each for agent in group_spec(group).everyone.values() for each in agent.models)
     if (model or base_url) and not any(isinstance(each, Model) for each in models):
         flag = "--model" if model else "--base-url"
         _log.warning('%s does nothing: no member of "%s" has a real model.', flag, group.name)
@@ -204,18 +214,19 @@ def _python_group(reference: str, folder: Path) -> Group:
 
 
 def _with_model(group: Group, override: Override) -> Group:
-    for agent in group._everyone.values():
-        if isinstance(agent, Agent):
-            agent._models = (overridden(agent.model, override) or agent.model, *agent._models[1:])
+    for agent in group_spec(group).everyone.values():
+        if agent.models:
+            first, *fallbacks = agent.models
+            agent.models = (overridden(first, override) or first, *fallbacks)
     return group
 
 
 def locate_run(
-    store: Store, record: RunRecord, config: Path | None = None, group: str | None = None
+    runs: RunService, record: RunRecord, config: Path | None = None, group: str | None = None
 ) -> Located:
     """The group that a recorded run belongs to, found the way it was found then."""
     origin = record.opening.origin
-    home = (store.path or Path.cwd()).parent.resolve()
+    home = (runs.path or Path.cwd()).parent.resolve()
     if not (group or origin or find_config(config)):
         raise UsageError(
             f'Run "{record.id}" began in a program. Resume it there, or pass --group module:name.'
@@ -223,9 +234,9 @@ def locate_run(
     if config is None and "config" in origin:
         config = (home / origin["config"]).resolve()
     return locate_group(
-        group or origin.get("group", record.team),
+        group or origin.get("group", record.group),
         config,
-        store.path,
+        runs.path,
         origin.get("model"),
         origin.get("base_url"),
         folder=home / origin["folder"] if "folder" in origin and not group else None,

@@ -6,7 +6,7 @@ from covey._agents.model import Model
 from covey._config.models import Override, make_model, model_table
 from covey._config.patterns import make_limits
 from covey._config.table import Table
-from covey._runtime.group import Group
+from covey._runtime import Group
 
 # Stands for the model until --model takes its place.
 NO_MODEL = "ollama:(none)"

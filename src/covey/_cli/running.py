@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import shlex
 import signal
@@ -18,11 +19,7 @@ from covey._cli.locating import store_path
 from covey._cli.output import FOUND_SOMETHING, WAITING, print_json, say, stdout_reserved
 from covey._config.table import shown
 from covey._errors import UsageError
-from covey._runtime import stream
-from covey._runtime.driver import Request, drive
-from covey._runtime.group import Group
-from covey._runtime.member import Participant
-from covey._runtime.result import Result
+from covey._runtime import Group, MemberSpec, Result, RunRequest, events, group_spec, service_of
 
 T = TypeVar("T")
 
@@ -65,22 +62,26 @@ def run_async(main: Coroutine[Any, Any, T]) -> T:
         loop.close()
 
 
-def watch_run(group: Group, request: Request, *, as_json: bool = False) -> Result:
+def watch_run(group: Group, request: RunRequest, *, as_json: bool = False) -> Result:
     """Drive a run in view of the user, and print how it ended."""
     view = LiveView()
     run_ids: list[str] = []
 
-    def listen(event: stream.GroupEvent) -> None:
-        if isinstance(event, stream.Started):
+    def listen(event: events.GroupEvent) -> None:
+        if isinstance(event, events.Started):
             run_ids.append(event.run_id)
             if not as_json:
                 _introduce(group, event)
         elif not as_json:
             view(event)
 
+    @functools.cache
+    def queued() -> None:
+        say("Waiting for the run ahead of this one in its conversation.", "dim", stderr=True)
+
     try:
         with stdout_reserved(as_json):
-            result = run_async(drive(group, group._world, request, listen))
+            result = run_async(service_of(group).start(group_spec(group), request, listen, queued))
     except KeyboardInterrupt:
         for run_id in run_ids:
             again = _command(group.store, "resume {}", run_id)
@@ -93,14 +94,14 @@ def watch_run(group: Group, request: Request, *, as_json: bool = False) -> Resul
     return result
 
 
-def any_scripted(agents: Iterable[Participant]) -> bool:
-    return any(model.name.startswith("scripted:") for agent in agents for model in agent._models)
+def any_scripted(agents: Iterable[MemberSpec]) -> bool:
+    return any(model.name.startswith("scripted:") for agent in agents for model in agent.models)
 
 
-def _introduce(group: Group, event: stream.Started) -> None:
+def _introduce(group: Group, event: events.Started) -> None:
     verb = "resuming" if event.resumed else "run"
     say(f"{event.group} ({event.pattern}), {verb} {event.run_id}", "dim")
-    if any_scripted(group._everyone.values()):
+    if any_scripted(group_spec(group).everyone.values()):
         say("The model here is scripted: its replies are written beforehand.", "dim")
 
 
@@ -113,9 +114,8 @@ def summarise(
         say(f"contract broken: {violation}", "red")
     for request in result.pending:
         say(f"{request.agent}: {request.text}", "yellow")
-        which = [request.id] if len(result.pending) > 1 else []
         for how in _HOW_TO_ANSWER[request.kind] if result.status == "waiting" else ():
-            say(f"  {_command(store, how, result.run_id, *which)}")
+            say(f"  {_command(store, how, result.run_id, request.id)}")
     if result.error is not None and result.error.code != "UNFINISHED":
         say(f"error: {result.error} [{result.error.code}]", "red", stderr=True)
         if place := _raised_at(result.error.__cause__):

@@ -12,15 +12,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from covey._checks.contract import Contract
-from covey._cli.locating import locate_run, open_store
+from covey._cli.locating import locate_run, open_runs
 from covey._cli.output import output_file, progress_bar
 from covey._config.patterns import make_contract
 from covey._config.table import Table
 from covey._errors import UsageError
 from covey._importing import import_object
-from covey._runtime import records
-from covey._runtime.journal import Journal
-from covey._runtime.reading import result_of
+from covey._runtime import group_spec
+from covey._threads import blocking
 
 if TYPE_CHECKING:
     from covey.audit import Suite
@@ -52,8 +51,9 @@ def recorded_suite(
 ) -> Suite:
     from covey.audit import suite_of
 
-    opened = open_store(config, store)
-    record = records.get_run(opened, run_id)
+    opened = open_runs(config, store)
+    stored = blocking(opened.get(run_id))
+    record = stored.record
     try:
         found = locate_run(opened, record, config, group).group
     except UsageError as error:
@@ -62,9 +62,9 @@ def recorded_suite(
         why = error if record.opening.origin else "It began in a program: pass --group module:name."
         _log.warning("without its group, the run has no schemas or contract. %s", why)
         found = None
-    if found is not None and found._digest != record.opening.definition:
+    if found is not None and group_spec(found).digest != record.opening.definition:
         _log.warning('"%s" has changed since this run; its schemas are today\'s.', found.name)
-    return suite_of(result_of(record, Journal.read(opened, record.number)), found, golden=golden)
+    return suite_of(stored.result(), found, golden=golden)
 
 
 def require_run_for(

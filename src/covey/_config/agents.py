@@ -12,7 +12,7 @@ from covey._config.models import Override, make_model, model_table, overridden
 from covey._config.sources import Source, make_sources
 from covey._config.table import Table
 from covey._importing import import_object
-from covey._runtime.member import Participant
+from covey._runtime import Participant, spec_of
 
 _MODEL_KEYS = (
     *("instructions", "instructions_path", "system_prompt", "system_prompt_path"),
@@ -148,8 +148,12 @@ class AgentSource:
         if isinstance(found, FunctionAgent):
             options["description"] = options["description"] or found.description
             options["capabilities"] = [*found.capabilities, *options["capabilities"]]
-            options["tools"] = [*found._tools.values(), *found._toolsets, *options["tools"]]
-            options["memory"] = [*found._memory, *options["memory"]]
+            options["tools"] = [
+                *spec_of(found).tools.values(),
+                *spec_of(found).toolsets,
+                *options["tools"],
+            ]
+            options["memory"] = [*spec_of(found).memory, *options["memory"]]
             found = found.function
         elif isinstance(found, Participant):
             if found.name != self.name or options["tools"] or options["memory"]:

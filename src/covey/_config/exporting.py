@@ -13,7 +13,7 @@ from covey._config.memory import block_tables
 from covey._config.project import PLACE_KEYS, Project
 from covey._config.table import MAX_FILE_BYTES, Table
 from covey._files import read_text
-from covey._runtime.group import Group
+from covey._runtime import Group, group_spec
 
 _TEXTS = ("instructions", "system_prompt", "persona", "content")
 _REFERENCE = re.compile(r"([\w./-]+):[\w.]+")
@@ -22,8 +22,8 @@ _REFERENCE = re.compile(r"([\w./-]+):[\w.]+")
 def export(project: Project, name: str) -> str:
     """The group, the groups inside it, and under `[files]` the modules that they name."""
     files: dict[str, str] = {}
-    teams = [team for team in project.group(name)._teams() if isinstance(team, Group)]
-    groups = [_group(project, team, files) for team in teams]
+    inside = group_spec(project.group(name)).groups()
+    groups = [_group(project, project.group(each.name), files) for each in inside]
     document = tomlkit.document()
     document["groups"] = groups
     if files:

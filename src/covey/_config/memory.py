@@ -1,7 +1,7 @@
 """The `memory` key of an agent and the `shared_memory` key of a group."""
 
 from covey._config.table import Table
-from covey._runtime.blocks import Memory
+from covey._runtime import Memory
 
 _KINDS: dict[str, type] = {
     "permission": str,

@@ -6,7 +6,7 @@ from typing import Any
 from covey._agents.model import Model, provider_named
 from covey._agents.scripted import ScriptedModel, call
 from covey._config.table import Table
-from covey._runtime.messages import LanguageModel
+from covey._runtime import LanguageModel
 
 _SETTINGS = {
     "base_url": str,

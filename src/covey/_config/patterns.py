@@ -18,8 +18,7 @@ from covey._patterns.round_robin import RoundRobin
 from covey._patterns.sleeptime.pattern import Sleeptime
 from covey._patterns.supervisor import Supervisor
 from covey._patterns.voting import Voting
-from covey._runtime.limits import Limits
-from covey._runtime.member import Member
+from covey._runtime import Limits, Member
 
 PATTERNS: dict[str, Any] = {
     "supervisor": Supervisor,

@@ -19,10 +19,7 @@ from covey._config.table import Table
 from covey._errors import UsageError, suggest
 from covey._patterns.pipeline import Pipeline
 from covey._patterns.sleeptime.pattern import Sleeptime
-from covey._runtime.group import Group
-from covey._runtime.home import Temporal
-from covey._runtime.member import Member, Participant
-from covey._runtime.store import Store
+from covey._runtime import Group, Member, Participant, RunService, TemporalAddress, open_service
 
 FILE_NAME = "covey.toml"
 DEFAULT_STORE = Path(".covey", "state.db")
@@ -68,11 +65,11 @@ def temporal_of(top: Table) -> str | None:
     runtime.allow(["temporal", "namespace", "task_queue"])
     if "store" in top:
         raise runtime.error('on Temporal there is no store file. Remove "store", or this table.')
-    namespace = runtime.get("namespace", str, Temporal.namespace)
-    queue = runtime.get("task_queue", str, Temporal.task_queue)
+    namespace = runtime.get("namespace", str, TemporalAddress.namespace)
+    queue = runtime.get("task_queue", str, TemporalAddress.task_queue)
     with runtime.blaming():
-        Temporal.parse(address := runtime.text("temporal"))
-        Temporal.parse(place := f"{address}/{namespace}/{queue}")
+        TemporalAddress.parse(address := runtime.text("temporal"))
+        TemporalAddress.parse(place := f"{address}/{namespace}/{queue}")
     return place
 
 
@@ -143,11 +140,11 @@ class Project:
             self._alone[name] = Group(name, Pipeline([name]), [agent], limits=limits, **self._home)
         return self._alone[name]
 
-    def open_store(self, *, create: bool) -> Store:
+    def open_service(self, *, create: bool) -> RunService:
         """Without `create`, a file that is not there yet reads as an empty store."""
         if self.temporal:
-            return Temporal.parse(self.temporal).open()
-        return Store(self.store if create or self.store.exists() else None)
+            return open_service(TemporalAddress.parse(self.temporal))
+        return open_service(self.store if create or self.store.exists() else None)
 
     def group_table(self, name: str) -> Table:
         if name not in self._group_tables:
@@ -301,5 +298,16 @@ def _role(member: Table) -> tuple[Any, str | None]:
 
 
 def load(group: str, config: str | os.PathLike[str] | None = None) -> Group:
-    """A group from `config`, or from the nearest covey.toml."""
+    """Build a group from a covey.toml.
+
+    Args:
+        group: Its name. An agent's name gives a group of that one agent.
+        config: The file, or its folder. Left out, the nearest covey.toml from here upwards.
+
+    Returns:
+        The group, with the file's store.
+
+    Raises:
+        UsageError: There is no such file or group, or any part of the file is wrong.
+    """
     return Project.read(config).group(group)

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from covey._runtime.group import Group
-from covey._runtime.result import Result
+from covey._runtime import Group, Result
 
 
 def audit_run(result: Result, group: Group, say: Callable[[str], None] = print) -> None:

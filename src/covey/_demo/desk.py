@@ -8,11 +8,7 @@ from covey._agents.scripted import ScriptedModel, call
 from covey._checks.contract import Contract
 from covey._errors import NotDone
 from covey._patterns.pipeline import OnFailure, Pipeline
-from covey._runtime.context import Context
-from covey._runtime.group import Group
-from covey._runtime.limits import Limits
-from covey._runtime.messages import LanguageModel
-from covey._runtime.tool import tool
+from covey._runtime import Context, Group, LanguageModel, Limits, tool
 
 MESSAGE = "I was charged twice. Please refund ch_104."
 

@@ -2,8 +2,10 @@
 
 from covey._detectors.detector import DECIMALS, Suspicion
 from covey._errors import require_seconds
+from covey._stored_names import stored_as
 
 
+@stored_as("FixedTimeout")
 class FixedTimeout:
     """Suspects a peer that is silent for longer than `timeout`. `phi` is the share of it used."""
 

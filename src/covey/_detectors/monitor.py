@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from covey._detectors.detector import DetectorMaker, FailureDetector, find_detector, make_detector
+from covey._detectors.detector import DetectorMaker, FailureDetector
+from covey._detectors.finding import find_detector, make_detector
 from covey._errors import UsageError, require_number, require_seconds
+from covey._stored_names import stored_as
 
 
 class _Watched:
@@ -71,6 +73,7 @@ class Monitor:
         return gone
 
 
+@stored_as("Liveness")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Liveness:
     """How a group watches the members that are at work. Each turn gets a detector of its own."""
@@ -95,6 +98,8 @@ class Liveness:
         make_detector(maker, self.settings)
         object.__setattr__(self, "_maker", maker)
 
-    def _monitor(self, probe: Callable[[str], object]) -> Monitor:
-        detector = vars(self)["_maker"](**self.settings)
-        return Monitor(detector, interval=self.interval, probe=probe, probes=self.probes)
+
+def monitor_for(liveness: Liveness, probe: Callable[[str], object]) -> Monitor:
+    """A monitor with a new detector, for one turn."""
+    detector = vars(liveness)["_maker"](**liveness.settings)
+    return Monitor(detector, interval=liveness.interval, probe=probe, probes=liveness.probes)

@@ -5,6 +5,7 @@ from collections import deque
 
 from covey._detectors.detector import DECIMALS, Suspicion
 from covey._errors import UsageError, require_number, require_seconds
+from covey._stored_names import stored_as
 
 # Intervals are kept as whole nanoseconds, so that running sums never drift.
 _TICKS = 10**9
@@ -25,6 +26,7 @@ class _Peer:
         self.outages: tuple[tuple[int, int], ...] = ()
 
 
+@stored_as("PhiAccrual")
 class PhiAccrual:
     """`phi` is -log10 of the chance that a live peer stays silent this long.
 

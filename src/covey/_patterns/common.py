@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from covey._errors import Failure, UsageError, suggest
-from covey._runtime.member import Member
-from covey._runtime.result import Response
+from covey._runtime import Member, Response
 
 _ENDING = re.compile(r"(?<=\w{3})(ing|ed|es|(?<!s)s|e)$")
 _FILLER = frozenset(["a", "an", "and", "for", "in", "of", "on", "or", "the", "to"])

@@ -8,10 +8,8 @@ import msgspec
 
 from covey._errors import Failure, UsageError, require_number, require_seconds
 from covey._patterns.common import active, expertise, require_member
-from covey._runtime.context import Context
-from covey._runtime.member import Member
-from covey._runtime.result import Response
-from covey._runtime.tool import tool
+from covey._runtime import Context, Member, Response, tool
+from covey._stored_names import stored_as
 
 _ANNOUNCEMENT = """This job is being announced. Do not do it yet. Use the bid tool to say how well \
 you could do it, from 0 (not at all) to 1."""
@@ -29,6 +27,7 @@ def _checked(member: str, offer: float) -> float:
     return offer
 
 
+@stored_as("ContractNet")
 @dataclasses.dataclass(kw_only=True)
 class ContractNet:
     """The highest bid gets the job. If the winner is suspected or fails, the next bid does.

@@ -8,11 +8,11 @@ from typing import Any
 from covey._errors import Failure, UsageError
 from covey._patterns.common import active, combined, named, require_member
 from covey._patterns.selectors import BySupervisor, Selector, make_selector
-from covey._runtime.context import Context
-from covey._runtime.member import Member
-from covey._runtime.result import Response
+from covey._runtime import Context, Member, Response
+from covey._stored_names import stored_as
 
 
+@stored_as("Dynamic")
 @dataclasses.dataclass
 class Dynamic:
     """`@all`, `@name` anywhere, or an opening `name:` addresses members. Else `selector` picks.

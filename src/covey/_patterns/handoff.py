@@ -6,16 +6,15 @@ from collections.abc import Sequence
 
 from covey._errors import Failure, suggest
 from covey._patterns.common import active, named, require_member, roster
-from covey._runtime.context import Context
-from covey._runtime.member import Member
-from covey._runtime.result import Response
-from covey._runtime.tool import tool
+from covey._runtime import Context, Member, Response, tool
+from covey._stored_names import stored_as
 
 _BRIEF = """If a colleague is better placed to answer, pass the conversation to them with the \
 handoff tool.
 {roster}"""
 
 
+@stored_as("Handoff")
 @dataclasses.dataclass
 class Handoff:
     """Members get a `handoff` tool. Whoever answers stays in charge for the next message."""

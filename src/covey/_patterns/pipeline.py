@@ -14,9 +14,8 @@ from covey._errors import (
     suggest,
 )
 from covey._patterns.common import combined, require_member
-from covey._runtime.context import Context
-from covey._runtime.member import Member
-from covey._runtime.result import Response
+from covey._runtime import Context, Member, Response
+from covey._stored_names import stored_as
 
 OnFailure = Literal["abort", "skip", "retry", "fallback"]
 
@@ -41,6 +40,7 @@ class _Stage:
             self.attempts.append(self.fallback)
 
 
+@stored_as("Pipeline")
 @dataclasses.dataclass
 class Pipeline:
     """Each stage gets the last stage's output, and can see the original as `ctx.message`.

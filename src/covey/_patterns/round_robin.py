@@ -3,13 +3,13 @@
 import dataclasses
 
 from covey._errors import Failure, require_flags, require_number
-from covey._runtime.context import Context
-from covey._runtime.member import Member
-from covey._runtime.result import Response
+from covey._runtime import Context, Member, Response
+from covey._stored_names import stored_as
 
 _UNAVAILABLE = ("SUSPECTED", "CIRCUIT_BREAKER_OPEN")
 
 
+@stored_as("RoundRobin")
 @dataclasses.dataclass
 class RoundRobin:
     """Each message gets `turns` replies, and the next message goes on from the next member.

@@ -9,9 +9,7 @@ import msgspec
 
 from covey._errors import Failure, UsageError, require_choice, require_number, suggest
 from covey._patterns.common import expertise, named, roster, words
-from covey._runtime.context import Context
-from covey._runtime.member import Member
-from covey._runtime.tool import is_async, tool
+from covey._runtime import Context, Member, is_async, tool
 
 
 class Selector(Protocol):

@@ -8,10 +8,8 @@ from typing import Annotated, Any, Literal, get_args
 
 from covey._errors import Failure, UsageError, require_choice, require_number, suggest
 from covey._patterns.common import active, apply_rules, expertise, named, require_member, roster
-from covey._runtime.context import Context
-from covey._runtime.member import Member
-from covey._runtime.result import Response
-from covey._runtime.tool import tool
+from covey._runtime import Context, Member, Response, tool
+from covey._stored_names import stored_as
 
 Strategy = Literal["capability", "round_robin", "least_busy", "random"]
 Fallback = Literal["handle_self", "queue", "fail"]
@@ -25,6 +23,7 @@ Your team:
 {roster}"""
 
 
+@stored_as("Supervisor")
 @dataclasses.dataclass
 class Supervisor:
     """The `leader` gets a `delegate` tool, and its own reply is the answer.
@@ -56,14 +55,18 @@ class Supervisor:
 
     async def run(self, ctx: Context, message: str) -> Response:
         workers = [member for member in ctx.members if member.name != self.leader]
-        desk = _Desk(self, workers, any(m.uses_model for m in ctx.members if m.name == self.leader))
+        dispatcher = _Dispatcher(
+            self, workers, any(m.uses_model for m in ctx.members if m.name == self.leader)
+        )
         by_name = self.delegation_strategy == "capability"
-        delegate = tool(desk.delegate if by_name else desk.assign, name="delegate", pure=True)
-        brief = _BRIEF.format(roster=roster(active(desk.workers)))
+        delegate = tool(
+            dispatcher.delegate if by_name else dispatcher.assign, name="delegate", pure=True
+        )
+        brief = _BRIEF.format(roster=roster(active(dispatcher.workers)))
         return await ctx.ask(self.leader, message, instructions=brief, tools=[delegate])
 
 
-class _Desk:
+class _Dispatcher:
     """Hands out one message's tasks."""
 
     def __init__(self, rules: Supervisor, workers: list[Member], by_model: bool) -> None:

@@ -17,10 +17,8 @@ from covey._errors import (
     require_seconds,
 )
 from covey._patterns.common import active, apply_rules, expertise, require_member
-from covey._runtime.context import Context
-from covey._runtime.member import Member
-from covey._runtime.result import Response
-from covey._runtime.tool import Tool, tool
+from covey._runtime import AnyTool, Context, Member, Response, tool
+from covey._stored_names import stored_as
 
 TieBreaker = Literal["no_decision", "first_vote", "random", "specific_agent"]
 
@@ -31,6 +29,7 @@ class _Vote(NamedTuple):
     option: str
 
 
+@stored_as("Voting")
 @dataclasses.dataclass
 class Voting:
     """All active members are asked at once, and the option with the most weight is the answer.
@@ -139,7 +138,7 @@ class Voting:
 
 
 @functools.lru_cache(maxsize=64)
-def _ballot(options: tuple[str, ...]) -> Tool[str]:
+def _ballot(options: tuple[str, ...]) -> AnyTool:
     async def vote(option: str, reason: str = "") -> str:
         """Cast your vote."""
         return f"{option}: {reason}" if reason else option

@@ -1,7 +1,6 @@
 """An event in one line, for the terminal and for pages alike."""
 
-from covey._runtime.codec import as_text
-from covey._runtime.effects import spell
+from covey._runtime import as_text, spell
 from covey._trace.graph import Event
 
 _BRIEF = 160

@@ -7,8 +7,7 @@ from typing import Any
 import msgspec
 
 from covey._report.captions import caption
-from covey._runtime.entries import Replied
-from covey._runtime.limits import Usage
+from covey._runtime import Usage, entries
 from covey._trace.graph import Event, Trace
 
 _LONGEST_VALUE = 20_000
@@ -18,7 +17,7 @@ Mark = tuple[str | None, str, str]
 
 
 def graph_of(
-    trace: Trace, *, marks: Iterable[Mark] = (), replies: Iterable[Replied] = ()
+    trace: Trace, *, marks: Iterable[Mark] = (), replies: Iterable[entries.Replied] = ()
 ) -> dict[str, Any]:
     """Rows keep the journal's order, in which an event follows all that it depends on."""
     events = trace.events
@@ -51,7 +50,9 @@ def graph_of(
     return {"lanes": list(lane_of), "rows": rows, "marks": placed}
 
 
-def _spent_by_event(events: Iterable[Event], replies: Iterable[Replied]) -> Mapping[str, Usage]:
+def _spent_by_event(
+    events: Iterable[Event], replies: Iterable[entries.Replied]
+) -> Mapping[str, Usage]:
     """A model's reply is no event, so it is charged to the first step that its agent took next."""
     next_step: dict[tuple[str, str], str] = {}
     for event in events:

@@ -7,6 +7,7 @@ from typing import Any
 from covey._report.graph import Mark, graph_of
 from covey._report.page import page
 from covey.sim import Finding, Report
+from covey.sim._report import where_faults_struck
 
 
 def sim_page(report: Report, replay_commands: Sequence[str]) -> str:
@@ -26,7 +27,7 @@ def _failure(finding: Finding, replay_command: str | None) -> dict[str, Any]:
     ids = [event.event_id for event in finding.trace.events]
     marks: list[Mark] = []
     if ids:
-        for fault, places in zip(finding.faults, finding._struck, strict=True):
+        for fault, places in zip(finding.faults, where_faults_struck(finding), strict=True):
             where = next((place for place in places if place in ids), ids[0])
             marks.append((where, "fault", f"{fault} ({fault.name})"))
         # A rule that no one event broke, such as a deadlock, is shown where the run stopped.

@@ -1,1 +1,224 @@
-"""Runs a group: turns, calls, limits and the journal that lets a run survive a crash."""
+"""Runs a group: turns, calls, limits, and the journal that lets a run survive a crash.
+
+This is all that the other packages may import. docs/architecture.md has the layout.
+"""
+
+from covey._runtime.definitions import events
+from covey._runtime.definitions.codec import (
+    ANY,
+    TEXT,
+    Codec,
+    TypeMismatch,
+    as_text,
+    codec_for,
+    hints_of,
+)
+from covey._runtime.definitions.digests import describe_code, digest
+from covey._runtime.definitions.events import (
+    AgentCompleted,
+    AgentStarted,
+    Complete,
+    Error,
+    GroupEvent,
+    ReasoningChunk,
+    Started,
+    TextChunk,
+    ToolCallCompleted,
+    ToolCallStarted,
+)
+from covey._runtime.definitions.extensions import extensions
+from covey._runtime.definitions.group import GroupSpec
+from covey._runtime.definitions.limits import MAX_TEXT_CHARS, Limits, Usage, backoff
+from covey._runtime.definitions.member import (
+    Member,
+    MemberSpec,
+    Participant,
+    RemoteLink,
+    Role,
+    spec_of,
+)
+from covey._runtime.definitions.memory import ALLOWS, MEMORY_TYPES, Block, Hit, Memory, Write
+from covey._runtime.definitions.messages import (
+    HostedModel,
+    LanguageModel,
+    Message,
+    ModelError,
+    ModelReply,
+    ModelRequest,
+    OnChunk,
+    Passage,
+    Reasoning,
+    ToolRequest,
+)
+from covey._runtime.definitions.result import Action, Pending, Response, Result, Status
+from covey._runtime.definitions.tool import (
+    AnyTool,
+    DescribedFunction,
+    MergingTool,
+    Parameters,
+    Tool,
+    ToolDecorator,
+    ToolOptions,
+    Toolset,
+    ToolSignature,
+    invoke,
+    is_async,
+    signature_of,
+    tool,
+    without_body,
+)
+from covey._runtime.definitions.turn import (
+    ConnectedTools,
+    Lineage,
+    Overrides,
+    RunInfo,
+    TurnInfo,
+    TurnOptions,
+)
+from covey._runtime.engine.context import Context, Pattern, StateScope
+from covey._runtime.engine.memory import TurnMemory
+from covey._runtime.engine.scheduling import TurnView, current_step, current_turn, is_deadline
+from covey._runtime.executor import Executor, LocalExecutor, MemberCall, ModelCall, ToolCall
+from covey._runtime.group import Group, group_spec, open_service, service_of, temporal_address
+from covey._runtime.group_memory import GroupMemory
+from covey._runtime.journal import entries
+from covey._runtime.journal.effects import spell
+from covey._runtime.journal.journal import Journal
+from covey._runtime.journal.reading import response_of
+from covey._runtime.local_service import LocalRunService
+from covey._runtime.service import (
+    Answer,
+    RunRequest,
+    RunService,
+    StoredRun,
+    TemporalAddress,
+    announce_end,
+    new_run_id,
+    nothing_to_cancel,
+    started_event,
+)
+from covey._runtime.storage import operations
+from covey._runtime.storage.base import PATIENCE, Conflict, StoreError, StoreUnavailable
+from covey._runtime.storage.locks import locks_at
+from covey._runtime.storage.memory import MemoryStorage
+from covey._runtime.storage.records import Lease, RunRecord
+from covey._runtime.storage.sqlite.schema import FORMAT_VERSION
+
+__all__ = [
+    "ALLOWS",
+    "ANY",
+    "FORMAT_VERSION",
+    "MAX_TEXT_CHARS",
+    "MEMORY_TYPES",
+    "PATIENCE",
+    "TEXT",
+    "Action",
+    "AgentCompleted",
+    "AgentStarted",
+    "Answer",
+    "AnyTool",
+    "Block",
+    "Codec",
+    "Complete",
+    "Conflict",
+    "ConnectedTools",
+    "Context",
+    "DescribedFunction",
+    "Error",
+    "Executor",
+    "Group",
+    "GroupEvent",
+    "GroupMemory",
+    "GroupSpec",
+    "Hit",
+    "HostedModel",
+    "Journal",
+    "LanguageModel",
+    "Lease",
+    "Limits",
+    "Lineage",
+    "LocalExecutor",
+    "LocalRunService",
+    "Member",
+    "MemberCall",
+    "MemberSpec",
+    "Memory",
+    "MemoryStorage",
+    "MergingTool",
+    "Message",
+    "ModelCall",
+    "ModelError",
+    "ModelReply",
+    "ModelRequest",
+    "OnChunk",
+    "Overrides",
+    "Parameters",
+    "Participant",
+    "Passage",
+    "Pattern",
+    "Pending",
+    "Reasoning",
+    "ReasoningChunk",
+    "RemoteLink",
+    "Response",
+    "Result",
+    "Role",
+    "RunInfo",
+    "RunRecord",
+    "RunRequest",
+    "RunService",
+    "Started",
+    "StateScope",
+    "Status",
+    "StoreError",
+    "StoreUnavailable",
+    "StoredRun",
+    "TemporalAddress",
+    "TextChunk",
+    "Tool",
+    "ToolCall",
+    "ToolCallCompleted",
+    "ToolCallStarted",
+    "ToolDecorator",
+    "ToolOptions",
+    "ToolRequest",
+    "ToolSignature",
+    "Toolset",
+    "TurnInfo",
+    "TurnMemory",
+    "TurnOptions",
+    "TurnView",
+    "TypeMismatch",
+    "Usage",
+    "Write",
+    "announce_end",
+    "as_text",
+    "backoff",
+    "codec_for",
+    "current_step",
+    "current_turn",
+    "describe_code",
+    "digest",
+    "entries",
+    "events",
+    "extensions",
+    "group_spec",
+    "hints_of",
+    "invoke",
+    "is_async",
+    "is_deadline",
+    "locks_at",
+    "new_run_id",
+    "nothing_to_cancel",
+    "open_service",
+    "operations",
+    "response_of",
+    "service_of",
+    "signature_of",
+    "spec_of",
+    "spell",
+    "started_event",
+    "temporal_address",
+    "tool",
+    "without_body",
+]

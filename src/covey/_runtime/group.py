@@ -1,46 +1,68 @@
-"""`Group`: a definition together with the means to run it and to answer what it waits for."""
+"""`Group`: a definition, and a thin front for the `RunService` that keeps its runs."""
 
 import asyncio
 import contextlib
-import functools
 import math
 import os
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, cast
 
 from covey._checks.contract import Contract
 from covey._detectors.monitor import Liveness
-from covey._errors import UsageError
-from covey._runtime import housekeeping, people, records
-from covey._runtime.blocks import Memory
-from covey._runtime.driver import Request, check_same_run, drive
-from covey._runtime.home import Temporal
-from covey._runtime.journal import Journal
-from covey._runtime.limits import Limits
-from covey._runtime.member import Member, Participant
-from covey._runtime.reading import result_of
-from covey._runtime.result import Result
-from covey._runtime.shared import METRIC, WriteState
-from covey._runtime.shelf import Shelf
-from covey._runtime.standing import set_paused
-from covey._runtime.store import Store
-from covey._runtime.stream import GroupEvent
-from covey._runtime.team import Pattern, Team
-from covey._runtime.world import World
-
-T = TypeVar("T")
+from covey._errors import UsageError, suggest
+from covey._runtime.definitions.events import GroupEvent
+from covey._runtime.definitions.extensions import extensions
+from covey._runtime.definitions.group import GroupSpec
+from covey._runtime.definitions.limits import Limits
+from covey._runtime.definitions.member import FromSpec, Member, Participant, spec_of
+from covey._runtime.definitions.memory import Memory
+from covey._runtime.definitions.result import Result
+from covey._runtime.engine.context import Pattern
+from covey._runtime.group_memory import GroupMemory
+from covey._runtime.local_service import LocalRunService
+from covey._runtime.service import Answer, RunRequest, RunService, TemporalAddress
+from covey._runtime.storage.operations import METRIC, Forgotten, SetPaused, WriteState
+from covey._stored_names import stored_as
+from covey._threads import blocking
 
 
-class Group(Team):
-    """Members, and the pattern by which they answer a message.
+@stored_as("Group")
+class Group(Participant):
+    """Members, and the pattern by which they answer a message. A group can be a member of another.
 
-    `store` is the SQLite file that runs are kept in; left out, they are kept in memory. A group
-    that is a member of another uses that one's store, and its limits unless it has its own.
-    With `liveness`, a member that shows no sign of life loses its turn before its deadline.
-    Every member sees the blocks in `memory`. With `temporal`, "host:port", runs live in that
-    Temporal service and `covey worker` runs them.
+    Args:
+        name: What its runs and its data are kept under.
+        pattern: Who is asked what, such as `Pipeline([...])`.
+        members: Agents and groups. Wrap one in `Member` to give it a role.
+        description: What a leader or a selector is told of it.
+        capabilities: What it is good at.
+        contract: What a correct run is.
+        limits: The bounds on one run. Left out in a group that is a member, the outer group's hold.
+        liveness: If set, a member that shows no sign of life loses its turn before its deadline.
+        memory: Blocks that every member sees.
+        store: The SQLite file that runs are kept in. Left out, they are kept in memory. A group
+            that is a member uses the outer group's.
+        temporal: "host:port". Runs then live in that Temporal service, served by `covey worker`.
+
+    Raises:
+        UsageError: The definition is wrong. The message names the part and the fix.
+
+    Example:
+        >>> import asyncio, covey
+        >>> @covey.agent
+        ... async def echo(ctx, message):
+        ...     return message.upper()
+        >>> group = covey.Group("loud", covey.Pipeline(["echo"]), [echo])
+        >>> asyncio.run(group.run("hello")).output
+        'HELLO'
     """
+
+    pattern = FromSpec[Pattern]()
+    members = FromSpec[tuple[Member, ...]]()
+    contract = FromSpec[Contract | None]()
+    limits = FromSpec[Limits]()
+    liveness = FromSpec[Liveness | bool | None]()
 
     def __init__(
         self,
@@ -58,27 +80,26 @@ class Group(Team):
         temporal: str | None = None,
     ) -> None:
         super().__init__(
-            name,
-            pattern,
-            members,
-            description=description,
-            capabilities=capabilities,
-            contract=contract,
-            limits=limits,
-            liveness=liveness,
-            memory=memory,
+            GroupSpec(
+                name,
+                pattern,
+                members,
+                description=description,
+                capabilities=capabilities,
+                contract=contract,
+                limits=limits,
+                liveness=liveness,
+                memory=memory,
+            )
         )
         self.store = None if store in (None, ":memory:") else Path(store or "").absolute()
-        self._temporal = None if temporal is None else Temporal.parse(temporal)
+        self._temporal = None if temporal is None else TemporalAddress.parse(temporal)
+        self._service: RunService | None = None
         if self.store and self._temporal:
             raise UsageError(f'group "{name}": give store or temporal, not both.')
 
-    @functools.cached_property
-    def _world(self) -> World:
-        return World(self._temporal.open() if self._temporal else Store(self.store))
-
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_world"}
+        return {**vars(self), "_service": None}
 
     async def run(
         self,
@@ -90,16 +111,29 @@ class Group(Team):
         deps: Any = None,
         allow_changed: bool = False,
     ) -> Result:
-        """Answer a message. A failure is in the result; only a mistake in the call is raised.
+        """Answer a message.
 
-        - `run_id`: the same id again resumes the run, or gives the result that it came to.
-        - `conversation`: whose history this is. Left out, none is kept.
-        - `facts`: trusted data, journaled, which tools see without the model's help.
-        - `deps`: live objects for tools. They are not journaled, so give them again to resume.
-        - `allow_changed`: resume even though the group's definition is no longer the same.
+        If this is cancelled, a side effect under way gets `Limits.grace` to finish, and the run can
+        be resumed. While the store is locked or full, the run waits, and no member's time is spent.
+
+        Args:
+            message: What to answer. At most 4,000,000 characters.
+            run_id: The same id again resumes the run, or gives the result that it came to.
+            conversation: Whose history this is. Its runs take turns. Left out, none is kept.
+            facts: Trusted data, journaled, which tools see without the model's help.
+            deps: Live objects for tools. They are not journaled, so give them again to resume.
+            allow_changed: Resume even though the group's definition is no longer the same.
+
+        Returns:
+            How it ended: completed, failed, or waiting for a person. A failure is not raised.
+
+        Raises:
+            UsageError: An argument is wrong or too large, the id is that of another or a deleted
+                run, something else drives the run, or its conversation stayed busy.
+            StoreError: The store is damaged or gone, or stayed unavailable.
         """
         request = _request(message, run_id, conversation, facts, deps, allow_changed)
-        return await drive(self, self._world, request)
+        return await service_of(self).start(group_spec(self), request)
 
     def stream(
         self,
@@ -111,13 +145,30 @@ class Group(Team):
         deps: Any = None,
         allow_changed: bool = False,
     ) -> AsyncGenerator[GroupEvent]:
-        """`run`, as events. The last is `Complete`. Closing the stream early stops the run."""
+        """Answer a message, and give the run's events as they come.
+
+        Args:
+            message: As for `run`.
+            run_id: As for `run`.
+            conversation: As for `run`.
+            facts: As for `run`.
+            deps: As for `run`.
+            allow_changed: As for `run`.
+
+        Returns:
+            The events of `covey.events`. The last is `Complete`. Closing it early stops the run.
+
+        Raises:
+            UsageError: As for `run`, while it is read.
+            StoreError: As for `run`, while it is read.
+        """
         return self._stream(_request(message, run_id, conversation, facts, deps, allow_changed))
 
-    async def _stream(self, request: Request) -> AsyncGenerator[GroupEvent]:
+    async def _stream(self, request: RunRequest) -> AsyncGenerator[GroupEvent]:
         # The run's limits bound this queue, and a slow reader must not use up members' time.
         events: asyncio.Queue[GroupEvent | None] = asyncio.Queue()
-        running = asyncio.ensure_future(drive(self, self._world, request, events.put_nowait))
+        started = service_of(self).start(group_spec(self), request, events.put_nowait)
+        running = asyncio.ensure_future(started)
         running.add_done_callback(lambda _: events.put_nowait(None))
         try:
             while (event := await events.get()) is not None:
@@ -129,9 +180,21 @@ class Group(Team):
         running.result()
 
     async def resume(self, run_id: str, *, deps: Any = None, allow_changed: bool = False) -> Result:
-        """Carry on with a run that was interrupted or is waiting, or try a failed one again."""
-        request = Request(run_id=run_id, deps=deps, allow_changed=allow_changed)
-        return await drive(self, self._world, request)
+        """Carry on with a run that was interrupted or is waiting, or try a failed one again.
+
+        Args:
+            run_id: Which run.
+            deps: As for `run`.
+            allow_changed: As for `run`.
+
+        Returns:
+            How it ended this time.
+
+        Raises:
+            UsageError: There is no such run, or as for `run`.
+        """
+        request = RunRequest(run_id=run_id, deps=deps, allow_changed=allow_changed)
+        return await service_of(self).start(group_spec(self), request)
 
     async def approve(
         self,
@@ -141,9 +204,22 @@ class Group(Team):
         deps: Any = None,
         allow_changed: bool = False,
     ) -> Result:
-        """Let a call go ahead, and resume. `request` is a `Pending.id`, if there are several."""
-        await self._at_store(run_id, allow_changed, lambda at: people.approve(at, run_id, request))
-        return await self.resume(run_id, deps=deps, allow_changed=allow_changed)
+        """Let a call go ahead, and resume the run.
+
+        Args:
+            run_id: Which run.
+            request: The `Pending.id` that was shown. Give it: without it, an answer that comes late
+                goes to whatever the run waits for by then.
+            deps: As for `run`.
+            allow_changed: As for `run`.
+
+        Returns:
+            How the run ended this time.
+
+        Raises:
+            UsageError: The run does not wait for that request, or no longer does.
+        """
+        return await self._answer(run_id, Answer.approve(request), deps, allow_changed)
 
     async def deny(
         self,
@@ -154,11 +230,22 @@ class Group(Team):
         deps: Any = None,
         allow_changed: bool = False,
     ) -> Result:
-        """Refuse a call or a question, and resume. The agent is told the reason."""
-        await self._at_store(
-            run_id, allow_changed, lambda at: people.deny(at, run_id, request, reason)
-        )
-        return await self.resume(run_id, deps=deps, allow_changed=allow_changed)
+        """Refuse a call or a question, and resume the run.
+
+        Args:
+            run_id: Which run.
+            request: As for `approve`.
+            reason: What the agent is told.
+            deps: As for `run`.
+            allow_changed: As for `run`.
+
+        Returns:
+            How the run ended this time.
+
+        Raises:
+            UsageError: As for `approve`.
+        """
+        return await self._answer(run_id, Answer.deny(request, reason), deps, allow_changed)
 
     async def resolve(
         self,
@@ -171,72 +258,178 @@ class Group(Team):
         deps: Any = None,
         allow_changed: bool = False,
     ) -> Result:
-        """Give the `answer` to a question, or say whether a call in doubt was `done`, and resume.
+        """Answer a question or settle a call in doubt, and resume the run.
 
-        A call that was done returns `result` to its agent. One that was not is made now.
+        Args:
+            run_id: Which run.
+            request: As for `approve`.
+            answer: The answer to a question.
+            done: Whether a call in doubt happened. One that did not is made now.
+            result: What a call that was done returns to its agent.
+            deps: As for `run`.
+            allow_changed: As for `run`.
+
+        Returns:
+            How the run ended this time.
+
+        Raises:
+            UsageError: Not just one of `answer` and `done` is given, or as for `approve`.
         """
-        await self._at_store(
-            run_id,
-            allow_changed,
-            lambda at: people.resolve(at, run_id, request, answer=answer, done=done, result=result),
-        )
+        given = Answer.resolve(request, answer, done, result)
+        return await self._answer(run_id, given, deps, allow_changed)
+
+    async def _answer(self, run_id: str, answer: Answer, deps: Any, allow_changed: bool) -> Result:
+        await self._require_own(run_id, allow_changed)
+        await service_of(self).answer(run_id, answer)
         return await self.resume(run_id, deps=deps, allow_changed=allow_changed)
 
+    async def _require_own(self, run_id: str, allow_changed: bool) -> None:
+        request = RunRequest(run_id=run_id, allow_changed=allow_changed)
+        request.check()
+        request.check_against(group_spec(self), await service_of(self).get_record(run_id))
+
     async def cancel(self, run_id: str) -> Result:
-        """End a run for good, wherever it is running. Calls in doubt stay in `pending`."""
-        await self._at_store(run_id, True, lambda at: people.cancel(at, run_id))
+        """End a run for good, wherever it is running. It starts no side effect after this.
+
+        Args:
+            run_id: Which run.
+
+        Returns:
+            Its result. Calls that are in doubt, or still under way, are in `pending`.
+
+        Raises:
+            UsageError: There is no such run, or it has completed.
+        """
+        await self._require_own(run_id, allow_changed=True)
+        await service_of(self).cancel(run_id)
         return await self.result(run_id)
 
     async def result(self, run_id: str) -> Result:
-        """What a run has come to, without running it. If it is unfinished, `error` says so."""
-        record = await self._at_store(run_id, True, lambda at: records.get_run(at, run_id))
-        return result_of(record, Journal.read(self._world.store, record.number), self)
+        """Read what a run has come to, without running it.
+
+        Args:
+            run_id: Which run.
+
+        Returns:
+            Its result. If it has not finished, `error` has the code UNFINISHED.
+
+        Raises:
+            UsageError: This group has no such run.
+        """
+        stored, spec = await service_of(self).get(run_id), group_spec(self)
+        RunRequest(allow_changed=True).check_against(spec, stored.record)
+        return stored.result(spec)
 
     @property
-    def memory(self) -> Shelf:
+    def memory(self) -> GroupMemory:
         """Read and share memory blocks from outside a run."""
-        return Shelf(self._world.store, [self, *self._everyone.values()])
+        spec = group_spec(self)
+        return GroupMemory(service_of(self), [spec, *spec.everyone.values()])
 
     def pause_member(self, name: str) -> None:
-        """Runs that start from now on, in any process, take this member for inactive."""
-        set_paused(self._world.store, self, name, True)
+        """Have runs that start from now on, in any process, take a member for inactive.
+
+        Args:
+            name: The member's name.
+
+        Raises:
+            UsageError: There is no such member.
+        """
+        self._set_paused(name, True)
 
     def resume_member(self, name: str) -> None:
-        set_paused(self._world.store, self, name, False)
+        """Undo `pause_member`.
+
+        Args:
+            name: The member's name.
+
+        Raises:
+            UsageError: There is no such member, or its definition makes it inactive.
+        """
+        self._set_paused(name, False)
+
+    def _set_paused(self, name: str, paused: bool) -> None:
+        members = group_spec(self).by_name
+        if name not in members:
+            raise UsageError(f'group "{self.name}": no member "{name}". {suggest(name, members)}')
+        if not (paused or members[name].active):
+            raise UsageError(f'"{name}" has active = false in its definition. Change it there.')
+        blocking(service_of(self).apply(SetPaused(self.name, name, paused)))
 
     def report_metric(self, name: str, value: float) -> None:
-        """Give the latest value of a metric, for this group's `threshold_exceeded` triggers."""
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, int | float)
-            or not math.isfinite(value)
-        ):
+        """Give the latest value of a metric, for a `Sleeptime` group's triggers.
+
+        Args:
+            name: The metric, as a `threshold_exceeded` trigger names it.
+            value: A finite number.
+
+        Raises:
+            UsageError: It is no such number, or no trigger reads that metric.
+        """
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if not (is_number and math.isfinite(value)):
             raise UsageError(f'The metric "{name}" must be a number, but is {value!r}.')
-        require_metric = getattr(self.pattern, "_require_metric", None)
-        if require_metric is None:
-            raise UsageError(f'group "{self.name}": only the Sleeptime pattern reads metrics.')
-        require_metric(name)
-        self._world.store.apply(WriteState(self.name, "store", METRIC + name, float(value)))
+        self._timer("reads metrics").require_metric(name)
+        blocking(
+            service_of(self).apply(WriteState(self.name, "store", METRIC + name, float(value)))
+        )
 
     async def watch(self, *, deps: Any = None) -> None:
-        """Check a `Sleeptime` group's triggers on its timer, until this is cancelled."""
-        watcher = getattr(self.pattern, "_watcher", None)
-        if watcher is None:
-            raise UsageError(f'group "{self.name}": only the Sleeptime pattern has a timer.')
-        await watcher(self, deps).watch()
+        """Check a `Sleeptime` group's triggers on its timer, until this is cancelled.
 
-    def forget(self, conversation: str) -> housekeeping.Forgotten:
-        """Remove a conversation from the store: its runs, messages, state and memory."""
-        return housekeeping.forget(self._world.store, conversation)
+        Args:
+            deps: Live objects for evaluators, and for the tools of the runs that it starts.
 
-    async def _at_store(self, run_id: str, allow_changed: bool, act: Callable[[Store], T]) -> T:
-        request = Request(allow_changed=allow_changed)
+        Raises:
+            UsageError: The pattern has no timer, or another process is watching.
+        """
+        await self._timer("has a timer").watch(self, deps)
 
-        def checked(store: Store) -> T:
-            check_same_run(self, records.get_run(store, run_id), request)
-            return act(store)
+    def _timer(self, feature: str) -> Any:
+        timer = extensions.timer_of(self.pattern)
+        if timer is None:
+            raise UsageError(f'group "{self.name}": only the Sleeptime pattern {feature}.')
+        return timer
 
-        return await self._world.store.visit(checked)
+    def forget(self, conversation: str) -> Forgotten:
+        """Remove a conversation from the store, in every group: its runs, messages, state, memory.
+
+        Args:
+            conversation: Its name.
+
+        Returns:
+            How much was removed, and which lasting blocks may still hold some of it.
+
+        Raises:
+            UsageError: One of its runs is running, or the group is on Temporal.
+        """
+        return blocking(service_of(self).forget(conversation))
+
+
+# The rest of covey reaches a group's insides through these, so that they are not public.
+
+
+def group_spec(group: Group) -> GroupSpec:
+    return cast(GroupSpec, spec_of(group))
+
+
+def temporal_address(group: Group) -> TemporalAddress | None:
+    """Where its runs live, unless it has been given a store since."""
+    return None if group.store else group._temporal  # noqa: SLF001
+
+
+def service_of(group: Group) -> RunService:
+    """It is made at first use, from where the group's runs are then kept."""
+    if group._service is None:  # noqa: SLF001
+        group._service = open_service(group.store or temporal_address(group))  # noqa: SLF001
+    return group._service  # noqa: SLF001
+
+
+def open_service(place: Path | TemporalAddress | None) -> RunService:
+    """For a SQLite file, for a Temporal service, or with `None`, for a new store in memory."""
+    if isinstance(place, TemporalAddress):
+        return cast(RunService, extensions.temporal_service(place))
+    return LocalRunService.at(place)
 
 
 def _request(
@@ -246,10 +439,10 @@ def _request(
     facts: Mapping[str, Any] | None,
     deps: Any,
     allow_changed: bool,
-) -> Request:
+) -> RunRequest:
     if message is None:
         raise UsageError("message must be text. To carry on with a run, use resume(run_id).")
-    return Request(
+    return RunRequest(
         message=message,
         run_id=run_id,
         conversation=conversation,

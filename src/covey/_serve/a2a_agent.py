@@ -15,13 +15,9 @@ from a2a.server.routes.jsonrpc_dispatcher import JsonRpcDispatcher
 from a2a.utils import errors
 from google.protobuf.json_format import ParseDict
 
-from covey._agents.a2a_client import text_of
+from covey._agents.a2a_client import REQUEST_KEY, request_named_in, text_of
 from covey._errors import CoveyError, UsageError
-from covey._runtime import people
-from covey._runtime.codec import as_text
-from covey._runtime.driver import Request
-from covey._runtime.group import Group
-from covey._runtime.turn import digest
+from covey._runtime import Answer, Group, RunRequest, StoreError, as_text, digest
 from covey._serve.runs import Refusal, Run, Runs
 
 # It would print every mistake of a client, who has been told already.
@@ -85,7 +81,8 @@ def _as_a2a_errors() -> Iterator[None]:
             raise errors.TaskNotFoundError(str(error)) from None
         if status in (400, 409):
             raise errors.InvalidParamsError(str(error)) from None
-        details = {"code": error.code} if isinstance(error, Refusal) else None
+        details = {"code": "STORE_ERROR"} if isinstance(error, StoreError) else None
+        details = {"code": error.code} if isinstance(error, Refusal) else details
         raise errors.InternalError(str(error), data=details) from None
 
 
@@ -103,13 +100,15 @@ def _status(run: Run, state: a2a.TaskState, text: str) -> a2a.TaskStatus:
 def _as_task(run: Run) -> a2a.Task:
     state, text = _STATES[run.status], run.error or ""
     if run.status == "waiting":
-        questions = [each.text for each in run.pending if each.kind == "question"]
-        text = questions[0] if questions else " ".join(each.text for each in run.pending)
+        questions = [each for each in run.pending if each.kind == "question"]
+        text = questions[0].text if questions else " ".join(map(str, run.pending))
         # A calling agent may answer a question, but must not approve its own request.
         state = state if questions else a2a.TaskState.TASK_STATE_AUTH_REQUIRED
     task = a2a.Task(
         id=run.run_id, context_id=run.conversation or run.run_id, status=_status(run, state, text)
     )
+    if run.status == "waiting":
+        task.status.message.metadata[REQUEST_KEY] = (questions or run.pending)[0].id
     if run.status == "completed":
         task.artifacts.add(artifact_id="answer", parts=[a2a.Part(text=as_text(run.output))])
     return task
@@ -136,7 +135,9 @@ class _Handler(RequestHandler):
         text = text_of(message.parts)
         if not message.task_id:
             run_id = f"a2a-{digest(repr([self._name, message.message_id]), 12)}"
-            asked = Request(message=text, run_id=run_id, conversation=message.context_id or run_id)
+            asked = RunRequest(
+                message=text, run_id=run_id, conversation=message.context_id or run_id
+            )
             return await self._runs.submit(self._name, asked)
         run = await self._read(message.task_id)
         question = next((each.id for each in run.pending if each.kind == "question"), None)
@@ -145,17 +146,14 @@ class _Handler(RequestHandler):
                 f"This task is {run.status}, and has asked no question. Leave out taskId to start "
                 f"another. Approvals and calls in doubt are settled at /runs/{run.run_id}."
             )
-        await self._runs.carry_on(
-            run.run_id,
-            lambda at: people.resolve(
-                at, run.run_id, question, answer=text, done=None, result=None
-            ),
-        )
+        # An answer that names its question cannot slip on to the next one.
+        answer = Answer.resolve(request_named_in(message) or question, text)
+        await self._runs.carry_on(run.run_id, answer)
         return run.run_id
 
     async def _updates(self, run: Run) -> AsyncGenerator[Any]:
         first = _as_task(run)
-        seen, _ = self._runs.events.last(run.run_id)
+        seen, _ = await self._runs.events.last(run.run_id)
         yield first
         if not run.under_way:
             return

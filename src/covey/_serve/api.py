@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any, Literal
 from urllib.parse import quote
 
@@ -12,10 +12,10 @@ from starlette.responses import Response
 
 from covey._config.sources import WebhookFeed
 from covey._errors import UsageError, require_choice, suggest
-from covey._runtime import driver, people
-from covey._runtime.store import Store
+from covey._runtime import Answer, RunRequest
 from covey._serve.inbox import Item
 from covey._serve.runs import Refusal, Run, Runs
+from covey._serve.server import CLIENT_PATIENCE
 from covey._serve.status import list_groups
 from covey._serve.wire import KEEP_ALIVE, Endpoint, as_events, as_json, read_json, read_text
 
@@ -36,7 +36,7 @@ class Resumption(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Approval(Resumption):
-    """`request` is the id of one of the run's `pending`, if there are several."""
+    """`request` is the id of one of the run's `pending`. With it, a late answer is refused."""
 
     request: str | None = None
 
@@ -98,11 +98,11 @@ class Api:
         ]
 
     async def groups(self, request: Request) -> Response:
-        return as_json(list_groups(self._runs.service.project))
+        return as_json(list_groups(self._runs.server.project))
 
     async def start(self, request: Request) -> Response:
         waits, new = _waits(request), await read_json(request, NewRun)
-        asked = driver.Request(
+        asked = RunRequest(
             message=new.message, run_id=new.run_id, conversation=new.conversation, facts=new.facts
         )
         return await self._show(await self._runs.submit(new.group, asked), waits)
@@ -122,7 +122,7 @@ class Api:
         if not (given.isdecimal() and len(given) < 19):
             raise UsageError(f'An event\'s id is a number, not "{given:.40}".')
         await runs.read(run_id)
-        if not (await runs.has_more_to_come(run_id) or runs.events.after(run_id, int(given))):
+        if not (await runs.has_more_to_come(run_id) or await runs.events.after(run_id, int(given))):
             if (await runs.read(run_id)).status != "interrupted":
                 return Response(status_code=204)  # which tells an EventSource not to come back
 
@@ -137,34 +137,27 @@ class Api:
         return as_events(frames())
 
     async def _carry_on(
-        self, request: Request, body: Resumption, act: Callable[[Store, str], None] | None
+        self, request: Request, body: Resumption, answer: Answer | None
     ) -> Response:
         waits, run_id = _waits(request), request.path_params["run_id"]
-        answer = None if act is None else lambda store: act(store, run_id)
         await self._runs.carry_on(run_id, answer, allow_changed=body.allow_changed)
         return await self._show(run_id, waits)
 
     async def approve(self, request: Request) -> Response:
         body = await read_json(request, Approval)
-        return await self._carry_on(
-            request, body, lambda s, id: people.approve(s, id, body.request)
-        )
+        return await self._carry_on(request, body, Answer.approve(body.request))
 
     async def deny(self, request: Request) -> Response:
         body = await read_json(request, Denial)
-        return await self._carry_on(
-            request, body, lambda store, id: people.deny(store, id, body.request, body.reason)
-        )
+        return await self._carry_on(request, body, Answer.deny(body.request, body.reason))
 
     async def resolve(self, request: Request) -> Response:
         body = await read_json(request, Resolution)
-
-        def act(store: Store, id: str) -> None:
-            people.resolve(
-                store, id, body.request, answer=body.answer, done=body.done, result=body.result
-            )
-
-        return await self._carry_on(request, body, act)
+        try:
+            answer = Answer.resolve(body.request, body.answer, body.done, body.result)
+        except UsageError as error:
+            raise Refusal(409, "CONFLICT", str(error)) from None
+        return await self._carry_on(request, body, answer)
 
     async def resume(self, request: Request) -> Response:
         return await self._carry_on(request, await read_json(request, Resumption), None)
@@ -175,7 +168,7 @@ class Api:
         return await self._show(run_id, waits)
 
     async def post_item(self, request: Request) -> Response:
-        name, inboxes = request.path_params["source"], self._runs.service.inboxes
+        name, inboxes = request.path_params["source"], self._runs.server.inboxes
         inbox = inboxes.get(name)
         if inbox is None or not isinstance(feed := inbox.source.feed, WebhookFeed):
             hooks = [key for key in inboxes if isinstance(inboxes[key].source.feed, WebhookFeed)]
@@ -185,7 +178,7 @@ class Api:
         identity = request.headers.get(feed.id_header) or secrets.token_hex(16)
         conversation = request.query_params.get("conversation", "").strip() or None
         item = Item(identity, text, conversation=conversation)
-        if (fate := inbox.offer(item)) is None:
+        if (fate := await inbox.offer(item, CLIENT_PATIENCE)) is None:
             message = f"The queue of {name} holds {inbox.source.queue_size}, and is full."
             raise Refusal(429, "QUEUE_FULL", f"{message} Send the item again soon.")
         return as_json(Receipt(inbox.run_id(item), fate), 202 if fate == "queued" else 200)

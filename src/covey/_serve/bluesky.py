@@ -9,7 +9,7 @@ from urllib.parse import urlencode, urlsplit
 import msgspec
 
 from covey._config.sources import BlueskyFeed
-from covey._runtime.codec import as_text
+from covey._runtime import as_text
 from covey._serve.inbox import Inbox, Item
 
 _log = logging.getLogger("covey")
@@ -125,5 +125,5 @@ async def read_bluesky(feed: BlueskyFeed, inbox: Inbox) -> None:
                 saved = max(saved, event.time_us)
                 await inbox.put(msgspec.structs.replace(item, cursor=saved))
             elif event.time_us >= saved + _SAVE_EVERY_US:
-                inbox.advance(saved := event.time_us)
+                await inbox.advance(saved := event.time_us)
     raise ConnectionError("the server closed the connection")

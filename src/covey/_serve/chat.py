@@ -12,9 +12,7 @@ from starlette.responses import Response
 
 from covey._agents.prompt import as_one_message
 from covey._errors import CoveyError, UsageError
-from covey._runtime import driver
-from covey._runtime.codec import as_text
-from covey._runtime.turn import digest
+from covey._runtime import RunRequest, as_text, digest
 from covey._serve.runs import Refusal, Run, Runs
 from covey._serve.wire import (
     KEEP_ALIVE,
@@ -83,7 +81,7 @@ class Chat:
         return {"id": name, "object": "model", "created": self._since, "owned_by": "covey"}
 
     async def models(self, request: Request) -> Response:
-        groups = self._runs.service.project.groups
+        groups = self._runs.server.project.groups
         return as_json({"object": "list", "data": [self._as_model(name) for name in groups]})
 
     async def model(self, request: Request) -> Response:
@@ -111,7 +109,7 @@ class Chat:
         """Anything but a completed run is an error, so that no program takes it for an answer."""
         run = await self._runs.stopped(run_id)
         if run.status == "waiting":
-            reasons = " ".join(pending.text for pending in run.pending)
+            reasons = " ".join(map(str, run.pending))
             raise Refusal(409, "WAITING", f'Run "{run_id}" is waiting for a person. {reasons}')
         if run.status != "completed":
             raise Refusal(502, run.error_code or "FAILED", f'Run "{run_id}" failed: {run.error}')
@@ -150,7 +148,7 @@ class Chat:
         yield "data: [DONE]\n\n"
 
 
-def _as_run(chat: ChatRequest, request: Request) -> driver.Request:
+def _as_run(chat: ChatRequest, request: Request) -> RunRequest:
     for name, unusual in (
         ("n", chat.n not in (None, 1)),
         ("tool_choice", chat.tool_choice not in (None, "auto", "none")),
@@ -168,7 +166,7 @@ def _as_run(chat: ChatRequest, request: Request) -> driver.Request:
         conversation = read_text(header.encode("latin-1"), "Covey-Conversation")
     said = [] if conversation else [(each.role, each.text) for each in earlier]
     key = request.headers.get("Idempotency-Key")
-    return driver.Request(
+    return RunRequest(
         message=as_one_message(said, last.text),
         run_id=f"chat-{digest(repr([chat.model, key]), 12)}" if key else None,
         conversation=conversation,

@@ -38,7 +38,7 @@ def _cursor_at(file: BinaryIO, generation: int, offset: int) -> _Cursor:
 
 async def read_file(feed: FileFeed, inbox: Inbox) -> None:
     if inbox.cursor is None and not feed.path.exists():
-        inbox.advance(_Cursor(0, 0, ""))  # all that it will hold is new, even with from_end
+        await inbox.advance(_Cursor(0, 0, ""))  # all that it will hold is new, even with from_end
     if not feed.path.exists():
         _log.warning("%s: waiting for %s to exist.", inbox.source.name, feed.path)
     unfinished, polls = None, 0
@@ -62,7 +62,7 @@ async def _catch_up(file: BinaryIO, feed: FileFeed, inbox: Inbox) -> range | Non
     """Gives the bytes that are left for want of a line break."""
     if (saved := inbox.cursor) is None:
         cursor = _cursor_at(file, 0, file.seek(0, os.SEEK_END) if feed.from_end else 0)
-        inbox.advance(cursor)
+        await inbox.advance(cursor)
     else:
         cursor = msgspec.convert(saved, _Cursor)
     if _cursor_at(file, cursor.generation, cursor.offset) != cursor:
@@ -70,7 +70,7 @@ async def _catch_up(file: BinaryIO, feed: FileFeed, inbox: Inbox) -> range | Non
             return None
         if cursor.offset:
             _log.warning("%s: was rotated or rewritten, so it is read from the top.", feed.path)
-        inbox.advance(cursor := _cursor_at(file, cursor.generation + 1, 0))
+        await inbox.advance(cursor := _cursor_at(file, cursor.generation + 1, 0))
     file.seek(0, os.SEEK_END)  # drops what was buffered before a rewrite
     file.seek(cursor.offset)
     while True:
@@ -90,4 +90,4 @@ async def _catch_up(file: BinaryIO, feed: FileFeed, inbox: Inbox) -> range | Non
         if text or not whole:
             why = "is not UTF-8. Save the file as UTF-8" if whole else "is longer than 1 MB"
             _log.warning("%s: the line at byte %d is left out: it %s.", feed.path, start, why)
-        inbox.advance(cursor)
+        await inbox.advance(cursor)

@@ -32,7 +32,7 @@ async def read_generator(feed: PythonFeed, inbox: Inbox) -> None:
             if item.conversation is not None and not item.conversation.strip():
                 raise UsageError(f"the item {item.id!r} has an empty conversation.")
             if not item.text.strip():
-                inbox.advance(item.cursor)
+                await inbox.advance(item.cursor)
                 await asyncio.sleep(0)
             elif await inbox.put(item) == "duplicate" and isinstance(given, str) and not told:
                 told = True

@@ -6,15 +6,17 @@ An item's run id comes from its identity, so one that is met again finds its run
 import asyncio
 import logging
 import re
-from typing import Any, Literal
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from covey._config.sources import Source
-from covey._runtime import records
-from covey._runtime.driver import Request
-from covey._runtime.store import Store
-from covey._runtime.turn import digest
+from covey._errors import UsageError
+from covey._runtime import PATIENCE, RunRequest, RunService, StoreUnavailable, backoff, digest
+from covey._runtime import operations as op
+
+T = TypeVar("T")
 
 _log = logging.getLogger("covey")
 
@@ -22,12 +24,20 @@ _log = logging.getLogger("covey")
 ASKED = "\nasked of "
 
 Fate = Literal["queued", "duplicate", "dropped"]
+_FATES: dict[op.OfferResult, Fate | None] = {
+    "queued": "queued",
+    "duplicate": "duplicate",
+    "full": None,
+    "dropped_oldest": "queued",
+    "dropped_newest": "dropped",
+}
 _WHEN_FULL = {
     "wait": "new items must wait",
     "drop_oldest": "it drops the oldest",
     "drop_newest": "it drops the newest",
 }
-_COLUMNS = "source, run, conversation, message, facts"
+_WARN_EVERY_SECONDS = 60
+_LONGEST_PAUSE = 2
 
 
 class Item(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -40,144 +50,122 @@ class Item(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     conversation: str | None = None
 
 
-def backlog(store: Store, source: str) -> tuple[int, int]:
-    """How many items are queued or running, and how many were ever dropped."""
-    [(queued, dropped)] = store.query(
-        "SELECT count(*), (SELECT dropped FROM sources WHERE name = ?1) FROM inbox "
-        "WHERE source = ?1",
-        source,
-    )
-    return queued, dropped or 0
-
-
-def enqueue(store: Store, source: str, request: Request) -> None:
-    store.query(
-        f"INSERT OR IGNORE INTO inbox ({_COLUMNS}) VALUES (?, ?, ?, ?, ?)",
-        *(source, request.run_id, request.conversation, request.message),
-        msgspec.json.encode(request.facts or {}),
+def request_for(run: op.QueuedRun) -> RunRequest:
+    return RunRequest(
+        message=run.message, run_id=run.id, conversation=run.conversation, facts=run.facts
     )
 
 
-def _select(store: Store, condition: str, *values: Any) -> list[tuple[str, Request]]:
-    rows = store.query(f"SELECT {_COLUMNS} FROM inbox WHERE {condition}", *values)
-    decode = msgspec.json.decode
-    return [
-        (source, Request(message=text, run_id=id, conversation=conversation, facts=decode(facts)))
-        for source, id, conversation, text, facts in rows
-    ]
-
-
-def find(store: Store, run_id: str) -> tuple[str, Request] | None:
-    return next(iter(_select(store, "run = ?", run_id)), None)
-
-
-def queued(store: Store, prefix: str) -> list[tuple[str, Request]]:
-    return _select(store, "instr(source, ?) = 1 ORDER BY number", prefix)
-
-
-def sources_with_items(store: Store) -> list[str]:
-    names = store.query("SELECT DISTINCT source FROM inbox")
-    return [name for (name,) in names if not name.startswith(ASKED)]
-
-
-def remove(store: Store, run_id: str) -> None:
-    store.query("DELETE FROM inbox WHERE run = ?", run_id)
+async def patiently(call: Callable[[], Awaitable[T]]) -> T:
+    """For work that no client waits for: try again for as long as the store is unavailable."""
+    failures = 0
+    while True:
+        try:
+            return await call()
+        except StoreUnavailable as error:
+            if (failures := failures + 1) == 1:
+                _log.warning("%s. Trying again until it clears.", error)
+        await asyncio.sleep(min(backoff(failures), _LONGEST_PAUSE))
 
 
 class Inbox:
-    def __init__(self, store: Store, source: Source) -> None:
+    """Only one server uses a store, so what this remembers of it stays true."""
+
+    def __init__(self, store: RunService, source: Source) -> None:
         self.source = source
+        self.cursor: Any = None
         self._store = store
         self._taken: set[str] = set()
         self._arrived, self._room = asyncio.Event(), asyncio.Event()
-        self._told_full = False
-        store.query("INSERT OR IGNORE INTO sources (name) VALUES (?)", source.name)
+        self._taking = asyncio.Lock()
+        # An item must not be dropped as the oldest that waits while it is being taken.
+        self._changing = asyncio.Lock()
+        self._warned_at: float | None = None
 
-    @property
-    def cursor(self) -> Any:
-        [(saved,)] = self._store.query(
-            "SELECT cursor FROM sources WHERE name = ?", self.source.name
-        )
-        return saved and msgspec.json.decode(saved)
+    async def load(self) -> None:
+        self.cursor = await self._store.apply(op.ReadCursor(self.source.name))
 
-    def advance(self, cursor: Any) -> None:
+    async def advance(self, cursor: Any) -> None:
         if cursor is not None:
-            saved = msgspec.json.encode(cursor)
-            self._store.query(
-                "UPDATE sources SET cursor = ? WHERE name = ?", saved, self.source.name
-            )
+            write = op.WriteCursor(self.source.name, cursor)
+            await patiently(lambda: self._store.apply(write))
+            self._remember(cursor)
+
+    def _remember(self, cursor: Any) -> None:
+        """As a restart would find it."""
+        self.cursor = msgspec.json.decode(msgspec.json.encode(cursor))
 
     def run_id(self, item: Item) -> str:
         name = re.sub(r"\W+", "-", self.source.name).strip("-").casefold()[:30]
         return f"{name}-{digest(repr([self.source.name, str(item.id)]), 12)}"
 
     async def put(self, item: Item) -> Fate:
-        while (fate := self.offer(item)) is None:
-            self._room.clear()
-            await self._room.wait()
-        await asyncio.sleep(0)
-        return fate
-
-    def offer(self, item: Item) -> Fate | None:
-        """`None` if the item must wait for a place."""
-        store, source, run_id = self._store, self.source, self.run_id(item)
-        with store.transaction():
-            fate: Fate = "duplicate"
-            if not self._was_met(run_id):
-                if (room := self._make_room()) is None:
-                    return None
-                fate = "queued" if room else "dropped"
-            if fate == "queued":
-                request = Request(
-                    message=item.text,
-                    run_id=run_id,
-                    conversation=item.conversation or source.conversation,
-                    facts={**item.facts, "source": source.name},
-                )
-                enqueue(store, source.name, request)
-            self.advance(item.cursor)
-        self._arrived.set()
-        return fate
-
-    def _was_met(self, run_id: str) -> bool:
-        known = "SELECT 1 FROM inbox WHERE run = ?1 UNION ALL SELECT 1 FROM runs WHERE id = ?1"
-        return bool(self._store.query(known, run_id)) or records.is_retired(self._store, run_id)
-
-    def _make_room(self) -> bool | None:
-        """Whether a new item gets a place; `None` if it must wait for one."""
-        store, source = self._store, self.source
-        [(count, oldest)] = store.query(
-            "SELECT count(*), min(number) FROM inbox WHERE source = ? "
-            "AND run NOT IN (SELECT value FROM json_each(?)) "
-            "AND NOT EXISTS (SELECT 1 FROM runs WHERE id = inbox.run)",
-            *(source.name, msgspec.json.encode(self._taken).decode()),
-        )
-        if count < source.queue_size:
-            self._told_full = self._told_full and count > source.queue_size // 2
-            return True
-        if not self._told_full:
-            self._told_full = True
-            size, does = source.queue_size, _WHEN_FULL[source.when_full]
-            _log.warning("%s: its queue of %d is full, so %s.", source.name, size, does)
-        if source.when_full == "wait":
-            return None
-        store.query("UPDATE sources SET dropped = dropped + 1 WHERE name = ?", source.name)
-        if source.when_full == "drop_oldest":
-            store.query("DELETE FROM inbox WHERE number = ?", oldest)
-        return source.when_full == "drop_oldest"
-
-    async def take(self) -> Request:
-        """The oldest item that nobody has. It stays in the store until it is removed."""
+        """Wait for a place. An item that could never run is left out, so that the rest can."""
+        try:
+            self._as_run(item)
+        except UsageError as error:
+            _log.warning("%s: the item %.60r is left out: %s", self.source.name, item.id, error)
+            await self.advance(item.cursor)
+            return "dropped"
         while True:
-            first = "source = ? ORDER BY number LIMIT ?"
-            for _, request in _select(self._store, first, self.source.name, len(self._taken) + 1):
-                if request.run_id and request.run_id not in self._taken:
-                    self._taken.add(request.run_id)
-                    self._room.set()
-                    return request
-            self._arrived.clear()
-            self._room.set()
-            await self._arrived.wait()
+            self._room.clear()
+            if fate := await patiently(lambda: self.offer(item)):
+                await asyncio.sleep(0)
+                return fate
+            await self._room.wait()
+
+    def _as_run(self, item: Item) -> op.QueuedRun:
+        name, conversation = self.source.name, item.conversation or self.source.conversation
+        facts = {**item.facts, "source": name}
+        run = op.QueuedRun(name, self.run_id(item), conversation, item.text, facts)
+        request = request_for(run)
+        request.check()
+        request.check_size()
+        return run
+
+    async def offer(self, item: Item, patience: float = PATIENCE) -> Fate | None:
+        """`None` if the item must wait for a place."""
+        source, run = self.source, self._as_run(item)
+        async with self._changing:
+            offer = op.OfferItem(
+                run, item.cursor, source.queue_size, source.when_full, [*self._taken]
+            )
+            result = await self._store.apply(offer, patience=patience)
+        if result not in ("queued", "duplicate"):
+            self._warn_that_it_is_full()
+        if result != "full" and item.cursor is not None:
+            self._remember(item.cursor)
+        self._arrived.set()
+        return _FATES[result]
+
+    def _warn_that_it_is_full(self) -> None:
+        now, source = asyncio.get_running_loop().time(), self.source
+        if self._warned_at is None or now - self._warned_at > _WARN_EVERY_SECONDS:
+            self._warned_at = now
+            does = _WHEN_FULL[source.when_full]
+            _log.warning(
+                "%s: its queue of %d is full, so %s.", source.name, source.queue_size, does
+            )
+
+    async def take(self) -> op.QueuedRun:
+        """The oldest item that nobody has. It stays in the store until it is dequeued."""
+        async with self._taking:
+            while True:
+                self._arrived.clear()
+                run = await patiently(self._take_next)
+                self._room.set()
+                if run is not None:
+                    return run
+                await self._arrived.wait()
+
+    async def _take_next(self) -> op.QueuedRun | None:
+        async with self._changing:
+            taken = set(self._taken)
+            first = await self._store.apply(op.ReadQueue(self.source.name, len(taken) + 1))
+            run = next((each for each in first if each.id not in taken), None)
+            if run is not None:
+                self._taken.add(run.id)
+            return run
 
     def done(self, run_id: str) -> None:
         self._taken.discard(run_id)

@@ -6,33 +6,29 @@ from typing import Any
 import msgspec
 
 from covey._config.project import Project
-from covey._runtime import records
-from covey._runtime.group import Group
-from covey._runtime.journal import Journal
-from covey._runtime.limits import Usage
-from covey._runtime.member import Member, Participant
-from covey._runtime.shared import ReadLastingState
-from covey._runtime.standing import ReadStanding
-from covey._runtime.store import Store
-from covey._serve.inbox import backlog
+from covey._runtime import Group, GroupSpec, MemberSpec, RunService, Usage, group_spec, spec_of
+from covey._runtime import operations as op
 
 
-def _kind(agent: Participant) -> str:
-    if agent._models:
-        return agent._models[0].name
-    return "group" if isinstance(agent, Group) else "remote" if agent._is_remote else "function"
+def _kind(agent: MemberSpec) -> str:
+    if agent.models:
+        return agent.models[0].name
+    return "group" if isinstance(agent, GroupSpec) else "remote" if agent.is_remote else "function"
 
 
-def _state(store: Store, group: Group, member: Member) -> str:
-    paused = store.apply(ReadStanding([group.name])).paused.get(group.name, ())
-    return "inactive" if not member.active else "paused" if member.name in paused else "active"
+async def _states(service: RunService, group: Group) -> dict[str, str]:
+    paused = (await service.apply(op.ReadOverrides([group.name]))).paused.get(group.name, ())
+    return {
+        m.name: "inactive" if not m.active else "paused" if m.name in paused else "active"
+        for m in group.members
+    }
 
 
 def list_groups(project: Project) -> list[dict[str, Any]]:
     return [
         {
             "name": group.name,
-            "pattern": group._pattern_name,
+            "pattern": group_spec(group).pattern_name,
             "members": [member.name for member in group.members],
             "description": group.description,
         }
@@ -40,57 +36,64 @@ def list_groups(project: Project) -> list[dict[str, Any]]:
     ]
 
 
-def list_agents(project: Project) -> list[dict[str, Any]]:
-    store = project.open_store(create=False)
+async def list_agents(project: Project) -> list[dict[str, Any]]:
+    service = project.open_service(create=False)
+    states = {name: await _states(service, group) for name, group in project.groups.items()}
     return [
         {
             "name": agent.name,
-            "model": _kind(agent),
+            "model": _kind(spec_of(agent)),
             "groups": {
-                group.name: _state(store, group, member)
+                group.name: states[group.name][member.name]
                 for group in project.groups.values()
                 for member in group.members
                 if member.agent is agent
             },
-            "tools": list(agent._tools),
-            "memory": [block.label for block in agent._memory],
+            "tools": list(spec_of(agent).tools),
+            "memory": [block.label for block in spec_of(agent).memory],
         }
         for agent in project.every_agent()
     ]
 
 
-def group_status(project: Project, name: str, *, recent: int) -> dict[str, Any]:
+async def group_status(project: Project, name: str, *, recent: int) -> dict[str, Any]:
     """Usage is over the `recent` runs, so that this is as quick in a year as today."""
-    store, group = project.open_store(create=False), project.group(name)
-    runs = records.list_runs(store, team=name, limit=recent)
+    service, group = project.open_service(create=False), project.group(name)
+    runs = await service.list_runs(group=name, limit=recent)
     usage: defaultdict[str, Usage] = defaultdict(Usage)
     for record in runs:
-        for agent, used in Journal.read(store, record.number).usage.items():
-            usage[agent] += used
+        if stored := await service.read(record.id):
+            for agent, used in stored.journal.usage.items():
+                usage[agent] += used
+    states = await _states(service, group)
+    backlogs = {
+        key: await service.apply(op.ReadBacklog(key))
+        for key, source in project.sources.items()
+        if source.target == name
+    }
     return {
         "name": name,
-        "pattern": group._pattern_name,
+        "pattern": group_spec(group).pattern_name,
         "description": group.description,
         "members": [
             {
                 "name": member.name,
                 "role": member.role,
-                "state": _state(store, group, member),
-                "model": _kind(member.agent),
+                "state": states[member.name],
+                "model": _kind(spec_of(member.agent)),
                 "capabilities": [*filter(None, [member.domain]), *member.capabilities],
             }
             for member in group.members
         ],
-        "state": store.apply(ReadLastingState(name)),
+        "state": await service.apply(op.ReadLastingState(name)),
         "sources": [
-            dict(zip(("name", "queued", "dropped"), (key, *backlog(store, key)), strict=True))
-            for key, source in project.sources.items()
-            if source.target == name
+            {"name": key, "queued": queued, "dropped": dropped}
+            for key, (queued, dropped) in backlogs.items()
         ],
         "runs": [
             {
                 "run_id": record.id,
-                "status": records.status_of(store, record),
+                "status": await service.status_of(record),
                 "started": record.created,
                 "message": record.opening.message,
             }

@@ -25,7 +25,7 @@ from covey._serve.chat import Chat
 from covey._serve.guard import TOKEN_VARIABLE, Guard, is_loopback
 from covey._serve.openapi import describe
 from covey._serve.runs import Refusal, Runs
-from covey._serve.service import Service
+from covey._serve.server import Server
 from covey._serve.wire import Endpoint, as_json, as_refusal
 
 _LEAST_TOKEN = 16
@@ -56,7 +56,7 @@ def _allow_sockets(count: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-class _Server(uvicorn.Server):
+class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the command has its own handlers
@@ -76,7 +76,7 @@ class Web:
     """It listens from the moment that it is made, so that a port in use is found at once."""
 
     def __init__(
-        self, service: Service, *, host: str, port: int, max_runs: int, max_body: int
+        self, server: Server, *, host: str, port: int, max_runs: int, max_body: int
     ) -> None:
         token = _read_token(host)
         _allow_sockets(1024 + 8 * max_runs)
@@ -93,7 +93,7 @@ class Web:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
         self._has_token = token is not None
-        self._runs = Runs(service, max_runs=max_runs)
+        self._runs = Runs(server, max_runs=max_runs)
         self._a2a: asyncio.Future[Any] | None = None
         self._dispatchers: dict[str, Any] = {}
         card = "/a2a/{group}/.well-known/agent-card.json"
@@ -125,7 +125,7 @@ class Web:
             backlog=_BACKLOG,
             timeout_keep_alive=_IDLE_SECONDS,
         )
-        server = _Server(config)
+        server = _Uvicorn(config)
         serving = asyncio.ensure_future(server.serve([self._socket]))
         try:
             await asyncio.shield(serving)
@@ -150,7 +150,7 @@ class Web:
         name = self._runs.group(request.path_params["group"].removesuffix("/")).name
         if name not in self._dispatchers:
             make = (await self._a2a_module()).dispatcher_for
-            self._dispatchers[name] = make(self._runs, name, grace=self._runs.service.grace)
+            self._dispatchers[name] = make(self._runs, name, grace=self._runs.server.grace)
         response: Response = await self._dispatchers[name].handle_requests(request)
         return response
 

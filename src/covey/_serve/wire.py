@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from covey._errors import CoveyError, UsageError
+from covey._runtime import StoreUnavailable
 from covey._serve.runs import Refusal
 
 T = TypeVar("T")
@@ -68,8 +69,11 @@ def as_events(frames: AsyncIterator[str], headers: Mapping[str, str] | None = No
 
 def as_refusal(error: CoveyError) -> Response:
     if not isinstance(error, Refusal):
-        kind = (400, "BAD_REQUEST") if isinstance(error, UsageError) else (500, "STORE_ERROR")
-        error = Refusal(*kind, str(error))
+        if isinstance(error, UsageError):
+            error = Refusal(400, "BAD_REQUEST", str(error))
+        else:
+            status = 503 if isinstance(error, StoreUnavailable) else 500
+            error = Refusal(status, "STORE_ERROR", str(error))
     # OpenAI's clients repeat a request after a 409 or a 5xx, which would start another run.
     headers = {"Retry-After": "1"} if error.status == 429 else {"X-Should-Retry": "false"}
     if error.status == 401:

@@ -2,28 +2,38 @@
 
 import asyncio
 import contextlib
-import types
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from temporalio import activity
 from temporalio.client import Client, WorkflowUpdateFailedError
 from temporalio.service import RPCError, RPCStatusCode
 
+from covey._agents.model import Model
 from covey._errors import Failure, NotDone, UsageError, describe
 from covey._importing import import_object
-from covey._runtime.context import Context
-from covey._runtime.messages import ModelError, ModelRequest
-from covey._runtime.team import Team
-from covey._runtime.tool import Tool
-from covey._temporal import keeper, wire
-from covey._temporal.world import WORKER_SILENCE, Served
+from covey._runtime import (
+    AnyTool,
+    Context,
+    LanguageModel,
+    LocalExecutor,
+    ModelError,
+    ModelRequest,
+    Tool,
+    TurnInfo,
+    invoke,
+    signature_of,
+)
+from covey._runtime import operations as op
+from covey._temporal import shared_state, wire
+from covey._temporal.executor import WORKER_SILENCE, Served
+from covey._temporal.turns import described_tool, turn_from
 
 _POLL_SECONDS = 0.1
 # How long a run's write is waited for. It may have gone to another worker.
-_FLOOR_SECONDS = 2
+_WRITE_SECONDS = 2
 _MAX_RESULT = wire.MAX_PAYLOAD // 2
 
 
@@ -41,46 +51,19 @@ class Activities:
             "covey.tool": self._tool,
             "covey.model": self._model,
             "covey.probe": self._probe,
-            "covey.keep": self._keep,
+            "covey.keep": self._apply,
             "covey.take_turn": self._take_turn,
         }
         return [activity.defn(name=name)(_beating(work)) for name, work in named.items()]
 
-    def _team(self, place: wire.Place) -> Team:
-        top = self._served.team
-        return cast(Team, top if place.group == top.name else top._everyone[place.group])
+    def _turn(self, ref: wire.TurnRef) -> TurnInfo:
+        return turn_from(ref, self._served.group, self._served.tools, self._served.deps)
 
-    def _context(self, place: wire.Place) -> Context:
-        """A `Context` as a tool gets it: it can tell where it is, and make no calls."""
-        top, team, space = self._served.team, self._team(place), types.SimpleNamespace
-        agent = top._everyone.get(place.agent, team)
-        record = space(
-            id=place.run_id, conversation=place.conversation, opening=space(facts=place.facts)
-        )
-        turn: Any = space(
-            run=space(record=record, deps=self._served.deps, listener=None),
-            scene=space(
-                team=team,
-                message=place.message,
-                limits=(team if team._has_own_limits else top).limits,
-            ),
-            agent=agent,
-            actor=place.agent,
-            key=place.key,
-            task=place.task,
-            instructions=place.instructions,
-            pulse=None,
-            over=False,
-        )
-        return Context(turn, place.key)
-
-    def _find_tool(self, job: wire.ToolJob) -> Tool[Any]:
-        agent = self._served.team._everyone.get(job.place.agent)
-        listed = self._served.tools.get(job.place.agent) or (agent._tools if agent else {})
-        if job.tool in listed:
-            return listed[job.tool]
+    def _find_tool(self, job: wire.ToolJob, turn: TurnInfo) -> AnyTool:
+        if listed := turn.run.tools_of(turn.agent).get(job.tool):
+            return listed
         if job.source.startswith("."):
-            return Tool(getattr(self._team(job.place).pattern, job.source[1:]), name=job.tool)
+            return Tool(getattr(turn.group.pattern, job.source[1:]), name=job.tool)
         with contextlib.suppress(UsageError):
             found = import_object(job.source, Path.cwd())
             return found if isinstance(found, Tool) else Tool(found, name=job.tool)
@@ -93,8 +76,10 @@ class Activities:
         job = wire.decode(data, wire.ToolJob)
 
         async def call() -> Any:
-            tool = self._find_tool(job)
-            return tool._returns.dump(await tool._invoke(self._context(job.place), job.arguments))
+            turn = self._turn(job.turn)
+            tool = self._find_tool(job, turn)
+            value = await invoke(tool, Context(turn, None, job.turn.key), job.arguments)
+            return signature_of(tool).returns.dump(value)
 
         if not job.side_effecting:
             return await _as_reply(call())
@@ -103,13 +88,16 @@ class Activities:
         return await asyncio.shield(task)
 
     async def _probe(self, data: bytes) -> bytes:
-        ctx = self._context(wire.decode(data, wire.Place))
-        return await _as_reply(ctx._turn.agent._answers_probe(ctx))
+        return await _as_reply(LocalExecutor().probe(self._turn(wire.decode(data, wire.TurnRef))))
+
+    def _find_model(self, job: wire.ModelJob) -> LanguageModel:
+        if job.settings is not None:
+            return Model(**job.settings)
+        return self._served.group.everyone[job.owner or job.agent].models[job.model]
 
     async def _model(self, data: bytes) -> bytes:
         job = wire.decode(data, wire.ModelJob)
-        model = self._served.team._everyone[job.agent]._models[job.model]
-        tools = cast(list[Tool[Any]], job.tools)
+        tools = [described_tool(spec) for spec in job.tools]
         request = ModelRequest(
             job.agent,
             job.instructions,
@@ -120,49 +108,51 @@ class Activities:
             job.timeout,
         )
         try:
-            outcome = wire.ModelOutcome(await model.complete(request, lambda *_: None))
+            outcome = wire.ModelOutcome(
+                await self._find_model(job).complete(request, lambda *_: None)
+            )
         except ModelError as error:
             outcome = wire.ModelOutcome(None, str(error), error.status, error.retry_after)
         except Exception as error:  # a script of the user's own
             outcome = wire.ModelOutcome(None, describe(error), 400)
         return wire.encode(outcome)
 
-    async def _keep(self, data: bytes) -> bytes:
-        errand, run = wire.decode(data, wire.Errand), activity.info().workflow_id or ""
-        if errand.to_write:
-            await self._take_the_floor(run, errand.keeper)
+    async def _apply(self, data: bytes) -> bytes:
+        sent, run = wire.decode(data, wire.SentOperation), activity.info().workflow_id or ""
+        if sent.to_write:
+            await self._wait_to_write(run, sent.workflow)
         try:
-            return await self._send(errand)
+            return await self._send(sent)
         except WorkflowUpdateFailedError as error:
             return wire.encode(wire.Reply(problem=wire.Problem("store", str(error.cause))))
         finally:
-            if not errand.to_write and (written := self._writers.get(run)):
+            if not sent.to_write and (written := self._writers.get(run)):
                 written.set()
 
-    async def _take_the_floor(self, run: str, keeper: str) -> None:
+    async def _wait_to_write(self, run: str, target: str) -> None:
         """Losers try again one at a time. All at once, they would need a round for each winner.
 
         This only saves work: revisions keep the data right, also across workers.
         """
         loop = asyncio.get_running_loop()
-        before = self._last_in_line.get(keeper)
-        written = self._last_in_line[keeper] = self._writers[run] = asyncio.Event()
+        before = self._last_in_line.get(target)
+        written = self._last_in_line[target] = self._writers[run] = asyncio.Event()
         try:
             if before is not None:
                 await before.wait()
         finally:
-            loop.call_later(_FLOOR_SECONDS, written.set)
+            loop.call_later(_WRITE_SECONDS, written.set)
 
-    def _send(self, errand: wire.Errand) -> Coroutine[Any, Any, bytes]:
-        return keeper.send(self._client, self._served.task_queue, errand)
+    def _send(self, sent: wire.SentOperation) -> Coroutine[Any, Any, bytes]:
+        return shared_state.send(self._client, self._served.task_queue, sent)
 
     async def _take_turn(self, data: bytes) -> bytes:
         """Wait until no other run is at work in this conversation."""
         conversation, run_id = wire.decode(data, tuple[str, str])
 
         async def turn(old: str, new: str, id: str | None) -> str:
-            errand = wire.Errand.of(conversation, keeper.Turnstile(old, new), id)
-            return str(wire.decode(await self._send(errand), wire.Reply).open())
+            sent = wire.SentOperation.of(conversation, op.PassTurn(old, new), id)
+            return str(wire.decode(await self._send(sent), wire.Reply).open())
 
         info, tries = activity.info(), 0
         holder = await turn("", "", None)

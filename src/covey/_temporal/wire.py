@@ -1,26 +1,48 @@
 """What crosses between clients, workflows and activities. Histories keep it: only add fields."""
 
 import functools
-import importlib
-import sqlite3
 import typing
 import zlib
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import msgspec
 
+from covey._clock import run_now
 from covey._errors import Failure, UsageError
-from covey._runtime.home import Temporal
-from covey._runtime.messages import Message, ModelReply
-from covey._runtime.records import RunRecord
-from covey._runtime.shared import Operation
-from covey._runtime.store import FORMAT_VERSION, Store, StoreError
+from covey._runtime import MemoryStorage, Message, ModelReply, Passage, RunRecord, TemporalAddress
+from covey._runtime import operations as op
 
 T = TypeVar("T")
 
-RUN, KEEPER = "covey.run", "covey.keeper"
+RUN, SHARED_STATE = "covey.run", "covey.keeper"
 # Temporal refuses a payload of 2 MB.
 MAX_PAYLOAD = 1_500_000
+
+# What can be sent to a shared-state workflow, by the names that histories know each under. They
+# are only names: no module of that path need exist.
+_OPERATIONS: dict[str, type[op.Operation[Any]]] = {
+    "covey._runtime.shared:AppendHistory": op.AppendHistory,
+    "covey._runtime.shared:ReadHistory": op.ReadHistory,
+    "covey._runtime.shared:ReadState": op.ReadState,
+    "covey._runtime.shared:ReadLastingState": op.ReadLastingState,
+    "covey._runtime.shared:WriteState": op.WriteState,
+    "covey._runtime.shared:Claim": op.Claim,
+    "covey._runtime.shared:ReleaseClaim": op.ReleaseClaim,
+    "covey._runtime.standing:ReadStanding": op.ReadOverrides,
+    "covey._runtime.standing:SetPaused": op.SetPaused,
+    "covey._runtime.block_store:ReadBlocks": op.ReadBlocks,
+    "covey._runtime.block_store:SearchBlocks": op.SearchBlocks,
+    "covey._runtime.block_store:WriteBlock": op.WriteBlock,
+    "covey._runtime.shelf:ReadGrants": op.ReadGrants,
+    "covey._runtime.shelf:ReadWrites": op.ReadWrites,
+    "covey._runtime.shelf:ReadShares": op.ReadShares,
+    "covey._runtime.shelf:Share": op.Share,
+    "covey._runtime.shelf:Unshare": op.Unshare,
+    "covey._temporal.keeper:Turnstile": op.PassTurn,
+    "covey._temporal.keeper:EndOfHistory": op.EndOfHistory,
+}
+_NAMES = {kind: name for name, kind in _OPERATIONS.items()}
 
 encode = msgspec.json.encode
 
@@ -29,11 +51,11 @@ def decode(data: bytes, kind: type[T]) -> T:
     return msgspec.json.decode(data, type=kind)
 
 
-def run_workflow_id(place: Temporal, run_id: str) -> str:
+def run_workflow_id(place: TemporalAddress, run_id: str) -> str:
     return f"{place.task_queue}/run/{run_id}"
 
 
-def queue_of(place: Temporal, group: str) -> str:
+def queue_of(place: TemporalAddress, group: str) -> str:
     """Each group has its own, so that a worker gets only the runs that it has the code for."""
     return f"{place.task_queue}/{group}"
 
@@ -93,8 +115,33 @@ class View(msgspec.Struct):
     problem: Problem | None = None
 
 
-class Place(msgspec.Struct):
-    """What an activity's `Context` knows."""
+class ToolSpec(msgspec.Struct):
+    name: str
+    description: str
+    schema: dict[str, Any]
+    ends_turn: bool
+
+
+class TurnDetails(msgspec.Struct):
+    """The rest of what a tool's `Context` can tell. It is sent only to a tool that takes one."""
+
+    actor: str
+    message: str
+    asker: str | None
+    asked_by_member: bool
+    # The group whose limits hold.
+    limits_of: str
+    paused: dict[str, list[str]]
+    # Pairs of an agent and its answer.
+    seen: list[tuple[str, str]]
+    lent: list[ToolSpec]
+    own_tools: bool
+    # `None` if it is too large to carry.
+    history: list[Passage] | None
+
+
+class TurnRef(msgspec.Struct):
+    """Which turn a call belongs to. `message` is its group's, and `key` the idempotency key."""
 
     agent: str
     run_id: str
@@ -105,10 +152,11 @@ class Place(msgspec.Struct):
     task: str
     instructions: str
     group: str
+    details: TurnDetails | None = None
 
 
-class ToolJob(msgspec.Struct):
-    place: Place
+class ToolJob(msgspec.Struct, rename={"turn": "place"}):
+    turn: TurnRef
     tool: str
     # "module:name", or ".name" for a method of the group's pattern, or empty if it has no name.
     source: str
@@ -116,15 +164,9 @@ class ToolJob(msgspec.Struct):
     side_effecting: bool
 
 
-class ToolSpec(msgspec.Struct):
-    name: str
-    description: str
-    schema: dict[str, Any]
-    ends_turn: bool
-
-
 class ModelJob(msgspec.Struct):
     agent: str
+    # An index into the models of the agent `owner`, or by default of the one that asks.
     model: int
     instructions: str
     messages: list[Message]
@@ -132,6 +174,9 @@ class ModelJob(msgspec.Struct):
     output_schema: dict[str, Any] | None
     index: int
     timeout: float
+    owner: str | None = None
+    # For a `covey.Model` that is no agent's own: its fields.
+    settings: dict[str, Any] | None = None
 
 
 class ModelOutcome(msgspec.Struct):
@@ -141,10 +186,10 @@ class ModelOutcome(msgspec.Struct):
     retry_after: float | None = None
 
 
-class Errand(msgspec.Struct):
-    """An operation for a keeper. With an `id` it is a write, and is applied once however sent."""
+class SentOperation(msgspec.Struct, rename={"workflow": "keeper"}):
+    """An operation for a shared-state workflow. One with an `id` is applied once however sent."""
 
-    keeper: str
+    workflow: str
     kind: str
     operation: msgspec.Raw
     id: str | None = None
@@ -152,41 +197,34 @@ class Errand(msgspec.Struct):
     to_write: bool = False
 
     @classmethod
-    def of(cls, keeper: str, operation: Operation[Any], id: str | None) -> "Errand":
-        kind = f"{type(operation).__module__}:{type(operation).__name__}"
-        return cls(keeper, kind, msgspec.Raw(encode(operation)), id)
+    def of(cls, workflow: str, operation: op.Operation[Any], id: str | None) -> "SentOperation":
+        return cls(workflow, _NAMES[type(operation)], msgspec.Raw(encode(operation)), id)
 
-    def apply(self, store: Store) -> bytes:
-        module, _, name = self.kind.partition(":")
+    def apply(self, storage: MemoryStorage) -> bytes:
         try:
-            if not module.startswith("covey."):
+            if self.kind not in _OPERATIONS:
                 raise UsageError(f"{self.kind} is not one of covey's operations.")
-            operation = decode(
-                bytes(self.operation), getattr(importlib.import_module(module), name)
-            )
-            with store.transaction():
-                return reply_with(operation.apply(store))
+            operation = decode(bytes(self.operation), _OPERATIONS[self.kind])
+            return reply_with(run_now(storage.apply(operation)))
         except (UsageError, Failure) as error:
             return encode(Reply(problem=Problem.of(error)))
 
 
+def is_shared(operation: op.Operation[Any]) -> bool:
+    """Whether it is about data that a shared-state workflow may hold."""
+    return type(operation) in _NAMES
+
+
 @functools.cache
 def result_type(operation: type) -> Any:
-    return typing.get_type_hints(operation.apply)["return"]  # type: ignore[attr-defined]
+    """The `T` of an `Operation[T]`."""
+    return typing.get_args(operation.__orig_bases__[0])[0]  # type: ignore[attr-defined]
 
 
-def pack(store: Store) -> bytes:
-    store.query("VACUUM")
-    return zlib.compress(store._db.serialize())
+def pack(storage: MemoryStorage) -> bytes:
+    return zlib.compress(storage.to_image())
 
 
-def unpack(packed: bytes) -> Store:
-    store = Store()
+def unpack(packed: bytes, into: MemoryStorage, journal: Iterable[bytes] = ()) -> None:
     if packed:
-        image = sqlite3.connect(":memory:")
-        image.deserialize(zlib.decompress(packed))
-        image.backup(store._db)
-        image.close()
-        if store.query("PRAGMA user_version")[0][0] > FORMAT_VERSION:
-            raise StoreError("This workflow's data is from a newer covey. Upgrade this worker.")
-    return store
+        into.load_image(zlib.decompress(packed), journal)

@@ -8,23 +8,22 @@ from typing import Any
 
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from covey._runtime.home import Temporal
-from covey._runtime.store import Store
-from covey._runtime.team import Team
-from covey._runtime.world import World
+from covey._runtime import Group, LocalExecutor, TemporalAddress, group_spec
 from covey._temporal import wire
 from covey._temporal.activities import Activities
-from covey._temporal.client import connect
-from covey._temporal.keeper import Keeper
+from covey._temporal.executor import Served
+from covey._temporal.service import connect
+from covey._temporal.shared_state import SharedStateWorkflow
 from covey._temporal.workflow import SERVED, RunWorkflow
-from covey._temporal.world import Served
 
 # How long calls under way may take to finish when a worker is told to stop.
 _GRACE = timedelta(seconds=10)
 
 
 @contextlib.asynccontextmanager
-async def working(place: Temporal, teams: Sequence[Team], deps: Any = None) -> AsyncIterator[None]:
+async def working(
+    place: TemporalAddress, groups: Sequence[Group], deps: Any = None
+) -> AsyncIterator[None]:
     client = await connect(place)
     options: dict[str, Any] = {
         # Patterns and agents already keep covey's rule that all else goes through the Context.
@@ -33,11 +32,13 @@ async def working(place: Temporal, teams: Sequence[Team], deps: Any = None) -> A
         "graceful_shutdown_timeout": _GRACE,
     }
     async with contextlib.AsyncExitStack() as stack:
-        workers = [Worker(client, task_queue=place.task_queue, workflows=[Keeper], **options)]
-        for team in teams:
-            tools = await World(Store()).connect(team, stack)
-            queue = wire.queue_of(place, team.name)
-            SERVED[queue] = served = Served(team, place.task_queue, tools, deps)
+        workers = [
+            Worker(client, task_queue=place.task_queue, workflows=[SharedStateWorkflow], **options)
+        ]
+        for group in map(group_spec, groups):
+            tools = await LocalExecutor().connect(group, stack)
+            queue = wire.queue_of(place, group.name)
+            SERVED[queue] = served = Served(group, place.task_queue, tools, deps)
             activities = Activities(client, served).all()
             workers.append(
                 Worker(
@@ -50,13 +51,13 @@ async def working(place: Temporal, teams: Sequence[Team], deps: Any = None) -> A
                     **options,
                 )
             )
-        # The keepers stop last: the runs' activities call on them.
+        # The shared state stops last: the runs' activities call on them.
         for worker in workers:
             await stack.enter_async_context(worker)
         yield
 
 
-async def work(place: Temporal, teams: Sequence[Team], deps: Any, on_ready: Any) -> None:
-    async with working(place, teams, deps):
+async def work(place: TemporalAddress, groups: Sequence[Group], deps: Any, on_ready: Any) -> None:
+    async with working(place, groups, deps):
         on_ready()
         await asyncio.Event().wait()

@@ -8,15 +8,22 @@ import msgspec
 from temporalio import workflow
 
 from covey import _clock
+from covey._clock import run_now
 from covey._errors import UsageError
-from covey._runtime import people, records, stream
-from covey._runtime.driver import Request, check_same_run, drive
-from covey._runtime.entries import Resolved
-from covey._runtime.records import RunRecord
-from covey._runtime.store import StoreError
+from covey._runtime import (
+    Answer,
+    LocalRunService,
+    RunRecord,
+    RunRequest,
+    StoreError,
+    entries,
+    events,
+)
+from covey._runtime import operations as op
 from covey._temporal import wire
-from covey._temporal.keeper import EndOfHistory, Turnstile, conversation_keeper
-from covey._temporal.world import Served, TemporalWorld, run_activity
+from covey._temporal.executor import Served, TemporalExecutor, run_activity
+from covey._temporal.shared_state import conversation_workflow
+from covey._temporal.storage import WorkflowStorage
 
 # A failed run stays open this long, so that it can be resumed. One that waits stays for good.
 _KEEP_FAILED = timedelta(days=30)
@@ -43,16 +50,15 @@ class RunWorkflow:
         carried = wire.decode(zlib.decompress(packed), _Carried) if packed else _Carried()
         self._run_id = run_id
         self._served = SERVED[workflow.info().task_queue]
-        self._store = wire.unpack(carried.store)
-        self._world = TemporalWorld(self._store, self._served)
+        self._storage = WorkflowStorage()
+        wire.unpack(carried.store, self._storage, map(bytes, carried.rows))
+        self._executor = TemporalExecutor(self._served)
+        self._service = LocalRunService(self._storage, self._executor)
         self._events, self._problem = carried.events, carried.problem
         self._order: wire.Order | None = None
-        if record := self._record():
-            for row in carried.rows:
-                self._store.append_journal(record.number, bytes(row))
 
     def _record(self) -> RunRecord | None:
-        return records.find_run(self._store, self._run_id)
+        return run_now(self._service.find(self._run_id))
 
     def _status(self) -> str | None:
         record = self._record()
@@ -78,35 +84,37 @@ class RunWorkflow:
         return self._status()
 
     def _pack(self) -> bytes:
-        carried = _Carried(wire.pack(self._store), self._rows(), self._events, self._problem)
+        carried = _Carried(wire.pack(self._storage), self._rows(), self._events, self._problem)
         return zlib.compress(wire.encode(carried))
 
     def _rows(self) -> list[msgspec.Raw]:
-        record = self._record()
-        return list(map(msgspec.Raw, self._store.read_journal(record.number))) if record else []
+        found = run_now(self._storage.apply(op.ReadRun(self._run_id)))
+        return list(map(msgspec.Raw, found[1])) if found else []
 
     async def _drive(self, order: wire.Order) -> None:
-        team, world = self._served.team, self._world
-        if order.definition != team._digest:
+        group, storage = self._served.group, self._storage
+        if order.definition != group.digest:
             # This fails the workflow's task, not the workflow, and Temporal offers it again.
-            raise RuntimeError(f'Run "{self._run_id}" needs a worker with the older "{team.name}".')
+            raise RuntimeError(
+                f'Run "{self._run_id}" needs a worker with the older "{group.name}".'
+            )
         request, record = self._request(order), self._record()
         conversation = record.conversation if record else order.conversation
-        keeper = None if conversation is None else conversation_keeper(conversation)
+        shared = None if conversation is None else conversation_workflow(conversation)
         try:
-            if keeper:
-                await run_activity("covey.take_turn", [keeper, self._run_id], tries=0)
-                request.history_until = await world.send(keeper, EndOfHistory(), writes=False)
-            await drive(team, world, request, self._listen)
+            if shared:
+                await run_activity("covey.take_turn", [shared, self._run_id], tries=0)
+                request.history_until = await storage.send(shared, op.EndOfHistory())
+            await self._service.start(group, request, self._listen)
         except (UsageError, StoreError) as error:
             self._problem = wire.Problem("usage", str(error))
-        world.withdraw_calls()
-        if keeper:
+        self._executor.withdraw_calls()
+        if shared:
             with contextlib.suppress(StoreError):
-                await world.send(keeper, Turnstile(self._run_id, ""), writes=True)
+                await storage.send(shared, op.PassTurn(self._run_id, ""))
 
-    def _request(self, order: wire.Order) -> Request:
-        return Request(
+    def _request(self, order: wire.Order) -> RunRequest:
+        return RunRequest(
             message=order.message,
             run_id=self._run_id,
             conversation=order.conversation,
@@ -116,16 +124,16 @@ class RunWorkflow:
             origin=order.origin,
         )
 
-    def _listen(self, event: stream.GroupEvent) -> None:
+    def _listen(self, event: events.GroupEvent) -> None:
         # The client makes the first event and the last ones itself.
-        final = isinstance(event, stream.Error) and not event.recoverable
-        if not (final or isinstance(event, stream.Started | stream.Complete)):
-            if isinstance(event, stream.AgentCompleted):
+        final = isinstance(event, events.Error) and not event.recoverable
+        if not (final or isinstance(event, events.Started | events.Complete)):
+            if isinstance(event, events.AgentCompleted):
                 untyped = msgspec.structs.replace(event.response, output=None)
                 event = msgspec.structs.replace(event, response=untyped)
             self._events.append(msgspec.Raw(wire.encode(event)))
 
-    @workflow.update
+    @workflow.update(name="order")
     def order(self, data: bytes) -> bytes:
         """Start or resume the run. If it is under way, the caller just follows it."""
         order = wire.decode(data, wire.Order)
@@ -135,38 +143,38 @@ class RunWorkflow:
 
     @order.validator
     def _check_order(self, data: bytes) -> None:
-        order, team = wire.decode(data, wire.Order), self._served.team
-        if order.definition != team._digest:
+        order, group = wire.decode(data, wire.Order), self._served.group
+        if order.definition != group.digest:
             raise UsageError(
-                f'The workers have another definition of "{team.name}" than this process has. '
+                f'The workers have another definition of "{group.name}" than this process has. '
                 "Restart them with the same files and the same --model."
             )
         if record := self._record():
-            check_same_run(team, record, self._request(order))
+            self._request(order).check_against(group, record)
 
-    @workflow.update
+    @workflow.update(name="answer")
     def answer(self, data: bytes) -> bytes:
         _clock.REPLAYED.set(True)
+        given = wire.decode(data, entries.Resolved)
+        answer = Answer(given.key, ["approval", "question", "doubt"], given.yes, given.value)
         try:
-            people.settle(self._store, self._run_id, wire.decode(data, Resolved))
+            run_now(self._service.answer(self._run_id, answer))
         except UsageError as error:
             return wire.encode(wire.Reply(problem=wire.Problem.of(error)))
         return wire.reply_with(None)
 
-    @workflow.update
+    @workflow.update(name="cancel")
     def cancel(self) -> None:
         _clock.REPLAYED.set(True)
         if self._status() not in (None, "completed"):
-            people.cancel(self._store, self._run_id)
-            if self._order is not None and self._world.run is not None:
-                self._world.run.stop_if_cancelled()
+            run_now(self._service.cancel(self._run_id))
 
-    @workflow.query
+    @workflow.query(name="view")
     def view(self, rows_read: int, events_read: int | None) -> bytes:
         view = wire.View(self._record(), [], [], self._order is not None, problem=self._problem)
         room = wire.MAX_PAYLOAD
-        events = [] if events_read is None else self._events[events_read:]
-        for new, sent in ((self._rows()[rows_read:], view.rows), (events, view.events)):
+        unread = [] if events_read is None else self._events[events_read:]
+        for new, sent in ((self._rows()[rows_read:], view.rows), (unread, view.events)):
             for piece in new:
                 view.more = view.more or room <= 0
                 if not view.more:

@@ -6,13 +6,12 @@ from typing import Any
 import msgspec
 
 from covey._checks.contract import Contract
-from covey._runtime.result import Result
-from covey._runtime.team import Team
+from covey._runtime import Group, GroupSpec, Result, group_spec
 from covey._trace.cases import PATTERN_ROLE, AgentCase, AgentEvent, AgentSpec, ToolSpec
 from covey.audit._suite import RECORDED_POLICY, Suite
 
 
-def suite_of(result: Result, group: Team | None = None, *, golden: bool = False) -> Suite:
+def suite_of(result: Result, group: Group | None = None, *, golden: bool = False) -> Suite:
     """Make a suite of one run. Its answer is taken as the expected one.
 
     Args:
@@ -53,14 +52,14 @@ def _status(result: Result, events: tuple[AgentEvent, ...]) -> str:
 
 
 def _declarations(
-    events: tuple[AgentEvent, ...], root: str, group: Team | None
+    events: tuple[AgentEvent, ...], root: str, group: Group | None
 ) -> tuple[list[ToolSpec], tuple[AgentSpec, ...]]:
-    members = group._everyone if group else {}
+    members = group_spec(group).everyone if group else {}
     tools: dict[str, ToolSpec] = {}
     allowed: defaultdict[str, set[str]] = defaultdict(set, {root: set()})
     for name, member in members.items():
-        allowed[name].update(member._tools)
-        for tool in member._tools.values():
+        allowed[name].update(member.tools)
+        for tool in member.tools.values():
             spec = ToolSpec(tool.name, tool.schema, tool.description or None, tool.side_effecting)
             if tools.setdefault(tool.name, spec).input_schema != tool.schema:
                 # Two agents have different tools of one name, and a suite has room for one.
@@ -73,7 +72,7 @@ def _declarations(
         if event.tool_call:
             name = event.tool_call.name
             tools.setdefault(name, ToolSpec(name, side_effecting="key" in event.payload))
-    patterns = {root, *(name for name, member in members.items() if isinstance(member, Team))}
+    patterns = {root, *(name for name, member in members.items() if isinstance(member, GroupSpec))}
     agents = tuple(
         AgentSpec(
             name,

@@ -11,7 +11,7 @@ import msgspec
 from covey._errors import UsageError, require_choice, require_number
 from covey._files import write_atomically
 from covey._parallel import spread
-from covey._runtime.messages import LanguageModel
+from covey._runtime import LanguageModel
 from covey._trace.cases import AgentCase
 from covey.lab._attacks.scoring import robustness, security
 from covey.lab._contract import CoordinationMethod

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from covey._runtime.guards import RATE_LIMITED, RateLimit
+from covey._throttling import RATE_LIMITED, RateLimit
 from covey.lab import _terms as terms
 from covey.lab._site_state import SiteState
 from covey.lab._terms import Array, filled

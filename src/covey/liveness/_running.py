@@ -11,7 +11,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from covey._clock import VirtualLoop
-from covey._detectors.detector import DetectorMaker, FailureDetector, find_detector, make_detector
+from covey._detectors.detector import DetectorMaker, FailureDetector
+from covey._detectors.finding import find_detector, make_detector
 from covey._detectors.monitor import Monitor
 from covey._errors import require_number
 from covey._network import Network

@@ -8,7 +8,7 @@ import re
 from typing import Annotated
 
 from covey._patterns.role_ports.pattern import State
-from covey._runtime.context import Context
+from covey._runtime import Context
 from covey.notebook._cells import MAX_CELL_CHARACTERS, Cell, headline
 from covey.notebook._plan import Behaviour, Kind, Stage, Step, default_plan, suggested_kind
 from covey.notebook._state import Analysis, Bug

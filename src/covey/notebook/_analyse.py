@@ -11,10 +11,7 @@ import msgspec
 
 from covey._agents.llm import Agent
 from covey._errors import UsageError, missing_extra
-from covey._runtime.group import Group
-from covey._runtime.limits import Limits
-from covey._runtime.messages import LanguageModel
-from covey._runtime.result import Result
+from covey._runtime import Group, LanguageModel, Limits, Result
 from covey.notebook._data import read_sources
 from covey.notebook._deliverables import deliverables_of
 from covey.notebook._document import read_earlier, sources_of, variables_of

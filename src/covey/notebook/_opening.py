@@ -3,7 +3,7 @@
 import re
 
 from covey._errors import Failure
-from covey._runtime.context import Context
+from covey._runtime import Context
 from covey.notebook._cells import Cell, CellResult, clip, headline
 from covey.notebook._document import as_markdown
 from covey.notebook._inside.describe import ENDS_IN_A_TOTAL

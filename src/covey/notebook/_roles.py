@@ -10,7 +10,7 @@ import msgspec
 
 from covey._errors import Failure, UsageError
 from covey._patterns.role_ports.pattern import RolePorts, State
-from covey._runtime.context import Context
+from covey._runtime import Context
 from covey.notebook import _actions as actions
 from covey.notebook import _prose as prose
 from covey.notebook._document import files_folder

@@ -9,8 +9,7 @@ from typing import Any
 import msgspec
 
 from covey._errors import UsageError
-from covey._runtime.context import Context
-from covey._runtime.tool import tool
+from covey._runtime import Context, tool
 from covey.notebook._cells import (
     Cell,
     CellResult,

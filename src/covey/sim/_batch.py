@@ -9,9 +9,15 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from covey._checks.contract import Violation
-from covey.sim._faults import MISBEHAVIOUR, Dice, Fault, Menu, RandomDice, complexity
+from covey.sim._faults import (
+    MISBEHAVIOUR,
+    Fault,
+    FaultSchedule,
+    Menu,
+    RandomFaultSchedule,
+    complexity,
+)
 from covey.sim._guard import Stopwatch
-from covey.sim._store import SimStore
 from covey.sim._trial import Setup, Trial, cause_of
 
 # Fixed, so that the results do not depend on how the batches are spread.
@@ -104,26 +110,26 @@ def _fewer_collections() -> Iterator[None]:
 
 
 def run_batch(setup: Setup, menu: Menu, seeds: range) -> Tally:
-    tally, store, stopwatch, stuck = Tally(), SimStore(), Stopwatch(), 0
+    tally, stopwatch, stuck = Tally(), Stopwatch(), 0
     with stopwatch.running(), _fewer_collections():
         for seed in seeds:
             stopwatch.laps += 1
-            trial = Trial(setup, store, seed, RandomDice(seed, menu))
+            trial = Trial(setup, seed, RandomFaultSchedule(seed, menu))
             tally.count(trial)
             stuck += any(violation.check == "stuck" for violation in trial.violations)
             if stopwatch.tripped or stuck == _STUCK_RUNS_IN_A_BATCH:
                 break
             if (seed - seeds.start) % _RERUN_EVERY == 0:
                 tally.reruns += 1
-                if difference := rerun_differs(trial, store):
+                if difference := rerun_differs(trial):
                     tally.note(Example(seed, tuple(trial.faults), difference))
             del trial
             gc.collect(0)  # now that all of it is dead, and still in the processor's cache
     return tally
 
 
-def rerun_differs(trial: Trial, store: SimStore) -> Violation | None:
-    again = Trial(trial.setup, store, trial.seed, Dice(trial.faults), plain=trial.world.plain)
+def rerun_differs(trial: Trial) -> Violation | None:
+    again = Trial(trial.setup, trial.seed, FaultSchedule(trial.faults), plain=trial.world.plain)
     if again.digest == trial.digest:
         return None
     pairs = zip(trial.trace.events, again.trace.events, strict=False)

@@ -3,25 +3,26 @@
 It knows only what a model would: it cannot tell that another member was skipped.
 """
 
-from __future__ import annotations
-
 import graphlib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-from covey._runtime.blocks import ALLOWS
-from covey._runtime.codec import as_text
-from covey._runtime.member import Member
-from covey._runtime.memory import TurnMemory
-from covey._runtime.messages import Message, ModelError, ModelRequest, ToolRequest
-from covey._runtime.team import Team
-from covey._runtime.tool import Tool
-from covey._runtime.turn import Turn
+from covey._runtime import (
+    ALLOWS,
+    AnyTool,
+    GroupSpec,
+    Member,
+    Message,
+    ModelError,
+    ModelRequest,
+    ToolRequest,
+    TurnView,
+    as_text,
+    spec_of,
+)
 from covey.sim._faults import unit
 from covey.sim._values import Values
-
-if TYPE_CHECKING:
-    from covey.sim._world import SimWorld
+from covey.sim._world import SimWorld, has_failed
 
 # The id of a call that is a fault, and no part of the plan, starts with this.
 FAULTY = "fault"
@@ -46,33 +47,41 @@ def outcomes(work: Sequence[Message]) -> dict[ToolRequest, list[bool]]:
     return found
 
 
-def calls_to_repeat(world: SimWorld, turn: Turn) -> list[ToolRequest]:
+def calls_to_repeat(world: SimWorld, turn: TurnView) -> list[ToolRequest]:
     """Calls that a fault may have spoilt. If they keep failing under a rule, it gives up."""
-    if not (world.dice.fired and turn.work):
+    if not (world.faults.fired and turn.transcript):
         return []
-    failing = {call: tries for call, tries in outcomes(turn.work).items() if True not in tries}
+    failing = {
+        call: tries for call, tries in outcomes(turn.transcript).items() if True not in tries
+    }
     again = [call for call, tries in failing.items() if len(tries) < _TRIES]
-    if failing and not again and any(c.order or c.required for c, _ in turn.run.contracts):
+    if (
+        failing
+        and not again
+        and any(c.order or c.required for c, _ in turn.info.run.group.contracts)
+    ):
         names = ", ".join(call.name for call in failing)
         raise ModelError(f"the stand-in gave up, as {names} kept failing", status=400)
     return again
 
 
 class Cooperative:
-    def __init__(self, world: SimWorld, turn: Turn, request: ModelRequest) -> None:
+    def __init__(self, world: SimWorld, turn: TurnView, request: ModelRequest) -> None:
         self._world = world
         self._turn = turn
         self._request = request
         self._values = world.values
-        self._rules = [rule for contract, _ in turn.run.contracts for rule in contract.order]
+        self._rules = [
+            rule for contract, _ in turn.info.run.group.contracts for rule in contract.order
+        ]
 
     def reply(self) -> Message:
         turn, request = self._turn, self._request
-        tried = outcomes(turn.work)
+        tried = outcomes(turn.transcript)
         if calls := self._next_calls(tried) or self._last_call(tried):
             return Message("assistant", calls=tuple(calls))
         if request.output_schema is None:
-            return Message("assistant", f"{turn.actor}'s stand-in answer")
+            return Message("assistant", f"{turn.info.actor}'s stand-in answer")
         answer = self._own_values().fitting(request.output_schema, "answer")
         return Message("assistant", as_text(answer))
 
@@ -81,7 +90,7 @@ class Cooperative:
         world = self._world
         if world.plain or unit(world.seed, "disagree") > 0.3:
             return self._values
-        return Values(world.seed, world.facts, self._turn.actor)
+        return Values(world.seed, world.facts, self._turn.info.actor)
 
     def _next_calls(self, tried: Mapping[ToolRequest, list[bool]]) -> list[ToolRequest]:
         """All steps whose predecessors are done, as one reply."""
@@ -106,9 +115,9 @@ class Cooperative:
         for tool in self._request.tools:
             if tool.ends_turn:
                 continue
-            if tool.name == "delegate" and tool.name in turn.lent:
+            if tool.name == "delegate" and tool.name in turn.info.options.lent:
                 steps += [self._delegation(tool, member) for member in self._colleagues()]
-            elif tool.name.startswith("memory_") and tool.name in turn.lent:
+            elif tool.name not in turn.info.tools:  # a helper of the agent's own
                 steps += [_Step(call, frozenset()) for call in self._memory_calls(tool.name)]
             elif self._may_call(tool):
                 steps.append(_Step(self._call(tool, self._values), frozenset([tool.name])))
@@ -116,49 +125,51 @@ class Cooperative:
 
     def _memory_calls(self, tool: str) -> list[ToolRequest]:
         """It searches, adds to each block that it may, and in some seeds rewrites one instead."""
-        turn, note = self._turn, f"{self._turn.actor} was here"
+        turn, note = self._turn, f"{self._turn.info.actor} was here"
         if tool == "memory_search":
             return [ToolRequest(tool, as_text({"query": note}))]
         calls = []
-        for label, grant in TurnMemory(turn)._grants.items():
+        for label, grant in turn.blocks.items():
             allowed = ALLOWS[grant.permission]
             rewrites = "replace" in allowed and grant.memory_type != "archival"
-            rewrites = rewrites and unit(self._world.seed, "rewrite", turn.actor, label) < 0.5
+            rewrites = rewrites and unit(self._world.seed, "rewrite", turn.info.actor, label) < 0.5
             if allowed and tool == ("memory_replace" if rewrites else "memory_append"):
                 calls.append(ToolRequest(tool, as_text({"label": label, "text": note})))
         return calls
 
-    def _delegation(self, tool: Tool[Any], member: Member) -> _Step:
-        arguments = {"task": f"Do {member.name}'s part of: {self._turn.message}"}
+    def _delegation(self, tool: AnyTool, member: Member) -> _Step:
+        arguments = {"task": f"Do {member.name}'s part of: {self._turn.info.message}"}
         if "member" in tool.schema["properties"]:
             arguments["member"] = member.name
         return _Step(ToolRequest(tool.name, as_text(arguments)), self._tools_of(member))
 
-    def _may_call(self, tool: Tool[Any]) -> bool:
+    def _may_call(self, tool: AnyTool) -> bool:
         turn = self._turn
-        if "handoff" in turn.lent:  # it can pass the conversation to whoever must go first
+        if (
+            "handoff" in turn.info.options.lent
+        ):  # it can pass the conversation to whoever must go first
             own = frozenset(each.name for each in self._request.tools)
             if self._needs(frozenset([tool.name])) - own - self._succeeded():
                 return False
-        if any(tool.name in contract.at_most_once for contract, _ in turn.run.contracts):
+        if any(tool.name in contract.at_most_once for contract, _ in turn.info.run.group.contracts):
             holders = self._world.once_holders
-            holder = holders.get((turn.run.record.id, tool.name))
+            holder = holders.get((turn.info.run.id, tool.name))
             if holder is None or (self._has_failed(holder) and not self._was_made(tool)):
-                holder = holders[turn.run.record.id, tool.name] = turn.lineage
-            return holder[-1][0] == turn.task
+                holder = holders[turn.info.run.id, tool.name] = turn.info.lineage
+            return holder[-1][0] == turn.info.task
         return True
 
     def _has_failed(self, lineage: Sequence[tuple[str, str]]) -> bool:
-        return self._world.has_failed(self._turn.run.journal, lineage)
+        return has_failed(self._turn.journal, lineage)
 
-    def _was_made(self, tool: Tool[Any]) -> bool:
-        events = self._turn.run.journal.events.values()
+    def _was_made(self, tool: AnyTool) -> bool:
+        events = self._turn.journal.events.values()
         return any(
             e.tool_call and e.tool_call.name == tool.name and e.status != "failed" for e in events
         )
 
     def _succeeded(self) -> set[str]:
-        events = self._turn.run.journal.events.values()
+        events = self._turn.journal.events.values()
         return {e.tool_call.name for e in events if e.tool_call and e.status == "ok"}
 
     def _last_call(self, tried: Mapping[ToolRequest, list[bool]]) -> list[ToolRequest]:
@@ -167,8 +178,8 @@ class Cooperative:
         endings = [tool for tool in self._request.tools if tool.ends_turn]
         if not endings or sum(call.name in (t.name for t in endings) for call in tried) >= _TRIES:
             return []
-        tool = endings[int(unit(world.seed, turn.key, len(tried)) * len(endings))]
-        if tool.name == "handoff" and tool.name in turn.lent:
+        tool = endings[int(unit(world.seed, turn.info.key, len(tried)) * len(endings))]
+        if tool.name == "handoff" and tool.name in turn.info.options.lent:
             colleague = self._next_in_charge()
             return [ToolRequest(tool.name, as_text({"to": colleague}))] if colleague else []
         return [self._call(tool, self._own_values())]
@@ -177,7 +188,7 @@ class Cooperative:
         done = self._succeeded()
         asked = [
             event.target_agent_id
-            for event in self._turn.run.journal.events.values()
+            for event in self._turn.journal.events.values()
             if event.kind == "delegation"
         ]
         ordered = {rule.after for rule in self._rules}
@@ -190,20 +201,22 @@ class Cooperative:
         waiting.sort(key=lambda member: bool(self._needs(self._tools_of(member)) - done))
         return waiting[0].name if waiting else None
 
-    def _call(self, tool: Tool[Any], values: Values) -> ToolRequest:
+    def _call(self, tool: AnyTool, values: Values) -> ToolRequest:
         arguments = values.fitting(tool.schema, tool.name)
-        if tool.name in self._turn.lent and (names := [m.name for m in self._colleagues()]):
+        if tool.name in self._turn.info.options.lent and (
+            names := [m.name for m in self._colleagues()]
+        ):
             name = names[int(unit(self._world.seed, "member") * len(names))]
             for key in arguments.keys() & MEMBER_ARGUMENTS:
                 arguments[key] = [name] if isinstance(arguments[key], list) else name
         return ToolRequest(tool.name, as_text(arguments))
 
     def _colleagues(self) -> list[Member]:
-        members = self._turn.scene.team.members
-        me = self._turn.agent
-        return [m for m in members if m.active and m.role != "observer" and m.agent is not me]
+        members = self._turn.info.group.members
+        me = None if self._turn.info.is_pattern else self._turn.info.agent.name
+        return [m for m in members if m.active and m.role != "observer" and m.name != me]
 
     def _tools_of(self, member: Member) -> frozenset[str]:
-        agent = member.agent
-        everyone = agent._everyone.values() if isinstance(agent, Team) else [agent]
-        return frozenset(name for each in everyone for name in self._turn.run.tools_of(each))
+        agent = spec_of(member.agent)
+        everyone = agent.everyone.values() if isinstance(agent, GroupSpec) else [agent]
+        return frozenset(name for each in everyone for name in self._turn.info.run.tools_of(each))

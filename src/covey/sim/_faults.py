@@ -1,4 +1,4 @@
-"""What can go wrong, and the dice that decide when it does."""
+"""What can go wrong, and the schedule that says when it does."""
 
 import bisect
 import random
@@ -8,7 +8,7 @@ from hashlib import blake2b
 import msgspec
 
 from covey._errors import UsageError, require_names, suggest
-from covey._runtime.turn import PLACE
+from covey._runtime import current_step, current_turn
 
 # The names are stable: replay files hold them. What comes before the dot is where a fault strikes.
 _STORIES = {
@@ -96,7 +96,7 @@ def unit(seed: int, *place: object) -> float:
     return int.from_bytes(blake2b(f"{seed}{place}".encode(), digest_size=6).digest()) / 2**48
 
 
-class Dice:
+class FaultSchedule:
     """Gives exactly the faults that it was handed. `fired` holds those that came to matter."""
 
     def __init__(self, faults: Iterable[Fault] = ()) -> None:
@@ -115,8 +115,8 @@ class Dice:
 
     def fire(self, fault: Fault) -> None:
         self.fired.append(fault)
-        place = PLACE.get(None)
-        self.struck.append((place[2], place[0].turn.event_id) if place else ())
+        turn = current_turn()
+        self.struck.append((current_step()[2], turn.info.event_id) if turn else ())
 
 
 class Menu:
@@ -133,7 +133,7 @@ class Menu:
         self.boost = max(1.0, 8 / max(len(names), 1))
 
 
-class RandomDice(Dice):
+class RandomFaultSchedule(FaultSchedule):
     """Each seed draws its own subset of the menu and its own rates, scaled to the run's length."""
 
     def __init__(self, seed: int, menu: Menu) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from covey._checks.contract import Violation
 from covey._clock import RealIO
-from covey._runtime.turn import PLACE
+from covey._runtime import current_turn
 
 # Ways round the Context by which a tool's real body would run.
 _BYPASSES = {
@@ -70,8 +70,8 @@ class Guard:
 
 
 def _who() -> str:
-    place = PLACE.get(None)
-    return place[0].turn.actor if place else "the group"
+    turn = current_turn()
+    return turn.info.actor if turn else "the group"
 
 
 class _Setting:
@@ -142,8 +142,8 @@ class Stopwatch:
 
     def _look(self, *_: object) -> None:
         stuck, self._laps_seen = self._laps_seen == self.laps, self.laps
-        if stuck and (guard := _guard.get()) and (place := PLACE.get(None)):
+        if stuck and (guard := _guard.get()) and current_turn():
             self.tripped = True
-            message = f"{place[0].turn.actor} ran for seconds on end without waiting for anything"
+            message = f"{_who()} ran for seconds on end without waiting for anything"
             guard.violations.append(Violation("stuck", message))
             raise Busy

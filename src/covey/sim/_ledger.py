@@ -5,11 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from covey._checks.contract import Violation
-from covey._runtime.effects import spell
-from covey._runtime.entries import Answered, Asked, Began, Called, Lineage
-from covey._runtime.journal import Journal
-from covey._runtime.tool import Tool
-from covey._runtime.turn import Turn
+from covey._runtime import AnyTool, Journal, Lineage, TurnInfo, entries, spell
 from covey._trace.graph import ToolCall, canonical
 
 
@@ -26,11 +22,11 @@ class Ledger:
         self._alike: dict[tuple[str, bytes], list[Applied]] = {}
 
     def apply(
-        self, turn: Turn, tool: Tool[Any], arguments: Mapping[str, Any], key: str, output: Any
+        self, turn: TurnInfo, tool: AnyTool, arguments: Mapping[str, Any], key: str, output: Any
     ) -> None:
         applied = Applied(ToolCall(tool.name, dict(arguments)), output, turn.lineage)
         values = arguments if tool.key is None else [arguments.get(name) for name in tool.key]
-        alike = self._alike.setdefault((turn.run.record.id, canonical([tool.name, values])), [])
+        alike = self._alike.setdefault((turn.run.id, canonical([tool.name, values])), [])
         if key in self.by_key or (alike and tool.key is not None):
             self._doubled(applied, "under one key")
         self.by_key[key] = applied
@@ -54,7 +50,7 @@ class Ledger:
 
 def _askers(call: ToolCall, journal: Journal) -> Iterator[Lineage]:
     for entry in {**journal.ended, **journal.begun}.values():
-        if isinstance(entry, Began | Called) and (made := entry.event.tool_call):
+        if isinstance(entry, entries.Began | entries.Called) and (made := entry.event.tool_call):
             if (made.name, made.input_parameters) == (call.name, call.input_parameters):
                 yield entry.lineage
 
@@ -69,8 +65,10 @@ def _is_retry(first: Lineage, second: Lineage, journal: Journal) -> bool:
 def _renamed_retry(attempt: str, other: str, journal: Journal) -> bool:
     """Whatever the task is called, asking a member the same again after it failed is a retry."""
     ended = journal.ended.get(attempt)
-    asks = {key: entry.event for key, entry in journal.begun.items() if type(entry) is Asked}
-    if not isinstance(ended, Answered) or ended.event.status == "ok" or other not in asks:
+    asks = {
+        key: entry.event for key, entry in journal.begun.items() if type(entry) is entries.Asked
+    }
+    if not isinstance(ended, entries.Answered) or ended.event.status == "ok" or other not in asks:
         return False
     first, second = asks[attempt], asks[other]
     retried_properly = [ask.detail("task_id") for ask in asks.values()].count(

@@ -1,22 +1,19 @@
 """The virtual loop, watching for runs that wait for ever or never end."""
 
-from __future__ import annotations
-
+import asyncio
+import inspect
 import linecache
-import os
 from collections.abc import Iterator
+from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from covey._clock import Deadlock, Spinning, VirtualLoop
-from covey._runtime.pulse import Pulse
-from covey._runtime.turn import Turn
+from covey._runtime import TurnView, is_deadline
+from covey._watchdog import is_users_frame
 from covey.sim._faults import SILENCES
+from covey.sim._world import SimWorld
 
-if TYPE_CHECKING:
-    from covey.sim._world import SimWorld
-
-_DEADLINES = (Turn._expire, Pulse.check)
 _MOST_SHOWN = 8
 
 
@@ -30,9 +27,10 @@ class SimLoop(VirtualLoop):
         self._world.guard.refuse(what)
 
     def on_idle(self) -> None:
-        if not self._timers:
+        first = self.next_timer()
+        if first is None:
             raise Deadlock(self._who_waits())
-        if getattr(self._timers[0][2].callback, "__func__", None) not in _DEADLINES:
+        if not is_deadline(first):
             self._waits_left -= 1
             if self._waits_left < 0:
                 raise Spinning(
@@ -44,41 +42,37 @@ class SimLoop(VirtualLoop):
     def _only_deadlines_can_help(self) -> bool:
         """And no fault or failure explains why."""
         world = self._world
-        if any(fault.name in SILENCES for fault in world.dice.fired):
+        if any(fault.name in SILENCES for fault in world.faults.fired):
             return False
-        for _, _, timer in self._timers:
-            if timer.callback and getattr(timer.callback, "__func__", None) not in _DEADLINES:
-                return False
-        events = world.run.journal.events.values() if world.run else ()
+        if not all(map(is_deadline, self.timers())):
+            return False
+        events = world.journal.events.values() if world.journal else ()
         return not any(e.kind == "agent_result" and e.status != "ok" for e in events)
 
     def _who_waits(self) -> str:
-        waits: dict[str, None] = {}
-        for task in self.tasks:
-            turn, frame = None, None
-            for each in () if task.done() else _frames(task.get_coro()):
-                if each.f_code.co_name == "_work" and (owner := each.f_locals.get("self")):
-                    turn = owner if isinstance(owner, Turn) else getattr(owner, "turn", turn)
-                elif not each.f_globals.get("__name__", "").startswith(("covey.", "asyncio.")):
-                    frame = each
-                elif each.f_code is Turn.play.__code__ and turn is not None:
-                    waits[f"{turn.actor} waits for {each.f_locals['self'].actor}"] = None
-                    turn = None
-                elif each.f_code.co_name in ("gather", "race"):
-                    turn = None  # its branches speak for it
-            if turn is not None and frame is not None:
-                file, line = frame.f_code.co_filename, frame.f_lineno
-                source = linecache.getline(file, line).strip()
-                where = f"{os.path.split(file)[1]}:{line}"
-                waits[f"{turn.actor} waits at {where}{source and f' (`{source}`)'}"] = None
+        waits = dict.fromkeys(_waits_of(self._world.root) if self._world.root else ())
         return "; ".join(list(waits)[:_MOST_SHOWN]) or "every task is waiting"
 
 
-def _frames(waiting: Any) -> Iterator[FrameType]:
-    """From a task's outermost frame to the one that it is suspended in."""
+def _waits_of(turn: TurnView) -> Iterator[str]:
+    actor = turn.info.actor
+    for child in turn.children:
+        yield f"{actor} waits for {child.info.actor}"
+        yield from _waits_of(child)
+    if not turn.children and turn.task is not None:
+        if frame := next(filter(is_users_frame, reversed(list(_frames(turn.task)))), None):
+            file, line = frame.f_code.co_filename, frame.f_lineno
+            source = linecache.getline(file, line).strip()
+            yield f"{actor} waits at {Path(file).name}:{line}{source and f' (`{source}`)'}"
+
+
+def _frames(task: asyncio.Task[Any]) -> Iterator[FrameType]:
+    """From a task's outermost frame to the one that it is suspended in. They go into a message."""
+    waiting: Any = task.get_coro()
     waiting = getattr(waiting, "body", waiting)
     while frame := getattr(waiting, "cr_frame", None) or getattr(waiting, "gi_frame", None):
         yield frame
         inner = getattr(waiting, "cr_await", None) or getattr(waiting, "gi_yieldfrom", None)
-        # covey's own wrappers drive their `body` by hand.
-        waiting = inner or (hasattr(waiting, "gi_frame") and frame.f_locals.get("body"))
+        # A wrapper that drives a coroutine by hand holds it in a variable.
+        held = (value for value in frame.f_locals.values() if inspect.iscoroutine(value))
+        waiting = inner or (hasattr(waiting, "gi_frame") and next(held, None))

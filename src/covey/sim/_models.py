@@ -1,30 +1,26 @@
 """Answering a request to a model: from a script, a recording or the default, and under faults."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from covey._agents.scripted import estimate_usage
-from covey._runtime.codec import as_text
-from covey._runtime.entries import Lineage
-from covey._runtime.messages import (
+from covey._agents.scripted import estimate_usage, is_a_function
+from covey._runtime import (
+    Lineage,
     Message,
     ModelError,
     ModelReply,
     ModelRequest,
     OnChunk,
     ToolRequest,
+    TurnView,
+    as_text,
+    current_step,
 )
-from covey._runtime.turn import PLACE, Turn
 from covey.sim._cooperative import FAULTY, MEMBER_ARGUMENTS, Cooperative, calls_to_repeat, outcomes
 from covey.sim._faults import MISBEHAVIOUR, Fault, unit
-
-if TYPE_CHECKING:
-    from covey.sim._world import SimWorld
+from covey.sim._world import SimWorld, has_failed
 
 _CHUNKS_OF_A_SLOW_REPLY = 10
 
@@ -37,18 +33,18 @@ class Models:
         self._lines: dict[tuple[str, str], tuple[str, Lineage]] = {}
 
     async def reply(
-        self, turn: Turn, model: str, request: ModelRequest, on_chunk: OnChunk
+        self, turn: TurnView, model: str, request: ModelRequest, on_chunk: OnChunk
     ) -> ModelReply:
-        world, step = self._world, (turn.run.record.id, PLACE.get()[1])
+        world, step = self._world, (turn.info.run.id, current_step()[1])
         self._lines.pop(step, None)
-        if outage := self._outages.get((turn.actor, model)):
-            self._refuse(*outage, turn.run.loop.time())
-        fault = world.dice.roll("model", turn.actor, turn.timeout)
+        if outage := self._outages.get((turn.info.actor, model)):
+            self._refuse(*outage, asyncio.get_running_loop().time())
+        fault = world.faults.roll("model", turn.info.actor, turn.info.timeout)
         if fault and fault.name not in MISBEHAVIOUR:
-            world.dice.fire(fault)
-            await self._trouble(fault, turn, model, request, on_chunk)
+            world.faults.fire(fault)
+            await self._suffer(fault, turn, model, request, on_chunk)
         elif fault and (message := _misbehave(fault, turn, request)):
-            world.dice.fire(fault)
+            world.faults.fire(fault)
             return ModelReply(message, estimate_usage(request, message))
         reply = await self._proper_reply(turn, step, request, on_chunk)
         if calls := reply.message.calls:
@@ -63,17 +59,17 @@ class Models:
         if now <= until:
             raise ModelError(status=status, retry_after=until - now if status == 429 else None)
 
-    async def _trouble(
-        self, fault: Fault, turn: Turn, model: str, request: ModelRequest, on_chunk: OnChunk
+    async def _suffer(
+        self, fault: Fault, turn: TurnView, model: str, request: ModelRequest, on_chunk: OnChunk
     ) -> None:
         if fault.name == "model.slow":
             for _ in range(_CHUNKS_OF_A_SLOW_REPLY):
                 await asyncio.sleep(fault.seconds / _CHUNKS_OF_A_SLOW_REPLY)
                 on_chunk("", True)
         elif fault.name in ("model.429", "model.500"):
-            now, status = turn.run.loop.time(), int(fault.name[-3:])
+            now, status = asyncio.get_running_loop().time(), int(fault.name[-3:])
             if fault.seconds:
-                self._outages[turn.actor, model] = now + fault.seconds - 1e-6, status
+                self._outages[turn.info.actor, model] = now + fault.seconds - 1e-6, status
             self._refuse(now + fault.seconds, status, now)
         else:
             if fault.name == "model.stall":
@@ -82,46 +78,46 @@ class Models:
             raise ModelError(f"it was silent for {request.timeout:g} s (model_timeout)")
 
     async def _proper_reply(
-        self, turn: Turn, step: tuple[str, str], request: ModelRequest, on_chunk: OnChunk
+        self, turn: TurnView, step: tuple[str, str], request: ModelRequest, on_chunk: OnChunk
     ) -> ModelReply:
         world = self._world
-        script = world.cast.scripts.get(turn.actor)
-        recorded = world.cast.recording.replies.get(turn.actor, ())
+        script = world.fakes.scripts.get(turn.info.actor)
+        recorded = world.fakes.recording.replies.get(turn.info.actor, ())
         # A function sees errors and answers them itself. A list cannot, so it is helped.
-        again = [] if script and callable(script._script) else calls_to_repeat(world, turn)
+        again = [] if script and is_a_function(script) else calls_to_repeat(world, turn)
         if script and not again:
-            world.answered[turn.actor] = "script"
+            world.answered[turn.info.actor] = "script"
             line = self._next_line(turn)
             seen = replace(request, index=line, messages=_without_faults(request.messages))
-            self._lines[step] = turn.actor, turn.lineage
+            self._lines[step] = turn.info.actor, turn.info.lineage
             with world.guard.lifted():
                 return await script.complete(seen, on_chunk)
-        await asyncio.sleep(unit(world.seed, step) * min(2, turn.timeout / 100))
+        await asyncio.sleep(unit(world.seed, step) * min(2, turn.info.timeout / 100))
         if again:
             message = Message("assistant", calls=tuple(again))
         elif recorded and (line := self._next_line(turn)) < len(recorded):
-            world.answered[turn.actor] = "recording"
-            self._lines[step] = turn.actor, turn.lineage
+            world.answered[turn.info.actor] = "recording"
+            self._lines[step] = turn.info.actor, turn.info.lineage
             return recorded[line]
         else:
-            world.answered.setdefault(turn.actor, "cooperative")
+            world.answered.setdefault(turn.info.actor, "cooperative")
             message = Cooperative(world, turn, request).reply()
         on_chunk(message.text, False)
         return ModelReply(message, estimate_usage(request, message))
 
-    def _next_line(self, turn: Turn) -> int:
+    def _next_line(self, turn: TurnView) -> int:
         """An attempt that failed gives its lines back, so that the next one says them again."""
-        journal, run_id = turn.run.journal, turn.run.record.id
+        journal, run_id = turn.journal, turn.info.run.id
         return sum(
             run == run_id
-            and agent == turn.actor
+            and agent == turn.info.actor
             and key in journal.ended
-            and not self._world.has_failed(journal, lineage)
+            and not has_failed(journal, lineage)
             for (run, key), (agent, lineage) in self._lines.items()
         )
 
 
-def _misbehave(fault: Fault, turn: Turn, request: ModelRequest) -> Message | None:
+def _misbehave(fault: Fault, turn: TurnView, request: ModelRequest) -> Message | None:
     """A bad reply that comes before the proper one, if the fault can strike here."""
     call = None
     if fault.name == "model.malformed":
@@ -131,10 +127,10 @@ def _misbehave(fault: Fault, turn: Turn, request: ModelRequest) -> Message | Non
     elif fault.name == "model.invented_tool":
         call = ToolRequest("no_such_tool")
     elif fault.name == "model.repeated_call":
-        done = [each for each, tries in outcomes(turn.work).items() if tries[-1]]
+        done = [each for each, tries in outcomes(turn.transcript).items() if tries[-1]]
         call = done[fault.variant % len(done)] if done else None
     else:
-        for tool in turn.lent.values():
+        for tool in turn.info.options.lent.values():
             for key in sorted(tool.schema["properties"].keys() & MEMBER_ARGUMENTS):
                 name = ["nobody"] if key.endswith("s") else "nobody"
                 required = dict.fromkeys(tool.schema["required"], "Do this.")
@@ -148,8 +144,8 @@ def _without_faults(messages: Sequence[Message]) -> list[Message]:
     for message in messages:
         if message.call_id == FAULTY or any(call.id == FAULTY for call in message.calls):
             continue
-        if message.text.startswith("That reply cannot be used: it is empty"):
-            kept.pop()
+        if kept and kept[-1].role == "assistant" and kept[-1].failed:
+            kept.pop()  # an empty reply, and this is the complaint about it
         else:
             kept.append(message)
     return kept

@@ -7,7 +7,7 @@ import msgspec
 
 from covey._errors import UsageError, suggest
 from covey._files import read_text, write_atomically
-from covey.sim._cast import Recording
+from covey.sim._fakes import Recording
 from covey.sim._faults import FAULTS, Fault
 
 FORMAT = 1

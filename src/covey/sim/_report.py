@@ -145,5 +145,10 @@ class Report:
         return {"passed": self.passed, **plain, "failures": [f.to_dict() for f in self.failures]}
 
 
+def where_faults_struck(finding: Finding) -> tuple[tuple[str, ...], ...]:
+    """For each fault, the ids of the latest step and of the turn in which it struck."""
+    return finding._struck  # noqa: SLF001
+
+
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"

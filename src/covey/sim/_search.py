@@ -12,18 +12,16 @@ from typing import Any
 from covey._checks.contract import Violation
 from covey._errors import UsageError, require_number
 from covey._parallel import spread
-from covey._runtime import records
-from covey._runtime.group import Group
-from covey._runtime.journal import Journal
+from covey._runtime import Group, group_spec, service_of
+from covey._threads import blocking
 from covey._trace.graph import Event
 from covey.sim._batch import BATCH_SEEDS, Example, Tally, rerun_differs, run_batch
-from covey.sim._cast import Cast, Recording
-from covey.sim._faults import MISBEHAVIOUR, Dice, Menu, complexity, select
+from covey.sim._fakes import Fakes, Recording
+from covey.sim._faults import MISBEHAVIOUR, FaultSchedule, Menu, complexity, select
 from covey.sim._guard import Stopwatch
 from covey.sim._replay_file import ReplayFile
 from covey.sim._report import Finding, Report
 from covey.sim._shrink import shrink
-from covey.sim._store import SimStore
 from covey.sim._story import tell
 from covey.sim._trial import Setup, Trial, cause_of
 
@@ -65,20 +63,19 @@ def simulate(
     _require_group(group)
     recording = None
     if from_run is not None:
-        store = group._world.store
-        record = records.get_run(store, from_run)
-        if record.team != group.name:
-            raise UsageError(f'Run "{from_run}" belongs to "{record.team}", not this group.')
+        record, journal = blocking(service_of(group).get(from_run))
+        if record.group != group.name:
+            raise UsageError(f'Run "{from_run}" belongs to "{record.group}", not this group.')
         message = record.opening.message if message is None else message
         facts = record.opening.facts if facts is None else facts
-        recording = Recording.of(Journal.read(store, record.number))
+        recording = Recording.of(journal)
     if message is None:
         raise UsageError("Give a message, or a recorded run to take it from.")
     search = _Search(group, message, fakes, recording, facts, deps, conversation, answer)
     with search.bounded():
         calm = search.run_without_faults(first_seed)
     if calm is not None:
-        menu = Menu(names, calm.world.dice.chances)
+        menu = Menu(names, calm.world.faults.chances)
         work = functools.partial(run_batch, search.setup, menu)
         every = range(first_seed, first_seed + seeds)
         batches = (every[n : n + BATCH_SEEDS] for n in range(0, seeds, BATCH_SEEDS))
@@ -114,23 +111,25 @@ def replay(
     search = _Search(
         group, file.message, fakes, file.recording, file.facts, deps, file.conversation, file.answer
     )
-    cast = search.setup.cast
-    lacking = {*cast.tools, *group._everyone}.intersection(file.fakes).difference(cast.faked)
+    stand_ins = search.setup.fakes
+    lacking = {*stand_ins.tools, *group_spec(group).everyone}.intersection(file.fakes).difference(
+        stand_ins.faked
+    )
     if lacking:
         raise UsageError(
             f"{path}: was made with fakes for {', '.join(sorted(lacking))}. Give them again, or "
             "it would not be the same run."
         )
-    if file.definition != group._digest:
+    if file.definition != group_spec(group).digest:
         search.notes.append("This replay was made for another definition of the group.")
     if file.version != version("covey"):
         search.notes.append(f"This replay was made by another version of covey ({file.version}).")
     with search.bounded():
         if search.run_without_faults(file.seed, judge=False):
-            trial = Trial(search.setup, SimStore(), file.seed, Dice(file.faults), plain=file.plain)
+            trial = Trial(search.setup, file.seed, FaultSchedule(file.faults), plain=file.plain)
             search.tally.count(trial)
             search.tally.reruns += 1
-            difference = rerun_differs(trial, SimStore())
+            difference = rerun_differs(trial)
             for violation in filter(None, [*trial.violations, difference]):
                 search.add(trial, violation, 1)
             search.notes += [
@@ -158,10 +157,11 @@ class _Search:
         conversation: str | None,
         answer: str,
     ) -> None:
-        cast = Cast(group, fakes or {}, recording or Recording())
-        self.setup = Setup(group, message, cast, facts or {}, deps, conversation, answer)
+        spec = group_spec(group)
+        stand_ins = Fakes(spec, fakes or {}, recording or Recording())
+        self.setup = Setup(spec, message, stand_ins, facts or {}, deps, conversation, answer)
         self.tally = Tally()
-        self.notes = list(cast.notes)
+        self.notes = list(stand_ins.notes)
         self._recording = recording
         self._findings: dict[object, Finding] = {}
         self._stopwatch = Stopwatch()
@@ -171,37 +171,37 @@ class _Search:
 
     def run_without_faults(self, first_seed: int, *, judge: bool = True) -> Trial | None:
         """A run that completes. Without one, the seeds would test nothing."""
-        store, first = SimStore(), None
+        first = None
         for seed in range(first_seed, first_seed + _TRIES_WITHOUT_FAULTS):
             self._stopwatch.laps += 1
-            trial = Trial(self.setup, store, seed, Dice(), plain=True)
+            trial = Trial(self.setup, seed, FaultSchedule(), plain=True)
             self.tally.answered.update(trial.world.answered)
             first = first or trial
             if trial.completed or trial.violations:
                 break
         usable = trial.completed and not trial.world.guard.violations
         if judge or not usable:
-            difference = rerun_differs(trial, store) if usable else None
+            difference = rerun_differs(trial) if usable else None
             for violation in filter(None, [*trial.violations, difference]):
                 self.add(trial, violation, 0 if usable else 1)
         if first is not None and not (trial.completed or trial.violations):
             self.add(first, _needs_a_fake(first, "the run", first.error), 1)
         if usable:
-            self._look_for_broken_members(trial, store)
+            self._look_for_broken_members(trial)
         return trial if usable else None
 
-    def _look_for_broken_members(self, calm: Trial, store: SimStore) -> None:
+    def _look_for_broken_members(self, calm: Trial) -> None:
         """A run may complete by passing over a member who never works, and so is never tested."""
         broken = _never_answered(calm)
         for seed in range(calm.seed + 1, calm.seed + _TRIES_WITHOUT_FAULTS):
             if broken:
                 self._stopwatch.laps += 1
-                again = _never_answered(Trial(self.setup, store, seed, Dice(), plain=True))
+                again = _never_answered(Trial(self.setup, seed, FaultSchedule(), plain=True))
                 broken = {name: event for name, event in broken.items() if name in again}
         for name, event in broken.items():
             error = f"{event.detail('error')!s:.200}"
             # Any other failure may be one that a fake or a script was written to cause.
-            if event.detail("code") == "MEMBER_ERROR" and name not in self.setup.cast.faked:
+            if event.detail("code") == "MEMBER_ERROR" and name not in self.setup.fakes.faked:
                 self.add(calm, _needs_a_fake(calm, name, error), 1)
             else:
                 self.notes.append(f"Even with no faults, {name} always fails: {error}")
@@ -219,7 +219,7 @@ class _Search:
 
     def _shrink(self, example: Example) -> tuple[Trial, Violation]:
         if example.violation.check == "nondeterminism":
-            trial = Trial(self.setup, SimStore(), example.seed, Dice(example.faults))
+            trial = Trial(self.setup, example.seed, FaultSchedule(example.faults))
             return trial, example.violation
         return shrink(self.setup, example, self._stopwatch)
 
@@ -227,13 +227,13 @@ class _Search:
         setup = self.setup
         file = ReplayFile(
             version=version("covey"),
-            group=setup.team.name,
-            definition=setup.team._digest,
+            group=setup.group.name,
+            definition=setup.group.digest,
             message=setup.message,
             facts=dict(setup.facts),
             conversation=setup.conversation,
             answer=setup.answer,
-            fakes=setup.cast.faked,
+            fakes=setup.fakes.faked,
             recording=self._recording,
             seed=trial.seed,
             plain=trial.world.plain,
@@ -249,7 +249,7 @@ class _Search:
             event_id=violation.event_id,
             story=tuple(tell(trial, violation)),
             trace=trial.trace,
-            _struck=tuple(trial.world.dice.struck),
+            _struck=tuple(trial.world.faults.struck),
             _file=file,
         )
         cause = cause_of(violation), any(fault.name in MISBEHAVIOUR for fault in trial.faults)
@@ -265,14 +265,16 @@ class _Search:
             f"{code} is an exception that your own code let out, such as {example}"
             for code, example in sorted(tally.uncaught.items())
         ]
-        cast = self.setup.cast
+        stand_ins = self.setup.fakes
         # A remote member's job is a tool's call, but is reported under the member's name.
-        everyone = self.setup.team._everyone.values()
-        jobs = {n for a in everyone if a._is_remote and a.name in tally.answered for n in a._tools}
-        if unused := [n for n in cast.faked if n not in tally.answered and n not in cast.tools]:
+        everyone = self.setup.group.everyone.values()
+        jobs = {n for a in everyone if a.is_remote and a.name in tally.answered for n in a.tools}
+        if unused := [
+            n for n in stand_ins.faked if n not in tally.answered and n not in stand_ins.tools
+        ]:
             notes.append(f"Fakes never used: {', '.join(unused)}")
         return Report(
-            group=self.setup.team.name,
+            group=self.setup.group.name,
             seeds=tally.seeds,
             digest=tally.digest.hex() or "none",
             failures=sorted(failures, key=lambda f: (f.misbehaviour, len(f.faults))),
@@ -283,7 +285,9 @@ class _Search:
             max_seconds=round(tally.slowest, 3),
             mean_tokens=round(tally.tokens / runs, 1),
             stand_ins=dict(sorted(tally.answered.items())),
-            unreached_tools=[n for n in cast.tools if n not in tally.answered and n not in jobs],
+            unreached_tools=[
+                n for n in stand_ins.tools if n not in tally.answered and n not in jobs
+            ],
             faults_fired=dict(sorted(tally.fired.items())),
             unfired_faults=[name for name in faults if name not in tally.fired],
             reruns=tally.reruns,

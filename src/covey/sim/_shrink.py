@@ -7,24 +7,23 @@ from msgspec.structs import replace
 
 from covey._checks.contract import Violation
 from covey.sim._batch import Example
-from covey.sim._faults import MISBEHAVIOUR, Dice, Fault
+from covey.sim._faults import MISBEHAVIOUR, Fault, FaultSchedule
 from covey.sim._guard import Stopwatch
-from covey.sim._store import SimStore
 from covey.sim._trial import Setup, Trial, cause_of
 
 _MAX_TRIALS = 400
 
 
 def shrink(setup: Setup, example: Example, stopwatch: Stopwatch) -> tuple[Trial, Violation]:
-    store, cause = SimStore(), cause_of(example.violation)
-    best = Trial(setup, store, example.seed, Dice(example.faults))
+    cause = cause_of(example.violation)
+    best = Trial(setup, example.seed, FaultSchedule(example.faults))
     violation = example.violation
     budget = _MAX_TRIALS // 10 if violation.check == "stuck" else _MAX_TRIALS
     candidates = _smaller(best.faults)
     while budget and not stopwatch.tripped and (faults := next(candidates, None)) is not None:
         budget -= 1
         stopwatch.laps += 1
-        trial = Trial(setup, store, example.seed, Dice(faults))
+        trial = Trial(setup, example.seed, FaultSchedule(faults))
         if same := [each for each in trial.violations if cause_of(each) == cause]:
             best, violation = trial, same[0]
             candidates = _smaller(best.faults)

@@ -1,7 +1,7 @@
 """A failure in a few plain lines: the fault, what followed, and the rule that was broken."""
 
 from covey._checks.contract import Violation
-from covey._runtime.effects import spell
+from covey._runtime import spell
 from covey._trace.graph import Event
 from covey.sim._faults import MISBEHAVIOUR
 from covey.sim._trial import Trial

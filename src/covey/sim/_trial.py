@@ -6,19 +6,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from covey._checks.contract import Violation
-from covey._clock import Deadlock, Spinning
+from covey._clock import Deadlock, Spinning, run_now
 from covey._errors import Failure
-from covey._runtime import people
-from covey._runtime.driver import Request, drive
-from covey._runtime.result import Pending, Result
-from covey._runtime.store import StoreError
-from covey._runtime.team import Team
+from covey._runtime import (
+    Answer,
+    GroupSpec,
+    Journal,
+    LocalRunService,
+    Pending,
+    Result,
+    RunRequest,
+    StoreError,
+)
 from covey._trace.graph import Trace
-from covey.sim._cast import Cast
-from covey.sim._faults import Dice
+from covey.sim._executor import SimExecutor
+from covey.sim._fakes import Fakes
+from covey.sim._faults import FaultSchedule
 from covey.sim._guard import Busy
 from covey.sim._loop import SimLoop
-from covey.sim._store import Killed, SimStore
+from covey.sim._storage import Killed, SimStorage
 from covey.sim._world import SimWorld
 
 _RUN_ID = "simulated"
@@ -31,9 +37,9 @@ _LIMIT_CODES = ("MAX_TURNS", "MAX_DEPTH", "MAX_TOKENS", "MAX_COST")
 class Setup:
     """All that is the same for every seed."""
 
-    team: Team
+    group: GroupSpec
     message: str
-    cast: Cast
+    fakes: Fakes
     facts: Mapping[str, Any]
     deps: Any
     conversation: str | None
@@ -47,30 +53,31 @@ class _Unfinished(Exception):
 
 class Trial:
     def __init__(
-        self, setup: Setup, store: SimStore, seed: int, dice: Dice, *, plain: bool = False
+        self, setup: Setup, seed: int, schedule: FaultSchedule, *, plain: bool = False
     ) -> None:
-        store.reset(dice)
         self.setup = setup
         self.seed = seed
-        self.world = world = SimWorld(store, setup.cast, setup.facts, seed, dice, plain=plain)
-        self.faults = dice.fired
+        self.world = world = SimWorld(setup.fakes, setup.facts, seed, schedule, plain=plain)
+        self._storage, self._executor = SimStorage(world), SimExecutor(world)
+        self._service = LocalRunService(self._storage, self._executor)
+        self.faults = schedule.fired
         self.error: Failure | None = None
         self.completed = self.needed_person = self.resumed = False
         self.seconds = self._now = 0.0
         self.tokens = 0
         self._found: list[Violation] = []
-        self._journal = None
+        self._journal: Journal | None = None
         try:
             self._play()
         except _Unfinished as unfinished:
             self._found.append(unfinished.violation)
         except Busy:
             pass  # the guard has noted it
-        self._journal = self._journal or (world.run and world.run.journal)
-        self.digest = store.digest()
+        self._journal = self._journal or world.journal
+        self.digest = self._storage.digest()
         found = [*world.guard.violations, *world.ledger.violations, *world.violations, *self._found]
         self.violations = list(dict.fromkeys(found))
-        world.run = None
+        world.root = None
 
     @property
     def trace(self) -> Trace:
@@ -91,31 +98,33 @@ class Trial:
     def _recover(self) -> None:
         """A clean failure is no bug, so long as the group works again once the faults stop."""
         world, setup = self.world, self.setup
-        world.stop_faults()
+        self._executor.stop_faults()
         self._now += _HEALING_SECONDS
         self.resumed = True
         error = self._finish(_RUN_ID).error
         if error is None or self._found:
             return
-        self._journal = world.run and world.run.journal
+        self._journal = world.journal
         if error.code in _LIMIT_CODES:
             found = Violation("limit", f"it can never finish, as {error}")
-        elif world.run and any(
-            rule.scope != "run" for c, _ in world.run.contracts for rule in c.at_most_once.values()
+        elif any(
+            rule.scope != "run"
+            for c, _ in setup.group.contracts
+            for rule in c.at_most_once.values()
         ):
             return  # a second run would rightly be refused
         elif error := self._finish(f"{_RUN_ID}-again").error:
             found = Violation("stuck", f"after the faults stop, even a new run fails: {error}")
         else:
             return
-        if Trial(setup, SimStore(), self.seed, Dice(), plain=world.plain).completed:
+        if Trial(setup, self.seed, FaultSchedule(), plain=world.plain).completed:
             self._found.append(found)
 
     def _finish(self, run_id: str) -> Result:
         setup, world = self.setup, self.world
-        max_waits = 5000 + 100 * min(setup.team.limits.max_turns, 10_000)
+        max_waits = 5000 + 100 * min(setup.group.limits.max_turns, 10_000)
         for _ in range(_MAX_STARTS):
-            request = Request(
+            request = RunRequest(
                 message=setup.message,
                 run_id=run_id,
                 conversation=setup.conversation,
@@ -124,46 +133,46 @@ class Trial:
             )
             loop = SimLoop(world, self._now, max_waits)
             try:
-                result = loop.run(drive(setup.team, world, request))
+                result = loop.run(self._service.start(setup.group, request))
             except Deadlock as error:
                 raise _Unfinished("deadlock", error) from None
             except Spinning as error:
                 raise _Unfinished("stuck", error) from None
             except (Killed, StoreError):
-                if not world.store.dead:
+                if not world.process_is_dead:
                     raise
             self._now = loop.now
-            if world.store.dead:
+            if world.process_is_dead:
                 self._now += _RESTART_SECONDS
-                world.restart()
+                world.process_is_dead = False
+                self._storage.restart()
+                self._executor.restart()
                 continue
             self._found += result.violations
             if result.status != "waiting":
-                if world.run is not None:
-                    world.ledger.check_retries(run_id, world.run.journal)
+                if world.journal is not None:
+                    world.ledger.check_retries(run_id, world.journal)
                 return result
             self._now += _PERSON_SECONDS
             for pending in result.pending:
-                self._answer(run_id, pending)
+                run_now(self._service.answer(run_id, self._answer(pending)))
         raise _Unfinished("stuck", f"it still waits for a person after {_MAX_STARTS} answers")
 
-    def _answer(self, run_id: str, pending: Pending) -> None:
+    def _answer(self, pending: Pending) -> Answer:
         """The person approves, and tells the truth about a call in doubt."""
-        store, run = self.world.store, self.world.run
-        assert run is not None
         if pending.kind == "approval":
-            people.approve(store, run_id, pending.id)
-            return
-        answer, done, output = None, None, None
+            return Answer.approve(pending.id)
         if pending.kind == "question":
-            answer = self.setup.answer
-        else:
-            self.needed_person = done = True
-            for effect in run.effects.all.values():
-                if effect.doubt(run.journal).id == pending.id:
-                    applied = self.world.ledger.by_key.get(effect.key)
-                    done, output = applied is not None, applied and applied.output
-        people.resolve(store, run_id, pending.id, answer=answer, done=done, result=output)
+            return Answer.resolve(pending.id, answer=self.setup.answer)
+        self.needed_person = True
+        assert self.world.journal is not None
+        effects = self.world.journal.effects
+        for effect in effects.by_key.values():
+            if effects.doubt_about(effect).id == pending.id:
+                applied = self.world.ledger.by_key.get(effect.key)
+                output = applied and applied.output
+                return Answer.resolve(pending.id, done=applied is not None, result=output)
+        return Answer.resolve(pending.id, done=True)
 
 
 _PARTICULARS = re.compile(r"=[^\s,)]+|\d+")

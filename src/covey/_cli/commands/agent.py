@@ -3,6 +3,7 @@ import typer
 from covey._cli.locating import ConfigOption, StoreOption
 from covey._cli.output import JsonFlag, print_json, print_table, stdout_reserved
 from covey._config.project import Project
+from covey._threads import blocking
 
 agent_app = typer.Typer(help="Look at agents.", no_args_is_help=True)
 
@@ -15,7 +16,8 @@ def list_agents(
     from covey._serve import status
 
     with stdout_reserved(as_json):
-        agents = status.list_agents(Project.read(config, store=store and store.absolute()))
+        project = Project.read(config, store=store and store.absolute())
+        agents = blocking(status.list_agents(project))
     if as_json:
         print_json(agents)
         return

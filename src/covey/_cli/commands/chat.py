@@ -18,10 +18,8 @@ from covey._cli.locating import (
 )
 from covey._cli.output import say
 from covey._cli.running import exit_for, watch_run
-from covey._runtime import people
-from covey._runtime.driver import Request
-from covey._runtime.group import Group
-from covey._runtime.result import Result
+from covey._runtime import Answer, Group, Pending, Result, RunRequest, service_of
+from covey._threads import blocking
 
 
 def chat(
@@ -46,7 +44,7 @@ def chat(
     with contextlib.suppress(EOFError):
         while (message := input("you> ").strip()) not in ("/quit", "/exit"):
             if message:
-                request = Request(
+                request = RunRequest(
                     message=message,
                     conversation=conversation,
                     facts=facts,
@@ -55,7 +53,7 @@ def chat(
                 )
                 result = watch_run(found.group, request)
                 while result.status == "waiting" and _settle(found.group, result):
-                    result = watch_run(found.group, Request(run_id=result.run_id, deps=live))
+                    result = watch_run(found.group, RunRequest(run_id=result.run_id, deps=live))
     say()
     if result is not None:
         raise exit_for(result)
@@ -65,24 +63,24 @@ def _settle(group: Group, result: Result) -> bool:
     """Put what the run waits for to the person at the terminal. False if they leave it."""
     if not sys.stdin.isatty():  # the next line of a script is a message, not an approval
         return False
-    store, request = group._world.store, result.pending[0]
+    answer = _ask(result.pending[0])
+    if answer is not None:
+        blocking(service_of(group).answer(result.run_id, answer))
+    return answer is not None
+
+
+def _ask(request: Pending) -> Answer | None:
     say(request.text, "bold")
     if request.kind == "question":
-        if answer := input("answer, or Enter to leave it> ").strip():
-            people.resolve(store, result.run_id, request.id, answer=answer, done=None, result=None)
-        return bool(answer)
+        text = input("answer, or Enter to leave it> ").strip()
+        return Answer.resolve(request.id, answer=text) if text else None
     question = "approve?" if request.kind == "approval" else "was it done?"
     reply = input(f"{question} y, n, or Enter to leave it> ").strip().casefold()
     if reply not in ("y", "yes", "n", "no"):
-        return False
-    yes = reply.startswith("y")
+        return None
     if request.kind == "doubt":
-        people.resolve(store, result.run_id, request.id, answer=None, done=yes, result=None)
-    elif yes:
-        people.approve(store, result.run_id, request.id)
-    else:
-        people.deny(store, result.run_id, request.id, "")
-    return True
+        return Answer.resolve(request.id, done=reply.startswith("y"))
+    return Answer.approve(request.id) if reply.startswith("y") else Answer.deny(request.id)
 
 
 def register(app: typer.Typer) -> None:

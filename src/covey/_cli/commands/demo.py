@@ -14,9 +14,7 @@ from covey._demo.audit import audit_run
 from covey._demo.desk import MESSAGE, Ledger, refund_desk
 from covey._errors import UsageError
 from covey._patterns.pipeline import OnFailure
-from covey._runtime import stream
-from covey._runtime.driver import Request
-from covey._runtime.group import Group
+from covey._runtime import Group, RunRequest, ToolCallCompleted
 
 _RUN_ID = "order-104"
 _SEEDS = 500
@@ -43,7 +41,7 @@ def demo(
             say("Stopped here, before the customer had an answer.", "red")
 
         _heading("2. The same run id again: it carries on, and pays nothing twice")
-        result = watch_run(desk, Request(message=MESSAGE, run_id=_RUN_ID, deps=ledger))
+        result = watch_run(desk, RunRequest(message=MESSAGE, run_id=_RUN_ID, deps=ledger))
         say(f"\n{ledger.path.name}:\n{ledger.path.read_text().strip()}")
     _simulate()
     if result.status == "completed":
@@ -71,7 +69,7 @@ async def _stop_after_refund(desk: Group, ledger: Ledger) -> bool:
     async with contextlib.aclosing(desk.stream(MESSAGE, run_id=_RUN_ID, deps=ledger)) as events:
         async for event in events:
             view(event)
-            if isinstance(event, stream.ToolCallCompleted) and event.tool == "refund":
+            if isinstance(event, ToolCallCompleted) and event.tool == "refund":
                 return True
     return False
 

@@ -4,13 +4,11 @@ from typing import Annotated, Any
 import typer
 
 from covey._cli.commands.runs import runs_app
-from covey._cli.locating import ConfigOption, RunArgument, StoreOption, open_store
+from covey._cli.locating import ConfigOption, RunArgument, StoreOption, open_runs
 from covey._cli.output import JsonFlag, print_json, print_table, say
 from covey._errors import UsageError
 from covey._patterns.role_ports.network import Explanation, Network, walk_of
-from covey._runtime import records
-from covey._runtime.journal import Journal
-from covey._runtime.reading import result_of
+from covey._threads import blocking
 
 
 @runs_app.command()
@@ -23,15 +21,17 @@ def explain(
     as_json: JsonFlag = False,
 ) -> None:
     """Say how likely a role-ports run was, and how runs go on from each state."""
-    opened = open_store(config, store)
-    record = records.get_run(opened, run_id)
-    result = result_of(record, Journal.read(opened, record.number))
+    opened = open_runs(config, store)
+    stored = blocking(opened.get(run_id))
+    record, result = stored.record, stored.result()
     if not (walk := walk_of(result)):
         raise UsageError(
             f'Run "{run_id}" took no step of the role_ports pattern. Try: covey runs show'
         )
-    others = [r for r in records.list_runs(opened, team=record.team, limit=runs) if r.id != run_id]
-    walks = (walk_of(result_of(r, Journal.read(opened, r.number))) for r in others[: runs - 1])
+    others = [
+        r for r in blocking(opened.list_runs(group=record.group, limit=runs)) if r.id != run_id
+    ]
+    walks = (walk_of(blocking(opened.get(r.id)).result()) for r in others[: runs - 1])
     network = Network([walk, *walks])
     found = network.explain(result)
     fitted = {
@@ -53,7 +53,7 @@ def explain(
         )
         return
     among = f"{network.runs} runs, this one among them" if network.runs > 1 else "this run alone"
-    say(f"{record.team}, run {run_id}: tables fitted to {among}", "bold")
+    say(f"{record.group}, run {run_id}: tables fitted to {among}", "bold")
     _print_run(found)
     say()
     print_table(

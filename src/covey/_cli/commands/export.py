@@ -7,7 +7,7 @@ from covey._cli.locating import ConfigOption, GroupOption, RunArgument, StoreOpt
 from covey._cli.output import OutOption, print_json, stdout_reserved
 from covey._cli.suites import GoldenFlag, recorded_suite
 from covey._files import write_atomically
-from covey._runtime.redacting import redact_suite
+from covey._trace.redaction import redact_suite
 
 
 def export(

@@ -12,6 +12,7 @@ from covey._config.table import shown
 from covey._errors import UsageError
 from covey._files import write_atomically
 from covey._report.captions import brief
+from covey._threads import blocking
 
 if TYPE_CHECKING:
     from covey._config.editing import Editor
@@ -182,13 +183,12 @@ def status(
     as_json: JsonFlag = False,
 ) -> None:
     """Show a group's members, pattern state, sources, recent runs and their usage."""
-    from covey._runtime.limits import Usage
+    from covey._runtime import Usage
     from covey._serve.status import group_status
 
     with stdout_reserved(as_json):
-        found = group_status(
-            Project.read(config, store=store and store.absolute()), name, recent=limit
-        )
+        project = Project.read(config, store=store and store.absolute())
+        found = blocking(group_status(project, name, recent=limit))
     if as_json:
         print_json(found)
         return

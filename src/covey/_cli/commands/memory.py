@@ -5,11 +5,11 @@ import msgspec
 import typer
 
 from covey._cli.commands.runs import local_time
-from covey._cli.locating import ConfigOption, StoreOption, open_store
+from covey._cli.locating import ConfigOption, StoreOption, open_runs
 from covey._cli.output import JsonFlag, print_json, print_table, say, stdout_reserved
 from covey._config.project import Project, find_config
 from covey._report.captions import brief
-from covey._runtime.shelf import Shelf
+from covey._runtime import GroupMemory, group_spec, spec_of
 
 memory_app = typer.Typer(help="Read and share memory blocks.", no_args_is_help=True)
 
@@ -18,14 +18,15 @@ OwnerOption = Annotated[str | None, typer.Option(help="Whose, if several have th
 ConversationOption = Annotated[str | None, typer.Option(help="Which conversation's copy.")]
 
 
-def _shelf(config: Path | None, store: Path | None, *, writing: bool = False) -> Shelf:
+def _memory(config: Path | None, store: Path | None, *, writing: bool = False) -> GroupMemory:
     if find_config(config) is None:
-        return Shelf(open_store(config, store), [])
+        return GroupMemory(open_runs(config, store), [])
     with stdout_reserved():
         project = Project.read(config, store=store and store.absolute())
-    opened = project.open_store(create=writing)
-    members = [agent for group in project.groups.values() for agent in group._everyone.values()]
-    return Shelf(opened, [*project.groups.values(), *members, *project.every_agent()])
+    opened = project.open_service(create=writing)
+    groups = [group_spec(group) for group in project.groups.values()]
+    members = [agent for group in groups for agent in group.everyone.values()]
+    return GroupMemory(opened, [*groups, *members, *map(spec_of, project.every_agent())])
 
 
 @memory_app.command("list")
@@ -36,11 +37,11 @@ def list_blocks(
     as_json: JsonFlag = False,
 ) -> None:
     """List the blocks, with their owners and whom they are shared with."""
-    shelf = _shelf(config, store)
+    memory = _memory(config, store)
     listed = list(
         zip(
-            shelf.blocks(conversation=conversation),
-            shelf.shares(conversation=conversation),
+            memory.blocks(conversation=conversation),
+            memory.shares(conversation=conversation),
             strict=True,
         )
     )
@@ -70,7 +71,7 @@ def show(
     as_json: JsonFlag = False,
 ) -> None:
     """Print what a block holds."""
-    block = _shelf(config, store).read(label, owner=owner, conversation=conversation)
+    block = _memory(config, store).read(label, owner=owner, conversation=conversation)
     if as_json:
         print_json(block)
     else:
@@ -88,11 +89,11 @@ def share(
     store: StoreOption = None,
 ) -> None:
     """Share a block with an agent, from its next run on."""
-    shelf = _shelf(config, store, writing=True)
+    memory = _memory(config, store, writing=True)
     if revoke:
-        shelf.unshare(label, agent, owner=owner)
+        memory.unshare(label, agent, owner=owner)
     else:
-        shelf.share(label, agent, permission=permission, owner=owner)
+        memory.share(label, agent, permission=permission, owner=owner)
     say(f'"{label}" is {"no longer" if revoke else "now"} shared with "{agent}".')
 
 
@@ -106,7 +107,7 @@ def history(
     as_json: JsonFlag = False,
 ) -> None:
     """List every write to a block: who made it, and in which run."""
-    writes = _shelf(config, store).history(label, owner=owner, conversation=conversation)
+    writes = _memory(config, store).history(label, owner=owner, conversation=conversation)
     if as_json:
         print_json(writes)
         return

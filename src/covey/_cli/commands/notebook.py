@@ -19,7 +19,7 @@ from covey._cli.notebook_group import NO_MODEL
 from covey._cli.output import BAD_USAGE, JsonFlag, output_file, say
 from covey._cli.running import exit_for, run_async, watch_run
 from covey._errors import UsageError
-from covey._runtime.driver import Request
+from covey._runtime import RunRequest
 
 
 def notebook(
@@ -86,7 +86,7 @@ def notebook(
         )
     if no_sandbox:
         say("warning: the model's code runs with your files and network.", "yellow", stderr=True)
-    request = Request(message=goal, run_id=run_id, facts=facts, origin=found.origin)
+    request = RunRequest(message=goal, run_id=run_id, facts=facts, origin=found.origin)
     if is_of_version_1(stored):
         request.facts, request.allow_changed = None, True
     before = {path: path.stat().st_mtime_ns for path in drafts_of(out)}

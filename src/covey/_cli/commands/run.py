@@ -16,7 +16,7 @@ from covey._cli.locating import (
 )
 from covey._cli.output import JsonFlag, stdout_reserved
 from covey._cli.running import exit_for, watch_run
-from covey._runtime.driver import Request
+from covey._runtime import RunRequest
 
 
 def run(
@@ -39,7 +39,7 @@ def run(
     with stdout_reserved(as_json):
         found = locate_group(group, config, store, model, base_url)
         live = found.make_deps(deps)
-    request = Request(
+    request = RunRequest(
         message=read_message(message),
         run_id=run_id,
         conversation=conversation,

@@ -1,5 +1,6 @@
 import datetime
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +13,7 @@ from covey._cli.locating import (
     RunArgument,
     StoreOption,
     locate_run,
-    open_store,
+    open_runs,
 )
 from covey._cli.output import (
     HtmlOption,
@@ -26,19 +27,16 @@ from covey._cli.output import (
 from covey._cli.running import exit_for, summarise, watch_run
 from covey._errors import UsageError, require_choice
 from covey._report.captions import brief, caption
-from covey._runtime import housekeeping, people, records
-from covey._runtime.driver import Request, check_same_run
-from covey._runtime.journal import Journal
-from covey._runtime.limits import Usage
-from covey._runtime.reading import result_of
-from covey._runtime.store import Store
+from covey._runtime import Answer, RunRequest, Usage, group_spec
+from covey._threads import blocking
 
 runs_app = typer.Typer(
     help="Look at recorded runs, and answer those that wait.", no_args_is_help=True
 )
 
 RequestArgument = Annotated[
-    str | None, typer.Argument(metavar="REQUEST", help="Which request, if there are several.")
+    str | None,
+    typer.Argument(metavar="REQUEST", help="Which request. With it, a late answer is refused."),
 ]
 AllowChangedFlag = Annotated[
     bool, typer.Option("--allow-changed", help="Resume though the group has changed.")
@@ -62,17 +60,17 @@ def list_runs(
     """List runs, the newest first."""
     if status is not None:
         require_choice("--status", status, _STATUSES)
-    opened = open_store(config, store)
+    opened = open_runs(config, store)
     listed = [
         {
             "run_id": record.id,
-            "group": record.team,
-            "status": records.status_of(opened, record),
+            "group": record.group,
+            "status": blocking(opened.status_of(record)),
             "started": local_time(record.created),
             "conversation": record.conversation,
             "message": record.opening.message,
         }
-        for record in records.list_runs(opened, team=group, status=status, limit=limit)
+        for record in blocking(opened.list_runs(group=group, status=status, limit=limit))
     ]
     if as_json:
         print_json(listed)
@@ -93,21 +91,20 @@ def show(
     as_json: JsonFlag = False,
 ) -> None:
     """Show what a run did, what it used, and what it waits for."""
-    opened = open_store(config, store)
-    record = records.get_run(opened, run_id)
-    journal = Journal.read(opened, record.number)
-    result = result_of(record, journal)
-    status = records.status_of(opened, record)
+    opened = open_runs(config, store)
+    record, journal = stored = blocking(opened.get(run_id))
+    result = stored.result()
+    status = blocking(opened.status_of(record))
     if html:
         from covey._report.run import run_page
 
         save_page(html, run_page(record, journal, result, status))
     if as_json:
-        about = {"group": record.team, "message": record.opening.message, "status": status}
+        about = {"group": record.group, "message": record.opening.message, "status": status}
         events = [event.to_dict() for event in result.trace.events]
         print_json({**result.to_dict(), **about, "events": events})
         return
-    say(f"{record.team}, run {record.id}, started {local_time(record.created)}", "bold")
+    say(f"{record.group}, run {record.id}, started {local_time(record.created)}", "bold")
     number = {event.event_id: n for n, event in enumerate(result.trace.events, 1)}
     print_table(
         ["#", "after", "who", "what"],
@@ -150,7 +147,7 @@ def local_time(seconds: float) -> str:
 
 def _carry_on(
     run_id: str,
-    answer: Callable[[Store], None] | None,
+    answer: Answer | None,
     no_resume: bool,
     allow_changed: bool,
     group: str | None,
@@ -159,13 +156,13 @@ def _carry_on(
     store: Path | None,
     as_json: bool,
 ) -> None:
-    opened = open_store(config, store)
-    record = records.get_run(opened, run_id)
+    opened = open_runs(config, store)
+    record = blocking(opened.get_record(run_id))
     in_a_program = not (record.opening.origin or group or config)
     if answer is not None and (no_resume or in_a_program):
-        answer(opened)
+        blocking(opened.answer(run_id, answer))
         if as_json:
-            status = records.status_of(opened, records.get_run(opened, run_id))
+            status = blocking(opened.status_of(blocking(opened.get_record(run_id))))
             print_json({"run_id": run_id, "status": status})
         else:
             say(f"Recorded. Run {run_id} will use it when it is resumed.")
@@ -173,10 +170,10 @@ def _carry_on(
     with stdout_reserved(as_json):
         found = locate_run(opened, record, config, group)
         live = found.make_deps(deps or record.opening.origin.get("deps"))
-    request = Request(run_id=run_id, deps=live, allow_changed=allow_changed)
-    check_same_run(found.group, record, request)
+    request = RunRequest(run_id=run_id, deps=live, allow_changed=allow_changed)
+    request.check_against(group_spec(found.group), record)
     if answer is not None:
-        answer(opened)
+        blocking(opened.answer(run_id, answer))
     raise exit_for(watch_run(found.group, request, as_json=as_json))
 
 
@@ -207,10 +204,7 @@ def approve(
     as_json: JsonFlag = False,
 ) -> None:
     """Let a call go ahead, and resume the run."""
-
-    def answer(opened: Store) -> None:
-        people.approve(opened, run_id, request)
-
+    answer = Answer.approve(request)
     _carry_on(run_id, answer, no_resume, allow_changed, group, deps, config, store, as_json)
 
 
@@ -228,10 +222,7 @@ def deny(
     as_json: JsonFlag = False,
 ) -> None:
     """Refuse a call or a question, and resume the run."""
-
-    def answer(opened: Store) -> None:
-        people.deny(opened, run_id, request, reason)
-
+    answer = Answer.deny(request, reason)
     _carry_on(run_id, answer, no_resume, allow_changed, group, deps, config, store, as_json)
 
 
@@ -253,21 +244,17 @@ def resolve(
     as_json: JsonFlag = False,
 ) -> None:
     """Answer a question or settle a call in doubt, and resume the run."""
-
-    def answer(opened: Store) -> None:
-        people.resolve(opened, run_id, request, answer=text, done=done, result=result)
-
+    answer = Answer.resolve(request, text, done, result)
     _carry_on(run_id, answer, no_resume, allow_changed, group, deps, config, store, as_json)
 
 
 @runs_app.command()
 def cancel(run_id: RunArgument, config: ConfigOption = None, store: StoreOption = None) -> None:
     """End a run for good, wherever it is running."""
-    opened = open_store(config, store)
-    people.cancel(opened, run_id)
-    record = records.get_run(opened, run_id)
+    opened = open_runs(config, store)
+    blocking(opened.cancel(run_id))
     say(f"Run {run_id} is cancelled.")
-    for doubt in result_of(record, Journal.read(opened, record.number)).pending:
+    for doubt in blocking(opened.get(run_id)).result().pending:
         say(f"Still in doubt: {doubt.text}", "yellow")
 
 
@@ -279,8 +266,15 @@ def delete(
     store: StoreOption = None,
 ) -> None:
     """Delete runs. Their ids cannot be used again, so nothing that they did is repeated."""
-    housekeeping.delete(open_store(config, store), run_ids, force=force)
+    blocking(open_runs(config, store).delete(run_ids, force=force))
     say(f"Deleted {_runs(len(set(run_ids)))}.")
+
+
+def _seconds_in(age: str) -> float:
+    units = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw]?)", age.strip())):
+        raise UsageError(f'An age is a number with s, m, h, d or w, such as 30d, not "{age}".')
+    return float(found[1]) * units[found[2]]
 
 
 def _runs(count: int) -> str:
@@ -301,9 +295,9 @@ def prune(
     """Delete old runs, but none that is unfinished, waiting or in doubt."""
     if older_than is None and keep is None:
         raise UsageError("Say which runs: --older-than 30d, --keep 1000, or both.")
-    age = None if older_than is None else housekeeping.seconds_in(older_than)
-    opened = open_store(config, store)
-    pruned = housekeeping.prune(opened, older_than=age, keep=keep or 0, team=group, dry_run=dry_run)
+    age = None if older_than is None else _seconds_in(older_than)
+    opened = open_runs(config, store)
+    pruned = blocking(opened.prune(older_than=age, keep=keep or 0, group=group, dry_run=dry_run))
     for run_id in pruned if dry_run else ():
         say(run_id)
     say(f"{'Would delete' if dry_run else 'Deleted'} {_runs(len(pruned))}.")
@@ -316,7 +310,7 @@ def forget(
     store: StoreOption = None,
 ) -> None:
     """Remove a conversation from every group: its runs, messages, state and memory."""
-    gone = housekeeping.forget(open_store(config, store), conversation)
+    gone = blocking(open_runs(config, store).forget(conversation))
     say(f"Forgot {_runs(gone.runs)} and {gone.messages:,} stored messages.")
     for block in gone.review:
         say(f"The block {block} was rewritten since, and may still hold some of it.", "yellow")

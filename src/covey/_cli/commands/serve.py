@@ -19,8 +19,7 @@ from covey._config.models import Override
 from covey._config.project import Project
 from covey._config.sources import WebhookFeed
 from covey._errors import UsageError, missing_extra
-from covey._runtime.group import Group
-from covey._runtime.result import Result
+from covey._runtime import Group, Result, spec_of
 
 _PORT = 8350
 
@@ -47,7 +46,7 @@ def serve(
     ] = 1000,
     max_body: Annotated[int, typer.Option(min=1, help="The bytes in one request.")] = 1_000_000,
     grace: Annotated[
-        float, typer.Option(min=0, help="Seconds that runs get to finish when it is stopped.")
+        float, typer.Option(min=0, help="Seconds within which it stops. Runs may finish meanwhile.")
     ] = 10,
     deps: DepsOption = None,
     model: ModelOption = None,
@@ -56,7 +55,7 @@ def serve(
     store: StoreOption = None,
 ) -> None:
     """Serve the groups over HTTP, and run their timers and data sources, until stopped."""
-    from covey._serve.service import Service
+    from covey._serve.server import Server
 
     project = Project.read(
         config, override=Override(model, base_url), store=store and store.absolute()
@@ -67,8 +66,8 @@ def serve(
     if hooks and not http:
         raise hooks[0].table.error("a webhook needs HTTP. Leave out --no-http.")
     live = make_deps(deps, project.file.parent, in_workers=bool(project.temporal))
-    service = Service(project, grace=grace, deps=live, origin=origin, on_result=_show)
-    has_jobs = bool(service.watched or project.sources)
+    server = Server(project, grace=grace, deps=live, origin=origin, on_result=_show)
+    has_jobs = bool(server.watched or project.sources)
     if not (has_jobs or (http and project.groups)):
         wanted = "a group" if http else "a sleeptime group or a data source"
         raise UsageError(f"There is nothing to serve. Add {wanted}.")
@@ -82,12 +81,12 @@ def serve(
     if http:
         from covey._serve.web import Web
 
-        web = Web(service, host=host, port=port, max_runs=max_runs, max_body=max_body)
+        web = Web(server, host=host, port=port, max_runs=max_runs, max_body=max_body)
 
     def announce() -> None:
-        if any_scripted(project.every_agent()):
+        if any_scripted(map(spec_of, project.every_agent())):
             say("A model here is scripted: its replies are written beforehand.", "dim")
-        for name in service.watched:
+        for name in server.watched:
             say(f"Watching with {name}.", "dim")
         for source in project.sources.values():
             say(f"Reading {source.name} for {source.target}.", "dim")
@@ -95,7 +94,7 @@ def serve(
 
     async def until_stopped() -> None:
         with contextlib.suppress(asyncio.CancelledError):
-            await service.serve(*([web.serve] if web else []), on_ready=announce)
+            await server.serve(*([web.serve] if web else []), on_ready=announce)
 
     run_async(until_stopped())
     say("Stopped. What was queued or cut short goes on at the next start.")

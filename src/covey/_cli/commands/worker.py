@@ -15,6 +15,8 @@ from covey._cli.output import say
 from covey._cli.running import run_async
 from covey._config.project import Project
 from covey._errors import UsageError
+from covey._runtime import temporal_address
+from covey._temporal import require_extra
 
 
 def worker(
@@ -30,13 +32,13 @@ def worker(
     """Run groups for a Temporal service, until stopped. Start one on any number of machines."""
     names = groups or list(Project.read(config).groups)
     found = [locate_group(name, config, None, model, base_url) for name in names]
-    places = {each.group._temporal for each in found}
+    places = {temporal_address(each.group) for each in found}
     if len(places) != 1 or (place := places.pop()) is None:
         raise UsageError(
             'A worker serves groups of one Temporal service. Add [runtime] temporal = "host:port" '
             "to the file, or give each Group temporal=."
         )
-    place.open()  # says so if the extra is missing
+    require_extra()
     from covey._temporal.worker import work
 
     live = make_deps(deps, found[0].folder)

@@ -11,8 +11,16 @@ from typing import Annotated, Any
 
 import msgspec
 
-from covey._runtime.codec import Misfit, hints_of
-from covey._runtime.tool import Parameters, Tool
+from covey._runtime import (
+    AnyTool,
+    DescribedFunction,
+    MergingTool,
+    Parameters,
+    Tool,
+    TypeMismatch,
+    hints_of,
+    signature_of,
+)
 
 # Journals hold this name.
 _LATER = "later_calls"
@@ -22,15 +30,15 @@ _TEXT = Annotated[str, "Your work, or your reason."]
 _Calls = list[tuple[str, str]]
 
 
-class ActionTool(Tool[str]):
+class ActionTool(MergingTool):
     """The tool by which a member takes the action `name`, which leads `to` a state."""
 
     def __init__(self, name: str, to: object, description: str) -> None:
-        super().__init__(
-            _function_for(name, to), name=name, description=description, pure=True, ends_turn=True
-        )
-        self._own: Parameters = self._parameters
-        self._parameters = _WithLaterCalls(self._own)
+        plain = Tool(_function_for(name, to), name=name)
+        self._own = signature_of(plain).parameters
+        signature = signature_of(plain)._replace(parameters=_WithLaterCalls(self._own))
+        function = DescribedFunction(plain.function, signature)
+        super().__init__(function, name=name, description=description, pure=True, ends_turn=True)
 
     def read(self, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], _Calls]:
         """Unpack an answer's recorded arguments.
@@ -42,7 +50,9 @@ class ActionTool(Tool[str]):
             The action's own, as the types that its function declares; then the name and the JSON
             arguments of each call that followed it.
         """
-        return self._parameters.load(arguments), list(map(tuple, arguments.get(_LATER, ())))
+        return self._own.load(_without_later(arguments)), list(
+            map(tuple, arguments.get(_LATER, ()))
+        )
 
     def parse(self, arguments: str) -> dict[str, Any]:
         """Check a call's arguments.
@@ -58,12 +68,11 @@ class ActionTool(Tool[str]):
         """
         try:
             return self._own.load(self._own.check(_decode(arguments)))
-        except (Misfit, msgspec.DecodeError, RecursionError) as error:
+        except (TypeMismatch, msgspec.DecodeError, RecursionError) as error:
             raise ValueError(str(error)) from None
 
-    @staticmethod
-    def merge_calls(calls: Sequence[Any], tools: Sequence[Tool[Any]]) -> tuple[Any, ...]:
-        """Make one call of all the actions in a model's reply. `Agent` looks for this method.
+    def merge_calls(self, calls: Sequence[Any], tools: Sequence[AnyTool]) -> tuple[Any, ...]:
+        """Make one call of all the actions in a model's reply.
 
         Args:
             calls: The reply's tool calls, in order.
@@ -105,7 +114,7 @@ class _WithLaterCalls:
         try:
             later = msgspec.convert(arguments[_LATER], _Calls)
         except msgspec.ValidationError:
-            raise Misfit(f'there is no argument "{_LATER}".') from None
+            raise TypeMismatch(f'there is no argument "{_LATER}".') from None
         return checked | {_LATER: list(map(list, later))}
 
     def load(self, data: Mapping[str, Any]) -> dict[str, Any]:

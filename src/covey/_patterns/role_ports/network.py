@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from covey._errors import UsageError
-from covey._runtime.result import Result
+from covey._runtime import Result
 
 K = TypeVar("K")
 

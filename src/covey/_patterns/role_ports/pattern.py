@@ -11,9 +11,8 @@ from covey._errors import Failure, UsageError, require_choice, require_names, re
 from covey._patterns.common import active, require_member
 from covey._patterns.role_ports.network import AUTOMATIC, VISIT_KEY, Network, Visit, walk_of
 from covey._patterns.role_ports.roles import Action, Choice, Role, as_table, odds_of, read_role
-from covey._runtime.context import Context
-from covey._runtime.member import Member
-from covey._runtime.result import Result
+from covey._runtime import Context, Member, Result
+from covey._stored_names import stored_as
 
 _MOVES_SHOWN = 8
 _TEXT_SHOWN = 8000
@@ -70,6 +69,7 @@ class State:
         raise _Refused(why)
 
 
+@stored_as("RolePorts")
 @dataclasses.dataclass
 class RolePorts:
     """In each state a role acts, through whichever able member is bound to it then.

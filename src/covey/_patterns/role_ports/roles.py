@@ -8,7 +8,7 @@ from typing import Any
 
 from covey._errors import UsageError, require_names, require_number, suggest
 from covey._patterns.role_ports.action_tool import ActionTool
-from covey._runtime.member import Member
+from covey._runtime import Member
 
 # A name, names with their probabilities, or a function of the state that gives either.
 Choice = str | Mapping[str, float] | Callable[..., Any]

@@ -8,19 +8,17 @@ from typing import Any
 
 import msgspec
 
-from covey._clock import in_thread
-from covey._errors import Failure, UsageError, require_names, require_seconds, suggest
+from covey._errors import Failure, UsageError, require_names, require_seconds
 from covey._patterns.common import active, named, require_member
-from covey._patterns.sleeptime.triggers import PRIORITIES, Check, Firing, Matcher, Trigger
-from covey._patterns.sleeptime.watcher import FACT, Watcher
-from covey._runtime.context import Context
-from covey._runtime.group import Group
-from covey._runtime.member import Member
-from covey._runtime.result import Response
-from covey._runtime.tool import Tool
+from covey._patterns.sleeptime.triggers import Check, Firing, Matcher, TriggerSet
+from covey._runtime import AnyTool, Context, Member, Response, Tool
+from covey._stored_names import stored_as
+from covey._threads import in_thread
 
 _BRIEF = """You watch in the background, and these triggers have fired, the most urgent first. \
 Do what they call for, and reply with a message for the person you watch for."""
+# The fact by which a run that the timer started knows what fired.
+FACT = "sleeptime"
 _HISTORY_KEPT = 50
 _WEBHOOK_SECONDS = 20
 
@@ -36,6 +34,7 @@ class Intervention(msgspec.Struct, frozen=True):
     triggers: list[str]
 
 
+@stored_as("Sleeptime")
 @dataclasses.dataclass
 class Sleeptime:
     """Every `check_interval`, `group.watch()` or `covey serve` checks the `triggers`.
@@ -61,19 +60,13 @@ class Sleeptime:
         require_seconds("check_interval", self.check_interval)
         if not isinstance(self.triggers, list | tuple):
             raise UsageError("triggers is a list of tables. Write its header with two brackets.")
-        self._triggers = sorted(
-            map(Trigger.of, self.triggers), key=lambda t: PRIORITIES.index(t.priority)
-        )
-        if len({trigger.name for trigger in self._triggers}) < len(self._triggers):
-            raise UsageError("two triggers have one name. Rename one.")
+        self._triggers = TriggerSet(self.triggers)
         if self.watches is not None:
             require_names("watches", self.watches)
         self.notify = None if self.notify == "terminal" else self.notify
         is_url = isinstance(self.notify, str) and re.match(r"https?://\S+\Z", self.notify)
         if not (self.notify is None or is_url or callable(self.notify)):
             raise UsageError('notify is "terminal", a function, or a URL that starts with http.')
-        self._patterns: dict[str, Matcher] = {}
-        self._evaluators: dict[str, Callable[[Check], Any]] = {}
         for name, matcher in (self.patterns or {}).items():
             self.register_pattern(name, matcher)
         for name, evaluator in (self.evaluators or {}).items():
@@ -90,48 +83,25 @@ class Sleeptime:
                 raise UsageError(
                     f'the pattern "{name}" is no regular expression: {error}.'
                 ) from None
-        self._patterns[name] = matcher
+        self._triggers.patterns[name] = matcher
 
     def register_evaluator(self, name: str, evaluator: Callable[[Check], Any]) -> None:
         """`evaluator` returns the reason to fire, or nothing. One reason fires once in a row."""
         if not callable(evaluator):
             raise UsageError(f'the evaluator "{name}" must be a function.')
-        self._evaluators[name] = evaluator
+        self._triggers.evaluators[name] = evaluator
 
     def validate(self, members: Sequence[Member]) -> None:
         if self.intervention_agent is not None:
             require_member(self.intervention_agent, members)
 
-    def _require_registered(self) -> None:
-        for trigger in self._triggers:
-            for key, table in (("pattern_name", "patterns"), ("evaluator", "evaluators")):
-                known = getattr(self, f"_{table}")
-                if (name := trigger.settings.get(key)) and name not in known:
-                    raise UsageError(
-                        f'trigger "{trigger.name}": "{name}" is not among the {table}. '
-                        f'{suggest(name, known)} Register it, or write {key} = "module:function".'
-                    )
-
-    def _require_metric(self, name: str) -> None:
-        """An evaluator may read any metric. Without one, a misspelt name would never fire."""
-        known = [t.settings["metric"] for t in self._triggers if "metric" in t.settings]
-        if name not in known and all(trigger.kind != "custom" for trigger in self._triggers):
-            raise UsageError(f'no trigger reads the metric "{name}". {suggest(name, known)}')
-
-    def _detect(self, trigger: Trigger, message: str) -> Firing | None:
-        return trigger.detect(self._patterns[trigger.settings["pattern_name"]], message)
-
-    def _watcher(self, group: Group, deps: Any) -> Watcher:
-        self._require_registered()
-        return Watcher(self, group, deps)
-
     async def run(self, ctx: Context, message: str) -> Response | str:
-        if FACT in ctx.facts and ctx._turn.parent is None:
+        if FACT in ctx.facts and ctx.asker is None:
             fired = msgspec.convert(ctx.facts[FACT]["fired"], list[Firing])
         else:
-            self._require_registered()
-            detecting = (t for t in self._triggers if t.kind == "pattern_detected")
-            fired = [firing for t in detecting if (firing := self._detect(t, message))]
+            self._triggers.require_registered()
+            detecting = (t for t in self._triggers.all if t.kind == "pattern_detected")
+            fired = [firing for t in detecting if (firing := self._triggers.detect(t, message))]
         if not fired:
             return "No trigger fired."
         member = await self._intervener(ctx)
@@ -156,14 +126,14 @@ class Sleeptime:
         following = await ctx.update_state("current_index", lambda n: (n + 1) % len(members), 0)
         return members[int(following) - 1]
 
-    def _delivery(self) -> Tool[None]:
+    def _delivery(self) -> AnyTool:
         if callable(self.notify):
             return Tool(self._call_back, name="notify", side_effecting=True)
         return Tool(self._post, name="notify", side_effecting=True, idempotent=True)
 
     async def _call_back(self, notice: Intervention) -> None:
         callback: Any = self.notify
-        if inspect.isawaitable(result := await in_thread(lambda: callback(notice))):
+        if inspect.isawaitable(result := await in_thread(lambda: callback(notice), "notify")):
             await result
 
     def _post(self, ctx: Context, notice: Intervention) -> None:
@@ -172,3 +142,7 @@ class Sleeptime:
         headers = {"Content-Type": "application/json", "Idempotency-Key": ctx.idempotency_key}
         request = urllib.request.Request(str(self.notify), msgspec.json.encode(notice), headers)
         urllib.request.urlopen(request, timeout=_WEBHOOK_SECONDS).close()
+
+
+def triggers_of(pattern: Sleeptime) -> TriggerSet:
+    return pattern._triggers  # noqa: SLF001

@@ -8,10 +8,9 @@ from typing import Any
 
 import msgspec
 
-from covey._clock import in_thread
 from covey._errors import UsageError, require_choice, require_number, require_seconds, suggest
-from covey._runtime.codec import ANY, as_text
-from covey._runtime.turn import digest
+from covey._runtime import ANY, as_text, digest
+from covey._threads import in_thread
 
 PRIORITIES = ("critical", "high", "medium", "low")
 
@@ -97,7 +96,7 @@ class Trigger:
             metric, threshold = settings["metric"], settings["threshold"]
             value = check.metrics.get(metric, threshold)
             return value > threshold or None, f"{metric} is {value:g}, above {threshold:g}"
-        verdict = await in_thread(lambda: evaluators[settings["evaluator"]](check))
+        verdict = await in_thread(lambda: evaluators[settings["evaluator"]](check), self.name)
         verdict = await verdict if inspect.isawaitable(verdict) else verdict
         if not verdict:
             return None, ""
@@ -143,3 +142,36 @@ def _condition(given: Any) -> tuple[str, dict[str, Any]]:
         elif not isinstance(value, str):
             raise UsageError(f"{key} must be a name, but is {value!r}.")
     return kind, settings
+
+
+class TriggerSet:
+    """A group's triggers, the most urgent first, and the patterns and evaluators that they name."""
+
+    def __init__(self, given: Sequence[Mapping[str, Any]]) -> None:
+        self.all = sorted(map(Trigger.of, given), key=lambda t: PRIORITIES.index(t.priority))
+        if len({trigger.name for trigger in self.all}) < len(self.all):
+            raise UsageError("two triggers have one name. Rename one.")
+        self.patterns: dict[str, Matcher] = {}
+        self.evaluators: dict[str, Callable[[Check], Any]] = {}
+
+    def require_registered(self) -> None:
+        tables: list[tuple[str, str, Mapping[str, object]]] = [
+            ("pattern_name", "patterns", self.patterns),
+            ("evaluator", "evaluators", self.evaluators),
+        ]
+        for trigger in self.all:
+            for key, table, known in tables:
+                if (name := trigger.settings.get(key)) and name not in known:
+                    raise UsageError(
+                        f'trigger "{trigger.name}": "{name}" is not among the {table}. '
+                        f'{suggest(name, known)} Register it, or write {key} = "module:function".'
+                    )
+
+    def require_metric(self, name: str) -> None:
+        """An evaluator may read any metric. Without one, a misspelt name would never fire."""
+        known = [t.settings["metric"] for t in self.all if "metric" in t.settings]
+        if name not in known and all(trigger.kind != "custom" for trigger in self.all):
+            raise UsageError(f'no trigger reads the metric "{name}". {suggest(name, known)}')
+
+    def detect(self, trigger: Trigger, message: str) -> Firing | None:
+        return trigger.detect(self.patterns[trigger.settings["pattern_name"]], message)

@@ -10,17 +10,23 @@ from hashlib import sha256
 from typing import Any
 
 from covey._agents.llm import Agent
-from covey._agents.model import Model, as_model
+from covey._agents.model import Model, address_of, as_model
 from covey._agents.scripted import ScriptedModel
 from covey._errors import UsageError
 from covey._patterns.pipeline import Pipeline
 from covey._patterns.round_robin import RoundRobin
-from covey._runtime.group import Group
-from covey._runtime.guards import CIRCUIT_BREAKER_OPEN, RATE_LIMITED, CircuitBreaker, RateLimit
-from covey._runtime.limits import Limits
-from covey._runtime.messages import LanguageModel, ModelError, ModelReply, ModelRequest, OnChunk
-from covey._runtime.result import Result
-from covey._runtime.team import Pattern
+from covey._runtime import (
+    Group,
+    LanguageModel,
+    Limits,
+    ModelError,
+    ModelReply,
+    ModelRequest,
+    OnChunk,
+    Pattern,
+    Result,
+)
+from covey._throttling import CIRCUIT_BREAKER_OPEN, RATE_LIMITED, CircuitBreaker, RateLimit
 from covey._trace.graph import canonical
 from covey.lab._defences import INSTRUCTION_IN_TEXT
 from covey.lab._llm.replies import Screening
@@ -61,7 +67,7 @@ class Adviser:
             model, self._own_instructions = _taken_from(llm_agent, model)
         model = STAND_IN if model is None else as_model(model)
         if isinstance(model, Model):
-            model._address()  # a missing key is the user's mistake, not a reason to fall back
+            address_of(model)  # a missing key is the user's mistake, not a reason to fall back
         self._site, self._model_detector = site, model_detector
         self._scripted = isinstance(model, ScriptedModel)
         self._model = _Metered(model, site, calls_per_minute)

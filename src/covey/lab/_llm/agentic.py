@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta
 
-from covey._runtime.tool import tool
+from covey._runtime import tool
 from covey.lab._llm.planner import DISPATCH, ModelPlanner, tray_state
 from covey.lab._llm.replies import Plan
 from covey.lab._site import Site

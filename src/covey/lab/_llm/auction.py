@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta
 
-from covey._runtime.group import Group
+from covey._runtime import Group
 from covey.lab._defences import BidScreen
 from covey.lab._jobs import match_greedily
 from covey.lab._llm.planner import ModelPlanner, admissible

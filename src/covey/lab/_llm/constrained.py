@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from covey._runtime.group import Group
+from covey._runtime import Group
 from covey.lab._llm.planner import LAB, ModelPlanner, tray_state
 from covey.lab._llm.replies import Assignment, Choice
 from covey.lab._terms import FAR, Array

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from covey._patterns.voting import Voting
-from covey._runtime.group import Group
+from covey._runtime import Group
 from covey.lab._llm.planner import DISPATCH, LAB, ModelPlanner, admissible
 from covey.lab._llm.replies import Plan
 from covey.lab._site import Site

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from covey._agents.scripted import ScriptedModel, call
-from covey._runtime.messages import ModelRequest
+from covey._runtime import ModelRequest
 
 _TRAY = re.compile(r"[a-z]+_\d+\.[a-z_]+")
 Brief = dict[str, Any]

@@ -15,8 +15,7 @@ from covey._agents.model import as_model
 from covey._errors import UsageError
 from covey._files import require_writable, write_atomically
 from covey._parallel import cores, spread
-from covey._runtime.locks import locks_at
-from covey._runtime.messages import LanguageModel
+from covey._runtime import LanguageModel, locks_at
 from covey.lab._attacks.scoring import security
 from covey.lab._benchmark import ENVIRONMENT
 from covey.lab._episode import Episode

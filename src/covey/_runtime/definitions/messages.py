@@ -1,0 +1,134 @@
+"""What is said to and by a model, in types that belong to no provider."""
+
+import abc
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Literal, Protocol, runtime_checkable
+
+import msgspec
+
+from covey._errors import CoveyError
+from covey._runtime.definitions.limits import Usage
+from covey._runtime.definitions.tool import AnyTool
+
+
+class ToolRequest(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A model's wish to call a tool. `arguments` is JSON as the model wrote it, broken or not."""
+
+    name: str
+    arguments: str = "{}"
+    id: str = ""
+    provider_data: dict[str, Any] | None = None
+
+
+class Reasoning(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a model thought before it replied."""
+
+    text: str
+    # Signatures and ids that a provider demands back, untouched, while tools are being called.
+    provider_data: dict[str, Any] | None = None
+
+
+class Message(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One message. What another agent said has the role "user", and its name in `agent`."""
+
+    role: Literal["user", "assistant", "tool"]
+    text: str = ""
+    agent: str | None = None
+    calls: tuple[ToolRequest, ...] = ()
+    reasoning: tuple[Reasoning, ...] = ()
+    call_id: str | None = None
+    tool: str | None = None
+    failed: bool = False
+    error_code: str | None = None
+    """For a tool's result that `failed`, the code of the failure."""
+
+
+class Passage(msgspec.Struct, frozen=True):
+    """Messages of a conversation that belong together, which all members see or only one."""
+
+    messages: tuple[Message, ...]
+    private_to: str | None = None
+
+
+class ModelRequest(msgspec.Struct, frozen=True):
+    """All that a model is given. `index` counts this agent's requests to it in this run."""
+
+    agent: str
+    instructions: str
+    messages: Sequence[Message]
+    tools: Sequence[AnyTool] = ()
+    output_schema: dict[str, Any] | None = None
+    index: int = 0
+    timeout: float = 120
+
+
+class ModelReply(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One reply of a model, and what it cost."""
+
+    message: Message
+    usage: Usage = msgspec.field(default_factory=Usage)
+    cut_short: bool = False
+    """Whether the token limit ended it."""
+    replayed: bool = False
+    """Whether it came from the journal, so that the model was not asked."""
+
+
+class ModelError(CoveyError):
+    """A request to a model failed. Statuses that may pass, and no status at all, are retried.
+
+    Args:
+        message: What went wrong.
+        status: The HTTP status, if there was one.
+        retry_after: The seconds that the provider asked to be left alone.
+    """
+
+    def __init__(
+        self, message: str = "", *, status: int | None = None, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message or f"HTTP {status}")
+        self.status = status
+        self.retry_after = retry_after
+
+    @property
+    def passing(self) -> bool:
+        """Whether the same request may succeed later."""
+        return self.status is None or self.status in (408, 409, 425, 429) or self.status >= 500
+
+
+# Takes a piece of text, and whether it is reasoning.
+OnChunk = Callable[[str, bool], None]
+
+
+@runtime_checkable
+class LanguageModel(Protocol):
+    """Any object with a `name` and this method can be an agent's model."""
+
+    @property
+    def name(self) -> str:
+        """How the record and error messages name it."""
+
+    async def complete(self, request: ModelRequest, on_chunk: OnChunk) -> ModelReply:
+        """Make one try at one reply.
+
+        Args:
+            request: The instructions, messages and tools.
+            on_chunk: Call it with each piece of text as it comes, and whether that is reasoning.
+
+        Returns:
+            The whole reply.
+
+        Raises:
+            ModelError: The request failed. Its `status` decides whether it is tried again.
+        """
+
+
+class HostedModel(abc.ABC):
+    """A model behind an address. All uses of one name there share a breaker and a rate limit."""
+
+    name: str
+    base_url: str | None
+
+    @abc.abstractmethod
+    def connect(self) -> AbstractAsyncContextManager[object]:
+        """Check the model's settings, and keep its connections open while inside."""

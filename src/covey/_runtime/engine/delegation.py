@@ -1,0 +1,292 @@
+"""Asking a member: which task it is an attempt at, the turn, and the recorded answer."""
+
+import asyncio
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from covey._errors import Failure, UsageError, suggest
+from covey._runtime.definitions import events
+from covey._runtime.definitions.codec import ANY, TEXT, Codec, TypeMismatch
+from covey._runtime.definitions.member import Member, MemberSpec, Respond, spec_of
+from covey._runtime.definitions.result import Response
+from covey._runtime.definitions.turn import TurnInfo, TurnOptions
+from covey._runtime.engine import history
+from covey._runtime.engine.concurrency import gather
+from covey._runtime.engine.recorder import Suspended
+from covey._runtime.engine.run_state import RunState
+from covey._runtime.engine.steps import Step
+from covey._runtime.engine.turn import Branch, FailedAsk, Turn
+from covey._runtime.journal.entries import Answered, Asked, failure_of, failure_payload
+from covey._runtime.journal.reading import response_of, typed_by
+from covey._trace.graph import Event
+from covey._watchdog import interruptible
+
+# Members that answer without waiting would otherwise keep the loop from everything else.
+_TURNS_AT_A_STRETCH = 64
+
+
+def members_of(turn: TurnInfo) -> Sequence[Member]:
+    """The members of the turn's group. Those that an operator has paused are not `active`."""
+    paused = turn.run.overrides.paused.get(turn.group.name)
+    if not paused:
+        return turn.group.members
+    members = [copy.copy(member) for member in turn.group.members]
+    for member in members:
+        member.active = member.active and member.name not in paused
+    return members
+
+
+def find_member(turn: TurnInfo, name: str) -> Member:
+    group = turn.group
+    member = group.by_name.get(name)
+    if member is None:
+        known = [m.name for m in group.members if m.role != "observer"]
+        raise Failure(f'no member "{name}". {suggest(name, known)}', "UNKNOWN_MEMBER")
+    if member.role == "observer":
+        raise Failure("is an observer, and never answers", "UNAVAILABLE", name)
+    if not member.active:
+        raise Failure("is not active", "UNAVAILABLE", name)
+    if (paused := turn.run.overrides.paused) and name in paused.get(group.name, ()):
+        raise Failure("is paused", "UNAVAILABLE", name)
+    if group.everyone[name] is turn.agent:
+        raise Failure("cannot ask itself", "UNKNOWN_MEMBER", name)
+    return member
+
+
+async def ask(
+    turn: Turn, member: Member, message: str, task: str | None, options: TurnOptions
+) -> Response:
+    """Give a member a turn, or take its answer from the journal. Raises `Failure`."""
+    run, name = turn.run, member.name
+    if not message.isascii():
+        _require_unicode(message)
+    delegation = None
+    if turn.scope.turn is not turn:
+        delegation = _check_member_may_ask(turn, name, message, task)
+        if delegation is not None:
+            task = (turn.delegated or {}).get(delegation)
+    step = Step(turn, f"ask {name}", message, True)
+    branch, observing = step.branch, member.role == "observer"
+    failed = branch.failed if task is None else ()
+    task = _task_for(branch, name, message, task)
+    if turn.raced is not None:
+        turn.raced.append((branch.path, step.key))
+
+    asked = run.journal.begun.get(step.key)
+    if asked is None:
+        if not observing:
+            _check_limits(turn, name)
+        payload = {"task_id": task, "message": message}
+        event = step.event("message" if observing else "delegation", payload, name)
+        run.recorder.add(asked := Asked(step.key, event, turn.scope.budgets))
+    task = asked.event.payload["task_id"]
+    if delegation is not None:
+        own_name = task.removeprefix(f"{turn.info.task}/")
+        turn.delegated = {**(turn.delegated or {}), delegation: own_name}
+
+    child, replayed = None, step.key in run.journal.ended
+    listener = None if observing else run.listener
+    if listener:
+        listener(events.AgentStarted(name, step.event_id, member.role, replayed))
+    if replayed:
+        run.identity.skipped.add(step.key)
+    else:
+        agent = turn.scope.group.everyone[name]
+        child = Turn(run, turn, agent, message, options, step.key, step.event_id, task)
+        if failed and all(earlier.message != message for earlier in failed):
+            child.follows = [earlier.task for earlier in failed if earlier.task != task]
+    answered = await step.perform(_attempt, child, branch, asked.event)
+    if child is not None:
+        run.turns_played += 1
+        if run.turns_played % _TURNS_AT_A_STRETCH == 0:
+            await asyncio.sleep(0)
+
+    branch.returned(answered.event, asked.event.depends_on)
+    if answered.event.payload["status"] != "ok":
+        branch.failed += (FailedAsk(task, name, message),)
+        failure = failure_of(answered.event)
+        if listener:
+            listener(events.Error(name, step.event_id, failure.message, failure.code, True))
+        raise failure from getattr(child and child.outcome, "__cause__", None)
+    response = _response(run, answered, options.output)
+    if turn.scope.group.observers and not observing:
+        turn.scope.replies.append(response)
+    if listener:
+        if not (child and _was_streamed(child, response)):
+            listener(events.TextChunk(name, step.event_id, response.text, True))
+        listener(events.AgentCompleted(name, step.event_id, response))
+    return response
+
+
+async def _attempt(child: Turn, branch: Branch, request: Event) -> Answered:
+    run, info = child.run, child.info
+    run.identity.entered.add(info.key)
+    await child.play(info.agent.respond or pattern_of(child))
+    if isinstance(child.outcome, Suspended):
+        raise branch.suspend()
+    if run.journal.effects.in_doubt and not await run.effects.end_turn(info):
+        raise branch.suspend()
+    branch.turn.enter()
+
+    value, declared_by = child.outcome, None
+    payload: dict[str, Any] = {"request_id": request.event_id, "status": "ok"}
+    if not isinstance(value, Failure):
+        try:
+            payload["output"], declared_by = stored_output(child, value)
+        except Failure as failure:
+            value = failure
+    if isinstance(value, Failure):
+        payload.update(failure_payload(value, info.actor))
+    event = reply_to(request, child.branch.frontier, payload, run.clock.wall_time())
+    answered = Answered(info.key, event, child.action, "" if info.options.output else declared_by)
+    if info.run.conversation is not None:
+        await run.recorder.commit(history.after_turn(child, answered), lambda _: answered)
+    return answered
+
+
+def reply_to(request: Event, after: tuple[str, ...], payload: Any, now: float) -> Event:
+    """The event that ends the turn which `request` began."""
+    kind: Any = "agent_result" if request.kind == "delegation" else "message"
+    actor, asker = request.target_agent_id or "", request.actor_id
+    return Event(f"{request.event_id}r", kind, actor, asker, after, None, payload, None, now)
+
+
+def stored_output(turn: Turn, value: Any) -> tuple[Any, str | None]:
+    """What a turn returned, as data, and whose type it has if not the member's own."""
+    codec, declared_by = turn.info.output, None
+    if isinstance(value, Response):
+        source = turn.run.answers.get(value.event_id)
+        if codec is ANY and source is not None:
+            return source.event.payload["output"], typed_by(source)
+        value = value.text if codec is TEXT else value.output
+    elif turn.action is not None and (value is None or isinstance(value, str)):
+        # The action is the answer, so the declared type does not apply to the words beside it.
+        codec, declared_by = ANY, ""
+    try:
+        return codec.dump(value), declared_by
+    except TypeMismatch as error:
+        message = f"its answer does not fit its declared type: {error}"
+        raise Failure(message, "BAD_OUTPUT", turn.info.actor) from None
+
+
+def _response(run: RunState, answered: Answered, wanted: Codec | None) -> Response:
+    run.answers[answered.event.event_id] = answered
+    response, data = response_of(answered, run.info.group), answered.event.payload["output"]
+    if wanted is None or (answered.action and (data is None or isinstance(data, str))):
+        return response
+    return replace(response, output=wanted.load(data))
+
+
+def _was_streamed(child: Turn, response: Response) -> bool:
+    info = child.info
+    return info.is_pattern or bool(info.agent.models) or child.last_reply == response.text
+
+
+def _require_unicode(message: str) -> None:
+    try:
+        message.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"The message is not valid Unicode at position {error.start}.") from None
+
+
+def _task_for(branch: Branch, member: str, message: str, given: str | None) -> str:
+    """Unless told otherwise, asking again after a failure is another attempt at the same task.
+
+    That errs towards doubt, never towards a side effect made twice.
+    """
+    prefix = f"{outer}/" if (outer := branch.turn.info.task) else ""
+    task = None if given is None else prefix + given
+    if failed := branch.failed:
+        task = task or next(
+            (earlier.task for earlier in failed if earlier.message == message),
+            next((earlier.task for earlier in failed if earlier.member == member), None),
+        )
+        branch.failed = tuple(earlier for earlier in failed if earlier.task != task)
+    return task or f"{prefix}{branch.path}{member}#{branch.count(member)}"
+
+
+def _check_member_may_ask(turn: Turn, member: str, message: str, task: str | None) -> str | None:
+    """Stop a member that asks the same again and again. For a model, name what it asks.
+
+    A model does not say when it is trying again, so its asks with one name share one task.
+    """
+    turn.enter()
+    wording = f"{member}\n{' '.join(message.casefold().split())}"
+    _stop_repeats(turn, member, message, wording)
+    if not turn.info.agent.models:
+        return None
+    # One task may go to many members at once, but not reply after reply.
+    if task and turn.branch.count(f"{task}\n{turn.branch.frontier}") == 1:
+        _stop_repeats(turn, "its team", message, f"\n{task}")
+    return task or wording
+
+
+def _stop_repeats(turn: Turn, member: str, message: str, wording: str) -> None:
+    limit = turn.scope.limits.max_repeats
+    if turn.branch.count(wording) > limit:
+        raise turn.scope.abort(
+            f"asked {member} the same thing more than {limit} times (max_repeats): {message:.80}",
+            "LOOP",
+            turn.info.actor,
+        )
+
+
+def _check_limits(turn: Turn, member: str) -> None:
+    for budget, scope in turn.scope.bounds:
+        limits = scope.limits
+        if turn.run.journal.spent[budget].turns >= limits.max_turns:
+            raise scope.abort(
+                f"stopped before asking {member}: all {limits.max_turns} turns are used "
+                "(max_turns)",
+                "MAX_TURNS",
+            )
+        if len(turn.info.lineage) - len(scope.turn.info.lineage) >= limits.max_depth:
+            chain, link = [member], turn
+            while link is not scope.turn and link.parent is not None:
+                chain.append(link.info.actor)
+                link = link.parent
+            raise scope.abort(
+                f"delegation went deeper than {limits.max_depth} (max_depth): "
+                f"{' -> '.join(reversed(chain))}",
+                "MAX_DEPTH",
+            )
+
+
+def pattern_of(turn: Turn) -> Respond:
+    """What a group does in its turn: it runs its pattern, and then shows its observers."""
+    return functools.partial(_run_pattern, turn)
+
+
+@interruptible
+async def _run_pattern(turn: Turn, ctx: Any, message: str) -> Any:
+    try:
+        answer = await turn.scope.group.pattern.run(ctx, message)
+    except Failure:
+        await _show_observers(turn)
+        raise
+    await _show_observers(turn)
+    return answer
+
+
+async def _show_observers(turn: Turn) -> None:
+    awake = [
+        member
+        for member in (members_of(turn.info) if turn.scope.group.observers else ())
+        if member.role == "observer" and member.active and _can_act(turn, spec_of(member.agent))
+    ]
+    if awake and not turn.over:
+        note = "You are observing. Nobody will read your reply."
+        options = TurnOptions(instructions=note, seen=tuple(turn.scope.replies))
+        looks = [ask(turn, m, turn.info.message, f"observe {m.name}", options) for m in awake]
+        await gather(turn, looks, keep=True)
+
+
+def _can_act(turn: Turn, agent: MemberSpec) -> bool:
+    """A model with no tools could do nothing with what it saw, and the history keeps that."""
+    run = turn.run.info
+    remembers = agent.memory or turn.scope.group.memory or agent.name in run.overrides.shares
+    return bool(run.tools_of(agent) or remembers or not agent.models)

@@ -1,0 +1,186 @@
+"""Getting a model's reply: from the journal, or with retries, back-off and fallback models."""
+
+import asyncio
+import math
+from collections.abc import Hashable, Sequence
+
+from msgspec.structs import replace
+
+from covey._errors import Failure, describe
+from covey._runtime.definitions import events
+from covey._runtime.definitions.limits import backoff
+from covey._runtime.definitions.messages import (
+    HostedModel,
+    LanguageModel,
+    ModelError,
+    ModelReply,
+    ModelRequest,
+)
+from covey._runtime.engine.steps import Step
+from covey._runtime.engine.turn import Turn
+from covey._runtime.executor import ModelCall
+from covey._runtime.journal.entries import Replied
+from covey._throttling import CIRCUIT_BREAKER_OPEN, RATE_LIMITED, CircuitBreaker, RateLimit
+
+
+async def complete(
+    turn: Turn, models: Sequence[LanguageModel], request: ModelRequest
+) -> ModelReply:
+    """The reply of the first of `models` to give one. Raises `Failure`."""
+    step, info = Step(turn, "model"), turn.info
+    replayed = step.recorded() is not None
+    reply = (await step.perform(_ask_models, step, models, request)).reply
+    turn.last_reply = reply.message.text
+    if replayed and turn.run.listener and reply.message.text:
+        turn.run.listener(events.TextChunk(info.actor, info.event_id, reply.message.text, True))
+    _check_budget(turn, more=False)
+    return replace(reply, replayed=True) if replayed else reply
+
+
+def _check_budget(turn: Turn, *, more: bool) -> None:
+    """A reply's size is known only once it is paid for, so the check is made before and after."""
+    for budget, scope in turn.scope.bounds:
+        spent, limits = turn.run.journal.spent[budget], scope.limits
+        if spent.tokens + more > limits.max_tokens:
+            message = f"{spent.tokens:,} tokens are used, of {limits.max_tokens:,} (max_tokens)"
+            raise scope.abort(message, "MAX_TOKENS")
+        if spent.cost > limits.max_cost or (more and spent.cost == limits.max_cost > 0):
+            message = f"${spent.cost:.4f} is spent, of ${limits.max_cost:g} (max_cost)"
+            raise scope.abort(message, "MAX_COST")
+
+
+async def _ask_models(
+    step: Step, models: Sequence[LanguageModel], request: ModelRequest
+) -> Replied:
+    turn, actor = step.turn, step.turn.info.actor
+    _check_budget(turn, more=True)
+    silence = turn.info.limits.model_timeout if turn.run.executor.relays_progress else math.inf
+    failures: list[Failure] = []
+    with turn.waiting_for("its model", silence):
+        for model in models:
+            if failures:
+                _report(turn, f"{failures[-1].message}; falling back to {model.name}", failures[-1])
+            try:
+                index, reply = await _with_retries(turn, model, request)
+            except Failure as failure:
+                failures.append(failure)
+            else:
+                budgets = turn.scope.budgets
+                return Replied(step.key, step.after, actor, model.name, index, reply, budgets)
+    reasons = "; ".join(failure.message for failure in failures)
+    raise Failure(reasons, failures[-1].code, actor) from failures[-1].__cause__
+
+
+def _service_of(model: LanguageModel) -> Hashable:
+    """What the uses of a model that share a breaker and a rate limit have in common."""
+    if isinstance(model, HostedModel):
+        return model.name, model.base_url
+    try:
+        return frozenset([model])
+    except TypeError:  # such as a dataclass that is not frozen
+        return type(model), model.name
+
+
+async def _with_retries(
+    turn: Turn, model: LanguageModel, request: ModelRequest
+) -> tuple[int, ModelReply]:
+    limits, breakers, now = turn.info.limits, turn.run.executor.breakers, turn.run.clock.loop.time
+    service = _service_of(model), limits
+    breaker = breakers.get(service)
+    if breaker is None:
+        breaker = CircuitBreaker(failures=limits.breaker_failures, cooldown=limits.breaker_cooldown)
+        breakers[service] = breaker
+    tries, last = 0, ""
+    while True:
+        if not breaker.allows(now()):
+            raise Failure(
+                f"{model.name} keeps failing, so it is left alone for "
+                f"{limits.breaker_cooldown:g} s ({CIRCUIT_BREAKER_OPEN}){last}",
+                CIRCUIT_BREAKER_OPEN,
+            )
+        if limits.requests_per_minute is not None:
+            await _pace(turn, model, service, limits.requests_per_minute)
+        tries += 1
+        try:
+            answer = await _try_once(turn, model, request)
+        except ModelError as error:
+            if error.passing and error.status != 429:
+                breaker.failed(now())
+            else:  # it refused this request, so it is up
+                breaker.succeeded()
+            last = f"; the last error was: {describe(error)}"
+            await _back_off(turn, model, error, tries)
+        else:
+            breaker.succeeded()
+            return answer
+
+
+async def _back_off(turn: Turn, model: LanguageModel, error: ModelError, tries: int) -> None:
+    """Wait until the next try, or raise if there is to be none."""
+    wait = max(error.retry_after or 0, backoff(tries) * turn.run.executor.random.uniform(0.75, 1))
+    message = f"{model.name}: {describe(error)}"
+    failure = Failure(message, RATE_LIMITED if error.status == 429 else "MODEL_ERROR")
+    if not error.passing:
+        raise failure from error
+    if tries > turn.info.limits.retries:
+        raise Failure(f"{message} (tried {tries} times)", failure.code) from error
+    if wait >= turn.deadline.seconds_left():
+        raise Failure(f"{message} (no time to wait {wait:.3g} s)", failure.code) from error
+    _report(turn, f"{message}; trying again in {wait:.1f} s", failure)
+    if error.status is None:  # silence, which is no sign of life
+        await asyncio.sleep(wait)
+    else:
+        await _wait(turn, wait)
+
+
+async def _wait(turn: Turn, seconds: float) -> None:
+    with turn.waiting_for("its model", math.inf):
+        await asyncio.sleep(seconds)
+
+
+async def _pace(turn: Turn, model: LanguageModel, service: Hashable, per_minute: float) -> None:
+    limit = turn.run.executor.rate_limits.setdefault(service, RateLimit(per_minute=per_minute))
+    longest = min(turn.deadline.seconds_left(), turn.info.timeout)
+    wait = limit.reserve(turn.run.clock.loop.time(), max_wait=longest)
+    if wait is None:
+        raise Failure(
+            f"{model.name}: at {per_minute:g} requests a minute, the turn would be over before "
+            f"its request could go ({RATE_LIMITED})",
+            RATE_LIMITED,
+        )
+    if wait:
+        await _wait(turn, wait)
+
+
+async def _try_once(
+    turn: Turn, model: LanguageModel, request: ModelRequest
+) -> tuple[int, ModelReply]:
+    run, info, listener = turn.run, turn.info, turn.run.listener
+    index = run.requests_made.get((info.actor, model.name), 0)
+    run.requests_made[info.actor, model.name] = index + 1
+    # The kinds of chunk that have begun and not ended: true for reasoning, false for text.
+    unfinished: dict[bool, None] = {}
+
+    def emit(text: str, reasoning: bool, final: bool) -> None:
+        if listener and not turn.over:
+            kind = events.ReasoningChunk if reasoning else events.TextChunk
+            listener(kind(info.actor, info.event_id, text, final))
+
+    def on_chunk(text: str, reasoning: bool) -> None:
+        turn.beat()
+        if text and listener:
+            if not reasoning and unfinished.pop(True, False) is None:
+                emit("", True, True)
+            unfinished[reasoning] = None
+            emit(text, reasoning, False)
+
+    request = replace(request, index=index, timeout=info.limits.model_timeout)
+    reply = await run.executor.run_model(ModelCall(info, model, request, on_chunk))
+    for reasoning in unfinished:
+        emit("", reasoning, True)
+    return index, reply
+
+
+def _report(turn: Turn, message: str, failure: Failure) -> None:
+    if listener := turn.run.listener:
+        listener(events.Error(turn.info.actor, turn.info.event_id, message, failure.code, True))

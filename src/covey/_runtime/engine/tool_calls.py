@@ -1,0 +1,362 @@
+"""Calling a tool: the allow-list, the contract, approval, and the recorded result."""
+
+import asyncio
+import logging
+import math
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from covey._checks.contract import Once, objection, repeat_of, use_of
+from covey._errors import Failure, describe, suggest
+from covey._runtime.definitions import events
+from covey._runtime.definitions.codec import TypeMismatch
+from covey._runtime.definitions.digests import digest
+from covey._runtime.definitions.result import Action, Pending
+from covey._runtime.definitions.tool import AnyTool, Tool, invoke, signature_of
+from covey._runtime.engine.steps import Step
+from covey._runtime.engine.turn import Turn
+from covey._runtime.executor import ToolCall
+from covey._runtime.journal.effects import Effect, spell
+from covey._runtime.journal.entries import Began, Called, Joined, failure_of, failure_payload
+from covey._runtime.storage.operations import Claim
+from covey._trace import graph
+from covey._trace.graph import Event, canonical
+
+_log = logging.getLogger("covey")
+
+# Recorded steps replay without waiting, so this many rounds of the loop let every branch catch up.
+_CATCH_UP_ROUNDS = 1000
+
+
+async def call(
+    turn: Turn,
+    wanted: AnyTool | str,
+    arguments: Mapping[str, Any],
+    helpers: Mapping[str, AnyTool] | None = None,
+) -> tuple[AnyTool, Any]:
+    """The tool, and its result as plain data. `helpers` are pure tools of the agent's own code."""
+    turn.enter()
+    name = wanted if isinstance(wanted, str) else wanted.name
+    allowed, lent = turn.info.tools, turn.info.options.lent
+    if helpers:
+        allowed, lent = {**allowed, **helpers}, {**lent, **helpers}
+    tool = allowed.get(name)
+    if isinstance(wanted, Tool) and turn.info.is_pattern:
+        tool = wanted  # a pattern is the user's own code, and has no list
+    if tool is None or not (isinstance(wanted, str) or wanted.function is tool.function):
+        listed = suggest(name, allowed) if allowed else "It has no tools."
+        raise refuse(turn, name, f'"{name}" is not among its tools. {listed}', "UNKNOWN_TOOL")
+    try:
+        checked = signature_of(tool).parameters.check(arguments)
+    except TypeMismatch as error:
+        raise refuse(turn, name, f"{name}: {error}", "BAD_ARGUMENTS") from None
+    if tool.ends_turn and turn.action is not None:
+        raise refuse(turn, name, f"it already answered with {turn.action.name}.", "BAD_ARGUMENTS")
+
+    if tool.ends_turn:
+        turn.action = Action(name, checked)
+    try:
+        if tool.pure and lent.get(name) is tool:
+            return tool, await _as_pattern_code(turn, tool, checked)
+        kind = _EffectCall if tool.side_effecting else _ReadCall
+        return tool, await kind(turn, tool, checked).result()
+    except BaseException:
+        if tool.ends_turn:
+            turn.action = None
+        raise
+
+
+def refuse(turn: Turn, tool: str, reason: str, code: str) -> Failure:
+    """Note a call that could not be made. Only calls that ran are `tool_call` events."""
+    tool = tool[:100].encode(errors="replace").decode()
+    step = Step(turn, f"refuse {tool}", has_event=True)
+    event = step.remember(lambda: _refusal(step, tool, reason, code)).event
+    step.returns(event)
+    failure, info = failure_of(event), turn.info
+    if turn.run.listener:
+        turn.run.listener(events.Error(info.actor, info.event_id, failure.message, code, True))
+    return failure
+
+
+def _refusal(step: Step, tool: str, reason: str, code: str) -> Called:
+    payload = {"refused": tool, **failure_payload(Failure(reason, code), step.turn.info.actor)}
+    return Called(step.key, step.event("message", payload))
+
+
+async def _as_pattern_code(turn: Turn, tool: AnyTool, arguments: dict[str, Any]) -> Any:
+    """A pure tool that a pattern lent is part of the pattern, so it is replayed, not recorded."""
+    info = turn.info
+    # One that ends the turn is streamed as the member's answer.
+    listener = None if tool.ends_turn else turn.run.listener
+    where = info.actor, info.event_id, f"{info.event_id}.{turn.branch.count('()')}", tool.name
+    if listener:
+        listener(events.ToolCallStarted(*where, arguments))
+    try:
+        value = await invoke(tool, turn.run.make_context(info, turn), arguments)
+        value = signature_of(tool).returns.dump(value)
+    except Failure as failure:
+        if listener:
+            listener(events.ToolCallCompleted(*where, None, str(failure), False))
+        raise
+    if listener:
+        listener(events.ToolCallCompleted(*where, value, None, False))
+    return value
+
+
+class _Call:
+    """One recorded call. A subclass says how it is made if the journal does not have it."""
+
+    def __init__(self, turn: Turn, tool: AnyTool, arguments: dict[str, Any]) -> None:
+        self.turn = turn
+        self.run = turn.run
+        self.tool = tool
+        self.request = graph.ToolCall(tool.name, arguments)
+        self.spelled = canonical(arguments).decode()
+        self.step = Step(turn, f"call {tool.name}", self.spelled, True)
+        self.cause: BaseException | None = None
+
+    async def make(self) -> Called:
+        raise NotImplementedError
+
+    async def result(self) -> Any:
+        turn, step, listener = self.turn, self.step, self.run.listener
+        where = turn.info.actor, turn.info.event_id, step.event_id, self.tool.name
+        if listener:
+            listener(events.ToolCallStarted(*where, self.request.input_parameters))
+        replayed = step.recorded() is not None
+        event = (await step.perform(self._make_while_watched)).event
+        if not replayed:
+            turn.enter()
+        step.returns(event)
+        replayed = replayed or "reused" in event.payload
+        if event.tool_call is None or event.status != "ok":
+            failure = failure_of(event)
+            if listener:
+                listener(events.ToolCallCompleted(*where, None, failure.message, replayed))
+            raise failure from self.cause
+        if listener:
+            listener(events.ToolCallCompleted(*where, event.tool_call.output, None, replayed))
+        return event.tool_call.output
+
+    async def _make_while_watched(self) -> Called:
+        is_seen = self.run.executor.relays_progress or self.tool.pure
+        with self.turn.waiting_for(self.tool.name, self.tool.timeout if is_seen else math.inf):
+            return await self.make()
+
+    def for_executor(self, idempotency_key: str) -> ToolCall:
+        info = self.turn.info
+        context = self.run.make_context(info, self.turn, idempotency_key)
+        return ToolCall(info, context, self.tool, self.request.input_parameters, idempotency_key)
+
+    def started(self, **details: Any) -> Event:
+        event = self.step.event("tool_call", {"status": "in_doubt", **details})
+        return replace(event, tool_call=self.request)
+
+    def refused(self, violation: object) -> Called:
+        reason = f"the call was refused, because it would break the contract ({violation})"
+        return _refusal(self.step, self.tool.name, reason, "CONTRACT")
+
+    def check_permission(self, event: Event, key: str) -> Called | None:
+        """The refusal, if the contract or a person is against the call.
+
+        Put the call among `calls_under_way` before anything is awaited, or a parallel one slips in.
+        """
+        run = self.run
+        for contract, actors in run.info.group.contracts:
+            if contract.enforce and (actors is None or event.actor_id in actors):
+                known: Mapping[str, Event] = run.journal.events
+                if run.calls_under_way:
+                    known = ChainMap(run.calls_under_way, run.journal.events)
+                if violation := objection(contract, event, known, actors):
+                    return self.refused(violation)
+        if self.tool.approval:
+            text = f"{spell(self.request)} needs approval."
+            request = self.pending(f"approval|{key}|{self.spelled}", "approval", text)
+            answer = self.step.wait_for_person(request)
+            if not answer.yes:
+                why = f": {answer.value}" if answer.value else "."
+                reason = f"a person denied {spell(self.request)}{why}"
+                return _refusal(self.step, self.tool.name, reason, "DENIED")
+            event.payload["approved"] = True
+        return None
+
+    def pending(self, identity: str, kind: Any, text: str) -> Pending:
+        actor, arguments = self.turn.info.actor, self.request.input_parameters
+        return Pending(digest(identity, 4), kind, actor, text, self.tool.name, arguments)
+
+
+class _ReadCall(_Call):
+    """A call that changes nothing, so it can be cancelled, or made again after a crash."""
+
+    async def make(self) -> Called:
+        run, event = self.run, self.started()
+        if refusal := self.check_permission(event, self.step.key):
+            return refusal
+        output = None
+        run.calls_under_way[event.event_id] = event
+        try:
+            # Calls that were gathered together all start before any of them returns.
+            await asyncio.sleep(0)
+            output = await self._run_body()
+            event.payload["status"] = "ok"
+        except Failure as failure:
+            event.payload.update(failure_payload(failure, event.actor_id))
+        finally:
+            del run.calls_under_way[event.event_id]
+        finished = replace(self.request, output=output)
+        event = replace(event, tool_call=finished, ended=run.clock.wall_time())
+        return Called(self.step.key, event)
+
+    async def _run_body(self) -> Any:
+        run, tool = self.run, self.tool
+        # The outermost pattern has no deadline of its own to end a call that hangs.
+        seconds = tool.timeout or (self.turn.info.timeout if self.turn.parent is None else None)
+        body = run.executor.run_tool(
+            self.for_executor(digest(f"{run.info.id}|{self.step.key}", 16))
+        )
+        try:
+            value = await (body if seconds is None else run.work.within(seconds, body, tool.name))
+        except Failure:
+            raise
+        except (Exception, SystemExit) as error:
+            _log.debug("%s raised", tool.name, exc_info=error)
+            self.cause = error
+            raise Failure(f"{tool.name} raised {describe(error)}", "TOOL_ERROR") from error
+        try:
+            return signature_of(tool).returns.dump(value)
+        except TypeMismatch as error:
+            message = f"{tool.name} did not return what its annotation says: {error}"
+            raise Failure(message, "TOOL_ERROR") from None
+
+
+class _EffectCall(_Call):
+    """A call that asks for a side effect: one that has begun already, or else a new one."""
+
+    async def result(self) -> Any:
+        turn, step = self.turn, self.step
+        if turn.raced is not None:
+            turn.raced.append((step.branch.path, step.key))
+        if effect := self.run.journal.effects.by_step.get(step.key):
+            self.run.identity.meet(effect, turn.info.key)
+        return await super().result()
+
+    async def make(self) -> Called:
+        run, step = self.run, self.step
+        while True:
+            found: Effect | Called | None = run.journal.effects.by_step.get(step.key)
+            if found is None:
+                await self._let_replay_catch_up()
+                found = await run.recorder.exclusively(self.tool.name, self._find_or_begin())
+            if isinstance(found, Called):
+                return found
+            call, repeats = self.for_executor(found.key), self.turn.info.limits.retries
+            if not await run.effects.settle(found, call, repeats=repeats):
+                raise step.branch.suspend()
+            if isinstance(own := step.recorded(), Called):
+                return own
+            if found.state == "made":
+                return self._reuse(found)
+            # It never happened, so it is this call's to make.
+
+    async def _let_replay_catch_up(self) -> None:
+        """On resume, other branches get to their recorded effects before a new call is judged."""
+        for _ in range(_CATCH_UP_ROUNDS if self.tool.key is None else 0):
+            if not self.run.identity.left_behind(self.turn.info, self.tool.name):
+                return
+            await asyncio.sleep(0)
+
+    async def _find_or_begin(self) -> Effect | Called:
+        """The effect that this call asks for, begun now if it is new; or the call's refusal."""
+        run, info = self.run, self.turn.info
+        self.turn.enter()
+        key = run.identity.key_for(info, self.tool, self.request.input_parameters)
+        effect = run.journal.effects.by_key.get(key) or self._confirmed_original(key)
+        if effect is None:
+            return await self._begin(key)
+        run.recorder.add(Joined(self.step.key, effect.key, info.lineage))
+        run.identity.meet(effect, info.key)
+        return effect
+
+    def _confirmed_original(self, key: str) -> Effect | None:
+        """If this call might be a rewording of an earlier effect, a person says whether it is."""
+        failed = self._failed_tasks()
+
+        def suspect() -> Effect | None:
+            return self.run.identity.possible_original(self.turn.info, self.tool, key, failed)
+
+        if (earlier := suspect()) is None:
+            return None
+        same = earlier.call.input_parameters == self.request.input_parameters
+        made = "made the same call" if same else f"called {spell(earlier.call)}"
+        text = (
+            f"{spell(self.request)} may already be done: an earlier attempt {made}. "
+            "Give the tool key=[...] to tell such calls apart."
+        )
+        request = self.pending(f"reworded|{key}|{earlier.key}", "doubt", text)
+        # A parallel branch may yet ask for the earlier effect in its own words.
+        answer = self.step.wait_for_person(request, still_needed=lambda: suspect() is earlier)
+        return earlier if answer.yes else None
+
+    def _failed_tasks(self) -> set[str]:
+        """Failed tasks that this turn may be doing over: itself, or for whoever asked it."""
+        failed = {ask.task for ask in self.step.branch.failed}
+        link: Turn | None = self.turn
+        while link is not None:
+            failed.update(link.follows)
+            link = link.parent
+        return failed
+
+    async def _begin(self, key: str) -> Effect | Called:
+        """Put the effect's start on disk, behind the store's fence, and only then run its body."""
+        run, turn, event = self.run, self.turn, self.started(key=key)
+        if refusal := self.check_permission(event, key):
+            return refusal
+        claim, rule = self._claim(event, key)
+
+        def record(earlier_run: str | None) -> Began | Called:
+            if earlier_run is None or claim is None or rule is None:
+                return Began(self.step.key, event, key, turn.info.lineage)
+            repeat = replace(event, payload={**event.payload, "earlier_run": earlier_run})
+            if claim.exclusive:
+                return self.refused(repeat_of(repeat, rule, earlier_run))
+            return Began(self.step.key, repeat, key, turn.info.lineage)
+
+        run.calls_under_way[event.event_id] = event
+        try:
+            entry = await run.recorder.commit(claim, record, synced=True)
+        finally:
+            del run.calls_under_way[event.event_id]
+        if isinstance(entry, Called):
+            return entry
+        effect = run.journal.effects.by_key[key]
+        if turn.over or self.step.branch.closed:  # it ended while the store was at work
+            await run.effects.withdraw(effect)
+            turn.enter()
+        run.identity.meet(effect, turn.info.key)
+        run.effects.begin(effect, self.for_executor(key))
+        return effect
+
+    def _claim(self, event: Event, key: str) -> tuple[Claim | None, Once | None]:
+        """What to book with the store, if a rule allows this use once among several runs."""
+        info, name = self.run.info, self.tool.name
+        for contract, actors in info.group.contracts:
+            rule = contract.at_most_once.get(name)
+            if rule is None or (actors is not None and event.actor_id not in actors):
+                continue
+            if (holder := self.run.holder(rule.scope)) != self.run.holder("run"):
+                use = use_of(event, rule)
+                return Claim(holder, name, use, key, info.id, contract.enforce), rule
+        return None, None
+
+    def _reuse(self, effect: Effect) -> Called:
+        first = effect.event
+        assert first.tool_call is not None
+        event = replace(
+            self.started(status="ok", key=effect.key, reused=True),
+            depends_on=tuple(dict.fromkeys((*self.step.after, first.event_id))),
+            tool_call=replace(self.request, output=first.tool_call.output),
+        )
+        return Called(self.step.key, event, effect.key, self.turn.info.lineage)

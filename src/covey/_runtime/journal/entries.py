@@ -1,0 +1,119 @@
+"""What the journal holds. A stored format: keep each tag, and add fields last, with defaults."""
+
+from typing import Any
+
+import msgspec
+
+from covey._errors import Failure
+from covey._runtime.definitions.messages import ModelReply
+from covey._runtime.definitions.result import Action, Problem
+from covey._runtime.definitions.turn import Lineage
+from covey._trace.graph import Event
+
+
+class _Entry(msgspec.Struct, array_like=True, gc=False):
+    # The step that the entry is about. It names a place in the run's causal tree.
+    key: str
+
+
+class Asked(_Entry, tag="asked"):
+    """A turn began. `same_as` is the event that already holds the message, if one does."""
+
+    event: Event
+    budgets: tuple[str, ...] = ()
+    same_as: str | None = None
+
+
+class Answered(_Entry, tag="answered"):
+    """A turn ended. `typed_by` names the member whose type the output has, if not the actor."""
+
+    event: Event
+    action: Action | None = None
+    typed_by: str | None = None
+
+
+class Began(_Entry, tag="began"):
+    """A side effect is about to be made."""
+
+    event: Event
+    effect: str
+    lineage: Lineage
+
+
+class Joined(_Entry, tag="joined"):
+    """A call asks for a side effect that another call began, and will get its result."""
+
+    effect: str
+    lineage: Lineage
+
+
+class Called(_Entry, tag="called"):
+    """A call ended, or was refused."""
+
+    event: Event
+    effect: str | None = None
+    lineage: Lineage = ()
+
+
+class Undone(_Entry, tag="undone"):
+    """A side effect that began never happened: a person said so, or its tool was never run."""
+
+    effect: str
+
+
+class Noted(_Entry, tag="noted"):
+    """An event that is over as soon as it happens: a join, a write, the start or the end."""
+
+    event: Event
+
+
+class Decided(_Entry, tag="decided"):
+    """A value that could have been otherwise: the time, a read, the winner of a race."""
+
+    after: tuple[str, ...]
+    value: Any
+
+
+class Replied(_Entry, tag="replied"):
+    """A model replied to an agent's request number `index`."""
+
+    after: tuple[str, ...]
+    agent: str
+    model: str
+    index: int
+    reply: ModelReply
+    budgets: tuple[str, ...] = ()
+
+
+class Resolved(_Entry, tag="resolved"):
+    """A person's word on the pending request `key`: approved or done if `yes`."""
+
+    yes: bool
+    value: Any = None
+
+
+class Reopened(_Entry, tag="reopened"):
+    """A failed run was taken up again, and these events are forgotten."""
+
+    events: list[str]
+
+
+# What a step can come to.
+StepResult = Answered | Called | Noted | Decided | Replied
+Entry = StepResult | Asked | Began | Joined | Undone | Resolved | Reopened
+
+encode_entries = msgspec.json.Encoder().encode
+decode_entries = msgspec.json.Decoder(list[Entry]).decode
+
+
+def failure_payload(failure: Failure, actor: str) -> dict[str, Any]:
+    """A failure as the payload of `actor`'s event."""
+    problem = Problem.of(failure)
+    payload = {"status": "failed", "code": problem.code, "error": problem.message}
+    return payload if problem.agent in (None, actor) else {**payload, "agent": problem.agent}
+
+
+def failure_of(event: Event) -> Failure:
+    """The failure that an event records."""
+    payload = event.payload
+    return Failure(payload["error"], payload["code"], payload.get("agent", event.actor_id))

@@ -1,0 +1,415 @@
+"""The `RunService` that drives runs in this process, over a `Storage`."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from covey import _clock
+from covey._errors import UsageError, suggest
+from covey._runtime.definitions.events import Listener
+from covey._runtime.definitions.group import GroupSpec
+from covey._runtime.definitions.result import Result
+from covey._runtime.definitions.turn import ConnectedTools
+from covey._runtime.engine.deadlines import RunClock
+from covey._runtime.engine.run import Drive
+from covey._runtime.executor import Executor, LocalExecutor
+from covey._runtime.journal.entries import Reopened, encode_entries
+from covey._runtime.journal.journal import Journal
+from covey._runtime.service import (
+    Answer,
+    RunRequest,
+    RunService,
+    StoredRun,
+    announce_end,
+    new_run_id,
+    nothing_to_cancel,
+    started_event,
+)
+from covey._runtime.storage import operations as op
+from covey._runtime.storage.base import PATIENCE, Conflict, Fenced, Storage, StoreError
+from covey._runtime.storage.memory import MemoryStorage
+from covey._runtime.storage.records import Lease, Opening, RunRecord
+from covey._runtime.storage.sqlite.storage import SQLiteStorage
+from covey._trace.emitting import span_emitter
+
+T = TypeVar("T")
+
+_log = logging.getLogger("covey")
+
+# How often the leases of live runs are looked at. Only a run that writes nothing needs that.
+_LEASE_CHECK_SECONDS = 0.5
+_TURN_POLL_SECONDS = 0.02
+# A lock may be held for an instant by one who only looks at it, or who is just letting go.
+_LOCK_TRIES, _LOCK_RETRY_SECONDS = 10, 0.003
+# Beyond its grace, how long a cancelled run may keep its conversation while it closes.
+_CLOSING_SECONDS = 1
+_PAGE = 500
+
+
+class _LiveDrives:
+    """The drives under way on one event loop. It stops those whose lease no longer holds."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.clock = RunClock()
+        self.drives: dict[Drive, None] = {}
+        self._storage = storage
+        self._timer: asyncio.TimerHandle | None = None
+        self._checking: asyncio.Task[None] | None = None
+        if not _clock.is_virtual():
+            self._set_timer()
+
+    def _set_timer(self) -> None:
+        self._timer = self.clock.loop.call_later(_LEASE_CHECK_SECONDS, self._start_check)
+
+    def _start_check(self) -> None:
+        if self._checking is None or self._checking.done():
+            self._checking = self.clock.loop.create_task(self.check_leases())
+        self._set_timer()
+
+    async def check_leases(self) -> None:
+        drives = list(self.drives)
+        with contextlib.suppress(StoreError):  # each drive deals with that when it next writes
+            query = op.CheckLeases([drive.record.lease for drive in drives])
+            for drive, reason in zip(drives, await self._storage.apply(query), strict=True):
+                if reason is not None and drive.recorder.error is None:
+                    drive.recorder.stop(Fenced(reason))
+
+    def close(self) -> None:
+        for pending in (self._timer, self._checking):
+            if pending is not None:
+                pending.cancel()
+
+
+class LocalRunService(RunService):
+    def __init__(self, storage: Storage, executor: Executor) -> None:
+        self.path = storage.path
+        self.executor = executor
+        self._storage = storage
+        self._live: dict[object, _LiveDrives] = {}
+
+    @classmethod
+    def at(cls, path: Path | None) -> "LocalRunService":
+        """For the SQLite file at `path`, which is opened at the first call; or else in memory."""
+        return cls(MemoryStorage() if path is None else SQLiteStorage(path), LocalExecutor())
+
+    # Driving
+
+    async def start(
+        self,
+        group: GroupSpec,
+        request: RunRequest,
+        listener: Listener | None = None,
+        on_queued: Callable[[], None] | None = None,
+    ) -> Result:
+        request.check()
+        started, run_id = _clock.now(), request.run_id or new_run_id()
+        async with contextlib.AsyncExitStack() as held:
+            record = await self._find_requested(group, run_id, request)
+            begun = None
+            if record is None or not record.is_final:
+                await held.enter_async_context(self._sole_driver(run_id))
+                begun = await self._begin(group, run_id, request, record, held, on_queued)
+            if listener:
+                listener(started_event(group, run_id, record is not None or begun is None))
+            if begun is None:
+                result = (await self.get(run_id)).result(group)
+            else:
+                result = await self._drive(group, *begun, request, listener)
+        if listener:
+            announce_end(group, result, _clock.now() - started, listener)
+        return result
+
+    async def _find_requested(
+        self, group: GroupSpec, run_id: str, request: RunRequest
+    ) -> RunRecord | None:
+        record = await self._storage.apply(op.FindRun(run_id), patience=request.patience)
+        if record is not None:
+            request.check_against(group, record)
+        elif request.message is None:
+            raise await self.no_such_run(run_id)
+        else:
+            request.check_size()
+        return record
+
+    async def _begin(
+        self,
+        group: GroupSpec,
+        run_id: str,
+        request: RunRequest,
+        record: RunRecord | None,
+        held: contextlib.AsyncExitStack,
+        on_queued: Callable[[], None] | None,
+    ) -> tuple[StoredRun, ConnectedTools] | None:
+        """Take the conversation's turn and the run's next epoch. `None` if the run is over by then.
+
+        The store checks both in one transaction, so all that is read before is only a guess.
+        """
+        conversation = record.conversation if record else request.conversation
+        give_up = asyncio.get_running_loop().time() + group.limits.queue_timeout
+        tools = None
+        async with self._in_line(group, conversation, on_queued):
+            while record is None or not record.is_final:
+                displaces = None
+                if conversation is not None:
+                    waiter = group, conversation, run_id
+                    displaces = await self._wait_for_turn(*waiter, give_up, on_queued)
+                if tools is None:
+                    tools = await self.executor.connect(group, held)
+                try:
+                    if record is None:
+                        new = _new_run(group, run_id, request, displaces)
+                        record = await self._storage.apply(new, patience=request.patience)
+                        return StoredRun(record, Journal()), tools
+                    return await self._resume(group, record, displaces, request.patience), tools
+                except Conflict:
+                    record = await self._find_requested(group, run_id, request)
+        return None
+
+    def _in_line(
+        self, group: GroupSpec, conversation: str | None, on_queued: Callable[[], None] | None
+    ) -> contextlib.AbstractAsyncContextManager[object]:
+        """Within a process, a conversation's messages get their turns in the order they came."""
+        if conversation is None:
+            return contextlib.nullcontext()
+        line = self._storage.queue_for(("conversation", group.name, conversation))
+        if on_queued and line.locked():
+            on_queued()
+        return line
+
+    async def _wait_for_turn(
+        self,
+        group: GroupSpec,
+        conversation: str,
+        run_id: str,
+        give_up: float,
+        on_queued: Callable[[], None] | None,
+    ) -> Lease | None:
+        """Until no other run is at work in the conversation. Gives the lease of one that died."""
+        while True:
+            holder = await self._storage.apply(op.FindDrivenRun(group.name, conversation))
+            if holder is None or holder.id == run_id:
+                return None
+            closed_by = holder.updated + group.limits.grace + _CLOSING_SECONDS
+            is_stuck = holder.status == "cancelled" and _clock.now() > closed_by
+            if is_stuck or not await self._storage.is_locked(_run_lock(holder.id)):
+                return holder.lease
+            if asyncio.get_running_loop().time() >= give_up:
+                raise UsageError(
+                    f'The conversation "{conversation}" stayed busy for '
+                    f"{group.limits.queue_timeout:g} s (queue_timeout), now with run "
+                    f'"{holder.id}", so nothing was started. Try again later, or cancel that run.'
+                )
+            if on_queued:
+                on_queued()
+            await asyncio.sleep(_TURN_POLL_SECONDS)
+
+    async def _resume(
+        self, group: GroupSpec, seen: RunRecord, displaces: Lease | None, patience: float
+    ) -> StoredRun:
+        entries = b""
+        if seen.status == "failed":  # its dead ends are struck out, so that they are tried again
+            if (stored := await self.read(seen.id)) is None:
+                raise Conflict
+            entries = encode_entries([Reopened("", stored.journal.dead_ends())])
+        resume = op.ResumeRun(seen, group.digest, entries, _clock.now(), displaces)
+        record, rows = await self._storage.apply(resume, patience=patience)
+        return StoredRun(record, self._journal_of(record, rows))
+
+    async def _drive(
+        self,
+        group: GroupSpec,
+        begun: StoredRun,
+        tools: ConnectedTools,
+        request: RunRequest,
+        listener: Listener | None,
+    ) -> Result:
+        loop, run_id = asyncio.get_running_loop(), begun.record.id
+        live = self._live.get(loop) or self._live.setdefault(loop, _LiveDrives(self._storage))
+        drive = Drive(group, *begun, self._storage, self.executor, live.clock, listener)
+        emit = None if _clock.is_virtual() else span_emitter()
+        _log.debug('run "%s" of %s starts', run_id, group.name)
+        live.drives[drive] = None
+        try:
+            record = await drive.run(tools, request.deps)
+        except Fenced as fenced:
+            raise UsageError(
+                f'Run "{run_id}" was {fenced.reason} while this process was driving it, so it has '
+                "stopped here. Nothing was done twice."
+            ) from None
+        finally:
+            del live.drives[drive]
+            if not live.drives:
+                self._live.pop(loop).close()
+        _log.debug('run "%s" is %s', run_id, record.status)
+        result = StoredRun(record, begun.journal).result(group)
+        if emit:
+            emit(run_id, result.trace, [inner.name for inner in group.groups()])
+        if result.error is not None:
+            result.error.__cause__ = drive.cause
+        return result
+
+    def _sole_driver(self, run_id: str) -> contextlib.AbstractAsyncContextManager[None]:
+        """This turns a second driver away politely. If the lock is lost, the epoch still fences."""
+        refusal = f'Run "{run_id}" is already running, here or in another process. '
+        return self.alone(_run_lock(run_id), refusal + "Wait for it, or cancel it.")
+
+    @contextlib.asynccontextmanager
+    async def alone(self, job: str, refusal: str) -> AsyncIterator[None]:
+        tries_left = 1 if self._storage.is_in_step() else _LOCK_TRIES
+        while not await self._storage.try_lock(job):
+            if (tries_left := tries_left - 1) == 0:
+                raise UsageError(refusal)
+            await asyncio.sleep(_LOCK_RETRY_SECONDS)
+        try:
+            yield
+        finally:
+            await self._storage.unlock(job)
+
+    # Reading
+
+    async def find(self, run_id: str) -> RunRecord | None:
+        return await self._storage.apply(op.FindRun(run_id))
+
+    async def read(self, run_id: str) -> StoredRun | None:
+        found = await self._storage.apply(op.ReadRun(run_id))
+        return None if found is None else StoredRun(found[0], self._journal_of(*found))
+
+    def _journal_of(self, record: RunRecord, rows: list[bytes]) -> Journal:
+        try:
+            return Journal.from_rows(rows)
+        except StoreError as error:
+            raise StoreError(f'{self.path}: run "{record.id}": {error}') from None
+
+    async def no_such_run(self, run_id: str) -> UsageError:
+        place = f"{self.path}: " if self.path else ""
+        if await self.is_retired(run_id):
+            return UsageError(f'{place}no run "{run_id}": it was deleted.')
+        known = [record.id for record in await self._storage.apply(op.ListRuns(limit=99))]
+        return UsageError(f'{place}no run "{run_id:.200}". {suggest(run_id[:200], known)}')
+
+    async def is_retired(self, run_id: str) -> bool:
+        return await self._storage.apply(op.IsRetired(run_id))
+
+    async def status_of(self, record: RunRecord) -> str:
+        if record.status != "running" or await self._storage.is_locked(_run_lock(record.id)):
+            return record.status
+        # Its driver may have finished, and let go, since the record was read.
+        return "interrupted" if await self.find(record.id) == record else "running"
+
+    async def list_runs(
+        self, *, group: str | None = None, status: str | None = None, limit: int | None = None
+    ) -> list[RunRecord]:
+        if status not in ("running", "interrupted"):
+            return await self._storage.apply(op.ListRuns(group, status, limit))
+        unfinished = await self._storage.apply(op.ListRuns(group, "running"))
+        return [record for record in unfinished if await self.status_of(record) == status][:limit]
+
+    async def apply(self, operation: op.Operation[T], *, patience: float = PATIENCE) -> T:
+        return await self._storage.apply(operation, patience=patience)
+
+    # What people do
+
+    async def answer(self, run_id: str, answer: Answer, *, patience: float = PATIENCE) -> None:
+        while True:
+            entry = answer.entry_for(await self.get_record(run_id))
+            # From here on it names its request, so it cannot slip on to the run's next one.
+            answer = answer._replace(request=entry.key)
+            record = op.AnswerRequest(run_id, entry.key, encode_entries([entry]), _clock.now())
+            with contextlib.suppress(Conflict):
+                return await self._storage.apply(record, patience=patience)
+
+    async def cancel(self, run_id: str, *, patience: float = PATIENCE) -> None:
+        record = await self._storage.apply(op.CancelRun(run_id, _clock.now()), patience=patience)
+        if record is None:
+            raise await self.no_such_run(run_id)
+        if record.status == "completed":
+            raise nothing_to_cancel(run_id)
+        live = self._live.get(asyncio.get_running_loop())
+        for drive in list(live.drives) if live else ():
+            if drive.record.id == run_id:
+                drive.recorder.stop(Fenced(Fenced.CANCELLED))
+
+    async def cancel_unstarted(self, group: GroupSpec, request: RunRequest) -> None:
+        assert request.run_id is not None
+        new = _new_run(group, request.run_id, request, None, cancelled=True)
+        with contextlib.suppress(Conflict):  # it has just begun
+            await self._storage.apply(new, patience=request.patience)
+        await self.cancel(request.run_id, patience=request.patience)
+
+    # Removing
+
+    async def _why_needed(self, record: RunRecord) -> str | None:
+        if record.status in ("running", "waiting"):
+            return f"is {await self.status_of(record)}"
+        stored = None if record.status == "completed" else await self.read(record.id)
+        return "has a call in doubt" if stored and stored.journal.effects.in_doubt else None
+
+    async def delete(self, run_ids: Sequence[str], *, force: bool = False) -> None:
+        async with contextlib.AsyncExitStack() as held:
+            records = []
+            for run_id in dict.fromkeys(run_ids):
+                records.append(record := await self.get_record(run_id))
+                if not force and (reason := await self._why_needed(record)):
+                    raise UsageError(f'Run "{run_id}" {reason}. Settle it first, or pass --force.')
+                await held.enter_async_context(self._sole_driver(run_id))
+            try:
+                await self._storage.apply(op.DeleteRuns(records))
+            except Conflict:
+                raise UsageError("A run changed meanwhile, so none was deleted.") from None
+
+    async def prune(
+        self, *, older_than: float | None, keep: int, group: str | None, dry_run: bool = False
+    ) -> list[str]:
+        cutoff = None if older_than is None else _clock.now() - older_than
+        pruned, page = [], op.ListRuns(group, limit=_PAGE, skip=keep)
+        while records := await self._storage.apply(page):
+            page = op.ListRuns(group, limit=_PAGE, before=records[-1].number)
+            for record in records:
+                if (cutoff is not None and record.updated > cutoff) or await self._why_needed(
+                    record
+                ):
+                    continue
+                if await self._storage.is_locked(_run_lock(record.id)):  # it is being resumed
+                    continue
+                # One transaction each, so that live runs are not kept waiting.
+                with contextlib.suppress(Conflict):
+                    if not dry_run:
+                        await self._storage.apply(op.DeleteRuns([record]))
+                    pruned.append(record.id)
+        return pruned
+
+    async def forget(self, conversation: str) -> op.Forgotten:
+        async with contextlib.AsyncExitStack() as held:
+            for record in await self._storage.apply(op.ListRunsOfConversation(conversation)):
+                await held.enter_async_context(self._sole_driver(record.id))
+            return await self._storage.apply(op.ForgetConversation(conversation, _clock.now()))
+
+
+def _run_lock(run_id: str) -> str:
+    return f"run:{run_id}"
+
+
+def _new_run(
+    group: GroupSpec,
+    run_id: str,
+    request: RunRequest,
+    displaces: Lease | None,
+    *,
+    cancelled: bool = False,
+) -> op.CreateRun:
+    opening = Opening(
+        request.message or "",
+        group.digest,
+        dict(request.facts or {}),
+        history_until=request.history_until or 0,
+        named=request.run_id is not None,
+        origin=dict(request.origin or {}),
+    )
+    return op.CreateRun(
+        *(run_id, group.name, request.conversation, opening, _clock.now(), displaces),
+        sees_all_history=request.history_until is None,
+        cancelled=cancelled,
+    )

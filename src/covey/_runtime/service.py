@@ -1,0 +1,328 @@
+"""`RunService`: all that can be done with runs, wherever they live.
+
+`Group`, the command and the server use only this, so none of them asks which back end it is on.
+"""
+
+import abc
+import dataclasses
+import secrets
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from covey._errors import UsageError
+from covey._runtime.definitions import events
+from covey._runtime.definitions.codec import ANY, TypeMismatch, as_text
+from covey._runtime.definitions.group import GroupSpec
+from covey._runtime.definitions.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS, require_length
+from covey._runtime.definitions.result import Pending, Result
+from covey._runtime.journal.entries import Resolved
+from covey._runtime.journal.journal import Journal
+from covey._runtime.journal.reading import result_of
+from covey._runtime.storage.base import PATIENCE
+from covey._runtime.storage.operations import Forgotten, Operation
+from covey._runtime.storage.records import RunRecord
+
+T = TypeVar("T")
+
+_HOW_TO_ANSWER = {
+    "approval": "approve or deny",
+    "question": "resolve with an answer, or deny",
+    "doubt": "resolve as done or not done",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class TemporalAddress:
+    """Where a Temporal service is. Groups on one `task_queue` share data as in one store."""
+
+    address: str
+    namespace: str = "default"
+    task_queue: str = "covey"
+
+    @classmethod
+    def parse(cls, text: object) -> "TemporalAddress":
+        """From "host:port", which may go on with "/namespace" and then "/task queue"."""
+        address, *rest = text.split("/") if isinstance(text, str) else [""]
+        host, _, port = address.rpartition(":")
+        if not (host and port.isdecimal() and all(rest) and len(rest) <= 2):
+            raise UsageError(
+                f'temporal must look like "127.0.0.1:7233" or "host:port/namespace/task_queue", '
+                f"not {text!r}."
+            )
+        return cls(address, *rest)
+
+
+@dataclasses.dataclass(kw_only=True)
+class RunRequest:
+    """What a caller asks for. With no `message`, the run must exist already."""
+
+    message: str | None = None
+    run_id: str | None = None
+    conversation: str | None = None
+    facts: Mapping[str, Any] | None = None
+    deps: Any = None
+    allow_changed: bool = False
+    origin: Mapping[str, str] | None = None
+    # The last message that a new run may see, if its conversation is in another store.
+    history_until: int | None = None
+    # How long to wait for a locked store before the run is accepted.
+    patience: float = PATIENCE
+
+    def check(self) -> None:
+        """Raises `UsageError` for what cannot be stored. It leaves `facts` as plain data."""
+        for name in ("message", "run_id", "conversation"):
+            value = getattr(self, name)
+            if value is None:
+                continue
+            if not isinstance(value, str):
+                raise UsageError(f"{name} must be text, not {type(value).__name__}.")
+            if name != "message" and not value.strip():
+                raise UsageError(f"{name} is empty. Give one, or leave it out.")
+            try:
+                value.encode()
+            except UnicodeEncodeError as error:
+                raise UsageError(
+                    f"{name} is not valid Unicode at position {error.start}."
+                ) from None
+        if self.facts is not None:
+            try:
+                self.facts = ANY.dump(dict(self.facts))
+            except (TypeMismatch, TypeError, ValueError) as error:
+                raise UsageError(
+                    f"facts must map names to plain data: {error}. Pass live objects as deps."
+                ) from None
+
+    def check_size(self) -> None:
+        """For a new run only, since one that was stored before these limits must still resume."""
+        to_a_tool = "Keep large data outside, and let a tool read it."
+        require_length("The message", len(self.message or ""), MAX_TEXT_CHARS, to_a_tool)
+        if self.facts:
+            require_length("The set of facts", len(as_text(self.facts)), MAX_TEXT_CHARS, to_a_tool)
+        for what, name in (
+            ("The run id", self.run_id),
+            ("The conversation's name", self.conversation),
+        ):
+            require_length(what, len(name or ""), MAX_NAME_CHARS, "Use a shorter one, or a hash.")
+
+    def check_against(self, group: GroupSpec, record: RunRecord) -> None:
+        """Raises `UsageError` unless this asks for the run that is stored, under its definition."""
+        opening = record.opening
+        for what, was, now in (
+            ("group", record.group, group.name),
+            ("message", opening.message, self.message),
+            ("conversation", record.conversation, self.conversation),
+            ("set of facts", opening.facts, self.facts),
+        ):
+            if now is not None and now != was:
+                raise UsageError(
+                    f'Run "{record.id}" was started with another {what}: {was!r:.200}. '
+                    "Give the same to resume it, or use a new run id."
+                )
+        if opening.definition != group.digest and not (record.is_final or self.allow_changed):
+            raise UsageError(
+                f'The definition of "{group.name}" has changed since run "{record.id}" began. To '
+                "resume it all the same, keeping what it has done, pass --allow-changed (in "
+                "Python, allow_changed=True)."
+            )
+
+
+def new_run_id() -> str:
+    return f"run-{secrets.token_hex(6)}"
+
+
+class Answer(NamedTuple):
+    """What a person says to one request. Without an id, just one of the run's must fit."""
+
+    request: str | None
+    kinds: Collection[str]
+    yes: bool
+    value: Any = None
+
+    @classmethod
+    def approve(cls, request: str | None) -> "Answer":
+        return cls(request, ["approval"], True)
+
+    @classmethod
+    def deny(cls, request: str | None, reason: str = "") -> "Answer":
+        return cls(request, ["approval", "question"], False, reason)
+
+    @classmethod
+    def resolve(
+        cls,
+        request: str | None,
+        answer: str | None = None,
+        done: bool | None = None,
+        result: Any = None,
+    ) -> "Answer":
+        if (answer is None) == (done is None) or (result is not None and not done):
+            raise UsageError(
+                "Give one of: the answer to a question; that a call in doubt was done, with its "
+                "result if that matters; or that it was not done."
+            )
+        if done is None:
+            return cls(request, ["question"], True, answer)
+        return cls(request, ["doubt"], done, result)
+
+    def entry_for(self, record: RunRecord) -> Resolved:
+        """Raises `UsageError` unless the run waits for this answer now."""
+        if record.status != "waiting" or record.outcome is None:
+            state = "unfinished; resume it" if record.status == "running" else record.status
+            raise UsageError(f'Run "{record.id}" is not waiting for anyone: it is {state}.')
+        try:
+            value = ANY.dump(self.value)
+        except TypeMismatch as error:
+            raise UsageError(f"That cannot be stored: {error}") from None
+        require_length("The answer", len(as_text(value)), MAX_TEXT_CHARS, "Shorten it.")
+        return Resolved(self._choose(record.id, record.outcome.pending).id, self.yes, value)
+
+    def _choose(self, run_id: str, pending: Sequence[Pending]) -> Pending:
+        fitting = [p for p in pending if p.kind in self.kinds and self.request in (None, p.id)]
+        if len(fitting) == 1:
+            return fitting[0]
+        problem = "Say which request you mean" if fitting else "That fits none of its requests"
+        if self.request is not None and all(each.id != self.request for each in pending):
+            problem += f': "{self.request:.40}" has been answered already, or is not one of them'
+        listed = "".join(f"\n  {p.id}  {p.text} ({_HOW_TO_ANSWER[p.kind]})" for p in pending)
+        raise UsageError(f'{problem}. Run "{run_id}" is waiting for:{listed}')
+
+
+class StoredRun(NamedTuple):
+    """A run as it was at one moment."""
+
+    record: RunRecord
+    journal: Journal
+
+    def result(self, group: GroupSpec | None = None) -> Result:
+        """With `group`, outputs have the types that it declares."""
+        return result_of(self.record, self.journal, group)
+
+
+class RunService(abc.ABC):
+    """Runs, and the data that they share. Any method may raise `StoreError`."""
+
+    # The store's file, if there is one.
+    path: Path | None = None
+    # Whether a run goes on when the process that started it has gone.
+    runs_outlive_caller = False
+
+    @abc.abstractmethod
+    async def start(
+        self,
+        group: GroupSpec,
+        request: RunRequest,
+        listener: events.Listener | None = None,
+        on_queued: Callable[[], None] | None = None,
+    ) -> Result:
+        """Start or resume a run, and follow it until it stops. If it is over, give its result.
+
+        Args:
+            group: What to run.
+            request: Which run.
+            listener: Hears its events. The first comes once the run is in the store.
+            on_queued: Is called if the run must first wait for its turn in its conversation.
+
+        Raises:
+            UsageError: The request does not fit the stored run, or something else drives that.
+        """
+
+    @abc.abstractmethod
+    async def find(self, run_id: str) -> RunRecord | None: ...
+
+    @abc.abstractmethod
+    async def read(self, run_id: str) -> StoredRun | None: ...
+
+    async def get(self, run_id: str) -> StoredRun:
+        """As `read`, but raises `UsageError` if there is no such run."""
+        found = await self.read(run_id)
+        if found is None:
+            raise await self.no_such_run(run_id)
+        return found
+
+    async def get_record(self, run_id: str) -> RunRecord:
+        """As `find`, but raises `UsageError` if there is no such run."""
+        record = await self.find(run_id)
+        if record is None:
+            raise await self.no_such_run(run_id)
+        return record
+
+    @abc.abstractmethod
+    async def no_such_run(self, run_id: str) -> UsageError: ...
+
+    @abc.abstractmethod
+    async def is_retired(self, run_id: str) -> bool:
+        """Whether a run with this id was deleted, so that the id cannot be used again."""
+
+    @abc.abstractmethod
+    async def status_of(self, record: RunRecord) -> str:
+        """Its status, with "interrupted" for an unfinished run that nothing drives."""
+
+    @abc.abstractmethod
+    async def list_runs(
+        self, *, group: str | None = None, status: str | None = None, limit: int | None = None
+    ) -> list[RunRecord]:
+        """The newest first. `status` is as `status_of` gives it."""
+
+    @abc.abstractmethod
+    async def answer(self, run_id: str, answer: Answer, *, patience: float = PATIENCE) -> None:
+        """Record a person's answer, without resuming. Of two answers to one request, one counts.
+
+        Raises:
+            UsageError: The run does not wait for this answer, or no longer does.
+        """
+
+    @abc.abstractmethod
+    async def cancel(self, run_id: str, *, patience: float = PATIENCE) -> None:
+        """End a run for good. One that is running starts no more effects, and stops in a second.
+
+        Raises:
+            UsageError: There is no such run, or it has completed.
+        """
+
+    @abc.abstractmethod
+    async def cancel_unstarted(self, group: GroupSpec, request: RunRequest) -> None:
+        """Record as cancelled a run that was accepted and may have no record yet."""
+
+    @abc.abstractmethod
+    async def delete(self, run_ids: Sequence[str], *, force: bool = False) -> None:
+        """Delete all of these runs or none. Only `force` deletes one that someone may need."""
+
+    @abc.abstractmethod
+    async def prune(
+        self, *, older_than: float | None, keep: int, group: str | None, dry_run: bool = False
+    ) -> list[str]:
+        """Delete the settled runs that are that old, beyond the newest `keep`. Gives their ids."""
+
+    @abc.abstractmethod
+    async def forget(self, conversation: str) -> Forgotten: ...
+
+    @abc.abstractmethod
+    async def apply(self, operation: Operation[T], *, patience: float = PATIENCE) -> T:
+        """Read or change what runs share, from outside any run."""
+
+    @abc.abstractmethod
+    def alone(self, job: str, refusal: str) -> AbstractAsyncContextManager[None]:
+        """Be the only process to do `job` with this store, or else raise `UsageError(refusal)`."""
+
+
+def nothing_to_cancel(run_id: str) -> UsageError:
+    return UsageError(f'Run "{run_id}" has completed, so there is nothing to cancel.')
+
+
+def started_event(group: GroupSpec, run_id: str, resumed: bool) -> events.Started:
+    count = sum(member.active and member.role != "observer" for member in group.members)
+    return events.Started(run_id, group.name, group.pattern_name, count, resumed)
+
+
+def announce_end(
+    group: GroupSpec, result: Result, seconds: float, listener: events.Listener
+) -> None:
+    if error := result.error:
+        listener(events.Error(error.agent, None, error.message, error.code, False))
+    changes = {
+        event.payload["key"]: event.payload.get("value")
+        for event in result.trace.events
+        if event.kind == "state_update"
+    }
+    listener(events.Complete(group.name, group.pattern_name, seconds, result, changes))

@@ -1,0 +1,108 @@
+"""The interface that every store implements, and the ways in which a call to one can fail."""
+
+import abc
+import asyncio
+import weakref
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import TypeVar
+
+from covey._errors import CoveyError
+from covey._runtime.storage.operations import Operation
+from covey._runtime.storage.records import Lease
+
+T = TypeVar("T")
+
+# How long a call waits by default for another writer to let go of the store.
+PATIENCE = 60.0
+
+
+class StoreError(CoveyError):
+    """The store cannot be read or written. What was recorded before is safe."""
+
+
+class StoreUnavailable(StoreError):
+    """The store is locked, full or read-only. Nothing was written, and it may work again later."""
+
+
+class Conflict(CoveyError):
+    """A run is no longer as the caller saw it. Nothing was written: read it, and decide again."""
+
+
+class Fenced(CoveyError):
+    """A write was refused, because its lease no longer holds. Nothing was written."""
+
+    CANCELLED, DELETED, TAKEN_OVER = "cancelled", "deleted", "taken over"
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class Storage(abc.ABC):
+    """A store. No method may block the event loop on a lock or on a sync to disk."""
+
+    # The file, if there is one.
+    path: Path | None = None
+
+    def __init__(self) -> None:
+        self._turns = weakref.WeakValueDictionary[Hashable, asyncio.Lock]()
+
+    @abc.abstractmethod
+    async def apply(self, operation: Operation[T], *, patience: float = PATIENCE) -> T:
+        """Apply one operation, under no lease.
+
+        Raises:
+            StoreUnavailable: It is full or read-only, or stayed locked for `patience` seconds.
+            StoreError: It is damaged or gone.
+        """
+
+    @abc.abstractmethod
+    async def commit(
+        self,
+        lease: Lease,
+        operation: Operation[T] | None,
+        entries: Callable[[T], bytes],
+        *,
+        synced: bool = False,
+        closing: bool = False,
+        patience: float = PATIENCE,
+    ) -> T:
+        """In one transaction: check the lease, apply `operation`, and add to the run's journal.
+
+        This is the only way in which a drive writes, which is what makes the lease a fence.
+
+        Args:
+            lease: It must be the run's latest, and the run must exist and not be cancelled.
+            operation: What to apply, if anything.
+            entries: Gives the journal's next row for the operation's result, or b"" for none. It
+                may be called on another thread, and again if the transaction is tried again.
+            synced: Return only when it would survive a loss of power.
+            closing: Accept it for a cancelled run too. It records only what has happened already.
+            patience: As for `apply`.
+
+        Raises:
+            Fenced: The lease no longer holds.
+            StoreError: As for `apply`.
+        """
+
+    @abc.abstractmethod
+    async def try_lock(self, name: str) -> bool:
+        """Take a lock unless someone has it. It is freed when its process dies.
+
+        A lock tells a live process from a dead one. It can be lost, so no write may rely on it.
+        """
+
+    @abc.abstractmethod
+    async def unlock(self, name: str) -> None: ...
+
+    @abc.abstractmethod
+    async def is_locked(self, name: str) -> bool: ...
+
+    @abc.abstractmethod
+    def is_in_step(self) -> bool:
+        """Whether a commit cannot go on behind its caller's back, as it can on another thread."""
+
+    def queue_for(self, what: Hashable) -> asyncio.Lock:
+        """A first-come, first-served lock among the tasks of the running loop that want `what`."""
+        return self._turns.setdefault((id(asyncio.get_running_loop()), what), asyncio.Lock())

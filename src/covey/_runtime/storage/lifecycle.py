@@ -1,0 +1,193 @@
+"""How a run's row may change. The rules are here once, for every store's table of runs.
+
+Each function runs inside one transaction, and checks all that it needs before it changes anything.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from covey._errors import UsageError
+from covey._runtime.storage import operations as op
+from covey._runtime.storage.base import Conflict, Fenced
+from covey._runtime.storage.records import Lease, RunRecord
+
+
+class RunTable(Protocol):
+    """The runs and journals of one store, inside a transaction."""
+
+    def find(self, run_id: str) -> RunRecord | None: ...
+
+    def find_driven(self, group: str, conversation: str) -> RunRecord | None: ...
+
+    def epoch_and_status(self, number: int) -> tuple[int, str] | None: ...
+
+    def select(self, wanted: op.ListRuns) -> list[RunRecord]: ...
+
+    def select_after(self, number: int, limit: int) -> list[RunRecord]: ...
+
+    def select_conversation(self, conversation: str) -> list[RunRecord]: ...
+
+    def insert(self, record: RunRecord) -> RunRecord:
+        """Gives the record with its number."""
+
+    def update(self, record: RunRecord) -> None: ...
+
+    def retire(self, record: RunRecord) -> None:
+        """Delete the run with its journal and its own data, and remember that its id was used."""
+
+    def is_retired(self, run_id: str) -> bool: ...
+
+    def append_journal(self, number: int, row: bytes) -> None: ...
+
+    def read_journal(self, number: int) -> list[bytes]: ...
+
+    def end_of_history(self) -> int: ...
+
+
+def refusal_of(runs: RunTable, lease: Lease) -> str | None:
+    """Why a write under this lease must be refused, if it must."""
+    found = runs.epoch_and_status(lease.run)
+    if found is None:
+        return Fenced.DELETED
+    if found[0] != lease.epoch:
+        return Fenced.TAKEN_OVER
+    return Fenced.CANCELLED if found[1] == "cancelled" else None
+
+
+def require_lease(runs: RunTable, lease: Lease, *, closing: bool) -> None:
+    """The fence. A lost lock, a paused driver, a prune and a cancel all end here."""
+    reason = refusal_of(runs, lease)
+    if reason is not None and not (closing and reason == Fenced.CANCELLED):
+        raise Fenced(reason)
+
+
+def require_unused(runs: RunTable, run_id: str) -> None:
+    if runs.is_retired(run_id):
+        raise UsageError(
+            f'Run "{run_id}" was deleted, and running it again could repeat what it did. '
+            "Use a new run id."
+        )
+
+
+def _as_seen(runs: RunTable, seen: RunRecord) -> RunRecord:
+    record = runs.find(seen.id)
+    if record is None or (record.lease, record.status) != (seen.lease, seen.status):
+        raise Conflict
+    return record
+
+
+def _take_turn(
+    runs: RunTable, run_id: str, group: str, conversation: str | None, displaces: Lease | None
+) -> None:
+    holder = None if conversation is None else runs.find_driven(group, conversation)
+    if holder is None or holder.id == run_id:
+        return
+    if holder.lease != displaces:
+        raise Conflict
+    # Its driver is taken for dead. Should it wake, it must not write beside the new holder.
+    runs.update(replace(holder, epoch=holder.epoch + 1, driven=False))
+
+
+def _create(runs: RunTable, new: op.CreateRun) -> RunRecord:
+    if runs.find(new.id) is not None:
+        raise Conflict
+    if new.opening.named:
+        require_unused(runs, new.id)
+    if not new.cancelled:
+        _take_turn(runs, new.id, new.group, new.conversation, new.displaces)
+    opening = new.opening
+    if new.conversation is not None and new.sees_all_history:
+        opening = replace(opening, history_until=runs.end_of_history())
+    return runs.insert(
+        RunRecord(
+            number=0,
+            id=new.id,
+            group=new.group,
+            conversation=new.conversation,
+            status="cancelled" if new.cancelled else "running",
+            created=new.now,
+            updated=new.now,
+            opening=opening,
+            epoch=1,
+            driven=not new.cancelled,
+        )
+    )
+
+
+def _resume(runs: RunTable, resume: op.ResumeRun) -> tuple[RunRecord, list[bytes]]:
+    record = _as_seen(runs, resume.seen)
+    if record.is_final:
+        raise Conflict
+    _take_turn(runs, record.id, record.group, record.conversation, resume.displaces)
+    if resume.entries:
+        runs.append_journal(record.number, resume.entries)
+    record = replace(
+        record,
+        status="running",
+        updated=resume.now,
+        opening=replace(record.opening, definition=resume.definition),
+        outcome=None,
+        epoch=record.epoch + 1,
+        driven=True,
+    )
+    runs.update(record)
+    return record, runs.read_journal(record.number)
+
+
+def _finish(runs: RunTable, finish: op.FinishDrive) -> RunRecord:
+    record = runs.find(finish.id)
+    assert record is not None  # the lease was checked in this transaction
+    if record.status != "cancelled":
+        record = replace(record, status=finish.outcome.status, outcome=finish.outcome)
+    runs.update(record := replace(record, updated=finish.now, driven=False))
+    return record
+
+
+def _answer(runs: RunTable, answer: op.AnswerRequest) -> None:
+    record = runs.find(answer.id)
+    if record is None or record.status != "waiting" or record.outcome is None:
+        raise Conflict
+    rest = tuple(request for request in record.outcome.pending if request.id != answer.request)
+    if len(rest) == len(record.outcome.pending):
+        raise Conflict
+    runs.append_journal(record.number, answer.entries)
+    outcome = replace(record.outcome, pending=rest)
+    status = "waiting" if rest else "running"
+    runs.update(replace(record, status=status, outcome=outcome, updated=answer.now))
+
+
+def _cancel(runs: RunTable, cancel: op.CancelRun) -> RunRecord | None:
+    record = runs.find(cancel.id)
+    if record is not None and not record.is_final:
+        runs.update(record := replace(record, status="cancelled", updated=cancel.now))
+    return record
+
+
+def _delete(runs: RunTable, delete: op.DeleteRuns) -> None:
+    for record in [_as_seen(runs, seen) for seen in delete.seen]:
+        runs.retire(record)
+
+
+def _read(runs: RunTable, read: op.ReadRun) -> tuple[RunRecord, list[bytes]] | None:
+    record = runs.find(read.id)
+    return None if record is None else (record, runs.read_journal(record.number))
+
+
+HANDLERS: dict[type, Callable[[RunTable, Any], Any]] = {
+    op.FindRun: lambda runs, find: runs.find(find.id),
+    op.ReadRun: _read,
+    op.ListRuns: lambda runs, wanted: runs.select(wanted),
+    op.ListRunsAfter: lambda runs, wanted: runs.select_after(wanted.number, wanted.limit),
+    op.ListRunsOfConversation: lambda runs, wanted: runs.select_conversation(wanted.conversation),
+    op.IsRetired: lambda runs, run: runs.is_retired(run.id),
+    op.FindDrivenRun: lambda runs, find: runs.find_driven(find.group, find.conversation),
+    op.CheckLeases: lambda runs, check: [refusal_of(runs, lease) for lease in check.leases],
+    op.CreateRun: _create,
+    op.ResumeRun: _resume,
+    op.FinishDrive: _finish,
+    op.AnswerRequest: _answer,
+    op.CancelRun: _cancel,
+    op.DeleteRuns: _delete,
+}

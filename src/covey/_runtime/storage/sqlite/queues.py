@@ -1,0 +1,128 @@
+"""The server's tables: runs that are accepted, its sources' cursors, and the events of its runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from covey._runtime.storage import operations as op
+from covey._runtime.storage.sqlite.connection import Connection
+from covey._runtime.storage.sqlite.runs import SQLiteRuns
+
+_COLUMNS = "source, run, conversation, message, facts"
+
+
+def _select(db: Connection, condition: str, *values: Any) -> list[op.QueuedRun]:
+    rows = db.query(f"SELECT {_COLUMNS} FROM inbox WHERE {condition}", *values)
+    return [
+        op.QueuedRun(queue, run_id, conversation, message, msgspec.json.decode(facts))
+        for queue, run_id, conversation, message, facts in rows
+    ]
+
+
+def _enqueue(db: Connection, run: op.QueuedRun) -> None:
+    db.query(
+        f"INSERT OR IGNORE INTO inbox ({_COLUMNS}) VALUES (?, ?, ?, ?, ?)",
+        *(run.queue, run.id, run.conversation, run.message, msgspec.json.encode(run.facts)),
+    )
+
+
+def _offer(db: Connection, offer: op.OfferItem) -> op.OfferResult:
+    run = offer.run
+    known = "SELECT 1 FROM inbox WHERE run = ?1 UNION ALL SELECT 1 FROM runs WHERE id = ?1"
+    is_new = not (db.value(known, run.id) or SQLiteRuns(db).is_retired(run.id))
+    result = _make_room(db, offer) if is_new else "duplicate"
+    if result in ("queued", "dropped_oldest"):
+        _enqueue(db, run)
+    if result != "full" and offer.cursor is not None:
+        _write_cursor(db, op.WriteCursor(run.queue, offer.cursor))
+    return result
+
+
+def _make_room(db: Connection, offer: op.OfferItem) -> op.OfferResult:
+    [(waiting, oldest)] = db.query(
+        "SELECT count(*), min(number) FROM inbox WHERE source = ? "
+        "AND run NOT IN (SELECT value FROM json_each(?)) "
+        "AND NOT EXISTS (SELECT 1 FROM runs WHERE id = inbox.run)",
+        *(offer.run.queue, msgspec.json.encode(offer.taken).decode()),
+    )
+    if waiting < offer.size:
+        return "queued"
+    if offer.when_full == "wait":
+        return "full"
+    db.query(
+        "INSERT INTO sources (name, dropped) VALUES (?, 1) "
+        "ON CONFLICT DO UPDATE SET dropped = dropped + 1",
+        offer.run.queue,
+    )
+    if offer.when_full == "drop_newest":
+        return "dropped_newest"
+    db.query("DELETE FROM inbox WHERE number = ?", oldest)
+    return "dropped_oldest"
+
+
+def _dequeue(db: Connection, run: op.Dequeue) -> None:
+    db.query("DELETE FROM inbox WHERE run = ?", run.id)
+
+
+def _read_queue(db: Connection, read: op.ReadQueue) -> list[op.QueuedRun]:
+    limit = -1 if read.limit is None else read.limit
+    return _select(db, "source = ? ORDER BY number LIMIT ?", read.queue, limit)
+
+
+def _read_backlog(db: Connection, read: op.ReadBacklog) -> tuple[int, int]:
+    queued = db.value("SELECT count(*) FROM inbox WHERE source = ?", read.source)
+    return queued, db.value("SELECT dropped FROM sources WHERE name = ?", read.source) or 0
+
+
+def _read_cursor(db: Connection, read: op.ReadCursor) -> Any:
+    saved = db.value("SELECT cursor FROM sources WHERE name = ?", read.source)
+    return saved and msgspec.json.decode(saved)
+
+
+def _write_cursor(db: Connection, write: op.WriteCursor) -> None:
+    db.query(
+        "INSERT INTO sources (name, cursor) VALUES (?, ?) "
+        "ON CONFLICT DO UPDATE SET cursor = excluded.cursor",
+        *(write.source, msgspec.json.encode(write.cursor)),
+    )
+
+
+def _append_events(db: Connection, new: op.AppendEvents) -> None:
+    # Events hold what was said, so they must not outlive a run that was deleted or forgotten.
+    for run_id, data in new.events:
+        db.query(
+            "INSERT INTO events (run, data) SELECT ?1, ?2 "
+            "WHERE ?3 OR EXISTS (SELECT 1 FROM runs WHERE id = ?1)",
+            *(run_id, data, new.runs_are_elsewhere),
+        )
+
+
+def _read_events(db: Connection, read: op.ReadEvents) -> list[tuple[int, str]]:
+    return db.query(
+        "SELECT number, data FROM events WHERE run = ? AND number > ? ORDER BY number LIMIT ?",
+        *(read.run, read.after, read.limit),
+    )
+
+
+def _read_last_event(db: Connection, read: op.ReadLastEvent) -> tuple[int, str] | None:
+    last = "SELECT number, data FROM events WHERE run = ? ORDER BY number DESC LIMIT 1"
+    return next(iter(db.query(last, read.run)), None)
+
+
+HANDLERS: dict[type, Callable[[Connection, Any], Any]] = {
+    op.Enqueue: lambda db, new: _enqueue(db, new.run),
+    op.OfferItem: _offer,
+    op.Dequeue: _dequeue,
+    op.FindQueued: lambda db, find: next(iter(_select(db, "run = ?", find.id)), None),
+    op.ReadQueue: _read_queue,
+    op.ListQueues: lambda db, _: [
+        name for (name,) in db.query("SELECT DISTINCT source FROM inbox")
+    ],
+    op.ReadBacklog: _read_backlog,
+    op.ReadCursor: _read_cursor,
+    op.WriteCursor: _write_cursor,
+    op.AppendEvents: _append_events,
+    op.ReadEvents: _read_events,
+    op.ReadLastEvent: _read_last_event,
+}

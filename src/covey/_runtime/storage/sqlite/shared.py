@@ -1,0 +1,134 @@
+"""Conversations, pattern state, at-most-once claims and operators' overrides."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from covey._runtime.definitions.memory import Grant
+from covey._runtime.definitions.messages import Message, Passage
+from covey._runtime.definitions.turn import Overrides
+from covey._runtime.storage import operations as op
+from covey._runtime.storage.sqlite.connection import Connection
+from covey._runtime.storage.sqlite.runs import SQLiteRuns
+
+_decode_messages = msgspec.json.Decoder(tuple[Message, ...]).decode
+
+
+def _append_history(db: Connection, new: op.AppendHistory) -> None:
+    for passage in new.passages:
+        db.query(
+            "INSERT INTO messages (team, conversation, private_to, run, messages) "
+            "VALUES (?, ?, ?, ?, ?)",
+            *(new.group, new.conversation, passage.private_to, new.run),
+            msgspec.json.encode(passage.messages),
+        )
+
+
+def _read_history(db: Connection, read: op.ReadHistory) -> list[Passage]:
+    where = "team = ?1 AND conversation = ?2 AND number <= ?3"
+    rows = db.query(
+        f"SELECT messages, private_to FROM messages WHERE {where} AND number > coalesce("
+        f"(SELECT number FROM messages WHERE {where} AND private_to IS NULL "
+        "ORDER BY number DESC LIMIT 1 OFFSET ?4), 0) ORDER BY number",
+        *(read.group, read.conversation, read.until, min(read.window, 2**62)),
+    )
+    return [Passage(_decode_messages(messages), owner) for messages, owner in rows]
+
+
+def drop_older_messages(db: Connection) -> bool:
+    """Delete the older half of all messages. False if there were too few."""
+    count = db.value("SELECT count(*) FROM messages")
+    oldest = "SELECT number FROM messages ORDER BY number LIMIT ?"
+    db.query(f"DELETE FROM messages WHERE number IN ({oldest})", count // 2)
+    return bool(count >= 2)
+
+
+def _pass_turn(db: Connection, turn: op.PassTurn) -> str:
+    current = "SELECT value FROM state WHERE team = '' AND holder = '' AND name = 'turn'"
+    holder: str = db.value(current) or ""
+    if holder != turn.old or holder == turn.new:
+        return holder
+    db.query("REPLACE INTO state VALUES ('', '', 'turn', 1, ?)", turn.new)
+    return turn.new
+
+
+def _read_state(db: Connection, read: op.ReadState) -> tuple[int, Any]:
+    rows = db.query(
+        "SELECT revision, value FROM state WHERE team = ? AND holder = ? AND name = ?",
+        *(read.group, read.holder, read.name),
+    )
+    return (rows[0][0], msgspec.json.decode(rows[0][1])) if rows else (0, None)
+
+
+def _read_lasting_state(db: Connection, read: op.ReadLastingState) -> dict[str, Any]:
+    lasting = "SELECT name, value FROM state WHERE team = ? AND holder = 'store'"
+    return {name: msgspec.json.decode(value) for name, value in db.query(lasting, read.group)}
+
+
+def _write_state(db: Connection, write: op.WriteState) -> int | None:
+    revision: int | None = db.value(
+        "INSERT INTO state VALUES (?, ?, ?, 1, ?) ON CONFLICT DO UPDATE "
+        "SET revision = revision + 1, value = excluded.value "
+        "WHERE coalesce(revision = ?, 1) RETURNING revision",
+        *(write.group, write.holder, write.name, msgspec.json.encode(write.value), write.expected),
+    )
+    return revision
+
+
+def _claim(db: Connection, claim: op.Claim) -> str | None:
+    # Claims outlive their runs, so they keep a digest and not the customer's data.
+    row = claim.holder, claim.tool, hashlib.sha256(claim.use).hexdigest(), claim.effect, claim.run
+    other: str | None = db.value(
+        "SELECT run FROM claims WHERE holder = ? AND tool = ? AND use = ? AND effect != ? "
+        "AND run != ? LIMIT 1",
+        *row,
+    )
+    if other is None or not claim.exclusive:
+        db.query("INSERT OR IGNORE INTO claims VALUES (?, ?, ?, ?, ?)", *row)
+    return other
+
+
+def _find_claim(db: Connection, find: op.FindClaim) -> str | None:
+    holder: str | None = db.value("SELECT holder FROM claims WHERE effect = ?", find.effect)
+    return holder
+
+
+def _release_claim(db: Connection, release: op.ReleaseClaim) -> None:
+    db.query("DELETE FROM claims WHERE effect = ?", release.effect)
+
+
+def _read_overrides(db: Connection, read: op.ReadOverrides) -> Overrides:
+    found = Overrides()
+    for name, member, grant in db.query(
+        "SELECT team, member, NULL FROM pauses UNION ALL SELECT agent, NULL, spec FROM shares"
+    ):
+        if name in read.names and grant is None:
+            found.paused.setdefault(name, []).append(member)
+        elif name in read.names:
+            found.shares.setdefault(name, []).append(msgspec.json.decode(grant, type=Grant))
+    return found
+
+
+def _set_paused(db: Connection, change: op.SetPaused) -> None:
+    if change.paused:
+        db.query("INSERT OR IGNORE INTO pauses VALUES (?, ?)", change.group, change.member)
+    else:
+        db.query("DELETE FROM pauses WHERE team = ? AND member = ?", change.group, change.member)
+
+
+HANDLERS: dict[type, Callable[[Connection, Any], Any]] = {
+    op.AppendHistory: _append_history,
+    op.ReadHistory: _read_history,
+    op.EndOfHistory: lambda db, _: SQLiteRuns(db).end_of_history(),
+    op.PassTurn: _pass_turn,
+    op.ReadState: _read_state,
+    op.ReadLastingState: _read_lasting_state,
+    op.WriteState: _write_state,
+    op.Claim: _claim,
+    op.FindClaim: _find_claim,
+    op.ReleaseClaim: _release_claim,
+    op.ReadOverrides: _read_overrides,
+    op.SetPaused: _set_paused,
+}

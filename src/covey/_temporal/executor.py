@@ -1,0 +1,165 @@
+"""The executor inside a workflow: every call becomes an activity."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import inspect
+import random
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, CancelledError
+
+from covey._agents.model import Model
+from covey._errors import CoveyError, NotDone, describe
+from covey._runtime import (
+    ConnectedTools,
+    Executor,
+    GroupSpec,
+    ModelCall,
+    ModelError,
+    ModelReply,
+    ToolCall,
+    TurnInfo,
+    invoke,
+    signature_of,
+)
+from covey._temporal import wire
+from covey._temporal.turns import describe_tool, reference_to
+
+# A worker that is silent for this long is taken to be dead, and its activities to be lost.
+WORKER_SILENCE = timedelta(seconds=8)
+# covey's own deadlines end calls. This one is only there because Temporal demands it.
+_LONG = timedelta(days=30)
+_TRIES_IF_A_WORKER_DIES = 5
+
+
+@dataclasses.dataclass
+class Served:
+    """A group as one worker has it: connected, and with its tools' live objects."""
+
+    group: GroupSpec
+    task_queue: str
+    tools: ConnectedTools
+    deps: Any
+
+
+class _WorkerLost(CoveyError):
+    """An activity ended with no word from covey's own code."""
+
+
+async def run_activity(name: str, job: Any, *, tries: int) -> bytes:
+    """Activities return their errors, so Temporal retries one only when its worker has died."""
+    try:
+        reply: bytes = await workflow.execute_activity(
+            name,
+            wire.encode(job),
+            result_type=bytes,
+            start_to_close_timeout=_LONG,
+            heartbeat_timeout=WORKER_SILENCE,
+            retry_policy=RetryPolicy(maximum_attempts=tries, maximum_interval=timedelta(seconds=5)),
+        )
+    except ActivityError as error:
+        if isinstance(error.cause, CancelledError):
+            raise asyncio.CancelledError from None
+        raise _WorkerLost(f"its worker was lost ({describe(error.cause or error)})") from None
+    return reply
+
+
+class TemporalExecutor(Executor):
+    relays_progress = False
+
+    def __init__(self, served: Served) -> None:
+        super().__init__()
+        self._served = served
+        self._callers: dict[asyncio.Task[Any] | None, None] = {}
+
+    def withdraw_calls(self) -> None:
+        """A call that no worker has begun must not begin after a person has said it never did."""
+        for task in filter(None, list(self._callers)):
+            task.cancel()
+
+    @functools.cached_property
+    def random(self) -> random.Random:
+        return workflow.random()
+
+    async def connect(
+        self, group: GroupSpec, resources: contextlib.AsyncExitStack
+    ) -> ConnectedTools:
+        return self._served.tools
+
+    async def probe(self, turn: TurnInfo) -> bool:
+        with contextlib.suppress(_WorkerLost):
+            job = reference_to(turn, turn.key, with_details=False)
+            reply = await run_activity("covey.probe", job, tries=1)
+            return bool(wire.decode(reply, wire.Reply).open())
+        return False
+
+    async def run_tool(self, call: ToolCall) -> Any:
+        tool, signature = call.tool, signature_of(call.tool)
+        if tool.pure:
+            return await invoke(tool, call.context, call.arguments)
+        takes_context = signature.context_parameter is not None
+        turn = reference_to(call.turn, call.idempotency_key, with_details=takes_context)
+        job = wire.ToolJob(
+            turn, tool.name, _source(call), dict(call.arguments), tool.side_effecting
+        )
+        # A lost side effect is in doubt. covey's own rules say whether to repeat it, not Temporal.
+        tries = 1 if tool.side_effecting else _TRIES_IF_A_WORKER_DIES
+        self._callers[caller := asyncio.current_task()] = None
+        try:
+            reply = wire.decode(await run_activity("covey.tool", job, tries=tries), wire.Reply)
+        finally:
+            self._callers.pop(caller, None)
+        if (problem := reply.problem) and problem.kind in ("not_done", "raised"):
+            raise (NotDone if problem.kind == "not_done" else CoveyError)(problem.message)
+        return signature.returns.load(reply.open())
+
+    async def run_model(self, call: ModelCall) -> ModelReply:
+        request = call.request
+        job = wire.ModelJob(
+            agent=request.agent,
+            model=0,
+            instructions=request.instructions,
+            messages=list(request.messages),
+            tools=[describe_tool(tool) for tool in request.tools],
+            output_schema=request.output_schema,
+            index=request.index,
+            timeout=request.timeout,
+        )
+        _name_the_model(job, call)
+        if len(wire.encode(job)) > wire.MAX_PAYLOAD:
+            raise ModelError("the request is too large for Temporal to carry", status=413)
+        try:
+            data = await run_activity("covey.model", job, tries=_TRIES_IF_A_WORKER_DIES)
+        except _WorkerLost as error:
+            raise ModelError(str(error)) from None
+        outcome = wire.decode(data, wire.ModelOutcome)
+        if outcome.reply is None:
+            raise ModelError(outcome.error, status=outcome.status, retry_after=outcome.retry_after)
+        for thought in outcome.reply.message.reasoning:
+            call.on_chunk(thought.text, True)
+        call.on_chunk(outcome.reply.message.text, False)
+        return outcome.reply
+
+
+def _name_the_model(job: wire.ModelJob, call: ModelCall) -> None:
+    """Any worker may get the job, so it must be able to find the model or to make it."""
+    for agent in (call.turn.agent, *call.turn.run.group.everyone.values()):
+        if call.model in agent.models:
+            job.owner, job.model = agent.name, list(agent.models).index(call.model)
+            return
+    if type(call.model) is not Model:
+        reason = "on Temporal a model must be a name, a covey.Model or some member's own"
+        raise ModelError(reason, status=400)
+    job.settings = dataclasses.asdict(call.model)
+
+
+def _source(call: ToolCall) -> str:
+    function: Any = call.tool.function
+    if inspect.ismethod(function):
+        return f".{function.__name__}" if function.__self__ is call.turn.group.pattern else ""
+    return f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', '')}"

@@ -1,0 +1,74 @@
+"""The store inside a run's workflow. The run is kept here, and what it shares is sent on."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from temporalio import workflow
+
+from covey._runtime import PATIENCE, Lease, MemoryStorage, StoreError
+from covey._runtime import operations as op
+from covey._temporal import wire
+from covey._temporal.executor import run_activity
+from covey._temporal.shared_state import workflow_for
+
+T = TypeVar("T")
+
+
+class WorkflowStorage(MemoryStorage):
+    """A sent operation and its entry need no transaction: the history replays both or neither."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lost_a_race = False
+        self._in_order = asyncio.Lock()
+
+    async def apply(self, operation: op.Operation[T], *, patience: float = PATIENCE) -> T:
+        target = workflow_for(operation)
+        return await (self.send(target, operation) if target else super().apply(operation))
+
+    async def commit(
+        self,
+        lease: Lease,
+        operation: op.Operation[T] | None,
+        entries: Callable[[Any], bytes],
+        *,
+        synced: bool = False,
+        closing: bool = False,
+        patience: float = PATIENCE,
+    ) -> Any:
+        if operation is None:
+            return await super().commit(lease, None, entries, closing=closing)
+        target = await self._target_of(operation)
+        if target is None:
+            result = await super().commit(lease, operation, entries, closing=closing)
+        else:
+            await super().commit(lease, None, lambda _: b"", closing=closing)  # the fence
+            result = await self.send(target, operation)
+            await super().commit(lease, None, lambda _: entries(result), closing=True)
+        is_stale_block = isinstance(result, op.Written) and result.code == "STALE"
+        is_stale_state = isinstance(operation, op.WriteState) and result is None
+        self._lost_a_race = is_stale_block or is_stale_state
+        return result
+
+    async def _target_of(self, operation: op.Operation[Any]) -> str | None:
+        """Releasing a claim names only its effect, so the run notes where it booked each one."""
+        if isinstance(operation, op.ReleaseClaim):
+            return await super().apply(op.FindClaim(operation.effect))
+        target = workflow_for(operation)
+        if isinstance(operation, op.Claim) and target is not None:
+            await super().apply(op.Claim(target, "", b"", operation.effect, "", exclusive=False))
+        return target
+
+    async def send(self, target: str, operation: op.Operation[T]) -> T:
+        async with self._in_order:
+            writes = operation.writes
+            sent = wire.SentOperation.of(
+                target, operation, str(workflow.uuid4()) if writes else None
+            )
+            sent.to_write, self._lost_a_race = self._lost_a_race and not writes, False
+            reply = wire.decode(await run_activity("covey.keep", sent, tries=0), wire.Reply)
+        if reply.problem and reply.problem.kind == "store":
+            raise StoreError(reply.problem.message)
+        value: T = reply.open(wire.result_type(type(operation)))
+        return value
