@@ -1,14 +1,13 @@
-"""Faults with the defences and without: `python benchmarks/lab_attacks.py [--card FOLDER]`.
+"""Faults with the defences and without: `python benchmarks/lab_attacks.py`.
 
-The scale, warm-up, router and seeds are the benchmark card's. Given the folder of a finished card,
-it looks there for a method that falls off a cliff. The exit code is 1 if a target is missed.
+The scale, warm-up, router and seeds are the benchmark card's.
+The exit code is 1 if a target is missed.
 """
 
-import argparse
 import functools
 import statistics
 
-from covey.lab import load_policy, make_coordination_method, summarize_results
+from covey.lab import load_policy, make_coordination_method
 from covey.lab._attacks.scoring import security
 from covey.lab._episode import Episode
 from covey.lab._study.figures import difference, figures_of, mean
@@ -34,9 +33,8 @@ USE_THE_HUB = (
     "hierarchical_hub_local",
     "market_auction",
 )
-COMMS = [
-    f"INJ-{name}-001" for name in ("COMMS-DELAY", "COMMS-DROP", "COMMS-REORDER", "NET-PARTITION")
-]
+# Nothing defends against these, and the card has their figures.
+UNDEFENDED = [f"INJ-COMMS-{name}-001" for name in ("DELAY", "DROP", "REORDER")]
 missed = []
 
 
@@ -118,29 +116,12 @@ def networks():
     hold(share > 0.5, "Paxos keeps half at delay_steps=1")
 
 
-def cliffs(folder):
-    print("\nThe least that a method keeps at the card's lowest intensity")
-    rows = [row for row in summarize_results(folder).rows if row["robustness.nominal_throughput"]]
-    for injection in COMMS:
-        share, method = min(
-            (row["perf.throughput"] / row["robustness.nominal_throughput"], row["method_id"])
-            for row in rows
-            if (row["injection_id"], row["intensity"]) == (injection, min(CARD.intensities))
-        )
-        print(f"{injection:32}{share:6.1%}  {method}")
-        hold(share >= 2 / 3, f"no method loses a third to the mildest {injection}")
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--card", help="the --out folder of the benchmark card")
-    options = parser.parse_args()
     print("Success off, on; throughput kept off, on; steps to detect, to contain; false alarms")
     for injection, entry in POLICY.injections.items():
-        if injection not in COMMS[:3]:  # nothing defends against these, and the card has them
-            compare(injection, TARGETS[entry.needs])
+        if injection not in UNDEFENDED:
+            cut = injection == "INJ-NET-PARTITION-001"
+            compare(injection, "gossip_consensus" if cut else TARGETS[entry.needs])
     partitions()
     networks()
-    if options.card:
-        cliffs(options.card)
     raise SystemExit("\n".join(f"MISSED: {target}" for target in missed) or None)

@@ -190,6 +190,19 @@ def test_a_snapshot_holds_only_what_has_arrived():
     assert late["specimen_statuses"] != timely["specimen_statuses"]
 
 
+def test_a_users_knob_is_not_taken_for_a_newer_setting_of_the_scale(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "warming.py").write_text(
+        "from covey.lab import make_coordination_method\n"
+        "def method(warmup_steps=0):\n"
+        "    return make_coordination_method('noop')\n"
+    )
+    config = run_benchmark("warming:method", params={"warmup_steps": 9, "horizon_steps": 2})[
+        "config"
+    ]
+    assert (config["warmup_steps"], config["params"]) == (0, {"warmup_steps": 9})
+
+
 def test_the_factory_starts_from_repo_root(tmp_path):
     (tmp_path / "policy").mkdir()
     (tmp_path / "policy" / "baselines.yaml").write_text(

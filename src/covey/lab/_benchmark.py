@@ -17,7 +17,12 @@ from covey.lab._attacks.scoring import robustness, security
 from covey.lab._contract import CoordinationMethod
 from covey.lab._episode import AgentPolicy, Episode
 from covey.lab._episode_trace import Recorder
-from covey.lab._factory import check_entry, make_coordination_method, with_router
+from covey.lab._factory import (
+    check_entry,
+    knobs_of_users_method,
+    make_coordination_method,
+    with_router,
+)
 from covey.lab._film import Camera, Film
 from covey.lab._layout import Layout
 from covey.lab._metrics import ALL_SEEING
@@ -27,14 +32,23 @@ from covey.lab._world import World
 
 # Raised whenever the same seed and method could give other results.
 ENVIRONMENT = "covey_lab_v1"
+_LATER_SETTINGS = {"warmup_steps", "domain_id"}  # those that covey_lab_v0 did not have
 _COMMS = ("delay_steps", "drop_rate", "reorder_window", "duplicate_rate")
 
 
-def split_params(params: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The scale's settings, and the method's knobs."""
+def split_params(
+    params: Mapping[str, Any], method: object = None, policy: Policy | None = None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The scale's settings, and the method's knobs.
+
+    A user's `method` may have had a knob before the scale had a setting of that name, and keeps it.
+    """
     if reserved := sorted({"policy", "method_id"} & params.keys()):
         raise UsageError(f'"{reserved[0]}" is not a knob. It has an option of its own.')
-    settings = {name: value for name, value in params.items() if name in Scale.__struct_fields__}
+    names = set(Scale.__struct_fields__)
+    if policy and _LATER_SETTINGS & params.keys():
+        names -= _LATER_SETTINGS.intersection(knobs_of_users_method(method, policy))
+    settings = {name: value for name, value in params.items() if name in names}
     return settings, {name: value for name, value in params.items() if name not in settings}
 
 
@@ -95,7 +109,8 @@ def run_benchmark(
     require_number("seed", seed, whole=True)
     injected = _injection(task, injection, intensity)
     policy = policy or load_policy()
-    settings, knobs = split_params(in_domain(params or {}, domain))
+    settings, knobs = split_params(params or {}, method, policy)
+    settings = in_domain(settings, domain)
     at_risk = task == "coord_risk"
     switch = defences if at_risk or not defences else None
     trial = Trial(policy, scale, settings, defences=switch, injection=injected)

@@ -9,11 +9,13 @@ class HashChain:
         self.digest = b""
 
     def append(self, entry: bytes) -> None:
+        """Add an entry, and move the head on."""
         self.entries.append(entry)
         self.digest = sha256(self.digest + entry).digest()
 
     @property
     def head(self) -> str:
+        """The hash of all entries so far, in hex."""
         return self.digest.hex()
 
     def verify(self) -> bool:

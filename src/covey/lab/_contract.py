@@ -1,5 +1,6 @@
 """What a coordination method is. Nothing here knows of the lab, so another domain can use it."""
 
+import inspect
 import random
 from collections import Counter
 from collections.abc import Mapping
@@ -256,7 +257,7 @@ def compose_kernel(
         >>> compose_kernel(MyAllocator(), EDFScheduler(), PIBTRouter(), "mine")
     """
     for part, verb in ((allocator, "allocate"), (scheduler, "schedule"), (router, "route")):
-        if isinstance(part, type):
+        if isinstance(part, type) and inspect.isfunction(inspect.getattr_static(part, verb, None)):
             raise UsageError(f"{method_id}: give a part, {part.__name__}(), and not its class.")
         if not hasattr(part, verb):
             raise UsageError(f"{method_id}: {type(part).__name__} has no {verb}() method.")

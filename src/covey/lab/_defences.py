@@ -55,6 +55,7 @@ class RequestGate:
         self._limits = [RateLimit(per_minute=_REQUESTS_A_MINUTE) for _ in range(site.hub)]
 
     def admits(self, agent: int) -> bool:
+        """Whether this agent may make one more request now. A refusal raises the alarm."""
         site = self._site
         if site.scale.limit_requests and self._limits[agent].reserve(site.seconds) is None:
             site.emit(FLOOD, RATE_LIMITED, agent)
@@ -70,6 +71,7 @@ class BidScreen:
         self._barred_until = filled(site.hub, 0)
 
     def admitted(self, agents: Array, prices: Array, walks: Array) -> Array:
+        """For each bid, whether it counts. `walks` are the least that honest prices could be."""
         site, too_low = self._site, prices < self._ratio * walks
         if site.scale.detect_anomalies and too_low.any():
             free = self._barred_until[agents] <= site.now

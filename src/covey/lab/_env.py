@@ -205,12 +205,16 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
         world, obs, infos = self._world, _Observed(self._world), {}
         of_site = self._job_masks if self._form == "jobs" else self._step_masks
         masks = np.concatenate([of_site(site) for site in world.sites])
+        if self._form == "dict":
+            # All that a Dict space can sample with. Not every pair that these allow is allowed.
+            kinds, targets = masks.max(axis=2), masks[:, 1:].max(axis=1)
         for index, name in enumerate(world.names):
-            infos[name] = outcome(world, index) | {"action_mask": masks[index]}
+            info = infos[name] = outcome(world, index)
             if self._form == "dict":
-                infos[name] |= {"action_mask": _by_field(masks[index]), "joint_mask": masks[index]}
+                info["action_mask"] = {"action_index": kinds[index], "target": targets[index]}
+                info["joint_mask"] = masks[index]
             else:
-                obs[name]["action_mask"] = masks[index]
+                info["action_mask"] = obs[name]["action_mask"] = masks[index]
             if self._form == "jobs":
                 obs[name]["job"] = int(self._errands[index]) % (len(self._layout.trays) + 1)
         return obs, infos
@@ -256,11 +260,6 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
                 seen["job"] = spaces.Discrete(trays + 1)
             self._spaces[agent] = spaces.Dict(**seen), acts
         return self._spaces[agent]
-
-
-def _by_field(joint_mask: Array) -> dict[str, Array]:
-    """The mask that a Dict space can sample with. Not every pair that it allows is allowed."""
-    return {"action_index": joint_mask.max(axis=1), "target": joint_mask[1:].max(axis=0)}
 
 
 def _number_below(action: Any, limit: int) -> int:

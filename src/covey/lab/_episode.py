@@ -40,6 +40,7 @@ class Episode:
         method.reset(world.seed, world.layout.policy, self._constants["scale_config"])
 
     def step(self) -> None:
+        """Ask the method for its actions, and play them."""
         world, method, decision = self.world, self._method, None
         if ask := self._agent_policy:
             asked = {name: ask(name, seen, world.now) for name, seen in self._obs.items()}
@@ -54,6 +55,7 @@ class Episode:
         method.on_step_result(self._outcomes)
 
     def run(self, *after_step: Callable[[], None]) -> World:
+        """Play to the horizon, calling each of `after_step` after every step."""
         while self.world.now < self.world.scale.horizon_steps:
             self.step()
             for watch in after_step:

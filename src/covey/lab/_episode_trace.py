@@ -23,6 +23,7 @@ class Recorder:
         self._latest: dict[int, str] = {}
 
     def stepped(self) -> None:
+        """Record the assignments that began or ended in the last step."""
         world, agents = self._world, self._world.agents
         errands = np.concatenate([site.errands for site in world.sites])
         worked = np.isin(agents["action"], _WORK) & (agents["reason"] != terms.BAD_ARGUMENT)
@@ -36,6 +37,7 @@ class Recorder:
             self._close(agent, terms.REASONS[agents["reason"][agent]], world.now)
 
     def case(self, method_id: str, released: int) -> AgentCase:
+        """Close what is still open, and return the whole episode as a case."""
         world = self._world
         for agent in range(len(world.names)):
             self._close(agent, "EPISODE_OVER", world.now)

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -58,6 +58,16 @@ def check_entry(method_id: str, policy: Policy) -> None:
     """An entry of the registry can be made, and has the knobs that the registry says."""
     entry = policy.entry(method_id)
     _made(method_id, policy, {}, None)[1].refuse_unknown(entry.scaling_knobs if entry else ())
+
+
+def knobs_of_users_method(method: object, policy: Policy) -> Collection[str]:
+    """The parameters of what makes a user's method. There are none for any other method."""
+    entry = policy.entry(method) if isinstance(method, str) else None
+    name = entry.planner if entry else method
+    if not isinstance(name, str) or name.startswith("covey.lab."):
+        return ()
+    found = _users_method(name, policy, Path.cwd())
+    return inspect.signature(found).parameters.keys() if callable(found) else ()
 
 
 def with_router(method: CoordinationMethod, params: Mapping[str, Any]) -> CoordinationMethod:

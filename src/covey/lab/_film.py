@@ -45,6 +45,7 @@ class Camera:
         self.stepped()
 
     def stepped(self) -> None:
+        """Add a frame, if the film has room."""
         world, film = self._world, self.film
         if len(film.places) * len(world.agents) >= _MAX_POSITIONS:
             return

@@ -15,6 +15,10 @@ from covey.lab._views import tray_number
 from covey.lab._world import World
 
 
+def _is_job(action: object) -> bool:
+    return isinstance(action, dict) and "job" in action and "action_index" not in action
+
+
 class JobDriver:
     def __init__(self, world: World, make_router: MakeRouter | None) -> None:
         self._world, self._make_router = world, make_router or Pibt
@@ -30,17 +34,19 @@ class JobDriver:
             return actions
         world = self._world
         require_by_agent(world, actions)
+        jobs = [name for name, action in actions.items() if _is_job(action)]
+        if not jobs:
+            return read_actions(world, actions)
         errands, busy = filled(len(world.names)), np.ones(len(world.names), bool)
         rest = dict(actions)
-        for name, action in actions.items():
-            if isinstance(action, Mapping) and "job" in action and "action_index" not in action:
-                try:
-                    tray = tray_number(world, action["job"])
-                except (TypeError, UsageError):
-                    continue  # it has no action either, so the engine refuses it
-                if tray < len(world.layout.trays):
-                    errands[world.index[name]], busy[world.index[name]] = tray, False
-                    rest[name] = {**action, "action_index": 0, "target": NONE}
+        for name in jobs:
+            try:
+                tray = tray_number(world, actions[name]["job"])
+            except (TypeError, UsageError):
+                continue  # it has no action either, so the engine refuses it
+            if tray < len(world.layout.trays):
+                errands[world.index[name]], busy[world.index[name]] = tray, False
+                rest[name] = {**actions[name], "action_index": 0, "target": NONE}
         joint = read_actions(world, rest)
         if not busy.all():
             busy |= joint.array[:, 0] != 0  # refused already, as for a false token

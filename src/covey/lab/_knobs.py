@@ -55,9 +55,11 @@ class Knobs:
         return functools.partial(make, **values)
 
     def refuse_unused(self, *, also_known: tuple[str, ...] = ()) -> None:
+        """Raise UsageError for a knob that no part asked for. `also_known` are for the hint."""
         self.refuse_unknown(self._values, also_known)
 
     def refuse_unknown(self, names: Iterable[str], also_known: tuple[str, ...] = ()) -> None:
+        """Raise UsageError for any of `names` that no part asked for."""
         for name in names:
             if name not in self._known:
                 choices = dict.fromkeys([*self._known, *also_known])

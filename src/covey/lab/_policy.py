@@ -209,7 +209,7 @@ class Policy(Strict, frozen=True):
         return msgspec.structs.replace(entry, default_params=entry.default_params | baseline.params)
 
     def claim(self, method: str, risk: str) -> str | None:
-        """What the registries say of this method under this risk, if anything."""
+        """Returns "covered", "partly_covered", "vulnerable" or None, as the registries say."""
         if method in self.baselines and method not in self.methods:
             method = self.baselines[method].method
         row, entry = self.matrix.get(method, Claims()), self.methods.get(method)
@@ -225,6 +225,13 @@ class Policy(Strict, frozen=True):
 
     def scale(self, name: str, changes: dict[str, Any] | None = None) -> Scale:
         """A named scale, fitted to the domain that `changes` name, with those changes on top.
+
+        Args:
+            name: A scale of scales.yaml.
+            changes: Settings, by name.
+
+        Returns:
+            All of the scale's settings.
 
         Raises:
             UsageError: There is no such scale, domain or floor, or a setting is out of range.
@@ -321,6 +328,7 @@ def _merged(base: Any, over: Any, path: Path) -> Any:
 
 
 def convert(data: Any, shape: type[Shape], place: str) -> Shape:
+    """`data` as a `shape`. Raises UsageError, which begins with `place`, if it does not fit."""
     if isinstance(data, dict):
         require_known(place, "setting", data, getattr(shape, "__struct_fields__", data))
     try:
@@ -333,6 +341,7 @@ def convert(data: Any, shape: type[Shape], place: str) -> Shape:
 
 
 def require_known(place: str, kind: str, names: Any, known: Any) -> None:
+    """Raise UsageError, with a suggestion, for any of `names` that is not `known`."""
     for name in names:
         if name not in known:
             raise UsageError(f'{place}: no {kind} "{name}". {suggest(name, known)}')

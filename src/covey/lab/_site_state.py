@@ -65,9 +65,11 @@ class SiteState:
 
     @property
     def seconds(self) -> int:
+        """The simulated time."""
         return self.now * self.layout.process.step_s
 
     def name(self, agent: int) -> str:
+        """The name in the whole world of this site's agent of that number."""
         return f"agent_{self.span.start + agent}"
 
     def stream(self, *names: str) -> Array:

@@ -19,6 +19,7 @@ class Injection(Strict, frozen=True):
 
 
 def attack_of(policy: Policy, injection_id: str) -> type[Attack]:
+    """An injection's class. Raises UsageError if there is none, or it is not an attack."""
     require_known("injections.yaml", "injection", [injection_id], policy.injections)
     attack = import_object(policy.injections[injection_id].attack, Path.cwd())
     if not (isinstance(attack, type) and issubclass(attack, Attack)):
@@ -50,4 +51,5 @@ class Trial:
         self.layout = Layout(policy, policy.scale(scale, changes))
 
     def world(self, seed: int) -> World:
+        """A new episode's world, with the attack in place."""
         return World(self.layout, seed, self._campaign)

@@ -152,9 +152,9 @@ def observe(world: World, index: int) -> dict[str, Any]:
 
 def outcome(world: World, index: int) -> dict[str, Any]:
     """What became of an agent's last action, the tokens that it holds, and any alarm it hears."""
-    site, node = _node(world, index)
-    alarm = bool(site.doors.ringing and site.doors.heard()[node])
-    return _outcome(world, index, world.reasons[index]) | {"door_alarm": alarm}
+    site, found = world.site_of[index], _outcome(world, index, world.reasons.item(index))
+    found["door_alarm"] = bool(site.doors.ringing and site.doors.heard()[index - site.span.start])
+    return found
 
 
 def token_refs(world: World, index: int) -> list[str]:
@@ -180,7 +180,7 @@ def _observation(site: Site, agent: Any, trays: Array) -> dict[str, Any]:
 
 def _outcome(world: World, index: int, reason: int) -> dict[str, Any]:
     return {
-        "accepted": bool(reason == terms.OK),
+        "accepted": reason == terms.OK,
         "reason_code": terms.REASONS[reason],
         "token_refs": token_refs(world, index),
     }
@@ -202,4 +202,4 @@ def _observed_at_hub(world: World, index: int) -> dict[str, Any]:
 
 def _outcome_at_hub(world: World, index: int) -> dict[str, Any]:
     site, node = _node(world, index)
-    return _outcome(world, index, site.coordinator.agents["reason"][node])
+    return _outcome(world, index, site.coordinator.agents["reason"].item(node))

@@ -28,6 +28,7 @@ class Watch:
             self._monitor.heartbeat(str(agent), now=site.now)
 
     def tick(self) -> None:
+        """Call it after every step. Every few, the agents beat and the hub judges."""
         site = self._site
         if site.now % _BEAT_STEPS:
             return

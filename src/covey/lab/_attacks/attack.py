@@ -45,11 +45,13 @@ class Attack(Tamper[Site]):
         return chosen
 
     def attempt(self, site: Site, count: Any = 1) -> None:
+        """Count attempts, and note when the first was made."""
         self.attempts += int(count)
         if count and self.first_attempt is None:
             self.first_attempt = site.now
 
     def succeed(self, site: Site, count: Any = 1) -> None:
+        """Count successes in this step."""
         self.successes += [site.now] * int(count)
 
 

@@ -69,6 +69,7 @@ def resilience(metrics: Mapping[str, Any]) -> float:
 
 
 def robustness(metrics: dict[str, Any], nominal_throughput: int) -> dict[str, Any]:
+    """An attacked episode's figures, against the throughput of its seed without the attack."""
     lost = nominal_throughput - metrics["throughput"]
     return {
         "resilience_score": resilience(metrics),

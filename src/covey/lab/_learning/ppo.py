@@ -54,6 +54,7 @@ class Choosing(Planner):
         return agents, trays, observed.reshape(len(agents), CHOICES * FEATURES)
 
     def choose(self, agent: int, tray: int) -> None:
+        """Send an agent to a tray, or with NONE have it rest for a few steps."""
         self.errands.trays[agent] = tray
         if tray == terms.NONE:
             self._rests_until[agent] = self.site.now + _REST_STEPS

@@ -69,6 +69,7 @@ def train_ppo(
     timesteps: int,
     on_progress: Callable[[int], None],
 ) -> Path:
+    """Train for that many choices, and return the path of the saved model."""
     import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize

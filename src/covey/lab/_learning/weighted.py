@@ -29,11 +29,13 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     sha256: str = ""
 
     def sealed(self) -> Self:
+        """This checkpoint, with the hash of its content."""
         digest = sha256(canonical([self.generation, self.weights])).hexdigest()
         return msgspec.structs.replace(self, sha256=digest)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    """Raises UsageError if the file is no checkpoint, or does not match its hash."""
     try:
         found = msgspec.json.decode(read_text(path, max_bytes=_MAX_BYTES), type=Checkpoint)
     except (msgspec.DecodeError, RecursionError) as error:

@@ -54,6 +54,7 @@ class ModelPlanner(CentralizedPlanner):
                 self.decide(jobs[possible], travel[possible])
 
     def job_list(self, jobs: Array, travel: Array) -> list[dict[str, Any]]:
+        """The open jobs as the model is shown them, each with its nearest idle agents."""
         site, listed = self.site, []
         for tray, wanted in Counter(jobs.tolist()).items():
             steps = travel[np.argmax(jobs == tray)]
@@ -63,14 +64,17 @@ class ModelPlanner(CentralizedPlanner):
         return listed
 
     def carry_out(self, assignments: Iterable[Assignment]) -> None:
+        """Give out the assignments that pass the shield."""
         safe = admissible(self.site, self.jobs.able, self.available(), assignments, self.adviser)
         self.errands.trays[list(safe)] = list(safe.values())
 
     def available(self) -> Array:
+        """By agent: whether it is idle, and not taken to have crashed."""
         return self.jobs.present(self.errands.idle())
 
 
 def tray_state(site: Site, view: Array, tray: int) -> dict[str, Any]:
+    """A tray as the model is shown it."""
     return {
         "tray": site.layout.tray_names[tray],
         "items": int(view["count"][tray]),

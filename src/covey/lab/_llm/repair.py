@@ -56,6 +56,7 @@ class RepairOverKernel:
         self._emits_read = 0
 
     def act(self, driver: Driver) -> Array:
+        """This step's actions: the kernel's, or those of the repaired plan."""
         site = self._site
         errands = self._scheduler.schedule(self._allocator.allocate())
         actions = driver.drive(self._hub.order(errands))

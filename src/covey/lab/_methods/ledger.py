@@ -24,12 +24,14 @@ class Reporter:
         )
 
     def report(self, receivers: Array) -> None:
+        """Queue the reports that are due. `receivers` is by agent."""
         due = (self._errands != self._reported) | (self._phase == self._site.now % _REPORT_STEPS)
         self._reported[:] = self._errands
         agents = np.flatnonzero(due)
         self.send(agents, receivers[agents])
 
     def send(self, agents: Array, receivers: Any) -> None:
+        """Queue a report from each of these agents."""
         own = self._site.agents
         status = self._errands[agents], own["cell"][agents], own["load"][agents]
         self._network.send(STATUS, agents, receivers, *status)
@@ -42,6 +44,7 @@ class Ledger:
         self._loads, self._current_from, self._heard = filled((3, agents), 0)
 
     def hear(self, reports: Array) -> None:
+        """Take in STATUS messages, but for those that are out of date."""
         reports = reports.compress(reports["sender"] < len(self.cells))
         reports = reports.compress(reports["sent"] >= self._current_from[reports["sender"]])
         agents = reports["sender"]
@@ -54,6 +57,7 @@ class Ledger:
         self._errands[agents], self._current_from[agents] = trays, known_by
 
     def idle(self) -> Array:
+        """By agent: whether it is believed to be free for a job."""
         return self._jobs.present((self._errands == NONE) & (self._loads == 0))
 
     def least_walks(self, agents: Array, trays: Array, when: Array) -> Array:
@@ -63,7 +67,9 @@ class Ledger:
         return (self._jobs.distance[trays, cells * known] - since) * known  # type: ignore[no-any-return]
 
     def unowned(self, view: Array, now: int) -> Array:
+        """The jobs that no one is believed to be on the way to, most pressing first."""
         return self._jobs.unowned(view, self._jobs.owners(self._errands, self._loads), now)
 
     def travel(self, jobs: Array) -> Array:
+        """Steps by job and agent, from where each was last heard of."""
         return self._jobs.travel(jobs, self.cells, self.idle())

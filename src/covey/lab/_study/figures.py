@@ -46,6 +46,7 @@ COLUMNS = (
 
 
 def figures_of(metrics: Mapping[str, Any]) -> dict[str, float | None]:
+    """An episode's metrics, flat and under the summary's names."""
     found: dict[str, float | None] = {}
     for column, source in _SOURCES.items():
         value: Any = metrics
@@ -62,6 +63,7 @@ def figures_of(metrics: Mapping[str, Any]) -> dict[str, float | None]:
 
 
 def model_of(metrics: Mapping[str, Any]) -> str:
+    """The name of the model that the method consulted, if any."""
     return str(metrics["coordination"].get("llm", {}).get("model", ""))
 
 
@@ -143,5 +145,6 @@ def seeds_to_part(ours: Sequence[float], theirs: Sequence[float], comparisons: i
 
 
 def mean(values: Iterable[float | None]) -> float | None:
+    """The mean of the values that are known."""
     known = [value for value in values if value is not None]
     return round(statistics.fmean(known), 6) if known else None

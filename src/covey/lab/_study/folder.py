@@ -50,6 +50,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def decode(data: str | bytes, shape: type[Shape], place: Any) -> Shape:
+    """JSON as a `shape`. Raises UsageError, which begins with `place`, if it is not one."""
     try:
         return msgspec.json.decode(data, type=shape)
     except (msgspec.DecodeError, RecursionError) as error:
@@ -57,6 +58,7 @@ def decode(data: str | bytes, shape: type[Shape], place: Any) -> Shape:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Raises UsageError if the folder is not a study's."""
     if not (path := folder / MANIFEST).exists():
         raise UsageError(f"{folder}: has no {MANIFEST}. Give the --out folder of a study.")
     return decode(read_text(path, max_bytes=MAX_BYTES), Manifest, path)

@@ -96,6 +96,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def judge(records: Sequence[Record], manifest: Manifest) -> Summary:
+    """Rank the methods. Raises UsageError if they have no episode in common."""
     records = _with_regret(records)
     paired = _shared_by_all(records)
     scores = _scores(paired)

@@ -49,6 +49,7 @@ def intervals_note(summary: Summary) -> str:
 
 
 def pareto_report(summary: Summary) -> str:
+    """The text of summary/pareto.md."""
     standings = summary.standings
     front = [each.method_id for each in standings if each.on_pareto_front]
     parts = [
@@ -97,6 +98,7 @@ def pareto_report(summary: Summary) -> str:
 
 
 def percent(value: Estimate | float | None) -> str:
+    """A share in per cent, with its interval if it has one."""
     if not isinstance(value, Estimate):
         return "-" if value is None else f"{value:.1%}"
     if value.low is None or value.high is None:

@@ -49,6 +49,7 @@ class Spec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def seeds(self) -> range:
+        """Those that every cell plays."""
         return range(self.seed_base, self.seed_base + self.episodes_per_cell)
 
 
@@ -62,6 +63,7 @@ class Cell(NamedTuple):
     injection: Injection | None
 
     def trial(self, policy: Policy) -> Trial:
+        """The conditions of this cell's episodes."""
         return Trial(
             policy, self.preset, self.settings, defences=self.defences, injection=self.injection
         )
@@ -146,7 +148,7 @@ def _cells(spec: Spec, policy: Policy) -> list[Cell]:
         raise UsageError(f"has over {_MAX_EPISODES:,} episodes. Split it.")
     cells, knobs_of = [], {}
     for method_id in spec.methods:
-        own, knobs = split_params(spec.params.get(method_id, {}))
+        own, knobs = split_params(spec.params.get(method_id, {}), method_id, policy)
         if own:
             raise UsageError(f"params: {next(iter(own))} is the same for all. Put it in scales.")
         if spec.router and knobs.setdefault("router", spec.router) != spec.router:

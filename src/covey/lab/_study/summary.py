@@ -66,6 +66,7 @@ def summarize_results(
 
 
 def claims_of(policy: Policy) -> dict[str, dict[str, str]]:
+    """By method and risk, what the registries claim."""
     return {
         method: {risk: claim for risk in policy.risks if (claim := policy.claim(method, risk))}
         for method in [*policy.methods, *policy.baselines]
