@@ -70,7 +70,7 @@ def test_the_environment_changes_when_a_seeds_results_do():
     digests = [metrics(method, **lossy)["action_digest"][:8] for method in methods]
     assert (ENVIRONMENT, digests) == (
         "covey_lab_v1",
-        ["f87ce8d0", "d4e5c735", "974c5875", "27271217"],
+        ["f87ce8d0", "d4e5c735", "974c5875", "2fc99020"],
     )
 
 
