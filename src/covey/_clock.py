@@ -250,7 +250,18 @@ class VirtualClock:
         return self._elapsed
 
     def run(self, main: Coroutine[Any, Any, T]) -> T:
-        """Like `asyncio.run`. Raises instead of hanging if nothing can ever wake `main`."""
+        """Like `asyncio.run`, on virtual time. If nothing can ever wake `main`, it raises.
+
+        Args:
+            main: The coroutine.
+
+        Returns:
+            What it returns.
+
+        Example:
+            >>> VirtualClock().run(asyncio.sleep(3600, "woke"))
+            'woke'
+        """
         loop = VirtualLoop(self._elapsed)
         try:
             return loop.run(main)

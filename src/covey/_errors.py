@@ -15,7 +15,12 @@ class Failure(CoveyError):
     """A member, a tool, a model or the whole run failed.
 
     This is the only error type that crosses a `Context`, so that a failure read back from the
-    journal looks the same as a live one. `code` is stable; `message` is for people.
+    journal looks the same as a live one.
+
+    Args:
+        message: What happened, for people. Its wording may change.
+        code: What happened, for programs: one of `covey.types.ErrorCode`, or your own.
+        agent: The member that failed.
     """
 
     def __init__(self, message: str, code: str = "FAILED", agent: str | None = None) -> None:

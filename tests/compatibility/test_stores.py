@@ -186,6 +186,6 @@ def test_it_is_not_upgraded_under_an_older_process_and_that_starts_no_run_afterw
         "INSERT INTO runs (id, team, conversation, status, created, updated, opening) "
         "VALUES ('r', 'g', NULL, 'running', 0, 0, '{}')"
     )
-    with contextlib.closing(sqlite3.connect(store)) as db:
-        with pytest.raises(sqlite3.Error, match="Upgrade this one too"):
-            db.execute(old_insert)
+    refused = pytest.raises(sqlite3.Error, match="Upgrade this one too")
+    with contextlib.closing(sqlite3.connect(store)) as db, refused:
+        db.execute(old_insert)

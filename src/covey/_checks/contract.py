@@ -44,16 +44,16 @@ class Contract:
     Args:
         required: Tools that a completed run must have called with success.
         order: Each is `(before, after)` or `(before, after, [arguments that must match])`.
-        at_most_once: For a tool, the arguments that identify one use, or
+        at_most_once: Maps a tool to the arguments that identify one use, or to
             `{"arguments": [...], "scope": ...}` with the scope "run", "conversation" or "store".
-        checks: Functions of the `Trace` that return `False`, or messages for what is wrong.
+        checks: Functions of the `Trace` that return `False` or messages for what is wrong.
         enforce: Refuse a call that would break a rule, before it runs.
 
     Raises:
-        UsageError: A rule is not of its form.
+        UsageError: A rule is malformed.
 
     Example:
-        >>> Contract(order=[("assess_risk", "refund", ["charge_id"])], required=["refund"])
+        >>> rules = Contract(order=[("assess", "refund")], at_most_once={"refund": ["charge_id"]})
     """
 
     def __init__(
@@ -76,14 +76,14 @@ class Contract:
         self.enforce = enforce
 
     def check(self, trace: Trace, *, completed: bool = True) -> list[Violation]:
-        """Judge a trace by these rules.
+        """Judge a run.
 
         Args:
-            trace: The events of one run.
-            completed: Whether the run completed. If not, `required` does not apply.
+            trace: The run's record.
+            completed: Whether the run completed. `required` applies only then.
 
         Returns:
-            Every rule that it breaks, once for each place.
+            Every rule that it breaks.
         """
         return violations(self, trace, completed=completed)
 

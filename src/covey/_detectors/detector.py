@@ -21,15 +21,53 @@ class Suspicion(msgspec.Struct, frozen=True):
 class FailureDetector(Protocol):
     """A pure function of the heartbeats it was given and of `now`. It reads no clock."""
 
-    def heartbeat(self, peer: str, *, now: float) -> None: ...
+    def heartbeat(self, peer: str, *, now: float) -> None:
+        """Note that a peer was heard.
 
-    def suspect(self, peer: str, *, now: float) -> bool: ...
+        Args:
+            peer: Its name.
+            now: The time in seconds, on any clock that does not go back.
+        """
 
-    def phi(self, peer: str, *, now: float) -> float: ...
+    def suspect(self, peer: str, *, now: float) -> bool:
+        """Judge a peer.
 
-    def report(self, peer: str, *, now: float) -> Suspicion: ...
+        Args:
+            peer: Its name.
+            now: The time in seconds, on any clock that does not go back.
 
-    def known_peers(self) -> list[str]: ...
+        Returns:
+            Whether it has been silent for too long.
+        """
+
+    def phi(self, peer: str, *, now: float) -> float:
+        """Measure a peer's silence.
+
+        Args:
+            peer: Its name.
+            now: The time in seconds, on any clock that does not go back.
+
+        Returns:
+            A level of suspicion, from 0 up.
+        """
+
+    def report(self, peer: str, *, now: float) -> Suspicion:
+        """Describe a peer.
+
+        Args:
+            peer: Its name.
+            now: The time in seconds, on any clock that does not go back.
+
+        Returns:
+            `suspect`, `phi` and the length of its silence.
+        """
+
+    def known_peers(self) -> list[str]:
+        """List the peers that were heard.
+
+        Returns:
+            Their names, sorted.
+        """
 
 
 DetectorMaker = Callable[..., FailureDetector]

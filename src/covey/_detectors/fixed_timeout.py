@@ -1,13 +1,20 @@
 """The simplest detector."""
 
-from covey._detectors.detector import DECIMALS, Suspicion
+from covey._detectors.detector import DECIMALS, FailureDetector, Suspicion
 from covey._errors import require_seconds
 from covey._stored_names import stored_as
 
 
 @stored_as("FixedTimeout")
-class FixedTimeout:
-    """Suspects a peer that is silent for longer than `timeout`. `phi` is the share of it used."""
+class FixedTimeout(FailureDetector):
+    """Suspects a peer after a fixed silence. `phi` is the share of it that has passed.
+
+    Args:
+        timeout: The longest silence, in seconds.
+
+    Raises:
+        UsageError: `timeout` is not above 0.
+    """
 
     def __init__(self, *, timeout: float) -> None:
         require_seconds("timeout", timeout)

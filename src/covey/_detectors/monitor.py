@@ -21,11 +21,19 @@ class _Watched:
 
 
 class Monitor:
-    """Drives a detector. Call `check` every `interval` seconds; like it, this reads no clock.
+    """Drives a detector, and probes the peers that it suspects. It reads no clock.
 
-    A peer that the detector suspects gets one `probe(peer)` at each check, and is gone once
-    `probes` in a row have gone unanswered. A check that comes more than an interval late means
-    that the observer itself was paused, and that time counts against nobody.
+    A check that comes more than an interval late means that the observer itself was paused, and
+    that time counts against nobody.
+
+    Args:
+        detector: Judges the silences.
+        interval: The seconds between your calls of `check`.
+        probe: Called with a suspected peer, once at each check.
+        probes: A peer is gone once so many in a row have gone unanswered.
+
+    Raises:
+        UsageError: A number is out of range.
     """
 
     def __init__(
@@ -46,17 +54,35 @@ class Monitor:
         self._peers: dict[str, _Watched] = {}
 
     def heartbeat(self, peer: str, *, now: float) -> None:
+        """Note that a peer was heard.
+
+        Args:
+            peer: Its name.
+            now: The time in seconds.
+        """
         self.detector.heartbeat(peer, now=now)
         self._peers[peer] = _Watched(now)
 
     def answered(self, peer: str, *, now: float) -> None:
-        """A sign of life that says nothing of the peer's pace, such as its answer to a probe."""
+        """Note a sign of life that says nothing of a peer's pace, such as its answer to a probe.
+
+        Args:
+            peer: Its name.
+            now: The time in seconds.
+        """
         if watched := self._peers.get(peer):
             watched.excused = max(0.0, now - watched.heard)
             watched.unanswered = 0
 
     def check(self, *, now: float) -> list[str]:
-        """The peers that are gone."""
+        """Probe the peers that are suspected.
+
+        Args:
+            now: The time in seconds.
+
+        Returns:
+            The peers that are gone.
+        """
         checked, self._checked = self._checked, now
         if checked is not None and now - checked > 2 * self._interval:
             for watched in self._peers.values():
@@ -76,17 +102,24 @@ class Monitor:
 @stored_as("Liveness")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Liveness:
-    """How a group watches the members that are at work. Each turn gets a detector of its own."""
+    """How a group watches the members that are at work. Each turn gets a detector of its own.
+
+    Args:
+        detector: A detector's name or class.
+        settings: Its keyword arguments.
+        interval: Seconds between checks, and between probes.
+        probes: A member is suspected once so many in a row have gone unanswered.
+        patience: How long a tool with no `timeout` of its own may be silent before that counts.
+
+    Raises:
+        UsageError: An argument is wrong.
+    """
 
     detector: str | DetectorMaker = "phi_accrual"
-    """A detector's name or class."""
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
-    """Its keyword arguments."""
     interval: float = 1
-    """Seconds between checks, and between probes."""
     probes: int = 3
     patience: float = 30
-    """How long a tool with no `timeout` of its own may be silent before that counts."""
 
     def __post_init__(self) -> None:
         require_seconds("interval", self.interval)

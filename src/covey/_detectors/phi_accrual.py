@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from covey._detectors.detector import DECIMALS, Suspicion
+from covey._detectors.detector import DECIMALS, FailureDetector, Suspicion
 from covey._errors import UsageError, require_number, require_seconds
 from covey._stored_names import stored_as
 
@@ -27,14 +27,23 @@ class _Peer:
 
 
 @stored_as("PhiAccrual")
-class PhiAccrual:
+class PhiAccrual(FailureDetector):
     """`phi` is -log10 of the chance that a live peer stays silent this long.
 
-    The last `window` intervals are taken to be normally distributed, with their population
-    variance and a deviation of at least `min_std`. Until a peer has sent two heartbeats its
-    interval is taken to be `first_interval`, and until it has five intervals its deviation is at
-    least half of its mean. An interval that crossed `threshold` is an outage and is not learned,
-    unless three come within ten heartbeats. A peer that was never heard has a phi of 0.
+    Intervals are taken to be normally distributed, with their population variance. Until a peer
+    has five, its deviation is at least half of its mean. An interval that crossed `threshold` is
+    an outage and is not learned, unless three come within ten heartbeats. A peer that was never
+    heard has a phi of 0.
+
+    Args:
+        window: How many of the last intervals count.
+        min_std: The least deviation, in seconds.
+        threshold: The phi at which a peer is suspected.
+        tail_floor: The least chance, which bounds phi.
+        first_interval: The interval that is assumed until a peer has sent two heartbeats.
+
+    Raises:
+        UsageError: A number is out of range, or phi could never reach `threshold`.
     """
 
     def __init__(

@@ -33,9 +33,16 @@ class ContractNet:
     """The highest bid gets the job. If the winner is suspected or fails, the next bid does.
 
     A bid is from 0, which declines, to 1. A member with a model is asked for one, with its own
-    tools withheld, and has `bid_timeout`. Any other bids by how its capabilities match the job.
-    `bids` gives a member a fixed bid instead, or a function from the job to a bid. The job is
-    awarded at most `max_awards` times, and each winner has `job_timeout`.
+    tools withheld. Any other bids by how its capabilities match the job.
+
+    Args:
+        bids: Gives a member a fixed bid instead, or a function from the job to a bid.
+        bid_timeout: Seconds for a model to bid in.
+        job_timeout: Seconds for each winner, in place of `Limits.turn_timeout`.
+        max_awards: The most winners that are tried.
+
+    Raises:
+        UsageError: An argument is wrong.
     """
 
     bids: Mapping[str, float | Callable[[str], float]] = dataclasses.field(default_factory=dict)
@@ -55,10 +62,30 @@ class ContractNet:
                 _checked(name, given)
 
     def validate(self, members: Sequence[Member]) -> None:
+        """Check the pattern against its group, when that is made.
+
+        Args:
+            members: The group's members.
+
+        Raises:
+            UsageError: `bids` names no member.
+        """
         for name in self.bids:
             require_member(name, members)
 
     async def run(self, ctx: Context, message: str) -> Response:
+        """Collect the bids, and award the job.
+
+        Args:
+            ctx: The group's context.
+            message: What the group was asked.
+
+        Returns:
+            The winner's answer.
+
+        Raises:
+            Failure: Nobody bid (NO_MEMBER), or every winner failed.
+        """
         members = active(ctx.members)
         offers = await ctx.gather(
             *(self._bid(ctx, m, message) for m in members), keep_failures=True

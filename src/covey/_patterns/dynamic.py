@@ -15,11 +15,16 @@ from covey._stored_names import stored_as
 @stored_as("Dynamic")
 @dataclasses.dataclass
 class Dynamic:
-    """`@all`, `@name` anywhere, or an opening `name:` addresses members. Else `selector` picks.
+    """`@all`, `@name` anywhere, or an opening `name:` addresses members. Else a selector picks.
 
-    It is "capability", "random", "load_balancing" or "supervisor", set up by `selector_config`,
-    or an async function of `(ctx, message, members)` that returns names. If it picks nobody,
-    `fallback` is asked; without one, the run fails.
+    Args:
+        selector: "capability", "random", "load_balancing", "supervisor", or an async function of
+            `(ctx, message, members)` that returns names.
+        selector_config: The settings of a named selector, such as `count`.
+        fallback: The member that is asked if the selector picks nobody.
+
+    Raises:
+        UsageError: An argument is wrong.
     """
 
     selector: str | Selector = "capability"
@@ -31,12 +36,32 @@ class Dynamic:
         self._select = make_selector(self.selector, self.selector_config or {})
 
     def validate(self, members: Sequence[Member]) -> None:
+        """Check the pattern against its group, when that is made.
+
+        Args:
+            members: The group's members.
+
+        Raises:
+            UsageError: `fallback` is no member, or "supervisor" finds none with that role.
+        """
         if self.fallback:
             require_member(self.fallback, members)
         if isinstance(self._select, BySupervisor) and all(m.role != "supervisor" for m in members):
             raise UsageError('the "supervisor" selector needs a member with role = "supervisor".')
 
     async def run(self, ctx: Context, message: str) -> Response | str:
+        """Ask the members that are addressed or picked.
+
+        Args:
+            ctx: The group's context.
+            message: What the group was asked.
+
+        Returns:
+            Their answer, or all of theirs.
+
+        Raises:
+            Failure: Nobody was picked (NO_MEMBER), or all who were picked failed.
+        """
         chosen = _addressed(message, ctx.members) or await self._selected(ctx, message)
         asks = (ctx.ask(name, message) for name in chosen)
         return combined(await ctx.gather(*asks, keep_failures=True))

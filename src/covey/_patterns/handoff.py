@@ -17,14 +17,38 @@ handoff tool.
 @stored_as("Handoff")
 @dataclasses.dataclass
 class Handoff:
-    """Members get a `handoff` tool. Whoever answers stays in charge for the next message."""
+    """Members get a `handoff` tool. Whoever answers stays in charge for the next message.
+
+    Args:
+        start: The member that gets a conversation's first message.
+    """
 
     start: str
 
     def validate(self, members: Sequence[Member]) -> None:
+        """Check the pattern against its group, when that is made.
+
+        Args:
+            members: The group's members.
+
+        Raises:
+            UsageError: `start` is no member.
+        """
         require_member(self.start, members)
 
     async def run(self, ctx: Context, message: str) -> Response:
+        """Ask the member in charge, and follow its hand-offs.
+
+        Args:
+            ctx: The group's context.
+            message: What the group was asked.
+
+        Returns:
+            The answer of the member that did not hand off.
+
+        Raises:
+            Failure: A member failed, or the hand-offs go round in a circle (LOOP).
+        """
         members = active(ctx.members)
         stored = named(await ctx.get_state("in_charge", "", scope="conversation"), members)
         path = [stored.name if stored else self.start]

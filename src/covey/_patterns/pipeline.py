@@ -45,10 +45,20 @@ class _Stage:
 class Pipeline:
     """Each stage gets the last stage's output, and can see the original as `ctx.message`.
 
-    With `parallel_stages` all start at once, on the original. When a stage fails, `on_failure`
-    aborts the run, skips the stage, retries it up to `max_attempts`, or asks `fallback`. A stage
-    is a member's name, or a table with `agent` and its own `timeout`, `on_failure`,
-    `max_attempts` or `fallback`.
+    Args:
+        stages: Each is a member's name, or a table with `agent` and its own `timeout`,
+            `on_failure`, `max_attempts` or `fallback`.
+        parallel_stages: Start all at once, on the original message.
+        stage_timeout: Seconds for a stage, in place of `Limits.turn_timeout`.
+        on_failure: When a stage fails: "abort", "skip", "retry" or "fallback".
+        max_attempts: The most tries at a stage, under "retry".
+        fallback: The member that is asked under "fallback".
+
+    Raises:
+        UsageError: An argument is wrong.
+
+    Example:
+        >>> pattern = Pipeline(["triage", {"agent": "billing", "on_failure": "retry"}])
     """
 
     stages: Sequence[str | Mapping[str, Any]]
@@ -90,11 +100,31 @@ class Pipeline:
         return _Stage(**{**stage, **own})
 
     def validate(self, members: Sequence[Member]) -> None:
+        """Check the pattern against its group, when that is made.
+
+        Args:
+            members: The group's members.
+
+        Raises:
+            UsageError: A stage names no member.
+        """
         for stage in self._stages:
             for name in set(stage.attempts):
                 require_member(name, members)
 
     async def run(self, ctx: Context, message: str) -> Response | str:
+        """Run the stages.
+
+        Args:
+            ctx: The group's context.
+            message: What the group was asked.
+
+        Returns:
+            The last stage's answer, or with `parallel_stages` all of theirs.
+
+        Raises:
+            Failure: A stage failed, and `on_failure` did not recover.
+        """
         if self.parallel_stages:
             stages = (self._run_stage(ctx, n, message, []) for n in range(len(self._stages)))
             return combined(await ctx.gather(*stages))

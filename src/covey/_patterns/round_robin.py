@@ -12,11 +12,16 @@ _UNAVAILABLE = ("SUSPECTED", "CIRCUIT_BREAKER_OPEN")
 @stored_as("RoundRobin")
 @dataclasses.dataclass
 class RoundRobin:
-    """Each message gets `turns` replies, and the next message goes on from the next member.
+    """Members reply in rotation, and the next message goes on from the next member.
 
-    Each member sees the replies before its own, and the last is the answer. With
-    `skip_unavailable`, a member that is inactive or cannot be reached is passed over; without,
-    its turn fails. The rotation first starts at `current_index`.
+    Args:
+        turns: Replies to each message. Each member sees those before its own.
+        skip_unavailable: Pass over a member that is inactive or cannot be reached. Without this,
+            its turn fails.
+        current_index: Where the rotation first starts.
+
+    Raises:
+        UsageError: An argument is wrong.
     """
 
     turns: int = 1
@@ -30,6 +35,18 @@ class RoundRobin:
         require_number("current_index", self.current_index, whole=True)
 
     async def run(self, ctx: Context, message: str) -> Response:
+        """Ask the members whose turn it is.
+
+        Args:
+            ctx: The group's context.
+            message: What the group was asked.
+
+        Returns:
+            The last reply.
+
+        Raises:
+            Failure: A member failed, or none is active (NO_MEMBER).
+        """
         members = ctx.members
         seats = [
             n for n, member in enumerate(members) if member.active or not self.skip_unavailable

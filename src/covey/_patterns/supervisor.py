@@ -26,12 +26,23 @@ Your team:
 @stored_as("Supervisor")
 @dataclasses.dataclass
 class Supervisor:
-    """The `leader` gets a `delegate` tool, and its own reply is the answer.
+    """The leader gets a `delegate` tool, and its own reply is the answer.
 
-    `delegation_strategy` picks who gets each task; under "capability" the leader may also name
-    someone. A member works on at most `max_delegations_per_agent` tasks at once. When nobody can
-    take a task, `fallback_behavior` has the leader do it, queues it, or fails the run. The
-    task of a member that is suspected goes to another who is suited to it and has its tools.
+    The task of a member that is suspected goes to another who is suited to it and has its tools.
+
+    Args:
+        leader: The member that delegates.
+        max_delegations_per_agent: The most tasks that one member works on at once.
+        delegation_strategy: Who gets a task: "capability", under which the leader may also name
+            someone, "round_robin", "least_busy" or "random".
+        fallback_behavior: When nobody can take a task: "handle_self", "queue" or "fail".
+        delegation_rules: The three options above, as one table.
+
+    Raises:
+        UsageError: An argument is wrong.
+
+    Example:
+        >>> pattern = Supervisor("lead", delegation_strategy="least_busy")
     """
 
     leader: str
@@ -49,11 +60,31 @@ class Supervisor:
         require_choice("fallback_behavior", self.fallback_behavior, get_args(Fallback))
 
     def validate(self, members: Sequence[Member]) -> None:
+        """Check the pattern against its group, when that is made.
+
+        Args:
+            members: The group's members.
+
+        Raises:
+            UsageError: The leader is no member, or is remote.
+        """
         require_member(self.leader, members)
         if any(m.name == self.leader and m.is_remote for m in members):
             raise UsageError(f'the leader "{self.leader}" is remote, so it could not delegate.')
 
     async def run(self, ctx: Context, message: str) -> Response:
+        """Ask the leader, and carry out its delegations.
+
+        Args:
+            ctx: The group's context.
+            message: What the group was asked.
+
+        Returns:
+            The leader's last reply.
+
+        Raises:
+            Failure: The leader failed, or nobody could take a task under "fail".
+        """
         workers = [member for member in ctx.members if member.name != self.leader]
         dispatcher = _Dispatcher(
             self, workers, any(m.uses_model for m in ctx.members if m.name == self.leader)

@@ -34,9 +34,20 @@ class _Vote(NamedTuple):
 class Voting:
     """All active members are asked at once, and the option with the most weight is the answer.
 
-    Fewer than `quorum` valid votes within `voting_timeout` is a failure. Without `options`, equal
-    answers count together. With `weight_by_expertise`, a vote weighs 1 plus how well the voter's
-    capabilities match the message. The "specific_agent" `tie_breaker` is `tie_breaker_agent`.
+    Args:
+        quorum: The fewest valid votes.
+        options: What may be voted for. Without them, equal answers count together.
+        voting_timeout: Seconds to vote in.
+        tie_breaker: "no_decision", "first_vote", "random" or "specific_agent".
+        tie_breaker_agent: Whose vote breaks a tie, under "specific_agent".
+        weight_by_expertise: A vote weighs 1 plus how well the voter's capabilities match.
+        voting_rules: The keyword options, as one table.
+
+    Raises:
+        UsageError: An argument is wrong.
+
+    Example:
+        >>> pattern = Voting(2, options=["refund", "refuse"], tie_breaker="first_vote")
     """
 
     quorum: int
@@ -65,10 +76,30 @@ class Voting:
             raise UsageError("options must differ in more than letter case and punctuation.")
 
     def validate(self, members: Sequence[Member]) -> None:
+        """Check the pattern against its group, when that is made.
+
+        Args:
+            members: The group's members.
+
+        Raises:
+            UsageError: `tie_breaker_agent` is no member.
+        """
         if self.tie_breaker_agent:
             require_member(self.tie_breaker_agent, members)
 
     async def run(self, ctx: Context, message: str) -> str:
+        """Hold the vote.
+
+        Args:
+            ctx: The group's context.
+            message: What the group was asked.
+
+        Returns:
+            The option that won.
+
+        Raises:
+            Failure: NO_QUORUM, or TIE under "no_decision".
+        """
         voters = active(ctx.members)
         if len(voters) < self.quorum:
             reason = f"the quorum is {self.quorum}, but only {len(voters)} members can vote"

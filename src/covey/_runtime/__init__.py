@@ -101,6 +101,7 @@ from covey._runtime.storage import operations
 from covey._runtime.storage.base import PATIENCE, Conflict, StoreError, StoreUnavailable
 from covey._runtime.storage.locks import locks_at
 from covey._runtime.storage.memory import MemoryStorage
+from covey._runtime.storage.operations import Forgotten
 from covey._runtime.storage.records import Lease, RunRecord
 from covey._runtime.storage.sqlite.schema import FORMAT_VERSION
 
@@ -126,6 +127,7 @@ __all__ = [
     "DescribedFunction",
     "Error",
     "Executor",
+    "Forgotten",
     "Group",
     "GroupEvent",
     "GroupMemory",

@@ -59,10 +59,13 @@ class Trace(msgspec.Struct, frozen=True):
     events: tuple[Event, ...] = ()
 
     def calls(self, tool: str | None = None) -> list[Event]:
-        """The tool calls, whatever their status.
+        """List tool calls, whatever their status.
 
         Args:
-            tool: The name of the tool whose calls are wanted. Left out, all are.
+            tool: Only this tool's.
+
+        Returns:
+            Their events.
         """
         return [
             event
@@ -71,10 +74,13 @@ class Trace(msgspec.Struct, frozen=True):
         ]
 
     def before(self, event: Event) -> list[Event]:
-        """Every event that had to come before another.
+        """List an event's causes.
 
         Args:
-            event: An event of this trace.
+            event: One of `events`.
+
+        Returns:
+            Every event that had to come before it, directly or not.
         """
         return list(ancestors(event.depends_on, {known.event_id: known for known in self.events}))
 

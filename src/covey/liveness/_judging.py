@@ -58,6 +58,11 @@ class ScenarioReport(msgspec.Struct, frozen=True, kw_only=True):
     """The phi at which the detector suspects a peer, if it names one."""
 
     def to_dict(self) -> dict[str, Any]:
+        """The report as `covey liveness --json` prints it.
+
+        Returns:
+            Plain data.
+        """
         return dict(msgspec.to_builtins(self))
 
 

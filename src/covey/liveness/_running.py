@@ -32,7 +32,21 @@ def run_scenario(
     settings: Mapping[str, Any] | None = None,
     probes: int | None = None,
 ) -> ScenarioReport:
-    """Play a YAML file, or a shipped scenario by name. The options replace the file's own."""
+    """Play a scenario on virtual time, and judge the detector. The options replace the file's own.
+
+    Args:
+        scenario: A YAML file, or a shipped scenario's name.
+        seed: Seeds the network's delays and losses.
+        detector: A detector's name or class.
+        settings: Its keyword arguments.
+        probes: How many probes must go unanswered before a peer counts as gone.
+
+    Returns:
+        What was suspected when, and each validator's verdict.
+
+    Raises:
+        UsageError: The file or an option is wrong.
+    """
     name, given = read_scenario(scenario)
     detector = detector or given.detector
     maker = find_detector(detector) if isinstance(detector, str) else detector

@@ -46,7 +46,11 @@ class Finding:
         return any(fault.name in MISBEHAVIOUR for fault in self.faults)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the file that `covey.sim.replay` and `covey sim --replay` run again."""
+        """Write the file that `covey.sim.replay` and `covey sim --replay` run again.
+
+        Args:
+            path: Where.
+        """
         self._file.write(Path(path))
 
     def __str__(self) -> str:
@@ -54,6 +58,11 @@ class Finding:
         return "\n  ".join([title, *self.story])
 
     def to_dict(self) -> dict[str, Any]:
+        """The finding as `covey sim --json` prints it.
+
+        Returns:
+            Plain data, without the trace.
+        """
         names = ("seed", "check", "message", "count", "misbehaviour", "event_id")
         faults = [msgspec.structs.asdict(fault) for fault in self.faults]
         plain = {name: getattr(self, name) for name in names}
@@ -87,6 +96,7 @@ class Report:
 
     @property
     def passed(self) -> bool:
+        """Whether nothing was found."""
         return not self.failures
 
     def __repr__(self) -> str:
@@ -96,7 +106,11 @@ class Report:
         return "\n\n".join([*map(str, self.failures), self.summary()])
 
     def summary(self) -> str:
-        """All but the failures."""
+        """Describe the search.
+
+        Returns:
+            The printed report, without the failures.
+        """
         lines = [f"{self.group}: {_count(self.seeds, 'run')}, {self.completed:,} completed"]
         if self.errors:
             codes = ", ".join(f"{code} {count:,}" for code, count in self.errors.items())
@@ -122,7 +136,14 @@ class Report:
         return "\n".join(lines)
 
     def save_failures(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Write a replay file for each failure."""
+        """Write a replay file for each failure.
+
+        Args:
+            folder: Where.
+
+        Returns:
+            The files, in the order of `failures`.
+        """
         paths: list[Path] = []
         for failure in self.failures:
             name = re.sub(r"[^\w.-]+", "-", f"{self.group:.60}-{failure.check:.60}-{failure.seed}")
@@ -132,6 +153,11 @@ class Report:
         return paths
 
     def write_junit(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as JUnit XML, with a test case for each failure.
+
+        Args:
+            path: Where.
+        """
         cases = [
             JUnitCase(self.group, f"{f.check} (seed {f.seed})", "failure", f.message, str(f))
             for f in self.failures
@@ -140,7 +166,11 @@ class Report:
         write_atomically(Path(path), junit_xml("covey sim", cases))
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, as `covey sim --json` prints it."""
+        """The report as `covey sim --json` prints it.
+
+        Returns:
+            Plain data.
+        """
         plain = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {"passed": self.passed, **plain, "failures": [f.to_dict() for f in self.failures]}
 

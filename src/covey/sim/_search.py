@@ -46,15 +46,35 @@ def simulate(
     scheduler: str | None = None,
     progress: Callable[[int], object] | None = None,
 ) -> Report:
-    """Run `group` once for each seed, under that seed's faults. Its store is never written.
+    """Run a group once for each seed, under that seed's faults. Its store is never written.
 
-    - `fakes`: maps a tool to a function of its arguments or to a result; an agent to a script, as
-      for `ScriptedModel`; and any other member to a function of `message`. Names serve as keys.
-    - `from_run`: a recorded run, which answers where there is no fake, and gives the message.
-    - `faults`: the names in `FAULTS`, or kinds such as "tool", to draw from. Left out, all.
-    - `answer`: what the person says to `ask_person`.
-    - `jobs`, `scheduler`: processes here, or a Dask scheduler's address. The results are the same.
-    - `progress`: called with the number of seeds done.
+    Args:
+        group: What to run.
+        message: What each run is asked.
+        seeds: How many runs.
+        first_seed: The first run's seed.
+        fakes: Maps a tool to a function of its arguments or to a result; an agent to a script, as
+            for `ScriptedModel`; and any other member to a function of `message`. A name may
+            stand for its tool or member.
+        from_run: A recorded run, which answers where there is no fake, and gives the message.
+        faults: The names in `FAULTS`, or kinds such as "tool", to draw from. Left out, all.
+        facts: As for `Group.run`.
+        deps: As for `Group.run`.
+        conversation: As for `Group.run`.
+        answer: What the person says to `ask_person`.
+        jobs: Processes on this machine. The results are the same with any number.
+        scheduler: A Dask scheduler's address, for many machines.
+        progress: Called with the number of seeds done.
+
+    Returns:
+        The failures, each cut to the fewest faults, and what was never reached.
+
+    Raises:
+        UsageError: An argument is wrong, or nothing in the group can suffer `faults`.
+
+    Example:
+        >>> report = simulate(group, "Refund ch_104", seeds=200)  # doctest: +SKIP
+        >>> assert report.passed  # doctest: +SKIP
     """
     require_number("seeds", seeds, least=1, whole=True)
     require_number("first_seed", first_seed, whole=True)
@@ -103,7 +123,20 @@ def replay(
     fakes: Mapping[Any, Any] | None = None,
     deps: Any = None,
 ) -> Report:
-    """Run one saved failure again, with exactly its faults. Give the same `fakes` as then."""
+    """Run one saved failure again, with exactly its faults.
+
+    Args:
+        group: The group that failed, or its repair.
+        path: The file that `Finding.save` wrote.
+        fakes: The same as when it was found.
+        deps: As for `Group.run`.
+
+    Returns:
+        A report of that one run.
+
+    Raises:
+        UsageError: The file is no replay, is of another group, or needs fakes that are missing.
+    """
     file = ReplayFile.read(Path(path))
     _require_group(group)
     if file.group != group.name:

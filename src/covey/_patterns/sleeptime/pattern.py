@@ -37,12 +37,21 @@ class Intervention(msgspec.Struct, frozen=True):
 @stored_as("Sleeptime")
 @dataclasses.dataclass
 class Sleeptime:
-    """Every `check_interval`, `group.watch()` or `covey serve` checks the `triggers`.
+    """Wakes a member when a trigger fires. `group.watch()` or `covey serve` checks the triggers.
 
-    If any fired, `intervention_agent` is woken, or else the members in turn. Its reply goes to
-    `notify`: a function, a webhook's URL, or by default the terminal. `watches` names the groups
-    whose messages count as activity; by default all in the store. A message sent to this group
-    wakes an agent only if it fits a trigger's pattern.
+    A message sent to this group wakes a member only if it fits a trigger's pattern.
+
+    Args:
+        triggers: Tables that say when to wake a member, as in docs/sleeptime.md.
+        check_interval: Seconds between checks.
+        intervention_agent: The member that is woken. By default, the members in turn.
+        notify: Gets the reply: a function, a webhook's URL, or by default the terminal.
+        watches: The groups whose messages count as activity. By default, all in the store.
+        patterns: Matchers by name, as for `register_pattern`.
+        evaluators: Evaluators by name, as for `register_evaluator`.
+
+    Raises:
+        UsageError: An argument is wrong.
     """
 
     triggers: Sequence[Mapping[str, Any]] = ()
@@ -73,7 +82,15 @@ class Sleeptime:
             self.register_evaluator(name, evaluator)
 
     def register_pattern(self, name: str, matcher: Matcher) -> None:
-        """`matcher` is a regular expression, which ignores case, or a function of a message."""
+        """Name a matcher, for triggers to use.
+
+        Args:
+            name: What a trigger calls it.
+            matcher: A regular expression, which ignores case, or a function of a message.
+
+        Raises:
+            UsageError: `matcher` is async, or no valid expression.
+        """
         if inspect.iscoroutinefunction(matcher):
             raise UsageError(f'the pattern "{name}" cannot be async. Use a custom evaluator.')
         if not callable(matcher):
@@ -86,16 +103,44 @@ class Sleeptime:
         self._triggers.patterns[name] = matcher
 
     def register_evaluator(self, name: str, evaluator: Callable[[Check], Any]) -> None:
-        """`evaluator` returns the reason to fire, or nothing. One reason fires once in a row."""
+        """Name an evaluator, for triggers to use.
+
+        Args:
+            name: What a trigger calls it.
+            evaluator: Returns the reason to fire, or nothing. One reason fires once in a row.
+
+        Raises:
+            UsageError: `evaluator` is no function.
+        """
         if not callable(evaluator):
             raise UsageError(f'the evaluator "{name}" must be a function.')
         self._triggers.evaluators[name] = evaluator
 
     def validate(self, members: Sequence[Member]) -> None:
+        """Check the pattern against its group, when that is made.
+
+        Args:
+            members: The group's members.
+
+        Raises:
+            UsageError: `intervention_agent` is no member.
+        """
         if self.intervention_agent is not None:
             require_member(self.intervention_agent, members)
 
     async def run(self, ctx: Context, message: str) -> Response | str:
+        """Wake a member, if a trigger fired.
+
+        Args:
+            ctx: The group's context.
+            message: What the group was asked.
+
+        Returns:
+            The member's reply, if one was woken.
+
+        Raises:
+            Failure: The member failed, or none is active (NO_MEMBER).
+        """
         if FACT in ctx.facts and ctx.asker is None:
             fired = msgspec.convert(ctx.facts[FACT]["fired"], list[Firing])
         else:
