@@ -138,6 +138,9 @@ class AgentCase(Record, frozen=True):
         Args:
             **changes: The new value of each field, by its name.
 
+        Returns:
+            The copy. This one is unchanged.
+
         Raises:
             TypeError: A case has no such field.
         """

@@ -37,6 +37,9 @@ class Event(msgspec.Struct, frozen=True, array_like=True, gc=False):
         Args:
             name: The field's key.
             default: What to return if there is no such field.
+
+        Returns:
+            The field's value, or `default`.
         """
         return self.payload.get(name, default) if isinstance(self.payload, dict) else default
 
@@ -46,7 +49,11 @@ class Event(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return str(self.detail("status", "ok"))
 
     def to_dict(self) -> dict[str, Any]:
-        """The event as plain data, as a suite file has it."""
+        """The event as plain data.
+
+        Returns:
+            Its fields by name, as a suite file has them.
+        """
         fields = msgspec.structs.asdict(self)
         fields["depends_on"] = list(self.depends_on)
         fields["tool_call"] = self.tool_call and msgspec.structs.asdict(self.tool_call)

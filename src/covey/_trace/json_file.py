@@ -88,10 +88,12 @@ class Node:
 
     def items(self, *names: str) -> Iterator["Node"]:
         """The members of this array or, given `names`, of the array in that field."""
-        holder = self.field(*names) if names else self
-        if holder is not None and holder.is_list:
-            members = holder._decoded(_ITEMS)
-            yield from _nodes(self._source, members, holder._offset + 1, holder._depth + 1)
+        if names:
+            if (holder := self.field(*names)) is not None:
+                yield from holder.items()
+        elif self.is_list:
+            members = self._decoded(_ITEMS)
+            yield from _nodes(self._source, members, self._offset + 1, self._depth + 1)
 
     def get(self, *names: str) -> Any:
         """The decoded value of a field, or `None`."""

@@ -15,7 +15,7 @@ from covey._errors import UsageError, nearest
 from covey._trace.cases import AgentCase
 from covey._trace.graph import canonical
 from covey._trace.json_file import Place
-from covey.audit._suite import Suite
+from covey.audit._suite import Suite, place_of
 
 # What the user asked for in so many words. It holds beside a reference.
 _DEMANDED = ("contract", "graph", "outcome")
@@ -162,10 +162,10 @@ def _judge_case(
         coverage.append(RuleCoverage(reference.CHECK, "unchecked", (_unpaired(case, match),)))
 
     def placed(violation: Violation) -> Finding:
-        place = suite._place_of(case.case_id, violation.event_id)
+        place = place_of(suite, case.case_id, violation.event_id)
         return Finding(violation.check, violation.message, violation.event_id, *_plain(place))
 
-    file, line = _plain(suite._place_of(case.case_id))
+    file, line = _plain(place_of(suite, case.case_id))
     session = case.metadata.get("covey_session")
     return CaseVerdict(
         source=file or "the store",
@@ -198,7 +198,7 @@ def _by_task(
         for case in suite.cases:
             if (task := _task_of(case, match)) is not None:
                 made = Effects(checker.subject(case))
-                name = f'"{case.case_id}" ({suite._place_of(case.case_id)})'
+                name = f'"{case.case_id}" ({place_of(suite, case.case_id)})'
                 same = (*made.keys, made.completed, *made.gaps)
                 tasks[task].setdefault(same, Reference(name, made))
     if references and not tasks:

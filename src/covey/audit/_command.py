@@ -68,8 +68,6 @@ class Command:
         UsageError: The command or a limit is not usable.
     """
 
-    _adapter = "json-command"
-
     def __init__(
         self,
         command: str | Sequence[str],
@@ -88,17 +86,29 @@ class Command:
         require_number("The maximum request size", maximum_request_bytes, least=1, whole=True)
         if batch_size is not None:
             require_number("The batch size", batch_size, least=1, whole=True)
-        self._words = [str(word) for word in words]
-        self._timeout = min(timeout, threading.TIMEOUT_MAX)
-        self._batch_size = batch_size
-        self._max_bytes = maximum_request_bytes
+        self.command = [str(word) for word in words]
+        self.timeout = timeout
+        self.batch_size = batch_size
+        self.maximum_request_bytes = maximum_request_bytes
+
+
+class CommandJudge:
+    """Runs a `Command`, batch by batch."""
+
+    adapter = "json-command"
+
+    def __init__(self, command: Command) -> None:
+        self._words = command.command
+        self._timeout = min(command.timeout, threading.TIMEOUT_MAX)
+        self._batch_size = command.batch_size
+        self._max_bytes = command.maximum_request_bytes
         self._warned = False
 
-    def _sources(self) -> list[str]:
+    def sources(self) -> list[str]:
         return [shlex.join(self._words), *self._words]
 
-    def _judge(self, trials: Sequence[Trial], suite: Suite) -> Iterator[list[Verdict]]:
-        batches = _Batches(trials, suite._version, self._batch_size, self._max_bytes)
+    def verdicts(self, trials: Sequence[Trial], suite: Suite) -> Iterator[list[Verdict]]:
+        batches = _Batches(trials, suite.schema_version, self._batch_size, self._max_bytes)
         # A file, used again for each batch, costs far less than a pipe, whose every write has to
         # wake the reader. It has no name, so nothing else can open it and none is left behind.
         with tempfile.TemporaryFile() as stdin:
@@ -106,7 +116,7 @@ class Command:
                 if not batches.left:
                     return
                 _fill(stdin, batches)
-                yield self._batch(number, stdin, suite._version, batches.names)
+                yield self._batch(number, stdin, suite.schema_version, batches.names)
 
     def _batch(
         self, number: int, stdin: IO[bytes], version: str, names: list[str]

@@ -21,6 +21,9 @@ class DeepEval:
 
     Args:
         metrics: A function that makes the metrics afresh, as they keep their last score.
+
+    Raises:
+        UsageError: DeepEval is not installed, the function raises, or two metrics have one name.
     """
 
     def __init__(self, metrics: Callable[[], Iterable[Any]]) -> None:
@@ -34,12 +37,20 @@ class DeepEval:
             raise UsageError(f"The metrics could not be made: {describe(error)}") from error
         require_distinct("metrics", names)
         self._types = test_case
-        self._metrics = metrics
+        self.metrics = metrics
         self._given: dict[str, Any] = {}
 
     def __call__(self, case: AgentCase) -> dict[str, bool | Exception]:
+        """Measure a case with every metric.
+
+        Args:
+            case: An original or a mutant.
+
+        Returns:
+            By each metric's name, whether the case passes, or the error that the metric gave.
+        """
         results: dict[str, bool | Exception] = {}
-        for metric in self._metrics():
+        for metric in self.metrics():
             try:
                 metric.measure(self._test_case(case))
                 error = getattr(metric, "error", None)
@@ -49,32 +60,6 @@ class DeepEval:
             except Exception as error:
                 results[_name(metric)] = error
         return results
-
-    def _adopt(self, given: Any, number: int) -> Any:
-        """An `LLMTestCase` as a case. What a case has no room for is put back for the metrics."""
-        if not isinstance(given, self._types.LLMTestCase):
-            return given
-
-        def records(calls: Any) -> tuple[ToolCallRecord, ...]:
-            return tuple(
-                ToolCallRecord(
-                    call.name, call.input_parameters or {}, call.output, call.description
-                )
-                for call in calls or ()
-            )
-
-        case_id = given.name or f"case-{number}"
-        self._given[case_id] = given
-        return AgentCase(
-            case_id,
-            given.input,
-            given.actual_output or "",
-            given.expected_output,
-            records(given.tools_called),
-            records(given.expected_tools),
-            given.metadata or {},
-            tuple(given.tags or ()),
-        )
 
     def _test_case(self, case: AgentCase) -> Any:
         def copy(value: Any) -> Any:
@@ -103,6 +88,36 @@ class DeepEval:
         if given := self._given.get(case.case_id):
             return given.model_copy(update=fields)
         return self._types.LLMTestCase(**fields)
+
+
+class DeepEvalSuite(DeepEval):
+    """The evaluator of a Python suite, whose cases may be DeepEval's own."""
+
+    def adopt(self, given: Any, number: int) -> Any:
+        """An `LLMTestCase` as a case. What a case has no room for is put back for the metrics."""
+        if not isinstance(given, self._types.LLMTestCase):
+            return given
+
+        def records(calls: Any) -> tuple[ToolCallRecord, ...]:
+            return tuple(
+                ToolCallRecord(
+                    call.name, call.input_parameters or {}, call.output, call.description
+                )
+                for call in calls or ()
+            )
+
+        case_id = given.name or f"case-{number}"
+        self._given[case_id] = given
+        return AgentCase(
+            case_id,
+            given.input,
+            given.actual_output or "",
+            given.expected_output,
+            records(given.tools_called),
+            records(given.expected_tools),
+            given.metadata or {},
+            tuple(given.tags or ()),
+        )
 
 
 def _name(metric: Any) -> str:

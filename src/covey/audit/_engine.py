@@ -10,7 +10,7 @@ from covey._errors import UsageError, require_number
 from covey.audit import _gate, _scoring
 from covey.audit._advice import advice_for
 from covey.audit._baseline import Baseline, Waivers
-from covey.audit._command import Command
+from covey.audit._command import Command, CommandJudge
 from covey.audit._declarations import agent_declarations, calls_in, digest_of, tool_declarations
 from covey.audit._deepeval import DeepEval
 from covey.audit._edits import Edit
@@ -207,9 +207,9 @@ def _judge_for(evaluator: Any, skip: Collection[str], jobs: int) -> Judge:
     if skip or jobs != 1:
         raise UsageError("--skip and --jobs are for the built-in checks, not for an evaluator.")
     if isinstance(evaluator, Command):
-        return evaluator
+        return CommandJudge(evaluator)
     if isinstance(evaluator, DeepEval):
-        return Function(evaluator, "deepeval", defined_by=evaluator._metrics)
+        return Function(evaluator, "deepeval", defined_by=evaluator.metrics)
     if not callable(evaluator):
         raise UsageError(f"An evaluator is a function or a Command(...), not {evaluator!r:.80}.")
     return Function(evaluator, "python", defined_by=evaluator)
@@ -221,7 +221,7 @@ def _provenance(judge: Judge, policy: Policy, given: Mapping[str, str]) -> dict[
     found = {
         # The baseline format requires this key, and names the program that wrote it there.
         "mendmark_version": f"covey {version('covey')}",
-        "adapter": judge._adapter,
+        "adapter": judge.adapter,
         "policy_digest": digest_of(policy),
     }
     for provider, (flag, *variables) in _CI.items():

@@ -8,7 +8,7 @@ from covey._checks.junit import JUnitCase, junit_xml
 from covey.audit._json import pretty
 from covey.audit._report import Mutation, Report
 from covey.audit._sarif import Sarif
-from covey.audit._suite import Suite
+from covey.audit._suite import Suite, place_of
 
 _SURVIVORS_SHOWN = 10
 _LEVELS = {"critical": "error", "high": "error", "medium": "warning", "low": "note"}
@@ -109,13 +109,13 @@ def sarif(report: Report, suite: Suite) -> bytes:
         if each.status != "killed":
             fate = "The evaluator gave an error on" if each.status == "error" else "Not noticed:"
             text = f"{fate} {each.mutant_id}{_where(each)}. {each.description}."
-            place = suite._place_of(each.source_case_id, each.event_id or _call_number(each))
+            place = place_of(suite, each.source_case_id, each.event_id or _call_number(each))
             level = _LEVELS[each.severity]
             result = log.add(each.operator, each.description, level, text, each.mutant_id, place)
             result["partialFingerprints"] = {"mutantId/v1": each.stable_id or each.mutant_id}
             if each.status == "survived" and not each.missed:
                 result["suppressions"] = [{"kind": "external", "justification": _excuse(each)}]
-    first = suite._place_of(suite.cases[0].case_id)
+    first = place_of(suite, suite.cases[0].case_id)
     for number, failure in enumerate(report.gate.failures, 1):
         name, top = f"gate-{number}", first and first._replace(line=1)
         result = log.add("gate", "The audit's gate fails", "error", failure, name, top)

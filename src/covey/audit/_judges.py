@@ -29,26 +29,26 @@ class Verdict(NamedTuple):
 
 
 class Judge(Protocol):
-    _adapter: str
+    adapter: str
 
-    def _sources(self) -> list[str]:
+    def sources(self) -> list[str]:
         """What it is, then the files that define it. Empty if verdicts are not worth keeping."""
 
-    def _judge(self, trials: Sequence[Trial], suite: Suite) -> Iterator[list[Verdict]]:
+    def verdicts(self, trials: Sequence[Trial], suite: Suite) -> Iterator[list[Verdict]]:
         """The verdicts in order, a batch at a time."""
 
 
 class BuiltIn:
-    _adapter = "built-in"
+    adapter = "built-in"
 
     def __init__(self, skip: Collection[str], jobs: int) -> None:
         self._skip = tuple(skip)
         self._jobs = jobs
 
-    def _sources(self) -> list[str]:
+    def sources(self) -> list[str]:
         return []
 
-    def _judge(self, trials: Sequence[Trial], suite: Suite) -> Iterator[list[Verdict]]:
+    def verdicts(self, trials: Sequence[Trial], suite: Suite) -> Iterator[list[Verdict]]:
         tools, contract, skip = suite.tools, suite.contract, self._skip
 
         def work(task: list[Trial]) -> list[Verdict]:
@@ -87,17 +87,17 @@ class Function:
 
     def __init__(self, function: Callable[[AgentCase], Any], adapter: str, defined_by: Any) -> None:
         self._function = function
-        self._adapter = adapter
+        self.adapter = adapter
         self._code = defined_by if inspect.isroutine(defined_by) else type(defined_by)
         self._warned = False
 
-    def _sources(self) -> list[str]:
+    def sources(self) -> list[str]:
         code = self._code
         line = getattr(getattr(code, "__code__", None), "co_firstlineno", 0)
         file = getattr(inspect.getmodule(code), "__file__", None)
         return [f"{code.__module__}.{code.__qualname__}:{line}", file or ""]
 
-    def _judge(self, trials: Sequence[Trial], suite: Suite) -> Iterator[list[Verdict]]:
+    def verdicts(self, trials: Sequence[Trial], suite: Suite) -> Iterator[list[Verdict]]:
         before = canonical(suite.cases)
         runner = asyncio.Runner()
         try:

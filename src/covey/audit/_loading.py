@@ -15,9 +15,9 @@ from covey._errors import CoveyError, UsageError, describe, require_choice, requ
 from covey._importing import import_object
 from covey._trace.cases import CONTENT_SETTING, ToolSpec
 from covey._trace.json_file import Node, Place, read_json
-from covey.audit._deepeval import DeepEval
+from covey.audit._deepeval import DeepEvalSuite
 from covey.audit._plugins import operators_in
-from covey.audit._suite import RECORDED_POLICY, Suite
+from covey.audit._suite import RECORDED_POLICY, FileSuite, Suite
 
 if TYPE_CHECKING:
     from covey._trace.from_spans import TracedCase
@@ -52,7 +52,7 @@ def load(path: str | os.PathLike[str], *, side_effecting: Collection[str] = ()) 
             `side_effecting`. Of traces, which need not show every tool, that is only a warning.
 
     Example:
-        >>> check(load("traces/", side_effecting=["refund"]))
+        >>> check(load("traces/", side_effecting=["refund"]))  # doctest: +SKIP
     """
     suites = load_all(files_in([Path(path)]), together=True).suites
     if len(suites) > 1:
@@ -158,10 +158,10 @@ def _traced_suite(file: Path, traced: list["TracedCase"], tools: list[ToolSpec])
             yield case
 
     try:
-        suite = Suite(cases(), tools=tools, policy=RECORDED_POLICY)
+        suite = FileSuite(cases(), tools=tools, policy=RECORDED_POLICY)
     except UsageError as error:
         raise UsageError(f"{file}: {error}") from None
-    suite._place_of = lambda case_id, event_id=None: (
+    suite.locate = lambda case_id, event_id: (
         places[case_id].get(event_id or "start") or places[case_id]["start"]
     )
     return suite
@@ -188,9 +188,7 @@ def _suite_in(file: Path, documents: list[Node] | None) -> Suite:
         found |= {str(n): call.place for n, call in enumerate(case.items("tools_called"))}
         return found | {event.get("event_id"): event.place for event in case.items("events")}
 
-    suite._place_of = lambda case_id, event_id=None: (
-        places(case_id).get(event_id) or places(case_id)[None]
-    )
+    suite.locate = lambda case_id, event_id: places(case_id).get(event_id) or places(case_id)[None]
     return suite
 
 
@@ -219,7 +217,7 @@ def make_golden(suite: Suite) -> None:
     )
 
 
-def _from_json(documents: list[Any]) -> Suite:
+def _from_json(documents: list[Any]) -> FileSuite:
     root = documents[0]
     if len(documents) > 1 or not isinstance(root, dict):
         raise UsageError("is neither one suite, with schema_version and cases, nor spans.")
@@ -232,15 +230,15 @@ def _from_json(documents: list[Any]) -> Suite:
     for key in ("cases", "tools"):
         if not isinstance(root.get(key, []), list):
             raise UsageError(f"{key} must be a list.")
-    suite = Suite(root.get("cases", ()), tools=root.get("tools", ()), policy=root.get("policy"))
+    suite = FileSuite(root.get("cases", ()), tools=root.get("tools", ()), policy=root.get("policy"))
     for case in suite.cases:
         if version == "1.0" and (case.is_multi_agent or case.root_agent_id):
             raise UsageError(f'case "{case.case_id}": agents and events need schema_version "2.0".')
-    suite._version = version
+    suite.schema_version = version
     return suite
 
 
-def _from_python(file: Path) -> Suite:
+def _from_python(file: Path) -> FileSuite:
     if not file.is_file():
         raise UsageError("there is no such file.")
     names: dict[str, Any] = import_object(f"{file}:__dict__", Path.cwd())
@@ -254,9 +252,9 @@ def _from_python(file: Path) -> Suite:
         raise UsageError(f"get_cases() raised {describe(error)}") from error
     evaluator = names.get("evaluate")
     if evaluator is None and "get_metrics" in names:
-        evaluator = DeepEval(names["get_metrics"])
-        cases = [evaluator._adopt(case, number) for number, case in enumerate(cases, 1)]
-    return Suite(
+        evaluator = DeepEvalSuite(names["get_metrics"])
+        cases = [evaluator.adopt(case, number) for number, case in enumerate(cases, 1)]
+    return FileSuite(
         cases,
         tools=names.get("TOOLS", ()),
         policy=names.get("POLICY", names.get("MENDMARK_POLICY")),

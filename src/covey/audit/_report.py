@@ -219,7 +219,11 @@ class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
         return self.gate.passed
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, as the report file has it."""
+        """The report as plain data.
+
+        Returns:
+            The content of the report file.
+        """
         return dict(msgspec.json.decode(msgspec.json.encode(self)))
 
     def __repr__(self) -> str:

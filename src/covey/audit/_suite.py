@@ -2,8 +2,8 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterable, Mapping
-from typing import Annotated, Any, Protocol, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -34,11 +34,6 @@ class Policy(Record, frozen=True, kw_only=True):
 
 # One real run cannot be expected to use every tool and agent.
 RECORDED_POLICY = Policy(fail_on_untested_tools=False)
-
-
-class _Locator(Protocol):
-    def __call__(self, case_id: str, event_id: str | None = None) -> Place | None:
-        """The line of an event or, failing that, of its case."""
 
 
 class Suite:
@@ -72,8 +67,7 @@ class Suite:
         self.contract = contract
         self.operators = tuple(operators)
         self.evaluator = evaluator
-        self._version = "2.0" if any(case.is_multi_agent for case in self.cases) else "1.0"
-        self._place_of: _Locator = lambda case_id, event_id=None: None
+        self.schema_version = "2.0" if any(case.is_multi_agent for case in self.cases) else "1.0"
         if not self.cases:
             raise UsageError("the suite has no cases.")
         if not isinstance(contract, Contract | None):
@@ -84,14 +78,29 @@ class Suite:
             validate(case)
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of a suite file."""
+        """The suite as plain data.
+
+        Returns:
+            The content of a suite file.
+        """
         whole = {
-            "schema_version": self._version,
+            "schema_version": self.schema_version,
             "tools": self.tools,
             "policy": self.policy,
             "cases": [plain(case) for case in self.cases],
         }
         return dict(msgspec.json.decode(msgspec.json.encode(whole)))
+
+
+class FileSuite(Suite):
+    """A suite that was read from files. Its reader sets `locate`, which `place_of` calls."""
+
+    locate: Callable[[str, str | None], Place]
+
+
+def place_of(suite: Suite, case_id: str, event_id: str | None = None) -> Place | None:
+    """The line of an event or, failing that, of its case. `None` if no file holds the suite."""
+    return suite.locate(case_id, event_id) if isinstance(suite, FileSuite) else None
 
 
 def check(suite: Suite, *, skip: Collection[str] = ()) -> dict[str, list[Violation]]:

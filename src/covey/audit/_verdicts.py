@@ -35,7 +35,7 @@ def collect(
 ) -> list[list[Verdict]]:
     """For each repeat, a verdict for each trial."""
     total, file = len(trials) * repeats, None
-    if cache is not None and (sources := judge._sources()):
+    if cache is not None and (sources := judge.sources()):
         file = cache / f"{_digest([sources[0], [case.case_id for case in suite.cases]])[:16]}.jsonl"
     with _kept(file, lambda: _identity(judge, trials, suite)) as (earlier, log):
         verdicts = earlier[:total]
@@ -43,7 +43,7 @@ def collect(
             _log.warning("carrying on an unfinished audit: %d of %d judged", len(verdicts), total)
         try:
             while len(verdicts) < total:
-                for batch in judge._judge(trials[len(verdicts) % len(trials) :], suite):
+                for batch in judge.verdicts(trials[len(verdicts) % len(trials) :], suite):
                     verdicts += batch
                     if log:
                         log.write(msgspec.json.encode(batch) + b"\n")
@@ -69,7 +69,7 @@ def _digest(value: object) -> str:
 def _identity(judge: Judge, trials: Sequence[Trial], suite: Suite) -> bytes:
     """It changes with anything known to bear on a verdict."""
     files = []
-    for source in judge._sources()[1:]:
+    for source in judge.sources()[1:]:
         with contextlib.suppress(OSError, ValueError):
             if (path := Path(source)).is_file() and path.stat().st_size < _LARGEST_SOURCE:
                 files.append(hashlib.sha256(path.read_bytes()).hexdigest())

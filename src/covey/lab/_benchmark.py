@@ -98,6 +98,7 @@ def run_benchmark(
         with_log: Include each step's actions, decisions and hash.
         trace: A file to write the episodes to, as `covey check` reads them.
         jobs: Processes to use.
+        _on_film: Private. The command takes the frames of its `--html` replay through it.
 
     Returns:
         Results v0.2, ready to be saved as JSON. See docs/lab.md.
@@ -147,7 +148,7 @@ def run_benchmark(
         write_atomically(Path(trace), msgspec.json.encode(suite) + b"\n")
     warnings = _warnings(method_id, played, trial.layout, injected)
     if (
-        coordinator._job_router
+        coordinator.router_for_jobs
         and not played[0]["metrics"]["coordination"]["route"]["mean_plan_time_ms"]
     ):
         warnings.append(

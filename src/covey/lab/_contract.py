@@ -21,7 +21,7 @@ class CoordinationMethod:
     method_id = ""
     submission_shape = "action"
     # The router that drives the agents whose action is a job. The factory sets it.
-    _job_router: Any = None
+    router_for_jobs: Any = None
 
     def reset(self, seed: int, policy: Any, scale_config: Mapping[str, Any]) -> None:
         """Prepare for an episode.
@@ -144,21 +144,22 @@ class KernelContext:
     global_log: Any = None
     view_snapshots: Mapping[str, Any] | None = None
     replicas: Mapping[str, Any] | None = None
-    _rng: random.Random | None = field(default=None, init=False, repr=False)
+    # Empty until `rng` is first read, which few steps do. A list, so that copies share it.
+    _rng: list[random.Random] = field(default_factory=list, init=False, repr=False)
 
     @property
     def rng(self) -> random.Random:
         """For breaking ties. It depends on the seed and the step alone."""
-        self._rng = self._rng or random.Random(f"{self.seed}/{self.t}")
-        return self._rng
+        if not self._rng:
+            self._rng.append(random.Random(f"{self.seed}/{self.t}"))
+        return self._rng[0]
 
-    def _seen_as(self, obs: Any, infos: Any, view_snapshots: Any, replicas: Any) -> "KernelContext":
-        """The same step, and the same `rng`, as another node knows it."""
-        other = object.__new__(KernelContext)
-        other.__dict__.update(
-            self.__dict__, obs=obs, infos=infos, view_snapshots=view_snapshots, replicas=replicas
-        )
-        return other
+
+def seen_as(context: KernelContext, **known: Any) -> KernelContext:
+    """The same step, and the same `rng`, with the fields that another node knows otherwise."""
+    other = object.__new__(KernelContext)  # several times quicker than `copy.copy`
+    vars(other).update(vars(context), **known)
+    return other
 
 
 class Decision(NamedTuple):
@@ -209,17 +210,40 @@ class CoordinationDecision(msgspec.Struct, frozen=True, tag_field="type", tag="C
 
 class Allocator(Protocol):
     def allocate(self, context: KernelContext) -> Decision:
-        """Who owns which work."""
+        """Decide who owns which work.
+
+        Args:
+            context: The step, as the hub knows it.
+
+        Returns:
+            An `AllocationDecision`.
+        """
 
 
 class Scheduler(Protocol):
     def schedule(self, context: KernelContext, allocation: Decision) -> Decision:
-        """In what order, and where, it is done."""
+        """Decide what each agent does next.
+
+        Args:
+            context: The step, as the hub knows it.
+            allocation: What the allocator decided.
+
+        Returns:
+            A `ScheduleDecision`.
+        """
 
 
 class Router(Protocol):
     def route(self, context: KernelContext, schedule: Decision) -> Decision:
-        """The actions that carry the schedule out."""
+        """Decide the actions that carry the schedule out.
+
+        Args:
+            context: The step, as the agents know it.
+            schedule: The schedule, as it has reached them.
+
+        Returns:
+            A `RouteDecision`.
+        """
 
 
 class PlannerLink(Protocol):
@@ -254,7 +278,9 @@ def compose_kernel(
         UsageError: A part lacks its method.
 
     Example:
-        >>> compose_kernel(MyAllocator(), EDFScheduler(), PIBTRouter(), "mine")
+        >>> from covey.lab import AuctionAllocator, EDFScheduler, PIBTRouter
+        >>> compose_kernel(AuctionAllocator(), EDFScheduler(), PIBTRouter(), "mine").method_id
+        'mine'
     """
     for part, verb in ((allocator, "allocate"), (scheduler, "schedule"), (router, "route")):
         if isinstance(part, type) and inspect.isfunction(inspect.getattr_static(part, verb, None)):
@@ -290,7 +316,7 @@ class Kernel(CoordinationMethod):
         schedule = _decided(self.scheduler.schedule(known, allocation), "schedule")
         schedule_hash = _hash(allocation_hash, schedule.value)
         if link is not None:
-            schedule, context._rng = link.send_orders(schedule), known._rng
+            schedule = link.send_orders(schedule)
         route = _decided(self.router.route(context, schedule), "route")
         hashes = (state_hash, allocation_hash, schedule_hash, _hash(schedule_hash, route.value))
         explain = {

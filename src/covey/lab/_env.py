@@ -91,11 +91,25 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
         self._spaces: dict[str, tuple[spaces.Dict, spaces.Space[Any]]] = {}
 
     def observation_space(self, agent: str) -> spaces.Dict:
-        """The space of the observations of `agent`. It is the same for all."""
+        """The space of an agent's observations.
+
+        Args:
+            agent: One of `possible_agents`.
+
+        Returns:
+            A Dict, which is alike for all agents.
+        """
         return self._spaces_of(agent)[0]
 
     def action_space(self, agent: str) -> spaces.Space[Any]:
-        """The space of the actions of `agent`: a Dict, or for "flat" and "jobs" a Discrete."""
+        """The space of an agent's actions.
+
+        Args:
+            agent: One of `possible_agents`.
+
+        Returns:
+            A Dict, or for "flat" and "jobs" a Discrete.
+        """
         return self._spaces_of(agent)[1]
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByName, ByName]:
@@ -174,7 +188,11 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
         return replica(self._world, self._world.index[agent])
 
     def metrics(self) -> ByName:
-        """Returns the metrics of results v0.2, for the episode so far."""
+        """Measure the episode so far.
+
+        Returns:
+            The metrics of results v0.2.
+        """
         return measure(self._world)
 
     def _begin(self, seed: int) -> None:

@@ -26,7 +26,7 @@ class Episode:
         self.world, self._method = world, method
         self._agent_policy = agent_policy if len(world.names) > world.scale.N_max else None
         self._obs, self._outcomes = Observations(world), ByAgent(world, outcome)
-        self._jobs = JobDriver(world, method._job_router)
+        self._jobs = JobDriver(world, method.router_for_jobs)
         self._constants: dict[str, Any] = {
             "obs": self._obs,
             "infos": self._outcomes,

@@ -136,7 +136,7 @@ def _rerouted(method: CoordinationMethod, knobs: Knobs, folder: Path) -> Coordin
         method = copy.copy(method)
         method.router = _router(router, knobs, folder)
     else:
-        method._job_router = find_router(router, knobs, folder)
+        method.router_for_jobs = find_router(router, knobs, folder)
     return method
 
 

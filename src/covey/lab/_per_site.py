@@ -33,7 +33,11 @@ class _OnEachSite:
         self._parts: list[tuple[Site, Any]] = []
 
     def reset(self, seed: int, policy: Any, scale_config: Mapping[str, Any]) -> None:
-        """Forget the last episode. The arguments are those of `CoordinationMethod.reset`."""
+        """Forget the last episode.
+
+        Args:
+            seed, policy, scale_config: As for `CoordinationMethod.reset`.
+        """
         self._world = None
 
     def _on(self, world: World) -> list[tuple[Site, Any]]:

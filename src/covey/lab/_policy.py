@@ -201,7 +201,14 @@ class Policy(Strict, frozen=True):
     baselines: dict[str, Baseline]
 
     def entry(self, name: str) -> MethodEntry | None:
-        """The registry's entry for a method, or for a baseline's method with its knobs."""
+        """Look a method up in the registry.
+
+        Args:
+            name: A method or a baseline.
+
+        Returns:
+            Its entry, with a baseline's knobs among its defaults. None if there is no such name.
+        """
         if name in self.methods or name not in self.baselines:
             return self.methods.get(name)
         baseline = self.baselines[name]
@@ -209,7 +216,15 @@ class Policy(Strict, frozen=True):
         return msgspec.structs.replace(entry, default_params=entry.default_params | baseline.params)
 
     def claim(self, method: str, risk: str) -> str | None:
-        """Returns "covered", "partly_covered", "vulnerable" or None, as the registries say."""
+        """What the registries claim of a method under a risk.
+
+        Args:
+            method: A method or a baseline.
+            risk: A risk's id.
+
+        Returns:
+            "covered", "partly_covered" or "vulnerable". None if they claim nothing.
+        """
         if method in self.baselines and method not in self.methods:
             method = self.baselines[method].method
         row, entry = self.matrix.get(method, Claims()), self.methods.get(method)
@@ -218,7 +233,14 @@ class Policy(Strict, frozen=True):
         return "vulnerable" if entry and risk in entry.known_weaknesses else None
 
     def compatible_injections(self, method: str) -> list[str]:
-        """The injections that find something to act on in a method of the registry."""
+        """The injections that find something to act on in a method.
+
+        Args:
+            method: A method or a baseline of the registry.
+
+        Returns:
+            Their ids.
+        """
         entry = self.entry(method)
         exposed = [None, *(entry.exposes if entry else ())]
         return [name for name, entry in self.injections.items() if entry.needs in exposed]

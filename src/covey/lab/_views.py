@@ -9,7 +9,7 @@ import numpy as np
 from covey._errors import UsageError, suggest
 from covey.lab import _terms as terms
 from covey.lab._compiled import count_between
-from covey.lab._contract import Decision, KernelContext, ScheduleDecision
+from covey.lab._contract import Decision, KernelContext, ScheduleDecision, seen_as
 from covey.lab._replica import Replica
 from covey.lab._site import Site
 from covey.lab._terms import NONE, Array
@@ -47,7 +47,7 @@ class Observations(ByAgent):
     def at_planner(self, context: KernelContext) -> KernelContext:
         """The same step as the hub knows it, from the agents' reports and its own replica."""
         (obs, infos), (trays, replicas) = self._at_hub, self._hub_replicas
-        return context._seen_as(obs, infos, trays, replicas)
+        return seen_as(context, obs=obs, infos=infos, view_snapshots=trays, replicas=replicas)
 
     def send_orders(self, schedule: Decision) -> Decision:
         """The schedule as it reaches the agents."""
