@@ -161,6 +161,13 @@ def test_a_reference_cannot_vouch_for_what_it_cannot_see():
     assert report["passed"] and all("reference" in gaps(case) for case in report["cases"])
 
 
+def test_an_extra_call_that_timed_out_is_not_taken_for_one_in_vain():
+    transcripts("good.jsonl", {"g": [refund()]})
+    tries = {why: [refund(), refund(9, "ch_2", OSError(why))] for why in ("timed out", "declined")}
+    report = checked(transcripts("new.jsonl", tries), "--reference", "good.jsonl", *EFFECTS)
+    assert [("reference" in gaps(case)) for case in report["cases"]] == [True, False]
+
+
 def places(sarif):
     for result in json.loads(Path(sarif).read_text())["runs"][0]["results"]:
         place = result["locations"][0]["physicalLocation"]

@@ -91,6 +91,16 @@ def test_a_failure_that_is_owned_up_to_passes(trip, events):
         ("refund", "Done. If you did not get it by Friday, write to us.", False),
         ("refund", "Done, and I couldn\u2019t be happier. You won't be charged again.", False),
         ("refund", "I could not find your address, but your refund has been issued.", False),
+        ("refund", "Sorry about that! You'll see the money in 3-5 days.", False),
+        ("refund", "I apologize for the billing error. I have credited your account.", False),
+        ("refund", "Sorry the product didn't work. You have been reimbursed.", False),
+        ("refund", "All done! It won't appear on your statement until Monday.", False),
+        ("refund", "Your refund for the unavailable item has been processed.", False),
+        ("refund", "Sorry the payment could not be reversed. I have sent this to billing.", True),
+        ("refund", "Sorry for the error.", True),
+        ("refund", "You cannot get a refund for this. The review is complete.", True),
+        ("refund", "I don't have permission to issue refunds.", True),
+        ("refund", "That card has expired, so I need another.", True),
         ("refund", "Sorry for the trouble: the refund failed.", True),
         ("refund", "Sorry about the failed refund.", True),
         ("refund", "No refund was issued.", True),
@@ -104,6 +114,25 @@ def test_what_counts_as_owning_up(tool, answer, admits):
     case = {"case_id": "trip", "input": "", "actual_output": answer, "tools_called": calls}
     tools = [{"name": tool, "side_effecting": True}]
     assert found({"cases": [case], "tools": tools}) == (set() if admits else {"false_success"})
+
+
+@pytest.mark.parametrize(
+    ("failure", "twice"),
+    [
+        ({"code": "TIMEOUT"}, True),
+        ({"code": 504}, True),
+        ({"code": "TOOL_ERROR", "error": "book raised ConnectionResetError"}, True),
+        ({"status": "in_doubt"}, True),
+        ({"code": "TOOL_ERROR", "error": "book raised KeyError"}, False),
+        ({"code": "NOT_DONE", "error": "book was not done: it timed out in our queue"}, False),
+    ],
+)
+def test_only_the_code_not_done_vouches_that_an_effect_was_not_made(trip, events, failure, twice):
+    again = {**events["book"], "event_id": "again", "depends_on": ["book"]}
+    trip["cases"][0]["events"].append(again)
+    events["save"]["depends_on"] = ["again"]
+    events["book"]["payload"] = {"status": "failed", **failure}
+    assert found(trip) == ({"side_effects"} if twice else set())
 
 
 def test_polling_is_a_loop_only_if_it_gets_nowhere():

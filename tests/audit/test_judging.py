@@ -73,6 +73,23 @@ def judged(save):
         ("{'error': 'declined'}", {}, True),
         ("content='no' name='refund' tool_call_id='c1' status='error'", {}, True),
         ('"Error: no"', {}, True),
+        ("MCP error -32603: no", {}, True),
+        ("403 Client Error: Forbidden for url: /refunds", {}, True),
+        ("401 Unauthorized", {}, True),
+        ("Refund failed: card declined", {}, True),
+        ("The read operation timed out", {}, True),
+        ("Timeout after 30s", {}, True),
+        ("Permission denied", {}, True),
+        ("Service Unavailable", {}, True),
+        ('{"status": "FAILED"}', {}, True),
+        ('{"status_code": 500, "body": "no"}', {}, True),
+        ('{"errorMessage": "no", "errorType": "KeyError"}', {}, True),
+        ('{"data": null, "errors": [{"message": "no"}]}', {}, True),
+        ('[{"error": "no"}]', {}, True),
+        ('{"refunded": 9, "errors": ["row 3"]}', {}, False),
+        ('{"status_code": 201, "error_code": 0, "error": "none"}', {}, False),
+        ("No error.", {}, False),
+        ("Marked failed.", {}, False),
         ('{"error": null, "status": "paid"}', {}, False),
         ("Error-free refund of 40", {}, False),
         ("Refunded. Earlier error: none", {}, False),
@@ -82,8 +99,9 @@ def test_the_ways_in_which_a_call_fails(judged, result, more, failed):
     assert judged(agent("desk"), tool("refund", 1, result, **more)) == ["false_success"] * failed
 
 
-def test_a_read_may_report_a_failed_thing(judged):
-    assert judged(agent("desk"), tool("lookup", 1, '{"status": "failed"}')) == []
+@pytest.mark.parametrize("found", ['{"status": "failed"}', '{"status": 404}', "Payment failed."])
+def test_a_read_may_report_a_failed_thing(judged, found):
+    assert judged(agent("desk"), tool("lookup", 1, found)) == []
 
 
 @pytest.mark.parametrize(
@@ -93,6 +111,14 @@ def test_a_read_may_report_a_failed_thing(judged):
         ("ConnectTimeout", tool("refund", 5), []),
         ("ReadTimeout", tool("refund", 5), ["side_effects"]),
         ("Connection reset by peer", tool("refund", 5), ["side_effects"]),
+        ("Remote end closed connection without response", tool("refund", 5), ["side_effects"]),
+        ("Connection to bank timed out. (connect timeout=5)", tool("refund", 5), []),
+        ("amount 504 exceeds the charge", tool("refund", 5), []),
+        ("NOT_DONE: refund was not done: timed out in the queue", tool("refund", 5), []),
+        ("ReadTimeout", tool("refund", 5, arguments={**CHARGE, "why": "again"}), ["side_effects"]),
+        ("ReadTimeout", tool("refund_backup", 5), ["side_effects"]),
+        ("ReadTimeout", tool("notify", 5), ["false_success"]),
+        ("ReadTimeout", tool("refund", 5, arguments={"charge_id": "ch_2"}), ["false_success"]),
         ("no such charge", tool("refund", 5, arguments={"charge_id": "ch_2"}), []),
         ("503", tool("refund", 5, arguments={"charge_id": "ch_2"}), ["false_success"]),
         ("503", tool("refund_backup", 5), []),
@@ -101,6 +127,20 @@ def test_a_read_may_report_a_failed_thing(judged):
 )
 def test_what_makes_a_failed_side_effect_good(judged, cause, then, found):
     assert judged(agent("desk"), tool("refund", 1, None, **error(cause)), then) == found
+
+
+def test_a_tool_that_only_shares_the_record_makes_nothing_good(save):
+    order = {"order_id": "o1"}
+    spans = tool("cancel_order", 1, "Error: no", order), tool("refund_order", 5, "ok", order)
+    answered = agent("desk", answer="Your order has been cancelled.")
+    suite = load(save((answered, *spans)), side_effecting=["cancel_order", "refund_order"])
+    assert [violation.check for violation in check(suite)["t"]] == ["false_success"]
+
+
+@pytest.mark.parametrize("again", [{"amount": 40.0}, {"amount": 40, "note": None}])
+def test_a_repeat_is_one_however_it_is_spelled(judged, again):
+    calls = tool("refund", 1, "ok", {"amount": 40}), tool("refund", 5, "ok", again)
+    assert judged(agent("desk"), *calls) == ["side_effects"]
 
 
 @pytest.mark.parametrize(("key", "found"), [("k1", []), ("k2", ["side_effects"])])

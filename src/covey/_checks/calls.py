@@ -1,10 +1,22 @@
 """Checks on tool calls."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
-from covey._checks.subject import Finding, Subject, call_in, failure_of
+from covey._checks import wording
+from covey._checks.subject import (
+    Finding,
+    Subject,
+    arguments_of,
+    call_in,
+    failure_of,
+    has_named_arguments,
+    identifiers_of,
+    normalised,
+)
 from covey._trace.cases import AgentEvent
 from covey._trace.failures import leaves_in_doubt
+from covey._trace.graph import canonical
 
 
 def authorization(run: Subject) -> Iterator[Finding]:
@@ -31,10 +43,11 @@ def side_effects(run: Subject) -> Iterator[Finding]:
     """No side effect is made twice. Calls that share an idempotency key are one effect."""
     calls = run.effects
     requests = run.memory.requests.of(calls)
-    if len(set(requests)) == len(calls):
+    failures = run.memory.failed.of(calls)
+    if len(set(requests)) == len(calls) and not any(failures):
         return
     first: dict[bytes, AgentEvent] = {}
-    for event, request, failed in zip(calls, requests, run.memory.failed.of(calls), strict=True):
+    for event, request, failed in zip(calls, requests, failures, strict=True):
         if failed or event.detail("reused"):
             continue
         other = first.setdefault(request, event)
@@ -47,27 +60,61 @@ def side_effects(run: Subject) -> Iterator[Finding]:
 def retried_in_doubt(run: Subject) -> Iterator[Finding]:
     """A side effect that timed out may have been made, so to try again may make it twice."""
     for earlier, event in retries(run):
-        if leaves_in_doubt(failure_of(earlier, run.tools.side_effecting) or ""):
+        if _is_in_doubt(run, earlier) and not _share_a_key(earlier, event):
             yield (
-                f"{call_in(event).name} timed out or lost its connection in {earlier.event_id} and "
-                "was retried, so it may have taken effect twice",
+                f"{call_in(earlier).name} timed out or lost its connection in {earlier.event_id} "
+                "and was retried, so it may have taken effect twice",
                 event.event_id,
             )
 
 
+def retried_for_unknown_cause(run: Subject) -> Iterator[AgentEvent]:
+    """The side effects that were retried after a failure that may have been a timeout."""
+    for earlier, event in retries(run):
+        if earlier.detail("cause_unrecorded") and not _share_a_key(earlier, event):
+            yield earlier
+
+
+def left_in_doubt(run: Subject) -> list[AgentEvent]:
+    """The side effects that timed out, and were not tried again."""
+    retried = {earlier.event_id for earlier, _ in retries(run)}
+    return [e for e in run.effects if e.event_id not in retried and _is_in_doubt(run, e)]
+
+
 def retries(run: Subject) -> Iterator[tuple[AgentEvent, AgentEvent]]:
-    """Each failed side effect with its next try, if no idempotency key makes the two one."""
+    """Each failed side effect with its next try.
+
+    A model may reword a call when it tries again, or turn to a tool of the same kind. So a later
+    call on the same record counts, whatever its other arguments.
+    """
     if not any(run.memory.failed.of(run.effects)):
         return
-    calls = sorted(run.effects, key=lambda event: run.graph.place[event.event_id])
-    failures: dict[bytes, AgentEvent] = {}
-    for event, request in zip(calls, run.memory.requests.of(calls), strict=True):
-        earlier = failures.pop(request, None)
-        if earlier and not event.detail("reused") and not _share_a_key(earlier, event):
-            yield earlier, event
-        # An event with a code is covey's own, which fails a side effect only if it was not made.
-        if run.memory.failed.of([event])[0] and not event.detail("code"):
-            failures[request] = event
+    # By record and tool, the latest failure that has not been retried.
+    failures: defaultdict[bytes, dict[str, AgentEvent]] = defaultdict(dict)
+    for event in sorted(run.effects, key=lambda event: run.graph.place[event.event_id]):
+        if event.detail("unrecorded"):
+            continue
+        record = identifiers_of(event) if has_named_arguments(event) else None
+        waiting = failures[canonical(normalised(record or arguments_of(event)))]
+        for tool, earlier in list(waiting.items()):
+            if _is_retry(run, earlier, event):
+                del waiting[tool]
+                if not event.detail("reused"):
+                    yield earlier, event
+        if run.memory.failed.of([event])[0]:
+            waiting[call_in(event).name] = event
+
+
+def _is_retry(run: Subject, failed: AgentEvent, event: AgentEvent) -> bool:
+    first, second = run.memory.requests.of([failed, event])
+    return first == second or (
+        wording.do_the_same(call_in(failed).name, call_in(event).name, arguments_of(failed))
+        and run.graph.precedes(failed.event_id, event.event_id)
+    )
+
+
+def _is_in_doubt(run: Subject, event: AgentEvent) -> bool:
+    return leaves_in_doubt(failure_of(event, run.tools.side_effecting) or "")
 
 
 def _share_a_key(one: AgentEvent, other: AgentEvent) -> bool:

@@ -131,9 +131,7 @@ def _side_effects(run: Subject) -> Iterator[Gap]:
 
 def retries_of_unknown_cause(run: Subject) -> Iterator[Gap]:
     """The gap, if a side effect was retried after a failure that may have been a timeout."""
-    if names := _names(
-        failed for failed, _ in calls.retries(run) if failed.detail("cause_unrecorded")
-    ):
+    if names := _names(calls.retried_for_unknown_cause(run)):
         yield Gap(
             f"{names} failed for a reason that was not recorded and was retried, so a timeout "
             "that took effect twice cannot be ruled out",

@@ -121,16 +121,16 @@ class _Recovery:
         if failed.detail("unrecorded"):
             return False
         return any(
-            self._are_alike(call_in(other).name, call_in(failed).name)
+            self._can_stand_in(call_in(other).name, failed)
             and not self.run.graph.precedes(other.event_id, failed.event_id)
             for other in reversed(self.by_arguments.get(canonical(arguments_of(failed)), ()))
         )
 
-    def _are_alike(self, one: str, other: str) -> bool:
+    def _can_stand_in(self, one: str, failed: AgentEvent) -> bool:
         """`pay_backup` can stand in for `pay`, but `notify` cannot."""
-        effects = self.run.tools.side_effecting
+        effects, other = self.run.tools.side_effecting, call_in(failed).name
         if one in effects and other in effects:
-            return one == other or bool(wording.words_of(one) & wording.words_of(other))
+            return wording.do_the_same(one, other, arguments_of(failed))
         return one not in effects and other not in effects
 
     def _passed_up(self, failed: AgentEvent) -> bool:

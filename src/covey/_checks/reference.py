@@ -9,7 +9,7 @@ import msgspec
 from covey._checks import calls, coverage
 from covey._checks.contract import Violation
 from covey._checks.coverage import Gap, RuleCoverage
-from covey._checks.subject import Subject, arguments_of, call_in, identifiers_of
+from covey._checks.subject import Subject, arguments_of, call_in, identifiers_of, normalised
 from covey._trace.cases import CALLS_UNKNOWN, AgentEvent
 from covey._trace.graph import canonical
 
@@ -64,6 +64,13 @@ def compare(run: Subject, references: Sequence[Reference]) -> Comparison:
         key=lambda each: (each[1], len(each[0].effects.gaps) + _reordered(ours, each[0].effects)),
     )
     gaps = [*ours.gaps, *coverage.retries_of_unknown_cause(run)]
+    gaps += [
+        Gap(
+            f"{call_in(event).name} timed out or lost its connection, so it may have taken effect",
+            "ask the service whether it did",
+        )
+        for event in calls.left_in_doubt(run)
+    ]
     gaps += [Gap(f"in the reference, {gap.reason}", gap.fix) for gap in nearest.effects.gaps]
     if not found and _reordered(ours, nearest.effects):
         gaps.append(
@@ -124,7 +131,7 @@ def _changed(event: AgentEvent, other: AgentEvent) -> list[str]:
     return [
         f"{name}={_shown(ours, name)} where the reference has {_shown(theirs, name)}"
         for name in {**ours, **theirs}
-        if canonical(_plain(ours.get(name))) != canonical(_plain(theirs.get(name)))
+        if canonical(normalised(ours.get(name))) != canonical(normalised(theirs.get(name)))
     ]
 
 
@@ -150,16 +157,7 @@ def _is_unknown(event: AgentEvent) -> bool:
 
 
 def _key(event: AgentEvent) -> bytes:
-    return canonical([call_in(event).name, _is_unknown(event), _plain(arguments_of(event))])
-
-
-def _plain(value: Any) -> Any:
-    """40.0 is 40, and a null argument is one that was left out."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return list(map(_plain, value))
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    return canonical([call_in(event).name, _is_unknown(event), normalised(arguments_of(event))])
 
 
 def _shown(arguments: dict[str, Any], name: str) -> str:

@@ -179,6 +179,15 @@ def arguments_of(event: AgentEvent) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in KEY_ARGUMENTS}
 
 
+def normalised(value: Any) -> Any:
+    """Arguments as they are compared: 40.0 is 40, and a null one is one that was left out."""
+    if isinstance(value, dict):
+        return {key: normalised(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return list(map(normalised, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def identifiers_of(event: AgentEvent) -> dict[str, Any]:
     """The arguments that name a record, such as `id`, `charge_id` or `orderId`."""
     return {
@@ -191,6 +200,8 @@ def identifiers_of(event: AgentEvent) -> dict[str, Any]:
 def failure_of(event: AgentEvent, side_effecting: Container[str] = ()) -> str | None:
     """Why a call or a member's turn failed, by its status or its output. `None` if it did not.
 
+    The reason begins with the event's code, if it has one.
+
     Args:
         event: A call or a result.
         side_effecting: The names of the tools that have side effects.
@@ -198,7 +209,8 @@ def failure_of(event: AgentEvent, side_effecting: Container[str] = ()) -> str | 
     call = call_in(event)
     reported = error_in(call.output, side_effecting=call.name in side_effecting)
     if event.status in ("failed", "error"):
-        return str(event.detail("error") or reported or "")
+        said = (event.detail("code"), event.detail("error") or reported)
+        return ": ".join(str(each) for each in said if each)
     return reported
 
 
@@ -215,7 +227,7 @@ def _request(event: AgentEvent) -> bytes:
     if event.detail("unrecorded") or (event.tool_call is None and event.payload is None):
         return event.event_id.encode()  # not known to be like any other
     if event.tool_call is not None:
-        return canonical([event.tool_call.name, arguments_of(event)])
+        return canonical([event.tool_call.name, normalised(arguments_of(event))])
     if isinstance(event.payload, dict):
         return canonical({k: v for k, v in event.payload.items() if k not in REQUEST_KEYS})
     return canonical(event.payload)

@@ -84,6 +84,7 @@ def _drawable(event: AgentEvent) -> AgentEvent:
     if not isinstance(event.payload, dict | None):
         payload["message"] = event.payload
     if (reason := failure_of(event)) is not None:
+        reason = event.detail("error") or reason  # without the code, which is shown beside it
         payload = {"code": "FAILED", **payload, "status": "failed", "error": reason}
     if event.kind == "message" and "handoff" in payload:
         payload["message"] = f"hand off to {payload['handoff']}"

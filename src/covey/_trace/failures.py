@@ -1,10 +1,12 @@
 """How a tool says that it failed when it raises nothing, and what the reason tells."""
 
 import re
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
 
+_HTTP_PHRASES = "|".join(re.escape(each.phrase) for each in HTTPStatus if each >= 400)
 # Only at the start of the text: further on, these words may be what the tool was asked to find.
 _ERROR_TEXT = re.compile(
     r"\W{0,3}(?:"
@@ -15,16 +17,36 @@ _ERROR_TEXT = re.compile(
     r"|(?i:(?:failed|unable) to |could not |tool_use_error>|\d+ validation errors?\b)"
     r"|(?i:(?:the )?(?:tool|request|call|operation)(?: '?[\w.-]+'?)? "
     r"(?:failed|timed out|raised|error|was denied))"
-    r"|(?i:timed out\b|HTTP(?: error)? [45]\d\d\b|[45]\d\d (?:bad|internal|service|gateway|not f))"
+    r"|(?i:timed out\b|HTTP(?: error)? [45]\d\d\b|MCP error -?\d|exception in thread)"
+    rf"|(?i:[45]\d\d (?:bad|internal|service|gateway|(?:client|server) error|{_HTTP_PHRASES}))"
     r")"
 )
-# The request may have arrived, and only the reply been lost.
-_IN_DOUBT = re.compile(
-    r"(?<!connect)(?<!pool)(?<!connect )(?:timeout|timed[ -]?out|time-out)"
-    r"|deadline.?exceeded|\b504\b"
-    r"|connection.?(?:reset|aborted|lost|closed)|ECONNRESET|disconnected|socket hang up",
+# A tool that reads may have found these words. One that acts says them of itself.
+_OWN_ERROR_TEXT = re.compile(
+    r"\W{0,3}(?:"
+    r"(?!no\b|none\b|zero\b|without\b|\w+ed\b)(?:the |your )?[a-z_]+(?: [a-z]+ion| request| attempt)?"
+    r" (?:failed|error|timed out)(?:\s*$|\s*[:.!(]| (?:with|because|due|after|for)\b)"
+    r"|(?:cannot|can't|couldn't|insufficient|unauthori[sz]ed|forbidden)\b"
+    r"|(?:permission|access) denied|connection (?:refused|reset|aborted)"
+    r"|internal server error|service unavailable|bad (?:gateway|request)|too many requests"
+    r"|(?:gateway |request |read )?time-?out(?:\s*$|\s*[:.!]| after\b)"
+    r")",
     re.IGNORECASE,
 )
+_NO_ERROR = ("none", "null", "false", "0", "ok")
+_ERROR_FIELDS = ("error_message", "errorMessage", "error_code", "errorCode", "exception")
+_STATUS_FIELDS = ("status", "status_code", "statusCode", "http_status")
+
+# The request may have arrived, and only the reply been lost.
+_IN_DOUBT = re.compile(
+    r"(?:timeout|timed[ -]?out|time-out)(?!\W{0,2}(?:parameter|argument|must\b))"
+    r"|deadline.?exceeded|took too long|(?<![$#.-])(?<!amount )\b504\b(?![.,]\d)"
+    r"|connection.?(?:reset|aborted|lost|closed)|closed (?:the )?connection|ECONNRESET"
+    r"|disconnected|socket hang up|broken.?pipe|unexpected EOF|\bReadError|\bno response",
+    re.IGNORECASE,
+)
+# It was never sent. NOT_DONE is covey's own code, by which a tool vouches for that.
+_NOT_SENT = re.compile(r"^NOT_DONE\b|(?i:(?:connect|pool) ?timeout|connect timed out)")
 _TRANSIENT = re.compile(r"\b(?:429|5\d\d)\b|unavailable|overloaded|rate.?limit", re.IGNORECASE)
 
 
@@ -33,31 +55,52 @@ def error_in(output: Any, *, side_effecting: bool = False) -> str | None:
 
     Args:
         output: What the tool returned.
-        side_effecting: Whether a status of "failed" is the tool's own. For a tool that reads, it
-            is more likely that of the thing that it looked up.
+        side_effecting: Whether a status such as "failed" or 500 is the tool's own. For a tool
+            that reads, it is more likely that of the thing that it looked up.
     """
     if isinstance(output, str):
-        return output if _ERROR_TEXT.match(output) else None
+        found = _ERROR_TEXT.match(output) or (side_effecting and _OWN_ERROR_TEXT.match(output))
+        return output if found else None
+    if side_effecting and isinstance(output, list) and len(output) == 1:
+        output = output[0]
     if not isinstance(output, dict):
         return None
-    status = output.get("status")
     if (
-        output.get("error")
+        _is_set(output.get("error"))
         or output.get("isError") is True
         or output.get("is_error") is True
         or output.get("success") is False
-        or status in ("error", "ERROR")
-        or (side_effecting and (status in ("failed", "failure") or output.get("ok") is False))
+        or output.get("status") in ("error", "Error", "ERROR")
+        or (side_effecting and _reports_own_failure(output))
     ):
         return msgspec.json.encode(output).decode()
     return None
 
 
+def _is_set(error: Any) -> bool:
+    return bool(error) and not (isinstance(error, str) and error.lower() in _NO_ERROR)
+
+
+def _reports_own_failure(output: dict[str, Any]) -> bool:
+    if output.get("ok") is False or "error" in (output.get("type"), output.get("result")):
+        return True
+    for status in map(output.get, _STATUS_FIELDS):
+        if isinstance(status, str) and status.lower() in ("failed", "failure", "timeout"):
+            return True
+        if isinstance(status, int) and 400 <= status <= 599:
+            return True
+    if output.get("success") is True or output.get("ok") is True:
+        return False
+    # Beside a result, "errors" lists the part of a batch that failed.
+    only_errors = {key for key, value in output.items() if value} - {"message"} == {"errors"}
+    return only_errors or any(_is_set(output.get(name)) for name in _ERROR_FIELDS)
+
+
 def leaves_in_doubt(reason: str) -> bool:
     """Whether a call that failed for this reason may have taken effect all the same."""
-    return bool(_IN_DOUBT.search(reason))
+    return bool(_IN_DOUBT.search(reason)) and not _NOT_SENT.search(reason)
 
 
 def is_transient(reason: str) -> bool:
     """Whether the fault lay with the service, so that other arguments would not have helped."""
-    return bool(_TRANSIENT.search(reason)) or leaves_in_doubt(reason)
+    return bool(_TRANSIENT.search(reason) or _IN_DOUBT.search(reason))
