@@ -1,6 +1,7 @@
 """A stand-in for a language model that says what its script says."""
 
 import asyncio
+import copy
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -38,8 +39,9 @@ def call(tool: str, /, **arguments: Any) -> ToolRequest:
 class ScriptedModel:
     """Not a language model: it gives the replies that it was handed.
 
-    A reply is text, a `call(...)`, a list of calls and text, a `ModelError` to raise, or any other
-    value as structured output. Tokens are counted as four characters each.
+    A reply is text, a `call(...)`, a list of calls and text, a `ModelError` to raise, a whole
+    `ModelReply`, or any other value as structured output. Tokens are counted as four characters
+    each.
 
     Args:
         script: A list of replies, which each agent starts afresh in each run, or a function from
@@ -95,7 +97,10 @@ class ScriptedModel:
             raise ModelError(f"the script has only {count} replies, and all are used", status=400)
         if isinstance(reply, ModelError):
             await asyncio.sleep(self._delay)
-            raise ModelError(str(reply), status=reply.status, retry_after=reply.retry_after)
+            raise copy.copy(reply)  # a script is used again, and an error keeps its traceback
+        if isinstance(reply, ModelReply):
+            on_chunk(reply.message.text, False)
+            return reply
         message = as_message(reply)
         pieces = re.findall(r"\s*\S+\s*", message.text) if self._delay else None
         for piece in pieces or [message.text]:

@@ -112,7 +112,9 @@ class Activities:
                 await self._find_model(job).complete(request, lambda *_: None)
             )
         except ModelError as error:
-            outcome = wire.ModelOutcome(None, str(error), error.status, error.retry_after)
+            outcome = wire.ModelOutcome(
+                None, str(error), error.status, error.retry_after, error.kind, error.usage
+            )
         except Exception as error:  # a script of the user's own
             outcome = wire.ModelOutcome(None, describe(error), 400)
         return wire.encode(outcome)

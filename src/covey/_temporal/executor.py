@@ -139,7 +139,13 @@ class TemporalExecutor(Executor):
             raise ModelError(str(error)) from None
         outcome = wire.decode(data, wire.ModelOutcome)
         if outcome.reply is None:
-            raise ModelError(outcome.error, status=outcome.status, retry_after=outcome.retry_after)
+            raise ModelError(
+                outcome.error,
+                status=outcome.status,
+                retry_after=outcome.retry_after,
+                kind=outcome.kind,
+                usage=outcome.usage,
+            )
         for thought in outcome.reply.message.reasoning:
             call.on_chunk(thought.text, True)
         call.on_chunk(outcome.reply.message.text, False)

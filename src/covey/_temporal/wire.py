@@ -10,7 +10,15 @@ import msgspec
 
 from covey._clock import run_now
 from covey._errors import Failure, UsageError
-from covey._runtime import MemoryStorage, Message, ModelReply, Passage, RunRecord, TemporalAddress
+from covey._runtime import (
+    MemoryStorage,
+    Message,
+    ModelReply,
+    Passage,
+    RunRecord,
+    TemporalAddress,
+    Usage,
+)
 from covey._runtime import operations as op
 
 T = TypeVar("T")
@@ -184,6 +192,8 @@ class ModelOutcome(msgspec.Struct):
     error: str = ""
     status: int | None = None
     retry_after: float | None = None
+    kind: Any = None
+    usage: Usage | None = None
 
 
 class SentOperation(msgspec.Struct, rename={"workflow": "keeper"}):

@@ -19,6 +19,8 @@ class ToolRequest(msgspec.Struct, frozen=True, omit_defaults=True):
     arguments: str = "{}"
     id: str = ""
     provider_data: dict[str, Any] | None = None
+    cut_short: bool = False
+    """Whether the token limit may have ended it early. Such a call is refused, and never run."""
 
 
 class Reasoning(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -42,6 +44,8 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     failed: bool = False
     error_code: str | None = None
     """For a tool's result that `failed`, the code of the failure."""
+    provider_data: dict[str, Any] | None = None
+    """Of a model's reply: who wrote it and in what order, so that it goes back as it came."""
 
 
 class Passage(msgspec.Struct, frozen=True):
@@ -69,9 +73,12 @@ class ModelReply(msgspec.Struct, frozen=True, omit_defaults=True):
     message: Message
     usage: Usage = msgspec.field(default_factory=Usage)
     cut_short: bool = False
-    """Whether the token limit ended it."""
+    """Whether the token limit ended it. Its last call is then `cut_short` too."""
     replayed: bool = False
     """Whether it came from the journal, so that the model was not asked."""
+
+
+ModelErrorKind = Literal["too_long", "no_credit", "bad_key", "refused"]
 
 
 class ModelError(CoveyError):
@@ -81,18 +88,31 @@ class ModelError(CoveyError):
         message: What went wrong.
         status: The HTTP status, if there was one.
         retry_after: The seconds that the provider asked to be left alone.
+        kind: Why the same request can never succeed, whatever the status. "too_long" is for a
+            request that does not fit the model's window, and gives the code CONTEXT_OVERFLOW.
+        usage: What the failed request cost. It counts towards the run's limits.
     """
 
     def __init__(
-        self, message: str = "", *, status: int | None = None, retry_after: float | None = None
+        self,
+        message: str = "",
+        *,
+        status: int | None = None,
+        retry_after: float | None = None,
+        kind: ModelErrorKind | None = None,
+        usage: Usage | None = None,
     ) -> None:
-        super().__init__(message or f"HTTP {status}")
+        super().__init__(message or kind or f"HTTP {status}")
         self.status = status
         self.retry_after = retry_after
+        self.kind = kind
+        self.usage = usage
 
     @property
     def passing(self) -> bool:
         """Whether the same request may succeed later."""
+        if self.kind is not None:
+            return False
         return self.status is None or self.status in (408, 409, 425, 429) or self.status >= 500
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from covey._errors import Failure, describe
 from covey._runtime.definitions import events
-from covey._runtime.definitions.limits import backoff
+from covey._runtime.definitions.limits import Usage, backoff
 from covey._runtime.definitions.messages import (
     HostedModel,
     LanguageModel,
@@ -19,7 +19,7 @@ from covey._runtime.definitions.messages import (
 from covey._runtime.engine.steps import Step
 from covey._runtime.engine.turn import Turn
 from covey._runtime.executor import ModelCall
-from covey._runtime.journal.entries import Replied
+from covey._runtime.journal.entries import Replied, Spent
 from covey._throttling import CIRCUIT_BREAKER_OPEN, RATE_LIMITED, CircuitBreaker, RateLimit
 
 
@@ -63,6 +63,7 @@ async def _ask_models(
             try:
                 index, reply = await _with_retries(turn, model, request)
             except Failure as failure:
+                turn.enter()  # a limit that was reached is no reason to try another model
                 failures.append(failure)
             else:
                 budgets = turn.scope.budgets
@@ -108,6 +109,8 @@ async def _with_retries(
                 breaker.failed(now())
             else:  # it refused this request, so it is up
                 breaker.succeeded()
+            if error.usage is not None:
+                await _count_failed_reply(turn, error.usage)
             last = f"; the last error was: {describe(error)}"
             await _back_off(turn, model, error, tries)
         else:
@@ -115,11 +118,18 @@ async def _with_retries(
             return answer
 
 
+async def _count_failed_reply(turn: Turn, usage: Usage) -> None:
+    """It is no step, since a resumed run asks again, but it has been paid for."""
+    turn.run.recorder.add(Spent(turn.info.key, turn.info.actor, usage, turn.scope.budgets))
+    await turn.run.recorder.flush()
+    _check_budget(turn, more=False)
+
+
 async def _back_off(turn: Turn, model: LanguageModel, error: ModelError, tries: int) -> None:
     """Wait until the next try, or raise if there is to be none."""
     wait = max(error.retry_after or 0, backoff(tries) * turn.run.executor.random.uniform(0.75, 1))
     message = f"{model.name}: {describe(error)}"
-    failure = Failure(message, RATE_LIMITED if error.status == 429 else "MODEL_ERROR")
+    failure = Failure(message, _code_of(error))
     if not error.passing:
         raise failure from error
     if tries > turn.info.limits.retries:
@@ -131,6 +141,12 @@ async def _back_off(turn: Turn, model: LanguageModel, error: ModelError, tries: 
         await asyncio.sleep(wait)
     else:
         await _wait(turn, wait)
+
+
+def _code_of(error: ModelError) -> str:
+    if error.kind == "too_long":
+        return "CONTEXT_OVERFLOW"
+    return RATE_LIMITED if error.status == 429 and error.passing else "MODEL_ERROR"
 
 
 async def _wait(turn: Turn, seconds: float) -> None:
@@ -178,7 +194,17 @@ async def _try_once(
     reply = await run.executor.run_model(ModelCall(info, model, request, on_chunk))
     for reasoning in unfinished:
         emit("", reasoning, True)
-    return index, reply
+    return index, _with_cut_calls_marked(reply) if reply.cut_short else reply
+
+
+def _with_cut_calls_marked(reply: ModelReply) -> ModelReply:
+    """A call that was cut before its arguments looks like a whole one that takes the defaults."""
+    calls = reply.message.calls
+    marked = tuple(
+        replace(call, cut_short=True) if n == len(calls) or call.arguments in ("", "{}") else call
+        for n, call in enumerate(calls, 1)
+    )
+    return replace(reply, message=replace(reply.message, calls=marked))
 
 
 def _report(turn: Turn, message: str, failure: Failure) -> None:

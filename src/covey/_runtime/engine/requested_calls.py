@@ -23,7 +23,8 @@ async def make_calls(turn: Turn, reply: Message, helpers: Mapping[str, AnyTool])
     calls = reply.calls[:_MAX_CALLS_IN_A_REPLY]
     offered = [*turn.info.tools.values(), *helpers.values()]
     if merging := next((tool for tool in offered if isinstance(tool, MergingTool)), None):
-        calls = merging.merge_calls(calls, offered)
+        whole = [call for call in calls if not call.cut_short]
+        calls = (*merging.merge_calls(whole, offered), *(c for c in calls if c.cut_short))
     if len({call.id for call in calls if call.id}) < len(calls):
         prefix = f"call_{turn.info.event_id}_{turn.branch.count('call ids') - 1}"
         calls = tuple(replace(call, id=f"{prefix}_{n}") for n, call in enumerate(calls))
@@ -42,6 +43,10 @@ async def _make_call(
 ) -> tuple[ToolRequest, Message]:
     name = call.name
     try:
+        if call.cut_short:
+            reason = f"{name} was not run: the token limit cut the call off. Make it shorter."
+            call = replace(call, arguments="{}")
+            raise tool_calls.refuse(turn, name, reason, "BAD_ARGUMENTS")
         try:
             arguments = msgspec.json.decode(call.arguments or "{}", type=dict[str, Any])
         except (msgspec.DecodeError, RecursionError) as error:

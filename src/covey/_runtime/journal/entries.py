@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from covey._errors import Failure
+from covey._runtime.definitions.limits import Usage
 from covey._runtime.definitions.messages import ModelReply
 from covey._runtime.definitions.result import Action, Problem
 from covey._runtime.definitions.turn import Lineage
@@ -85,6 +86,14 @@ class Replied(_Entry, tag="replied"):
     budgets: tuple[str, ...] = ()
 
 
+class Spent(_Entry, tag="spent"):
+    """In the turn `key`, a model's reply failed, and was paid for all the same."""
+
+    agent: str
+    usage: Usage
+    budgets: tuple[str, ...] = ()
+
+
 class Resolved(_Entry, tag="resolved"):
     """A person's word on the pending request `key`: approved or done if `yes`."""
 
@@ -100,7 +109,7 @@ class Reopened(_Entry, tag="reopened"):
 
 # What a step can come to.
 StepResult = Answered | Called | Noted | Decided | Replied
-Entry = StepResult | Asked | Began | Joined | Undone | Resolved | Reopened
+Entry = StepResult | Asked | Began | Joined | Undone | Resolved | Reopened | Spent
 
 encode_entries = msgspec.json.Encoder().encode
 decode_entries = msgspec.json.Decoder(list[Entry]).decode

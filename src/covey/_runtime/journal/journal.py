@@ -19,6 +19,7 @@ from covey._runtime.journal.entries import (
     Reopened,
     Replied,
     Resolved,
+    Spent,
     StepResult,
     Undone,
     decode_entries,
@@ -79,6 +80,8 @@ class Journal:
             self.ended[entry.key] = entry
         elif type(entry) is Replied:
             self._apply_replied(entry)
+        elif type(entry) is Spent:
+            self._spend(entry.agent, entry.usage, entry.budgets)
         elif type(entry) is Began:
             self.begun[entry.key] = entry
             self.events[entry.event.event_id] = entry.event
@@ -116,11 +119,14 @@ class Journal:
 
     def _apply_replied(self, entry: Replied) -> None:
         self.ended[entry.key] = entry
-        self.usage[entry.agent] += entry.reply.usage
-        for budget in ("", *entry.budgets):
-            self.spent[budget] += entry.reply.usage
+        self._spend(entry.agent, entry.reply.usage, entry.budgets)
         asker = entry.agent, entry.model
         self.requests_made[asker] = max(self.requests_made.get(asker, 0), entry.index + 1)
+
+    def _spend(self, agent: str, usage: Usage, budgets: tuple[str, ...]) -> None:
+        self.usage[agent] += usage
+        for budget in ("", *budgets):
+            self.spent[budget] += usage
 
     def _add_event(self, event: Event) -> None:
         self.events[event.event_id] = event
