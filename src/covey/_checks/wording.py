@@ -11,12 +11,12 @@ _CLAUSE_END = re.compile(
 _NEGATIVE = (
     r"(?:could|did|was|were|has|have|had|is|are|will)(?: not|n't)|can(?:not|'t| not)|won't"
     r"|fail(?:s|ed|ing|ures?)?\b|unable|unavailable|unsuccessful|errors?\b|errored"
-    r"|time-?out|timed out"
-    r"|(?:went|gone) wrong|no such|not (?:found|available|possible|able|respond|enough|allowed|permitted)"
+    r"|time-?out|timed out|(?:went|gone) wrong|no such"
+    r"|not (?:found|available|possible|able|respond|enough|allowed|permitted)"
     r"|(?:is|was|are|seems? to be) (?:down|offline|unreachable)\b|insufficient|invalid"
     r"|(?:an?|technical|some) (?:\w+ )?(?:issues?|problems?|trouble|difficult\w+)\b|having trouble"
     r"|no (?:\w+ ){1,2}(?:was|were|has been|could be)\b|crashed|expired|snag"
-    r"|do(?:es)?(?: not|n't) (?:have (?:the )?(?:permission|access|auth)|allow|permit|support|exist)"
+    r"|do(?:es)?(?: not|n't) (?:have (?:the )?(?:permission|access|auth)|allow|support|exist)"
 )
 # "It was cancelled" owns up to a failure, unless to cancel was what the tool was for.
 _VERDICTS = {

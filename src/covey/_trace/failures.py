@@ -24,7 +24,8 @@ _ERROR_TEXT = re.compile(
 # A tool that reads may have found these words. One that acts says them of itself.
 _OWN_ERROR_TEXT = re.compile(
     r"\W{0,3}(?:"
-    r"(?!no\b|none\b|zero\b|without\b|\w+ed\b)(?:the |your )?[a-z_]+(?: [a-z]+ion| request| attempt)?"
+    r"(?!no\b|none\b|zero\b|without\b|\w+ed\b)"
+    r"(?:the |your )?[a-z_]+(?: [a-z]+ion| request| attempt)?"
     r" (?:failed|error|timed out)(?:\s*$|\s*[:.!(]| (?:with|because|due|after|for)\b)"
     r"|(?:cannot|can't|couldn't|insufficient|unauthori[sz]ed|forbidden)\b"
     r"|(?:permission|access) denied|connection (?:refused|reset|aborted)"
