@@ -1,44 +1,22 @@
 """A real model: which provider, where, and with what key. The client is made only when needed."""
 
-import asyncio
 import contextlib
 import dataclasses
-import os
-import weakref
+import sys
 from collections.abc import AsyncIterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, cast
 from urllib.parse import urlsplit
 
-from covey._errors import UsageError, require_number, suggest
+from covey._agents.providers.access import (
+    TEST_MODEL,
+    Access,
+    access_to,
+    no_such_provider,
+    provider_named,
+)
+from covey._errors import UsageError, require_number
 from covey._runtime import HostedModel, LanguageModel, ModelReply, ModelRequest, OnChunk
 from covey._stored_names import stored_as
-
-if TYPE_CHECKING:
-    from covey._agents.providers import Client
-
-
-class _Provider(NamedTuple):
-    key_variables: tuple[str, ...]
-    url_variable: str
-    default_url: str | None = None
-
-
-_PROVIDERS = {
-    "openai": _Provider(("OPENAI_API_KEY",), "OPENAI_BASE_URL"),
-    "anthropic": _Provider(("ANTHROPIC_API_KEY",), "ANTHROPIC_BASE_URL"),
-    "google": _Provider(("GOOGLE_API_KEY", "GEMINI_API_KEY"), "GOOGLE_GEMINI_BASE_URL"),
-    "ollama": _Provider(("OLLAMA_API_KEY",), "OLLAMA_BASE_URL", "http://127.0.0.1:11434/v1"),
-}
-_OTHER_SPELLINGS = {
-    "gemini": "google",
-    "openai-compatible": "openai",
-    "openai_compatible": "openai",
-}
-
-
-def provider_named(name: str) -> str | None:
-    known = _OTHER_SPELLINGS.get(name.casefold(), name.casefold())
-    return known if known in _PROVIDERS else None
 
 
 @stored_as("Model")
@@ -47,13 +25,15 @@ class Model(HostedModel):
     """A model at a provider, with its settings.
 
     Args:
-        name: "provider:name". The providers are openai, anthropic, google and ollama.
-        base_url: Where it is served. With this, "openai" is any server that speaks that protocol.
+        name: "provider:name". Any name that pydantic-ai takes will do.
+        base_url: Where it is served. With this, "openai" is any server with chat completions.
         api_key_env: The environment variable with the key, in place of the provider's usual one.
         temperature: As the provider takes it.
         max_tokens: The most that one reply may have.
         input_price: US dollars for a million tokens. The well-known models' are built in.
         output_price: Likewise. Give both prices or neither.
+        cached_input_price: For input read from the provider's cache. Left out, it is the same
+            share of `input_price` as in the built-in prices, if the model has any.
         settings: Further settings, which go to pydantic-ai as they are.
 
     Raises:
@@ -72,58 +52,44 @@ class Model(HostedModel):
     max_tokens: int | None = None
     input_price: float | None = None
     output_price: float | None = None
+    cached_input_price: float | None = None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        provider, _, name = self.name.partition(":")
-        if not name.strip():
-            raise UsageError(
-                f'A model is named "provider:name", such as "ollama:qwen3", not "{self.name}".'
-            )
-        known = provider_named(provider)
-        if known is None:
-            raise UsageError(
-                f'No provider "{provider}". {suggest(provider, _PROVIDERS)} '
-                'For any OpenAI-compatible server, use "openai" with a base_url.'
-            )
-        object.__setattr__(self, "name", f"{known}:{name}")
+        if self.name != TEST_MODEL:
+            object.__setattr__(self, "name", _full_name(self.name))
         if self.base_url is not None and not _is_http_url(self.base_url):
             raise UsageError(
                 f'base_url must look like "http://127.0.0.1:11434/v1", not "{self.base_url}".'
             )
-        for setting in ("temperature", "input_price", "output_price"):
+        for setting in ("temperature", "input_price", "output_price", "cached_input_price"):
             if getattr(self, setting) is not None:
                 require_number(setting, getattr(self, setting))
         if self.max_tokens is not None:
             require_number("max_tokens", self.max_tokens, least=1, whole=True)
         if (self.input_price is None) != (self.output_price is None):
             raise UsageError("Give both input_price and output_price, or neither.")
+        if self.cached_input_price is not None and self.input_price is None:
+            raise UsageError("cached_input_price needs input_price and output_price too.")
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Any]:
-        """Check the key, and keep the connections open while inside. A run does this itself.
+        """Check the key and the settings, and make the client. A run does this itself.
 
         Returns:
-            A context manager. All who are inside on one loop share one client.
+            A context manager. The connections outlast it, and close with the event loop.
 
         Raises:
-            UsageError: The key is missing, or a setting is unknown.
+            UsageError: The provider's SDK or the key is missing, or a setting is unknown.
         """
-        clients = _clients.setdefault(asyncio.get_running_loop(), {})
-        if self not in clients:
-            url, key = address_of(self)
-            from covey._agents.providers import Client  # it takes over a second to import
+        access = address_of(self)
+        from covey._agents.providers.clients import clients_of_this_loop
+        from covey._agents.providers.exchange import check_settings
 
-            clients[self] = Client(self, url, key)
-        client = clients[self]
-        client.users += 1
-        try:
-            yield client
-        finally:
-            client.users -= 1
-            if client.users == 0:
-                del clients[self]
-                await client.close()
+        check_settings(self.name, self.settings)
+        with (await clients_of_this_loop()).borrow(access):
+            pass
+        yield self
 
     async def complete(self, request: ModelRequest, on_chunk: OnChunk) -> ModelReply:
         """Make one try at one reply. In an agent, use `ctx.complete`, which journals it.
@@ -138,25 +104,68 @@ class Model(HostedModel):
         Raises:
             ModelError: The request failed.
         """
-        async with self.connect() as client:
-            reply: ModelReply = await client.complete(request, on_chunk)
-            return reply
+        access = address_of(self)
+        from covey._agents.providers import clients, exchange, prices
+
+        exchange.check_settings(self.name, self.settings)
+        given = {"temperature": self.temperature, "max_tokens": self.max_tokens}
+        settings = {name: value for name, value in given.items() if value is not None}
+        settings.update(self.settings)
+        own = None
+        if self.input_price is not None and self.output_price is not None:
+            own = prices.OwnPrices(self.input_price, self.output_price, self.cached_input_price)
+        pools = await clients.clients_of_this_loop()
+        if self.name.startswith("openai:") and (request.tools or request.output_schema):
+            with pools.borrow(access) as model:
+                if exchange.takes_tools_only_as_responses(model):
+                    access = access._replace(name=self.name)
+        with pools.borrow(access) as model:
+            asking = exchange.Exchange(model, request, on_chunk, settings, own, access.key)
+            return await asking.reply()
 
 
-_clients: weakref.WeakKeyDictionary[object, dict[Model, "Client"]] = weakref.WeakKeyDictionary()
+class _GivenModel(HostedModel):
+    """A model object of pydantic-ai's. Its settings and its client stay its owner's."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.name = model.model_id
+        self.base_url = model.base_url
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _GivenModel) and other._model is self._model
+
+    def __hash__(self) -> int:
+        return id(self._model)
+
+    def connect(self) -> contextlib.AbstractAsyncContextManager[object]:
+        return contextlib.nullcontext()
+
+    async def complete(self, request: ModelRequest, on_chunk: OnChunk) -> ModelReply:
+        from covey._agents.providers.exchange import Exchange
+
+        return await Exchange(self._model, request, on_chunk, {}).reply()
 
 
-def address_of(model: Model) -> tuple[str | None, str]:
-    """The URL and the key. Without a key, a cloud client would go looking for credentials."""
-    provider = _PROVIDERS[model.name.partition(":")[0]]
-    url = model.base_url or os.environ.get(provider.url_variable) or provider.default_url
-    variables = (model.api_key_env,) if model.api_key_env else provider.key_variables
-    key = next(filter(None, (os.environ.get(name, "").strip() for name in variables)), None)
-    if key is None and (url is None or model.api_key_env):
-        raise UsageError(f"{model.name} needs an API key. Set {variables[0]}, and run again.")
-    if key is not None and not (key.isascii() and key.isprintable()):
-        raise UsageError(f"{variables[0]} holds characters that no API key has. Set it again.")
-    return url, key or "none"
+def _full_name(given: str) -> str:
+    provider, _, name = given.partition(":")
+    if not name.strip():
+        raise UsageError(
+            f'A model is named "provider:name", such as "ollama:qwen3", not "{given}".'
+        )
+    known = provider_named(provider)
+    if known is None:
+        raise no_such_provider(provider)
+    return f"{known}:{name}"
+
+
+def address_of(model: Model) -> Access:
+    """Where the model is, and its key. Raises `UsageError` if that or its SDK is missing."""
+    access = access_to(model.name, model.base_url, model.api_key_env)
+    if access.url is not None and model.name.startswith("openai:"):
+        # Nearly every server that calls itself compatible has chat completions alone.
+        return access._replace(name=model.name.replace("openai:", "openai-chat:", 1))
+    return access
 
 
 def _is_http_url(url: str) -> bool:
@@ -170,6 +179,11 @@ def _is_http_url(url: str) -> bool:
 def as_model(given: object) -> LanguageModel:
     if isinstance(given, str):
         return Model(given)
+    library = sys.modules.get("pydantic_ai.models")
+    if isinstance(given, getattr(library, "Model", ())):
+        return _GivenModel(given)
     if not (hasattr(given, "name") and hasattr(given, "complete")):
-        raise UsageError(f'A model is "provider:name" or a covey.Model, not {given!r}.')
+        raise UsageError(
+            f'A model is "provider:name", a covey.Model or a pydantic-ai model, not {given!r}.'
+        )
     return cast(LanguageModel, given)

@@ -3,11 +3,13 @@
 import dataclasses
 from typing import Any
 
-from covey._agents.model import Model, provider_named
+from covey._agents.model import Model
+from covey._agents.providers.access import COMMON_PROVIDERS, provider_named, usual_spelling
 from covey._agents.scripted import ScriptedModel, call
 from covey._config.table import Table
 from covey._runtime import LanguageModel
 
+_PRICES = ("input_price", "output_price", "cached_input_price")
 _SETTINGS = {
     "base_url": str,
     "api_key_env": str,
@@ -15,6 +17,7 @@ _SETTINGS = {
     "max_tokens": int,
     "input_price": float,
     "output_price": float,
+    "cached_input_price": float,
     "settings": dict,
 }
 
@@ -39,15 +42,23 @@ def model_table(owner: Table, value: Any, default: Table | None) -> Table | None
     table.allow(["provider", "model", "replies", "delay", *_SETTINGS])
     data = dict(table.data)
     provider, colon, name = table.get("model", str, "").partition(":")
-    if "provider" not in data and colon and (provider_named(provider) or default is None):
+    if "provider" not in data and colon and _names_a_provider(provider, default):
         data.update(provider=provider, model=name)
     if "provider" in data:
         given = Table(data, table.file, table.place).text("provider")
-        data["provider"] = provider_named(given) or given.casefold()
+        data["provider"] = usual_spelling(given)
     inherits = default is not None and data.get("provider") in (None, default.data.get("provider"))
     return Table(
         {**default.data, **data} if default and inherits else data, table.file, table.place
     )
+
+
+def _names_a_provider(prefix: str, default: Table | None) -> bool:
+    """Under a default model at a server of one's own, "mistral:7b" is that server's name for it."""
+    if default is None or usual_spelling(prefix) in COMMON_PROVIDERS:
+        return True
+    is_own_server = default.data.get("provider") == "ollama" or "base_url" in default
+    return not is_own_server and provider_named(prefix) is not None
 
 
 def make_model(table: Table, agent: str) -> LanguageModel:
@@ -72,9 +83,7 @@ def overridden(model: LanguageModel | None, override: Override) -> LanguageModel
         wanted = Model(override.model)
         provider = wanted.name.partition(":")[0]
         if isinstance(model, Model) and model.name.startswith(f"{provider}:"):
-            prices = (
-                {} if wanted.name == model.name else {"input_price": None, "output_price": None}
-            )
+            prices = {} if wanted.name == model.name else dict.fromkeys(_PRICES)
             wanted = dataclasses.replace(model, name=wanted.name, **prices)  # type: ignore[arg-type]
         model = wanted
     if override.base_url is not None and isinstance(model, Model):

@@ -34,7 +34,7 @@ async def make_calls(turn: Turn, reply: Message, helpers: Mapping[str, AnyTool])
         outcomes = await gather(turn, [_make_call(turn, c, helpers) for c in calls], keep=False)
     said = replace(reply, agent=turn.info.agent.name, calls=tuple(call for call, _ in outcomes))
     results = [result for _, result in outcomes]
-    turn.transcript += (replace(said, reasoning=()), *results)
+    turn.transcript += (said, *results)
     return [said, *results]
 
 
