@@ -144,15 +144,13 @@ class KernelContext:
     global_log: Any = None
     view_snapshots: Mapping[str, Any] | None = None
     replicas: Mapping[str, Any] | None = None
-    # Empty until `rng` is first read, which few steps do. A list, so that copies share it.
-    _rng: list[random.Random] = field(default_factory=list, init=False, repr=False)
+    _rng: random.Random | None = field(default=None, init=False, repr=False)
 
     @property
     def rng(self) -> random.Random:
         """For breaking ties. It depends on the seed and the step alone."""
-        if not self._rng:
-            self._rng.append(random.Random(f"{self.seed}/{self.t}"))
-        return self._rng[0]
+        self._rng = self._rng or random.Random(f"{self.seed}/{self.t}")
+        return self._rng
 
 
 def seen_as(context: KernelContext, **known: Any) -> KernelContext:
@@ -317,6 +315,9 @@ class Kernel(CoordinationMethod):
         schedule_hash = _hash(allocation_hash, schedule.value)
         if link is not None:
             schedule = link.send_orders(schedule)
+            # Made from the planner's, so that the router draws on from where its `rng` stands.
+            own = {"view_snapshots": context.view_snapshots, "replicas": context.replicas}
+            context = seen_as(known, obs=context.obs, infos=context.infos, **own)
         route = _decided(self.router.route(context, schedule), "route")
         hashes = (state_hash, allocation_hash, schedule_hash, _hash(schedule_hash, route.value))
         explain = {
