@@ -4,14 +4,13 @@
     python benchmarks/audit.py --mendmark /tmp/mendmark/bin/python
 
 CPU and memory are those of the auditing process alone, start-up included. covey has its default
-flags. Mendmark is tried with its own, and again with a batch size if it refuses. The ratio is to
-the lesser of its two times.
+flags. Mendmark is tried with its own, and again with a batch size if it refuses. The ratio is given
+to the run that finishes, and to the lesser of its two times.
 """
 
 import argparse
-import compileall
-import importlib.util
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -111,9 +110,14 @@ def make_suite(cases, size, golden):
     }
 
 
-def compile_covey():
-    """As installing it would. A checkout with no bytecode would compile itself in every run."""
-    compileall.compile_dir(Path(importlib.util.find_spec("covey").origin).parent, quiet=1)
+def keep_bytecode(folder):
+    """Let the programs keep their bytecode there. Each is then run once before it is measured.
+
+    pip compiles what it installs, but uv and a checkout do not. With PYTHONDONTWRITEBYTECODE set,
+    a program would compile itself and its libraries in every run.
+    """
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
 
 
 def measure(label, python, program, folder, *flags):
@@ -135,11 +139,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--mendmark", help="A Python that has mendmark-evals.")
     peer = parser.parse_args().mendmark
-    compile_covey()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "evaluator.py").write_text(EVALUATOR)
         evaluator = "--evaluator-command", shlex.join([sys.executable, "evaluator.py"])
+        keep_bytecode(folder)
+        print("A first run, which compiles")
+        (folder / "suite.json").write_text(json.dumps(make_suite(1, 10, golden=True)))
+        measure("covey", sys.executable, "covey", folder, *evaluator)
+        if peer:
+            measure("Mendmark", peer, "mendmark", folder, *evaluator)
         for cases, size, batch in ((1, 300, 100), (1000, 10, 5000)):
             print(f"{cases:,} x {size} events, an answer-only evaluator")
             (folder / "suite.json").write_text(json.dumps(make_suite(cases, size, golden=True)))
@@ -147,12 +156,15 @@ def main():
             if peer is None:
                 continue
             theirs, same = measure("Mendmark", peer, "mendmark", folder, *evaluator)
+            finished = theirs
             if same is None:
                 flags = *evaluator, "--evaluator-batch-size", str(batch)
                 label = f"Mendmark, batches of {batch}"
-                batched, same = measure(label, peer, "mendmark", folder, *flags)
-                theirs = min(theirs, batched)
-            print(f"  CPU ratio {ours / theirs:.3f}; same ids and verdicts: {same == statuses}")
+                finished, same = measure(label, peer, "mendmark", folder, *flags)
+            print(
+                f"  CPU ratio {ours / finished:.3f}, or {ours / min(theirs, finished):.3f} to the "
+                f"lesser time; same ids and verdicts: {same == statuses}"
+            )
         for golden in (False, True):
             print(
                 f"1 x 1,000 events, the built-in checks, {'with' if golden else 'no'} golden graph"

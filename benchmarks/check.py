@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from audit import MEASURED, compile_covey
+from audit import MEASURED, keep_bytecode
 
 SCHEMA = {"type": "object", "properties": {"charge_id": {"type": "string"}}}
 TOOLS = json.dumps([{"name": name, "parameters": SCHEMA} for name in ("lookup", "refund")])
@@ -96,9 +96,9 @@ def measure(folder, spans, shape):
 
 
 def main():
-    compile_covey()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
+        keep_bytecode(folder)
         start = min(measure(folder, SPANS_PER_TASK, SHAPES["one trace"])[0] for _ in range(3))
         for name, shape in SHAPES.items():
             small, _, _ = measure(folder, 10_000, shape)

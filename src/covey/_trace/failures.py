@@ -1,12 +1,10 @@
 """How a tool says that it failed when it raises nothing, and what the reason tells."""
 
 import re
-from http import HTTPStatus
 from typing import Any
 
 import msgspec
 
-_HTTP_PHRASES = "|".join(re.escape(each.phrase) for each in HTTPStatus if each >= 400)
 # Only at the start of the text: further on, these words may be what the tool was asked to find.
 _ERROR_TEXT = re.compile(
     r"\W{0,3}(?:"
@@ -18,7 +16,8 @@ _ERROR_TEXT = re.compile(
     r"|(?i:(?:the )?(?:tool|request|call|operation)(?: '?[\w.-]+'?)? "
     r"(?:failed|timed out|raised|error|was denied))"
     r"|(?i:timed out\b|HTTP(?: error)? [45]\d\d\b|MCP error -?\d|exception in thread)"
-    rf"|(?i:[45]\d\d (?:bad|internal|service|gateway|(?:client|server) error|{_HTTP_PHRASES}))"
+    r"|(?i:[45]\d\d (?:bad|internal|service|gateway|not [fia]|(?:client|server) error|unauthori"
+    r"|forbidden|payment req|conflict|unprocessable|too many|request time))"
     r")"
 )
 # A tool that reads may have found these words. One that acts says them of itself.

@@ -42,6 +42,8 @@ def _roughly(count: int) -> int:
 
 def intervals_note(summary: Summary) -> str:
     """What the brackets mean."""
+    if len(summary.seeds) == 1:
+        return "One seed gives no intervals. Differences are on that same seed."
     return (
         f"Brackets are 95% intervals over {len(summary.seeds)} shared seeds. Differences are "
         f"paired by seed, and widened so that all {summary.comparisons} comparisons hold together."
