@@ -24,6 +24,7 @@ from covey._runtime import (
     TypeMismatch,
     as_text,
     codec_for,
+    read_json,
     spec_of,
 )
 from covey._stored_names import stored_as
@@ -150,11 +151,11 @@ def _read_answer(reply: ModelReply, output: Codec) -> Any:
     if output in (TEXT, ANY):
         return text
     try:
-        data = msgspec.json.decode(_CODE_FENCE.sub(r"\1", text))
+        data = read_json(_CODE_FENCE.sub(r"\1", text))
     except (msgspec.DecodeError, RecursionError):
         data = text  # a choice among words is often given bare
     try:
-        return output.load(data)
+        return output.store(data)  # so that it is not validated again as the turn ends
     except TypeMismatch as error:
         raise TypeMismatch(
             f"it must be JSON that fits {as_text(output.schema)}, but {error}"

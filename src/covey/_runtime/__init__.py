@@ -8,10 +8,10 @@ from covey._runtime.definitions.codec import (
     ANY,
     TEXT,
     Codec,
+    Stored,
     TypeMismatch,
     as_text,
     codec_for,
-    hints_of,
 )
 from covey._runtime.definitions.digests import describe_code, digest
 from covey._runtime.definitions.events import (
@@ -51,19 +51,25 @@ from covey._runtime.definitions.messages import (
     Reasoning,
     ToolRequest,
 )
+from covey._runtime.definitions.plain import read_json
 from covey._runtime.definitions.result import Action, Pending, Response, Result, Status
+from covey._runtime.definitions.signature import (
+    Arguments,
+    Parameters,
+    ToolSignature,
+    exact_of,
+    hints_of,
+    is_async,
+)
 from covey._runtime.definitions.tool import (
     AnyTool,
     DescribedFunction,
     MergingTool,
-    Parameters,
     Tool,
     ToolDecorator,
     ToolOptions,
     Toolset,
-    ToolSignature,
     invoke,
-    is_async,
     signature_of,
     tool,
     without_body,
@@ -119,6 +125,7 @@ __all__ = [
     "AgentStarted",
     "Answer",
     "AnyTool",
+    "Arguments",
     "Block",
     "Codec",
     "Complete",
@@ -176,6 +183,7 @@ __all__ = [
     "Status",
     "StoreError",
     "StoreUnavailable",
+    "Stored",
     "StoredRun",
     "TemporalAddress",
     "TextChunk",
@@ -205,6 +213,7 @@ __all__ = [
     "digest",
     "entries",
     "events",
+    "exact_of",
     "extensions",
     "group_spec",
     "hints_of",
@@ -216,6 +225,7 @@ __all__ = [
     "nothing_to_cancel",
     "open_service",
     "operations",
+    "read_json",
     "response_of",
     "service_of",
     "signature_of",

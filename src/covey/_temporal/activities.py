@@ -16,6 +16,7 @@ from covey._errors import Failure, NotDone, UsageError, describe
 from covey._importing import import_object
 from covey._runtime import (
     AnyTool,
+    Arguments,
     Context,
     LanguageModel,
     LocalExecutor,
@@ -63,7 +64,8 @@ class Activities:
         if listed := turn.run.tools_of(turn.agent).get(job.tool):
             return listed
         if job.source.startswith("."):
-            return Tool(getattr(turn.group.pattern, job.source[1:]), name=job.tool)
+            method = getattr(turn.group.pattern, job.source[1:])
+            return method if isinstance(method, Tool) else Tool(method, name=job.tool)
         with contextlib.suppress(UsageError):
             found = import_object(job.source, Path.cwd())
             return found if isinstance(found, Tool) else Tool(found, name=job.tool)
@@ -78,8 +80,9 @@ class Activities:
         async def call() -> Any:
             turn = self._turn(job.turn)
             tool = self._find_tool(job, turn)
-            value = await invoke(tool, Context(turn, None, job.turn.key), job.arguments)
-            return signature_of(tool).returns.dump(value)
+            context = Context(turn, None, job.turn.key)
+            value = await invoke(tool, context, Arguments(job.arguments, job.exact))
+            return signature_of(tool).returns.store(value)
 
         if not job.side_effecting:
             return await _as_reply(call())

@@ -22,8 +22,10 @@ from covey._runtime import (
     ModelCall,
     ModelError,
     ModelReply,
+    Stored,
     ToolCall,
     TurnInfo,
+    exact_of,
     invoke,
     signature_of,
 )
@@ -105,7 +107,12 @@ class TemporalExecutor(Executor):
         takes_context = signature.context_parameter is not None
         turn = reference_to(call.turn, call.idempotency_key, with_details=takes_context)
         job = wire.ToolJob(
-            turn, tool.name, _source(call), dict(call.arguments), tool.side_effecting
+            turn,
+            tool.name,
+            _source(call),
+            dict(call.arguments),
+            tool.side_effecting,
+            exact_of(call.arguments),
         )
         # A lost side effect is in doubt. covey's own rules say whether to repeat it, not Temporal.
         tries = 1 if tool.side_effecting else _TRIES_IF_A_WORKER_DIES
@@ -116,7 +123,7 @@ class TemporalExecutor(Executor):
             self._callers.pop(caller, None)
         if (problem := reply.problem) and problem.kind in ("not_done", "raised"):
             raise (NotDone if problem.kind == "not_done" else CoveyError)(problem.message)
-        return signature.returns.load(reply.open())
+        return Stored(reply.open(), reply.exact)
 
     async def run_model(self, call: ModelCall) -> ModelReply:
         request = call.request

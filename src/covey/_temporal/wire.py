@@ -16,6 +16,7 @@ from covey._runtime import (
     ModelReply,
     Passage,
     RunRecord,
+    Stored,
     TemporalAddress,
     Usage,
 )
@@ -90,6 +91,8 @@ class Problem(msgspec.Struct):
 class Reply(msgspec.Struct):
     value: msgspec.Raw = msgspec.Raw(b"null")
     problem: Problem | None = None
+    # For a tool's result: its snapshot, if it needs one.
+    exact: list[Any] | None = None
 
     def open(self, kind: Any = Any) -> Any:
         if self.problem is not None:
@@ -98,7 +101,8 @@ class Reply(msgspec.Struct):
 
 
 def reply_with(value: Any) -> bytes:
-    return encode(Reply(msgspec.Raw(encode(value))))
+    stored = value if isinstance(value, Stored) else Stored(value)
+    return encode(Reply(msgspec.Raw(encode(stored.data)), exact=stored.exact))
 
 
 class Order(msgspec.Struct):
@@ -170,6 +174,8 @@ class ToolJob(msgspec.Struct, rename={"turn": "place"}):
     source: str
     arguments: dict[str, Any]
     side_effecting: bool
+    # By name, the snapshots of the arguments that need one.
+    exact: dict[str, Any] | None = None
 
 
 class ModelJob(msgspec.Struct):

@@ -13,11 +13,13 @@ import msgspec
 
 from covey._runtime import (
     AnyTool,
+    Arguments,
     DescribedFunction,
     MergingTool,
     Parameters,
     Tool,
     TypeMismatch,
+    exact_of,
     hints_of,
     signature_of,
 )
@@ -115,14 +117,15 @@ class _WithLaterCalls:
             later = msgspec.convert(arguments[_LATER], _Calls)
         except msgspec.ValidationError:
             raise TypeMismatch(f'there is no argument "{_LATER}".') from None
-        return checked | {_LATER: list(map(list, later))}
+        return Arguments(checked | {_LATER: list(map(list, later))}, exact_of(checked))
 
     def load(self, data: Mapping[str, Any]) -> dict[str, Any]:
         return self._own.load(_without_later(data))
 
 
 def _without_later(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if name != _LATER}
+    own = {name: value for name, value in arguments.items() if name != _LATER}
+    return Arguments(own, exact_of(arguments))
 
 
 def _decode(arguments: str) -> dict[str, Any]:

@@ -1,36 +1,47 @@
-"""Values cross the journal as JSON, shaped by a type annotation."""
+"""Values cross the journal as JSON, shaped by a type annotation.
+
+A value is validated once, when it is stored. Whoever reads it, live or on resume, gets a fresh copy
+of what that validation gave.
+"""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
+import json
 import sys
 import typing
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
 import msgspec
 
 from covey._errors import UsageError
+from covey._runtime.definitions import plain
+from covey._runtime.definitions.plain import TypeMismatch as TypeMismatch
+from covey._runtime.definitions.plain import as_text as as_text
+from covey._runtime.definitions.snapshots import NoSnapshot, Snapshots
+
+_PYDANTIC_MODULES = ("pydantic", "annotated_types")
+_STEADY_FACTORIES = (list, dict, set, frozenset, tuple, str, int, float)
 
 
-class TypeMismatch(ValueError):
-    """A value does not fit its annotation."""
+class Stored(msgspec.Struct, frozen=True, gc=False):
+    """A value that has been validated.
 
+    Attributes:
+        data: It as plain data, which is what the record shows.
+        exact: Its snapshot in a list, if reading `data` back might give something else.
+    """
 
-def _encode_other(value: Any) -> Any:
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json", by_alias=True)
-    if isinstance(value, PurePath):
-        return str(value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"{type(value).__name__} cannot be stored as JSON")
+    data: Any
+    exact: list[Any] | None = None
 
 
 def _decode_other(kind: type, value: Any) -> Any:
-    if issubclass(kind, PurePath) and isinstance(value, str):
+    if issubclass(kind, PurePath) and isinstance(value, str | PurePath):
         return kind(value)
     raise TypeError(f"Expected `{kind.__name__}`, got `{type(value).__name__}`")
 
@@ -41,93 +52,211 @@ def _describe_other(kind: type) -> dict[str, Any]:
     raise NotImplementedError
 
 
-_encode = msgspec.json.Encoder(enc_hook=_encode_other).encode
-# Sets have no order of their own, and a key made from one must be the same in every process.
-_encode_in_order = msgspec.json.Encoder(enc_hook=_encode_other, order="deterministic").encode
-_decode = msgspec.json.Decoder().decode
-
-
 class Codec:
-    """Checks a value against an annotation, and turns it into plain JSON data and back."""
+    """Checks a value against an annotation, and turns it into plain JSON data and back.
+
+    pydantic validates what mentions any of its types, and the unions that msgspec cannot tell
+    apart. msgspec validates the rest.
+
+    Attributes:
+        runs_own_code: Whether validating may run a validator or a `__post_init__`.
+        may_vary: Whether validating the same data twice may give two values.
+    """
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
+        parts = list(_parts_of(annotation))
+        classes = [part for part in parts if isinstance(part, type)]
+        self._snapshots = Snapshots(classes)
         self._adapter: Any = None
-        try:
-            if _needs_pydantic(annotation, set()):
-                self._adapter = sys.modules["pydantic"].TypeAdapter(annotation)
-            else:
+        # The first release left pydantic's dataclasses to msgspec, and digests hold that schema.
+        self._has_pydantic_schema = any(map(_is_pydantic, parts))
+        if self._has_pydantic_schema or any(map(_has_pydantic_hooks, classes)):
+            self._adapter = _adapter_for(annotation)
+        else:
+            try:
                 self._decoder = msgspec.json.Decoder(
                     annotation, strict=False, dec_hook=_decode_other
                 )
-        except (TypeError, NameError) as error:
-            raise UsageError(f"{annotation!r} cannot be stored as JSON: {error}") from None
+            except (TypeError, NameError) as error:
+                self._adapter = _adapter_for(annotation, error)
+        self.runs_own_code = self._adapter is not None or any(map(_has_post_init, classes))
+        self.may_vary = self.runs_own_code or any(map(_has_varying_default, classes))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return codec_for, (self.annotation,)
+
+    def validate(self, given: Any) -> Any:
+        """What the type's own library makes of `given`. Raises `TypeMismatch`."""
+        try:
+            return self._validate(given)
+        except TypeMismatch:
+            if not hasattr(given, "tolist"):
+                raise
+            return self._validate(given.tolist())  # a Series where a list is declared
+
+    def _validate(self, given: Any) -> Any:
+        if self.runs_own_code and not plain.is_plain(given):
+            # An instance was validated when it was made, and both libraries leave it alone.
+            with contextlib.suppress(ValueError, msgspec.ValidationError):
+                if self._adapter is not None:
+                    return self._adapter.validate_python(given)
+                return self._convert(given)
+        text = plain.encode(given)
+        data = plain.with_non_finite(given, text)
+        with _as_mismatch():
+            if self._adapter is not None:
+                return self._adapter.validate_json(text if data is None else json.dumps(data))
+            return self._decoder.decode(text) if data is None else self._convert(data)
+
+    def _convert(self, value: Any) -> Any:
+        return msgspec.convert(
+            value, self.annotation, strict=False, str_keys=True, dec_hook=_decode_other
+        )
+
+    def store(self, given: Any, *, in_order: bool = False) -> Stored:
+        """Validate `given`, unless it is `Stored` already. Raises `TypeMismatch`."""
+        if type(given) is str and given.isascii() and self.annotation in (str, Any):
+            return Stored(given)
+        if type(given) is Stored:
+            return given
+        return self.pack(given if self is ANY else self.validate(given), in_order=in_order)
+
+    def pack(self, value: Any, *, in_order: bool = False) -> Stored:
+        """Store a value that is known to be valid. Raises `TypeMismatch` if JSON cannot hold it."""
+        try:
+            text = plain.encode(value, in_order)
+        except TypeMismatch:
+            if self._adapter is None:
+                raise
+            with _as_mismatch():  # the annotation may bring a serializer
+                text = self._adapter.dump_json(value, by_alias=True, warnings=False)
+        non_finite = plain.with_non_finite(value, text)
+        if non_finite is not None:
+            text = plain.encode(plain.spell_infinity(non_finite), in_order)
+        exact = None
+        if self.runs_own_code or non_finite is not None:
+            with contextlib.suppress(NoSnapshot, RecursionError):
+                exact = [self._snapshots.take(_as_json_gives(non_finite) if self is ANY else value)]
+        with _as_mismatch():
+            return Stored(plain.decode(text), exact)
 
     def dump(self, value: Any, *, in_order: bool = False) -> Any:
         """`value` as plain data in the annotation's own form: 10 for a float becomes 10.0."""
         if type(value) is str and value.isascii() and self.annotation in (str, Any):
             return value
-        encode = _encode_in_order if in_order else _encode
+        if self is not ANY or type(value) is Stored:
+            return self.store(value, in_order=in_order).data
+        text = plain.encode(value, in_order)
         try:
-            data = encode(value)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise TypeMismatch(str(error)) from None
-        return _decode(data if self.annotation is Any else encode(self._parse(data)))
-
-    def load(self, data: Any) -> Any:
-        """A fresh value, so that changing it cannot change the record."""
-        if type(data) is str and self.annotation in (str, Any):
-            return data
-        return self._parse(_encode(data))
-
-    def _parse(self, text: bytes) -> Any:
-        try:
-            if self._adapter is not None:
-                return self._adapter.validate_json(text)
-            return self._decoder.decode(text)
+            return plain.decode(text)
         except msgspec.ValidationError as error:
             raise TypeMismatch(str(error)) from None
-        except ValueError as error:
-            problems = error.errors() if hasattr(error, "errors") else []
-            lines = [f"{'.'.join(map(str, p['loc']))} {p['msg']}".strip() for p in problems]
-            raise TypeMismatch("; ".join(lines) or str(error)) from None
+
+    def load(self, data: Any, exact: list[Any] | None = None) -> Any:
+        """A fresh value, so that changing it cannot change the record."""
+        # Where no type is declared the value is plain data, whatever type it had when stored.
+        if exact is not None and not (self is ANY and b'"class":' in plain.encode(exact)):
+            with contextlib.suppress(NoSnapshot):
+                return self._snapshots.restore(exact[0])
+        if type(data) is str and self.annotation in (str, Any):
+            return data
+        return plain.decode(plain.encode(data)) if self is ANY else self._validate(data)
 
     @functools.cached_property
     def schema(self) -> dict[str, Any]:
-        try:
-            if self._adapter is not None:
+        if not self._has_pydantic_schema:
+            with contextlib.suppress(TypeError, NameError):
+                return _msgspec_schema(self.annotation)
+        if self._adapter is not None:
+            with contextlib.suppress(TypeError, RuntimeError):
                 return dict(self._adapter.json_schema())
-            schema = msgspec.json.schema(self.annotation, schema_hook=_describe_other)
-        except TypeError:
-            raise UsageError(
-                f"{self.annotation!r} cannot be stored as JSON. Use plain values, a dataclass, "
-                "a TypedDict, a msgspec.Struct or a pydantic model."
-            ) from None
-        if "$ref" in schema:  # providers want the outermost object spelled out
-            name = schema["$ref"].rpartition("/")[2]
-            definitions = schema["$defs"]
-            schema = dict(definitions[name])
-            if b'"$ref"' in _encode(definitions):
-                schema["$defs"] = definitions
-        return schema
+        raise UsageError(
+            f"{self.annotation!r} cannot be stored as JSON. Use plain values, a dataclass, "
+            "a TypedDict, a msgspec.Struct or a pydantic model."
+        )
 
 
-def _needs_pydantic(annotation: Any, seen: set[int]) -> bool:
-    if "pydantic" not in sys.modules or id(annotation) in seen:
+def _as_json_gives(data: Any) -> Any:
+    """With lists for its tuples. Python's own JSON keeps NaN and infinity."""
+    return json.loads(json.dumps(data))
+
+
+@contextlib.contextmanager
+def _as_mismatch() -> Iterator[None]:
+    try:
+        yield
+    except msgspec.ValidationError as error:
+        raise TypeMismatch(str(error)) from None
+    except ValueError as error:
+        problems = error.errors() if hasattr(error, "errors") else []
+        lines = [f"{'.'.join(map(str, p['loc']))} {p['msg']}".strip() for p in problems]
+        raise TypeMismatch("; ".join(lines) or str(error)) from None
+
+
+def _adapter_for(annotation: Any, refusal: Exception | None = None) -> Any:
+    """`refusal` is msgspec's reason for not taking the annotation."""
+    import pydantic
+
+    try:
+        if not isinstance(refusal, NameError):
+            return pydantic.TypeAdapter(annotation)
+    except (TypeError, NameError, pydantic.PydanticUserError) as error:
+        refusal = refusal or error
+    raise UsageError(f"{annotation!r} cannot be stored as JSON: {refusal}")
+
+
+def _msgspec_schema(annotation: Any) -> dict[str, Any]:
+    schema = msgspec.json.schema(annotation, schema_hook=_describe_other)
+    if "$ref" in schema:  # providers want the outermost object spelled out
+        definitions = schema["$defs"]
+        schema = dict(definitions[schema["$ref"].rpartition("/")[2]])
+        if b'"$ref"' in plain.encode(definitions):
+            schema["$defs"] = definitions
+    return schema
+
+
+def _parts_of(annotation: Any) -> Iterator[Any]:
+    """The annotation, and every type and note in it or in the fields of its classes."""
+    pending, seen = [annotation], dict[int, Any]()
+    while pending:
+        part = pending.pop()
+        if id(part) in seen:
+            continue
+        seen[id(part)] = part
+        yield part
+        pending += filter(None, [typing.get_origin(part), *typing.get_args(part)])
+        if type(part).__name__ in ("NewType", "TypeAliasType"):
+            pending.append(getattr(part, "__supertype__", None) or part.__value__)
+        elif isinstance(part, type) and hasattr(part, "__pydantic_fields__"):
+            pending += [field.annotation for field in part.__pydantic_fields__.values()]
+        elif isinstance(part, type):
+            with contextlib.suppress(NameError, TypeError):
+                pending += typing.get_type_hints(part, include_extras=True).values()
+
+
+def _is_pydantic(part: Any) -> bool:
+    if "pydantic" not in sys.modules:
         return False
-    if type(annotation).__module__.startswith(("pydantic", "annotated_types")):
-        return True
-    inner = list(typing.get_args(annotation))
-    if isinstance(annotation, type):
-        seen.add(id(annotation))
-        if annotation.__module__.startswith("pydantic"):
-            return True
-        with contextlib.suppress(NameError, TypeError):
-            inner += typing.get_type_hints(annotation, include_extras=True).values()
-    return any(_needs_pydantic(part, seen) for part in inner)
+    own_module = part.__module__ if isinstance(part, type) else ""
+    return type(part).__module__.startswith(_PYDANTIC_MODULES) or own_module.startswith("pydantic")
+
+
+def _has_pydantic_hooks(kind: type) -> bool:
+    return hasattr(kind, "__pydantic_validator__") or hasattr(kind, "__get_pydantic_core_schema__")
+
+
+def _has_post_init(kind: type) -> bool:
+    return hasattr(kind, "__post_init__") or hasattr(kind, "__attrs_attrs__")
+
+
+def _has_varying_default(kind: type) -> bool:
+    factories: list[Any] = []
+    if dataclasses.is_dataclass(kind):
+        factories = [field.default_factory for field in dataclasses.fields(kind)]
+    elif issubclass(kind, msgspec.Struct):
+        factories = [getattr(default, "factory", None) for default in kind.__struct_defaults__]
+    return any(callable(each) and each not in _STEADY_FACTORIES for each in factories)
 
 
 ANY = Codec(Any)
@@ -149,23 +278,12 @@ def codec_for(annotation: Any) -> Codec:
     return codec
 
 
-def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
-    """The annotations of a function, a partial or a callable object, with strings resolved."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    if not inspect.isroutine(function):
-        function = type(function).__call__
-    try:
-        return typing.get_type_hints(function, include_extras=True)
-    except NameError as error:
-        raise UsageError(
-            f"{function.__name__}: an annotation cannot be resolved: {error}. "
-            "Define or import that name at the top level of the module."
-        ) from None
-
-
-def as_text(data: Any) -> str:
-    """Plain data as a model or a person reads it."""
-    if isinstance(data, str):
-        return data
-    return "" if data is None else _encode(data).decode()
+def codec_for_result(annotation: Any) -> Codec:
+    """A frame or an array has no schema, so what declares one is stored as plain data."""
+    pending = [annotation]
+    while pending:
+        part = pending.pop()
+        if str(getattr(part, "__module__", "")).partition(".")[0] in ("pandas", "numpy"):
+            return ANY
+        pending += typing.get_args(part)
+    return codec_for(annotation)

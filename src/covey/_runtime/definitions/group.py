@@ -13,13 +13,13 @@ from msgspec.structs import replace
 from covey._checks.contract import Contract
 from covey._detectors.monitor import Liveness
 from covey._errors import UsageError, nearest, suggest
-from covey._runtime.definitions.codec import ANY, codec_for, hints_of
+from covey._runtime.definitions.codec import ANY, codec_for
 from covey._runtime.definitions.digests import describe_code
 from covey._runtime.definitions.limits import Limits
 from covey._runtime.definitions.member import Member, MemberSpec, Participant, spec_of
 from covey._runtime.definitions.memory import Grant, Memory, grant_for
 from covey._runtime.definitions.result import Response
-from covey._runtime.definitions.tool import is_async
+from covey._runtime.definitions.signature import hints_of, is_async
 from covey._stored_names import stored_name
 from covey._trace.graph import canonical
 

@@ -73,6 +73,8 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     error: Problem | None = None
     pending: tuple[Pending, ...] = ()
     violations: tuple[Violation, ...] = ()
+    # The output's snapshot, if it needs one.
+    exact: list[Any] | None = None
 
 
 class Result:

@@ -10,7 +10,7 @@ import functools
 import inspect
 import re
 import sys
-import typing
+import types
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -19,6 +19,7 @@ from typing import (
     Generic,
     ParamSpec,
     Protocol,
+    Self,
     TypedDict,
     TypeVar,
     Unpack,
@@ -27,7 +28,8 @@ from typing import (
 )
 
 from covey._errors import UsageError, require_flags, require_names, require_seconds, suggest
-from covey._runtime.definitions.codec import ANY, Codec, TypeMismatch, codec_for, hints_of
+from covey._runtime.definitions.signature import BaseContext as BaseContext
+from covey._runtime.definitions.signature import ToolSignature, name_of, read_signature
 from covey._stored_names import stored_as
 from covey._threads import in_thread
 from covey._watchdog import interruptible
@@ -41,17 +43,6 @@ DIRECT_CALLS_ALLOWED = contextvars.ContextVar("direct_calls_allowed", default=Tr
 
 # The strictest rule among the providers.
 _TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
-
-
-class BaseContext:
-    """What tools know of `Context`: a parameter of this type gets it, and no model sees that."""
-
-    __slots__ = ()
-
-    @property
-    def cancelled(self) -> bool:
-        """Whether the turn has been given up."""
-        return False
 
 
 class NotATool:
@@ -72,27 +63,6 @@ class ToolOptions(TypedDict, total=False):
     ends_turn: bool
 
 
-class Parameters(Protocol):
-    """What a tool takes."""
-
-    @property
-    def schema(self) -> dict[str, Any]: ...
-
-    def check(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments as plain data in one canonical form. Raises `TypeMismatch`."""
-
-    def load(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        """Checked arguments as the function expects them."""
-
-
-class ToolSignature(typing.NamedTuple):
-    parameters: Parameters
-    returns: Codec
-    context_parameter: str | None
-    is_async: bool
-    docstring: str
-
-
 @dataclasses.dataclass(frozen=True)
 class DescribedFunction:
     """A function whose signature is given, not read: one that an MCP server offers, say."""
@@ -111,6 +81,16 @@ class Tool(Generic[P, R]):
     Outside a run it can be called like the function itself.
     """
 
+    function: Callable[P, R]
+    description: str
+    side_effecting: bool
+    idempotent: bool
+    key: tuple[str, ...] | None
+    approval: bool
+    pure: bool
+    timeout: float | None
+    ends_turn: bool
+
     def __init__(
         self,
         function: Callable[P, R],
@@ -127,8 +107,18 @@ class Tool(Generic[P, R]):
     ) -> None:
         if not callable(function):
             raise UsageError(f"A tool is made from a function, not from {function!r}.")
+        function, inner = _without_tool(function)
+        if inner is not None:  # binding an argument must not take a tool's guards away
+            name, description = name or inner.name, description or inner.description
+            side_effecting, approval = (
+                side_effecting or inner.side_effecting,
+                approval or inner.approval,
+            )
+            idempotent, ends_turn = idempotent or inner.idempotent, ends_turn or inner.ends_turn
+            key, timeout = inner.key if key is None else key, timeout or inner.timeout
+            pure = pure or (inner.pure and not side_effecting)
         self.function = function
-        self.name: str = name or getattr(function, "__name__", type(function).__name__)
+        self.name: str = name or name_of(function)
         self.side_effecting = side_effecting
         self.idempotent = idempotent
         self.key = None if key is None else require_names(f"{self.name}: key", key)
@@ -137,7 +127,9 @@ class Tool(Generic[P, R]):
         self.timeout = timeout
         self.ends_turn = ends_turn
         try:
-            self._signature = _signature_of_function(function)
+            self._signature = _signature_of_function(
+                types.MethodType(function, self) if _needs_instance(function) else function
+            )
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from None
         self.description = description or self._signature.docstring
@@ -153,6 +145,18 @@ class Tool(Generic[P, R]):
         if not self.pure:
             sys.audit("covey.tool", self.name)  # which a simulation refuses
         return self.function(*args, **kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Tool[..., R]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Tool[..., R]:
+        """A tool that decorates a method is bound to its object, as the method would be."""
+        if instance is None or not _needs_instance(self.function):
+            return self
+        bound: Tool[..., R] = copy.copy(self)
+        bound.function = types.MethodType(self.function, instance)
+        return bound
 
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"
@@ -175,7 +179,7 @@ class Tool(Generic[P, R]):
             raise UsageError(f"{self.name}: a tool cannot be both pure and side_effecting.")
         if self.timeout is not None:
             require_seconds(f"{self.name}: timeout", self.timeout)
-        arguments = self.schema.get("properties", {})
+        arguments = {**self.schema.get("properties", {}), **self._signature.bound}
         for name in self.key or ():
             if name not in arguments:
                 raise UsageError(
@@ -185,6 +189,26 @@ class Tool(Generic[P, R]):
 
 
 AnyTool = Tool[..., Any]
+
+
+def _needs_instance(function: Callable[..., Any]) -> bool:
+    """Whether it is a method as its class's body has it, with `self` still to be given."""
+    if not inspect.isfunction(function):
+        return False
+    owner = function.__qualname__.rpartition(".")[0]
+    if not owner or owner.endswith("<locals>"):
+        return False
+    return next(iter(inspect.signature(function).parameters), None) in ("self", "cls")
+
+
+def _without_tool(function: Any) -> tuple[Any, AnyTool | None]:
+    """For a partial or a method made of a tool: the same made of its function, and the tool."""
+    if isinstance(function, functools.partial) and isinstance(function.func, Tool):
+        inner = function.func
+        return functools.partial(inner.function, *function.args, **function.keywords), inner
+    if inspect.ismethod(function) and isinstance(function.__func__, Tool):
+        return types.MethodType(function.__func__.function, function.__self__), function.__func__
+    return function, None
 
 
 class MergingTool(Tool[..., Any], abc.ABC):
@@ -207,9 +231,10 @@ async def invoke(tool: AnyTool, ctx: BaseContext, arguments: Mapping[str, Any]) 
     keywords = signature.parameters.load(arguments)
     if signature.context_parameter:
         keywords[signature.context_parameter] = ctx
+    leading = [keywords.pop(name) for name in signature.positional]
     if signature.is_async:
-        return await tool.function(**keywords)
-    body = functools.partial(tool.function, **keywords)
+        return await tool.function(*leading, **keywords)
+    body = functools.partial(tool.function, *leading, **keywords)
     value = await in_thread(body, tool.name, lambda: ctx.cancelled)
     return await value if inspect.isawaitable(value) else value
 
@@ -217,7 +242,7 @@ async def invoke(tool: AnyTool, ctx: BaseContext, arguments: Mapping[str, Any]) 
 def describe_tool(tool: AnyTool) -> list[Any]:
     """What a resumed run relies on. The body is not in it: bodies are never replayed."""
     flags = [tool.side_effecting, tool.idempotent, tool.key, tool.approval, tool.ends_turn]
-    return [tool.name, tool.schema, flags]
+    return [tool.name, signature_of(tool).whole_schema or tool.schema, flags]
 
 
 def without_body(tool: AnyTool) -> AnyTool:
@@ -254,112 +279,10 @@ def _signature_of_function(function: Callable[..., Any]) -> ToolSignature:
         return function.signature
     method = getattr(function, "__func__", None)
     if method is None:
-        return _read_signature(function)
+        return read_signature(function)
     if method not in _method_signatures:
-        _method_signatures[method] = _read_signature(function)
+        _method_signatures[method] = read_signature(function)
     return _method_signatures[method]
-
-
-def _read_signature(function: Callable[..., Any]) -> ToolSignature:
-    hints = hints_of(function)
-    fields: dict[str, _Field] = {}
-    context_parameter = None
-    for name, parameter in inspect.signature(function).parameters.items():
-        hint = hints.get(name, Any)
-        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise UsageError(
-                f'a tool is called by keyword, so it cannot take "{parameter}". '
-                "Give each argument a name and a type."
-            )
-        if _is_context(hint) or (name == "ctx" and hint is Any):
-            context_parameter = name
-        else:
-            fields[name] = _Field.of(hint, parameter.default)
-    parameters, returns = _TypedParameters(fields), codec_for(hints.get("return", Any))
-    _ = parameters.schema, returns.schema  # a type that JSON cannot hold is refused now
-    docstring = inspect.getdoc(function) or ""
-    return ToolSignature(parameters, returns, context_parameter, is_async(function), docstring)
-
-
-def _is_context(hint: Any) -> bool:
-    if typing.get_origin(hint) is typing.Annotated:
-        hint = typing.get_args(hint)[0]
-    return type(hint) is type and issubclass(hint, BaseContext)
-
-
-class _Field(typing.NamedTuple):
-    codec: Codec
-    default: Any
-    description: str | None
-
-    @classmethod
-    def of(cls, hint: Any, default: Any) -> _Field:
-        notes = [note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)]
-        return cls(codec_for(hint), default, notes[0] if notes else None)
-
-
-class _TypedParameters:
-    def __init__(self, fields: dict[str, _Field]) -> None:
-        self._fields = fields
-
-    @functools.cached_property
-    def schema(self) -> dict[str, Any]:
-        properties: dict[str, Any] = {}
-        definitions: dict[str, Any] = {}
-        required = []
-        for name, field in self._fields.items():
-            properties[name] = own = dict(field.codec.schema)
-            definitions.update(own.pop("$defs", {}))
-            if field.description:
-                own["description"] = field.description
-            if field.default is inspect.Parameter.empty:
-                required.append(name)
-            else:
-                own["default"] = self._default(name)
-        schema = {
-            "type": "object",
-            "properties": properties,
-            "required": required,
-            "additionalProperties": False,
-        }
-        return {**schema, "$defs": definitions} if definitions else schema
-
-    def _default(self, name: str) -> Any:
-        field = self._fields[name]
-        try:
-            codec = ANY if field.default is None else field.codec
-            return codec.dump(field.default, in_order=True)
-        except TypeMismatch as error:
-            raise UsageError(f'the default of "{name}" does not fit its type: {error}') from None
-
-    def check(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        for name in arguments:
-            if name not in self._fields:
-                raise TypeMismatch(f'there is no argument "{name}". {suggest(name, self._fields)}')
-        checked = {}
-        for name, field in self._fields.items():
-            if name not in arguments or (arguments[name] is None and field.default is None):
-                if field.default is inspect.Parameter.empty:
-                    raise TypeMismatch(f'the argument "{name}" is missing.')
-                checked[name] = self._default(name)
-                continue
-            try:
-                checked[name] = field.codec.dump(arguments[name], in_order=True)
-            except TypeMismatch as error:
-                raise TypeMismatch(f'the argument "{name}" is wrong: {error}.') from None
-        return checked
-
-    def load(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            name: None if value is None else self._fields[name].codec.load(value)
-            for name, value in data.items()
-        }
-
-
-def is_async(function: Callable[..., Any]) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
-        type(function).__call__
-    )
 
 
 def as_tools(owner: str, given: Sequence[Any]) -> tuple[dict[str, AnyTool], tuple[Toolset, ...]]:
@@ -373,6 +296,8 @@ def as_tools(owner: str, given: Sequence[Any]) -> tuple[dict[str, AnyTool], tupl
             raise UsageError(f"{owner}: {item!r} is not a tool. Make it a member, and ask it.")
         if isinstance(item, Tool) or callable(item):
             made = item if isinstance(item, Tool) else Tool(item)
+            if _needs_instance(made.function):
+                raise UsageError(f"{owner}: {made.name} is a method. Take it from an instance.")
             if tools.setdefault(made.name, made) is not made:
                 raise UsageError(f'{owner}: two tools are named "{made.name}". Pass name= to one.')
         elif isinstance(item, Toolset):
@@ -393,9 +318,10 @@ def tool(function: Callable[P, T], /, **options: Unpack[ToolOptions]) -> Tool[P,
 @overload
 def tool(**options: Unpack[ToolOptions]) -> ToolDecorator: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
-    """Make a tool from a typed function, sync or async. The schema comes from the signature.
+    """Make a tool from any typed callable, sync or async. The schema comes from the signature.
 
-    A parameter of the type `covey.Context` is given the context, and is hidden from models.
+    A parameter of the type `covey.Context` is given the context. Models see neither it, nor a
+    method's `self`, nor what a partial has bound.
 
     Args:
         function: The tool's body. Left out, this gives a decorator.

@@ -252,8 +252,8 @@ class Context(BaseContext):
         if not isinstance(tool, str | Tool):
             listed = (known for known in self.tools if known.function == tool)
             tool = next(listed, None) or Tool(tool)
-        called, data = await tool_calls.call(turn, tool, arguments)
-        return signature_of(called).returns.load(data)
+        called, result = await tool_calls.call(turn, tool, arguments)
+        return signature_of(called).returns.load(result.data, result.exact)
 
     async def complete(
         self,

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from covey._errors import Failure, UsageError, suggest
 from covey._runtime.definitions import events
-from covey._runtime.definitions.codec import ANY, TEXT, Codec, TypeMismatch
+from covey._runtime.definitions.codec import ANY, TEXT, Codec, Stored, TypeMismatch
 from covey._runtime.definitions.member import Member, MemberSpec, Respond, spec_of
 from covey._runtime.definitions.result import Response
+from covey._runtime.definitions.signature import exact_of
 from covey._runtime.definitions.turn import TurnInfo, TurnOptions
 from covey._runtime.engine import history
 from covey._runtime.engine.concurrency import gather
@@ -132,17 +133,20 @@ async def _attempt(child: Turn, branch: Branch, request: Event) -> Answered:
         raise branch.suspend()
     branch.turn.enter()
 
-    value, declared_by = child.outcome, None
+    value, declared_by, exact = child.outcome, None, None
     payload: dict[str, Any] = {"request_id": request.event_id, "status": "ok"}
     if not isinstance(value, Failure):
         try:
-            payload["output"], declared_by = stored_output(child, value)
+            stored, declared_by = stored_output(child, value)
+            payload["output"], exact = stored.data, stored.exact
         except Failure as failure:
             value = failure
     if isinstance(value, Failure):
         payload.update(failure_payload(value, info.actor))
     event = reply_to(request, child.branch.frontier, payload, run.clock.wall_time())
-    answered = Answered(info.key, event, child.action, "" if info.options.output else declared_by)
+    owner, action = "" if info.options.output else declared_by, child.action
+    action_exact = None if action is None else exact_of(action.arguments)
+    answered = Answered(info.key, event, action, owner, exact, action_exact)
     if info.run.conversation is not None:
         await run.recorder.commit(history.after_turn(child, answered), lambda _: answered)
     return answered
@@ -155,19 +159,24 @@ def reply_to(request: Event, after: tuple[str, ...], payload: Any, now: float) -
     return Event(f"{request.event_id}r", kind, actor, asker, after, None, payload, None, now)
 
 
-def stored_output(turn: Turn, value: Any) -> tuple[Any, str | None]:
+def stored_output(turn: Turn, value: Any) -> tuple[Stored, str | None]:
     """What a turn returned, as data, and whose type it has if not the member's own."""
     codec, declared_by = turn.info.output, None
     if isinstance(value, Response):
         source = turn.run.answers.get(value.event_id)
-        if codec is ANY and source is not None:
-            return source.event.payload["output"], typed_by(source)
+        if source is not None:
+            stored = Stored(source.event.payload["output"], source.exact)
+            if codec is ANY:
+                return stored, typed_by(source)
+            owner = turn.run.info.group.everyone.get(typed_by(source))
+            if source.exact and owner and owner.output.annotation == codec.annotation:
+                return stored, None  # it has been validated as this very type
         value = value.text if codec is TEXT else value.output
     elif turn.action is not None and (value is None or isinstance(value, str)):
         # The action is the answer, so the declared type does not apply to the words beside it.
         codec, declared_by = ANY, ""
     try:
-        return codec.dump(value), declared_by
+        return codec.store(value), declared_by
     except TypeMismatch as error:
         message = f"its answer does not fit its declared type: {error}"
         raise Failure(message, "BAD_OUTPUT", turn.info.actor) from None
@@ -178,7 +187,7 @@ def _response(run: RunState, answered: Answered, wanted: Codec | None) -> Respon
     response, data = response_of(answered, run.info.group), answered.event.payload["output"]
     if wanted is None or (answered.action and (data is None or isinstance(data, str))):
         return response
-    return replace(response, output=wanted.load(data))
+    return replace(response, output=wanted.load(data, answered.exact))
 
 
 def _was_streamed(child: Turn, response: Response) -> bool:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from covey._errors import Failure
 from covey._runtime.definitions.codec import as_text
 from covey._runtime.definitions.messages import Message, ToolRequest
+from covey._runtime.definitions.plain import read_json
 from covey._runtime.definitions.tool import AnyTool, MergingTool
 from covey._runtime.engine import tool_calls
 from covey._runtime.engine.concurrency import gather
@@ -48,7 +49,7 @@ async def _make_call(
             call = replace(call, arguments="{}")
             raise tool_calls.refuse(turn, name, reason, "BAD_ARGUMENTS")
         try:
-            arguments = msgspec.json.decode(call.arguments or "{}", type=dict[str, Any])
+            arguments = msgspec.convert(read_json(call.arguments or "{}"), dict[str, Any])
         except (msgspec.DecodeError, RecursionError) as error:
             reason = f"{name}: the arguments are not a JSON object ({error}): {call.arguments:.200}"
             call = replace(call, arguments="{}")  # strict servers refuse their own broken JSON
@@ -59,7 +60,7 @@ async def _make_call(
         text = failure.message if failure.agent in (None, turn.info.actor) else str(failure)
         call = replace(call, name=re.sub(r"[^\w-]", "_", name)[:64] or "_")
         return call, replace(_result(call, text), failed=True, error_code=failure.code)
-    return call, _result(call, as_text(result) or "Done.")
+    return call, _result(call, as_text(result.data) or "Done.")
 
 
 def _result(call: ToolRequest, text: str) -> Message:

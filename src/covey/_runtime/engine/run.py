@@ -9,7 +9,7 @@ import msgspec
 from covey import _clock
 from covey._checks.contract import Violation, violations
 from covey._errors import Failure
-from covey._runtime.definitions.codec import as_text
+from covey._runtime.definitions.codec import Stored, as_text
 from covey._runtime.definitions.events import Listener
 from covey._runtime.definitions.group import GroupSpec
 from covey._runtime.definitions.messages import Passage
@@ -187,19 +187,20 @@ class Drive:
             pending = (*doubts, *(run.pending.values() if suspended else ()))
             return Outcome("waiting", pending=pending, violations=self._violations(False))
 
-        answer, data, typed_by = root.outcome, None, None
+        answer, stored, typed_by = root.outcome, Stored(None), None
         if not isinstance(answer, Failure):
             try:
-                data, typed_by = stored_output(root, answer)
+                stored, typed_by = stored_output(root, answer)
             except Failure as failure:
                 answer = failure
         if isinstance(answer, Failure):
             self.cause = answer.__cause__
             await self._end(root, failure_payload(answer, root.info.actor), None)
             return Outcome("failed", error=Problem.of(answer), violations=self._violations(False))
-        own_words = None if isinstance(answer, Response) else as_text(data)
-        await self._end(root, {"status": "ok", "output": data}, own_words)
-        return Outcome("completed", data, typed_by, violations=self._violations(True))
+        own_words = None if isinstance(answer, Response) else as_text(stored.data)
+        await self._end(root, {"status": "ok", "output": stored.data}, own_words)
+        broken = self._violations(True)
+        return Outcome("completed", stored.data, typed_by, violations=broken, exact=stored.exact)
 
     async def _end(self, root: Turn, payload: dict[str, Any], own_words: str | None) -> None:
         """Close the graph: answer what was left open, and join every loose end."""
@@ -265,7 +266,7 @@ def _call_for(root: Turn, effect: Effect) -> ToolCall | None:
     if tool is None:
         return None
     context = Context(root.info, None, effect.key)
-    return ToolCall(root.info, context, tool, effect.call.input_parameters, effect.key)
+    return ToolCall(root.info, context, tool, effect.arguments, effect.key)
 
 
 def _unwanted(request: Event, now: float) -> Event:

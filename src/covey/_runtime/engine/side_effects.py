@@ -14,7 +14,7 @@ import msgspec
 
 from covey._clock import until_done
 from covey._errors import NotDone, describe
-from covey._runtime.definitions.codec import ANY, TypeMismatch
+from covey._runtime.definitions.codec import ANY, Stored, TypeMismatch
 from covey._runtime.definitions.limits import backoff
 from covey._runtime.definitions.result import Pending
 from covey._runtime.definitions.tool import DIRECT_CALLS_ALLOWED, signature_of
@@ -123,7 +123,8 @@ class SideEffects:
     def _start(self, effect: Effect, tries: _Tries, call: ToolCall) -> None:
         seconds = call.tool.timeout or call.turn.timeout + call.turn.limits.grace
         # Whoever asks for it again, it is the first call that is repeated.
-        call = msgspec.structs.replace(call, arguments=effect.call.input_parameters)
+        if call.arguments != effect.arguments:
+            call = msgspec.structs.replace(call, arguments=effect.arguments)
         tries.count += 1
         tries.running = running = _Try(self._clock, seconds)
         running.task = self._clock.loop.create_task(self._perform(effect, tries, running, call))
@@ -151,29 +152,31 @@ class SideEffects:
             # A repeat that did nothing says nothing about the try before it.
             if isinstance(error, NotDone) and tries.count == 1 and tries.began_here:
                 reason = f"{name} was not done: {describe(error)}"
-                entry = self._ending(effect, None, status="failed", code="NOT_DONE", error=reason)
+                entry = self._ending(
+                    effect, Stored(None), status="failed", code="NOT_DONE", error=reason
+                )
                 await self._recorder.commit(ReleaseClaim(effect.key), lambda _: entry, closing=True)
             return
         try:
-            output = signature_of(call.tool).returns.dump(value)
+            output = signature_of(call.tool).returns.store(value)
         except TypeMismatch as error:
             tries.reason_for_doubt = f"it returned, but not what its annotation says ({error})"
         else:
             await self._record_made(effect, output)
 
-    async def _record_made(self, effect: Effect, output: Any, **details: Any) -> None:
+    async def _record_made(self, effect: Effect, output: Stored, **details: Any) -> None:
         if effect.state == "in_doubt":
             self._recorder.add(self._ending(effect, output, status="ok", **details))
             await self._recorder.flush(closing=True)
 
-    def _ending(self, effect: Effect, output: Any, **details: Any) -> Called:
+    def _ending(self, effect: Effect, output: Stored, **details: Any) -> Called:
         event = msgspec.structs.replace(
             effect.event,
-            tool_call=msgspec.structs.replace(effect.call, output=output),
+            tool_call=msgspec.structs.replace(effect.call, output=output.data),
             payload={**effect.event.payload, **details},
             ended=self._clock.wall_time(),
         )
-        return Called(effect.step, event, effect.key, effect.lineage)
+        return Called(effect.step, event, effect.key, effect.lineage, output.exact)
 
     async def _accept(self, effect: Effect, answer: Resolved) -> bool:
         """Act on what a person said of an effect in doubt. False if it does not settle it."""
@@ -191,7 +194,7 @@ class SideEffects:
                 choices.append(msgspec.json.decode(given))
         for choice in choices:
             try:
-                output = codec.dump(choice)
+                output = codec.store(choice)
             except TypeMismatch as error:
                 reason = f"a person said that it did, but it needs a fitting result ({error})"
                 tries.reason_for_doubt = reason

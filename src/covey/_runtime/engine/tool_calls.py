@@ -12,15 +12,23 @@ from msgspec.structs import replace
 from covey._checks.contract import Once, objection, repeat_of, use_of
 from covey._errors import Failure, describe, suggest
 from covey._runtime.definitions import events
-from covey._runtime.definitions.codec import TypeMismatch
+from covey._runtime.definitions.codec import ANY, Stored, TypeMismatch
 from covey._runtime.definitions.digests import digest
 from covey._runtime.definitions.result import Action, Pending
+from covey._runtime.definitions.signature import Arguments, exact_of
 from covey._runtime.definitions.tool import AnyTool, Tool, invoke, signature_of
 from covey._runtime.engine.steps import Step
-from covey._runtime.engine.turn import Turn
+from covey._runtime.engine.turn import POSITION, Turn
 from covey._runtime.executor import ToolCall
 from covey._runtime.journal.effects import Effect, spell
-from covey._runtime.journal.entries import Began, Called, Joined, failure_of, failure_payload
+from covey._runtime.journal.entries import (
+    Began,
+    Called,
+    Decided,
+    Joined,
+    failure_of,
+    failure_payload,
+)
 from covey._runtime.storage.operations import Claim
 from covey._trace import graph
 from covey._trace.graph import Event, canonical
@@ -36,8 +44,8 @@ async def call(
     wanted: AnyTool | str,
     arguments: Mapping[str, Any],
     helpers: Mapping[str, AnyTool] | None = None,
-) -> tuple[AnyTool, Any]:
-    """The tool, and its result as plain data. `helpers` are pure tools of the agent's own code."""
+) -> tuple[AnyTool, Stored]:
+    """The tool, and its result. `helpers` are pure tools of the agent's own code."""
     turn.enter()
     name = wanted if isinstance(wanted, str) else wanted.name
     allowed, lent = turn.info.tools, turn.info.options.lent
@@ -46,13 +54,10 @@ async def call(
     tool = allowed.get(name)
     if isinstance(wanted, Tool) and turn.info.is_pattern:
         tool = wanted  # a pattern is the user's own code, and has no list
-    if tool is None or not (isinstance(wanted, str) or wanted.function is tool.function):
+    if tool is None or not (isinstance(wanted, str) or wanted.function == tool.function):
         listed = suggest(name, allowed) if allowed else "It has no tools."
         raise refuse(turn, name, f'"{name}" is not among its tools. {listed}', "UNKNOWN_TOOL")
-    try:
-        checked = signature_of(tool).parameters.check(arguments)
-    except TypeMismatch as error:
-        raise refuse(turn, name, f"{name}: {error}", "BAD_ARGUMENTS") from None
+    checked = _check(turn, tool, arguments)
     if tool.ends_turn and turn.action is not None:
         raise refuse(turn, name, f"it already answered with {turn.action.name}.", "BAD_ARGUMENTS")
 
@@ -67,6 +72,43 @@ async def call(
         if tool.ends_turn:
             turn.action = None
         raise
+
+
+def _check(turn: Turn, tool: AnyTool, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Validate a call's arguments once, however often the run is resumed.
+
+    A validator may read the clock, and a default may be a fresh id. Checked again, the call would
+    be another one, with another approval and another effect.
+    """
+    signature = signature_of(tool)
+    step = _step_for_check(turn, tool, given) if signature.may_vary else None
+    recorded = None if step is None else step.recorded()
+    try:
+        if isinstance(recorded, Decided):
+            if isinstance(recorded.value, str):
+                raise TypeMismatch(recorded.value)
+            return Arguments(*recorded.value)
+        checked = signature.parameters.check(given)
+    except TypeMismatch as error:
+        failure = refuse(turn, tool.name, f"{tool.name}: {error}", "BAD_ARGUMENTS")
+        if step is not None and recorded is None:
+            # It follows the refusal, so that a failed run which is tried again forgets both.
+            turn.run.recorder.add(Decided(step.key, step.branch.frontier, str(error)))
+        raise failure from None
+    if step is not None and not getattr(checked, "live", None):
+        turn.run.recorder.add(Decided(step.key, step.after, [dict(checked), exact_of(checked)]))
+    return checked
+
+
+def _step_for_check(turn: Turn, tool: AnyTool, given: Mapping[str, Any]) -> Step:
+    try:
+        spelled = canonical(ANY.dump(dict(given), in_order=True)).decode()
+    except TypeMismatch:
+        spelled = ""
+    position = POSITION.get()
+    step = Step(turn, f"check {tool.name}", spelled)
+    POSITION.set(position)  # the first release had no such step, and later keys must not change
+    return step
 
 
 def refuse(turn: Turn, tool: str, reason: str, code: str) -> Failure:
@@ -86,7 +128,7 @@ def _refusal(step: Step, tool: str, reason: str, code: str) -> Called:
     return Called(step.key, step.event("message", payload))
 
 
-async def _as_pattern_code(turn: Turn, tool: AnyTool, arguments: dict[str, Any]) -> Any:
+async def _as_pattern_code(turn: Turn, tool: AnyTool, arguments: dict[str, Any]) -> Stored:
     """A pure tool that a pattern lent is part of the pattern, so it is replayed, not recorded."""
     info = turn.info
     # One that ends the turn is streamed as the member's answer.
@@ -96,14 +138,14 @@ async def _as_pattern_code(turn: Turn, tool: AnyTool, arguments: dict[str, Any])
         listener(events.ToolCallStarted(*where, arguments))
     try:
         value = await invoke(tool, turn.run.make_context(info, turn), arguments)
-        value = signature_of(tool).returns.dump(value)
+        result = signature_of(tool).returns.store(value)
     except Failure as failure:
         if listener:
             listener(events.ToolCallCompleted(*where, None, str(failure), False))
         raise
     if listener:
-        listener(events.ToolCallCompleted(*where, value, None, False))
-    return value
+        listener(events.ToolCallCompleted(*where, result.data, None, False))
+    return result
 
 
 class _Call:
@@ -113,21 +155,25 @@ class _Call:
         self.turn = turn
         self.run = turn.run
         self.tool = tool
-        self.request = graph.ToolCall(tool.name, arguments)
-        self.spelled = canonical(arguments).decode()
+        self.arguments = arguments
+        self.request = graph.ToolCall(tool.name, dict(arguments))
+        # All that the function is called with, which is what tells this call from others.
+        self.identity = {**arguments, **signature_of(tool).bound}
+        self.spelled = canonical(self.identity).decode()
         self.step = Step(turn, f"call {tool.name}", self.spelled, True)
         self.cause: BaseException | None = None
 
     async def make(self) -> Called:
         raise NotImplementedError
 
-    async def result(self) -> Any:
+    async def result(self) -> Stored:
         turn, step, listener = self.turn, self.step, self.run.listener
         where = turn.info.actor, turn.info.event_id, step.event_id, self.tool.name
         if listener:
             listener(events.ToolCallStarted(*where, self.request.input_parameters))
         replayed = step.recorded() is not None
-        event = (await step.perform(self._make_while_watched)).event
+        called = await step.perform(self._make_while_watched)
+        event = called.event
         if not replayed:
             turn.enter()
         step.returns(event)
@@ -139,7 +185,7 @@ class _Call:
             raise failure from self.cause
         if listener:
             listener(events.ToolCallCompleted(*where, event.tool_call.output, None, replayed))
-        return event.tool_call.output
+        return Stored(event.tool_call.output, called.exact)
 
     async def _make_while_watched(self) -> Called:
         is_seen = self.run.executor.relays_progress or self.tool.pure
@@ -149,7 +195,7 @@ class _Call:
     def for_executor(self, idempotency_key: str) -> ToolCall:
         info = self.turn.info
         context = self.run.make_context(info, self.turn, idempotency_key)
-        return ToolCall(info, context, self.tool, self.request.input_parameters, idempotency_key)
+        return ToolCall(info, context, self.tool, self.arguments, idempotency_key)
 
     def started(self, **details: Any) -> Event:
         event = self.step.event("tool_call", {"status": "in_doubt", **details})
@@ -195,7 +241,7 @@ class _ReadCall(_Call):
         run, event = self.run, self.started()
         if refusal := self.check_permission(event, self.step.key):
             return refusal
-        output = None
+        output = Stored(None)
         run.calls_under_way[event.event_id] = event
         try:
             # Calls that were gathered together all start before any of them returns.
@@ -206,11 +252,11 @@ class _ReadCall(_Call):
             event.payload.update(failure_payload(failure, event.actor_id))
         finally:
             del run.calls_under_way[event.event_id]
-        finished = replace(self.request, output=output)
+        finished = replace(self.request, output=output.data)
         event = replace(event, tool_call=finished, ended=run.clock.wall_time())
-        return Called(self.step.key, event)
+        return Called(self.step.key, event, exact=output.exact)
 
-    async def _run_body(self) -> Any:
+    async def _run_body(self) -> Stored:
         run, tool = self.run, self.tool
         # The outermost pattern has no deadline of its own to end a call that hangs.
         seconds = tool.timeout or (self.turn.info.timeout if self.turn.parent is None else None)
@@ -226,7 +272,7 @@ class _ReadCall(_Call):
             self.cause = error
             raise Failure(f"{tool.name} raised {describe(error)}", "TOOL_ERROR") from error
         try:
-            return signature_of(tool).returns.dump(value)
+            return signature_of(tool).returns.store(value)
         except TypeMismatch as error:
             message = f"{tool.name} did not return what its annotation says: {error}"
             raise Failure(message, "TOOL_ERROR") from None
@@ -235,7 +281,7 @@ class _ReadCall(_Call):
 class _EffectCall(_Call):
     """A call that asks for a side effect: one that has begun already, or else a new one."""
 
-    async def result(self) -> Any:
+    async def result(self) -> Stored:
         turn, step = self.turn, self.step
         if turn.raced is not None:
             turn.raced.append((step.branch.path, step.key))
@@ -272,7 +318,7 @@ class _EffectCall(_Call):
         """The effect that this call asks for, begun now if it is new; or the call's refusal."""
         run, info = self.run, self.turn.info
         self.turn.enter()
-        key = run.identity.key_for(info, self.tool, self.request.input_parameters)
+        key = run.identity.key_for(info, self.tool, self.identity)
         effect = run.journal.effects.by_key.get(key) or self._confirmed_original(key)
         if effect is None:
             return await self._begin(key)
@@ -315,14 +361,15 @@ class _EffectCall(_Call):
         if refusal := self.check_permission(event, key):
             return refusal
         claim, rule = self._claim(event, key)
+        exact = exact_of(self.arguments)
 
         def record(earlier_run: str | None) -> Began | Called:
             if earlier_run is None or claim is None or rule is None:
-                return Began(self.step.key, event, key, turn.info.lineage)
+                return Began(self.step.key, event, key, turn.info.lineage, exact)
             repeat = replace(event, payload={**event.payload, "earlier_run": earlier_run})
             if claim.exclusive:
                 return self.refused(repeat_of(repeat, rule, earlier_run))
-            return Began(self.step.key, repeat, key, turn.info.lineage)
+            return Began(self.step.key, repeat, key, turn.info.lineage, exact)
 
         run.calls_under_way[event.event_id] = event
         try:
@@ -359,4 +406,4 @@ class _EffectCall(_Call):
             depends_on=tuple(dict.fromkeys((*self.step.after, first.event_id))),
             tool_call=replace(self.request, output=first.tool_call.output),
         )
-        return Called(self.step.key, event, effect.key, self.turn.info.lineage)
+        return Called(self.step.key, event, effect.key, self.turn.info.lineage, effect.exact)

@@ -5,10 +5,11 @@ All of this follows from the entries alone, by the same code in a live run and i
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from covey._runtime.definitions.digests import digest
 from covey._runtime.definitions.result import Pending
+from covey._runtime.definitions.signature import Arguments
 from covey._runtime.definitions.turn import Lineage
 from covey._runtime.journal.entries import Began, Called
 from covey._trace.graph import ToolCall
@@ -29,12 +30,15 @@ class Effect:
     Its key, its call and its first request never change. Later requests are only added.
     """
 
-    __slots__ = ("call", "event", "key", "requests", "state")
+    __slots__ = ("arguments", "call", "event", "exact", "key", "requests", "state")
 
     def __init__(self, began: Began) -> None:
         assert began.event.tool_call is not None
         self.key = began.effect
         self.call = began.event.tool_call
+        self.arguments = Arguments(self.call.input_parameters, began.exact)
+        # The snapshot of its result, if there is one that needs it.
+        self.exact: list[Any] | None = None
         # The event of the call that began it, with the result once there is one.
         self.event = began.event
         self.requests = [Request(began.key, began.lineage)]
@@ -110,7 +114,7 @@ class EffectIndex:
         if called.key != effect.step:
             self.join(key, called.key, called.lineage)
             return
-        effect.event = called.event
+        effect.event, effect.exact = called.event, called.exact
         if called.event.status == "ok":
             effect.state = "made"
             self.in_doubt.pop(key, None)

@@ -31,6 +31,9 @@ class Answered(_Entry, tag="answered"):
     event: Event
     action: Action | None = None
     typed_by: str | None = None
+    # The snapshots of the output and of the action's arguments, where they need them.
+    exact: list[Any] | None = None
+    action_exact: dict[str, Any] | None = None
 
 
 class Began(_Entry, tag="began"):
@@ -39,6 +42,8 @@ class Began(_Entry, tag="began"):
     event: Event
     effect: str
     lineage: Lineage
+    # By name, the snapshots of the arguments that need one.
+    exact: dict[str, Any] | None = None
 
 
 class Joined(_Entry, tag="joined"):
@@ -54,6 +59,8 @@ class Called(_Entry, tag="called"):
     event: Event
     effect: str | None = None
     lineage: Lineage = ()
+    # The result's snapshot, if it needs one.
+    exact: list[Any] | None = None
 
 
 class Undone(_Entry, tag="undone"):

@@ -4,17 +4,18 @@ from typing import Any
 
 from covey._runtime.definitions.codec import ANY, TypeMismatch, as_text
 from covey._runtime.definitions.group import GroupSpec
-from covey._runtime.definitions.result import Outcome, Problem, Response, Result
+from covey._runtime.definitions.result import Action, Outcome, Problem, Response, Result
+from covey._runtime.definitions.signature import Arguments
 from covey._runtime.journal.entries import Answered, failure_of
 from covey._runtime.journal.journal import Journal
 from covey._runtime.storage.records import RunRecord
 
 
-def typed(group: GroupSpec | None, data: Any, member: str | None) -> Any:
+def typed(group: GroupSpec | None, data: Any, member: str | None, exact: Any = None) -> Any:
     """`data` as the type that a member declares, or with `None`, that the pattern does."""
     owner = group if member is None or group is None else group.everyone.get(member)
     try:
-        return (owner.output if owner else ANY).load(data)
+        return (owner.output if owner else ANY).load(data, exact)
     except TypeMismatch:  # the type has changed since this was recorded
         return ANY.load(data)
 
@@ -28,8 +29,11 @@ def response_of(answered: Answered, group: GroupSpec | None) -> Response:
     """A successful answer, with its output typed as far as `group` declares."""
     event = answered.event
     data = event.payload["output"]
-    output = typed(group, data, typed_by(answered))
-    return Response(event.actor_id, as_text(data), output, answered.action, event.event_id)
+    output = typed(group, data, typed_by(answered), answered.exact)
+    action = answered.action
+    if action is not None and answered.action_exact:
+        action = Action(action.name, Arguments(action.arguments, answered.action_exact))
+    return Response(event.actor_id, as_text(data), output, action, event.event_id)
 
 
 def result_of(record: RunRecord, journal: Journal, group: GroupSpec | None = None) -> Result:
@@ -41,7 +45,11 @@ def result_of(record: RunRecord, journal: Journal, group: GroupSpec | None = Non
             else:
                 failures.append(failure_of(entry.event))
     outcome = _outcome_of(record, journal)
-    output = typed(group, outcome.output, outcome.typed_by) if outcome.error is None else None
+    output = (
+        typed(group, outcome.output, outcome.typed_by, outcome.exact)
+        if outcome.error is None
+        else None
+    )
     return Result(record.id, outcome, output, responses, failures, journal.usage, journal.trace())
 
 
