@@ -5,6 +5,7 @@ Each figure is the least CPU time of several runs, the two frameworks taking tur
 """
 
 import asyncio
+import functools
 import gc
 import operator
 import os
@@ -26,6 +27,7 @@ from langgraph.types import Send
 import covey
 
 TURNS, WIDTH, REPEATS = 3000, 1000, 5
+EFFECTS = 300, 3000
 NAMES = ["a", "b", "c"]
 ROOMY = covey.Limits(max_turns=10**6, max_concurrency=10**6)
 _replies = iter(range(10**12))
@@ -68,6 +70,37 @@ async def covey_scatter(width):
     started = time.process_time()
     result = await group.run(str(width))
     assert len(result.responses) == width
+    return time.process_time() - started
+
+
+async def look_up(order: int) -> str:
+    return "found"
+
+
+async def pay(order: int) -> str:
+    return "paid"
+
+
+async def covey_effects(count, store=None, *, guarded=False):
+    """One agent pays for `count` orders. Guarded, it looks each up first, under a contract."""
+    effect = covey.tool(pay, side_effecting=True, key=["order"] if guarded else None)
+
+    @covey.agent(tools=[look_up, effect])
+    async def clerk(ctx, message):
+        for order in range(count):
+            if guarded:
+                await ctx.call(look_up, order=order)
+            await ctx.call(effect, order=order)
+        return "done"
+
+    rules = {"order": [("look_up", "pay", ["order"])], "at_most_once": {"pay": ["order"]}}
+    contract = covey.Contract(**rules, enforce=True) if guarded else None
+    limits = covey.Limits(turn_timeout=3600)
+    pattern = covey.Pipeline(["clerk"])
+    group = covey.Group("g", pattern, [clerk], contract=contract, limits=limits, store=store)
+    started = time.process_time()
+    result = await group.run("go")
+    assert len(result.trace.calls("pay")) == count and not result.violations
     return time.process_time() - started
 
 
@@ -153,6 +186,16 @@ def compare(label, ours, theirs, count, on_disk=False):
     )
 
 
+def effects(label, on_disk=False, **options):
+    work = functools.partial(covey_effects, **options)
+    runs = [[once(work, count, on_disk)[0] for count in EFFECTS] for _ in range(REPEATS)]
+    few, many = map(min, zip(*runs, strict=True))
+    print(
+        f"an effect {label}: {few:.3f} ms in a run of {EFFECTS[0]}, {many:.3f} in one of "
+        f"{EFFECTS[1]}, {many / few:.2f} times as much"
+    )
+
+
 def start_up(*command):
     def children():
         used = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -172,5 +215,8 @@ if __name__ == "__main__":
     compare(f"fan-out to {WIDTH} agents", covey_fan_out, langgraph_fan_out, WIDTH)
     compare(f"fan-out of {WIDTH} tasks to one agent", covey_scatter, langgraph_scatter, WIDTH)
     compare(f"{TURNS} turns on SQLite", covey_turns, langgraph_turns, TURNS, on_disk=True)
+    effects("in memory")
+    effects("on SQLite", on_disk=True)
+    effects("under an enforced contract", guarded=True)
     print(f"import covey: {start_up('-c', 'import covey'):.2f} s of CPU")
     print(f"covey --help: {start_up('-m', 'covey', '--help'):.2f} s of CPU")

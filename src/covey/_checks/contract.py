@@ -145,21 +145,51 @@ def violations(
     return found
 
 
-def objection(
-    contract: Contract, call: Event, events: Mapping[str, Event], actors: Collection[str] | None
-) -> Violation | None:
-    """The rule that making `call` now would break. Calls still under way are among `events`."""
-    for violation in _out_of_order(contract, call, events):
-        return violation
-    tool = _name(call)
-    if tool in contract.at_most_once:
+class Enforcer:
+    """Judges each call of one run before it is made. Every new call must be shown to it.
+
+    Args:
+        contract: The rules.
+        actors: As for `violations`.
+        recorded: The run's events so far.
+    """
+
+    def __init__(
+        self, contract: Contract, actors: Collection[str] | None, recorded: Iterable[Event]
+    ) -> None:
+        self._contract = contract
+        self._actors = actors
+        # By tool and use, the ids of the calls that asked for it, whatever came of them.
+        self._askers: dict[tuple[str, bytes], list[str]] = {}
+        for event in recorded:
+            if self._covers(event) and not event.detail("reused"):
+                self._askers_like(event).append(event.event_id)
+
+    def _covers(self, call: Event) -> bool:
+        return self._actors is None or call.actor_id in self._actors
+
+    def _askers_like(self, call: Event) -> list[str]:
+        rule = self._contract.at_most_once.get(_name(call))
+        return self._askers.setdefault((_name(call), use_of(call, rule)), []) if rule else []
+
+    def objection(self, call: Event, events: Mapping[str, Event]) -> Violation | None:
+        """The rule that making `call` now would break. Calls under way are among `events`."""
+        if not self._covers(call):
+            return None
+        contract, askers = self._contract, self._askers_like(call)
         uses: dict[tuple[str, bytes], str] = {}
-        for event in events.values():
-            if _name(event) == tool and event.status != "failed":
-                if not actors or event.actor_id in actors:
-                    _repeated(contract, event, uses)
-        for violation in _repeated(contract, call, uses):
+        for earlier in map(events.get, askers):
+            if earlier is not None and earlier.status != "failed":
+                _repeated(contract, earlier, uses)
+        for violation in (*_out_of_order(contract, call, events), *_repeated(contract, call, uses)):
             return violation
+        askers.append(call.event_id)
+        return _newly_failed_check(contract, call, events)
+
+
+def _newly_failed_check(
+    contract: Contract, call: Event, events: Mapping[str, Event]
+) -> Violation | None:
     if not contract.checks:
         return None
     so_far = Trace(tuple(events.values()))

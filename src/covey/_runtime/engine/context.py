@@ -167,7 +167,11 @@ class Context(BaseContext):
 
     @property
     def idempotency_key(self) -> str:
-        """In a tool: the same for every try at this effect. Pass it on to the service."""
+        """In a tool: the same for every try at this effect. Pass it on to the service.
+
+        Raises:
+            UsageError: This is not a tool's `Context`.
+        """
         if self._key is None:
             raise UsageError("Only the Context that a tool is given has an idempotency_key.")
         return self._key

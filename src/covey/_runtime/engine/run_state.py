@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from covey._checks.contract import Scope
+from covey._checks.contract import Enforcer, Scope
 from covey._runtime.definitions.events import Listener
 from covey._runtime.definitions.result import Pending
 from covey._runtime.definitions.turn import RunInfo
@@ -44,6 +44,11 @@ class RunState:
         self.work = RunningWork(clock)
         self.identity = EffectIdentity(journal)
         self.effects = SideEffects(recorder, executor, clock, self.work)
+        self.enforcers = [
+            Enforcer(contract, actors, journal.events.values())
+            for contract, actors in info.group.contracts
+            if contract.enforce
+        ]
         # The successful answers that askers have been given, by event id.
         self.answers: dict[str, Answered] = {}
         # Calls that have no entry yet, by event id. An enforced contract must see them too.

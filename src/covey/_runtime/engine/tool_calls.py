@@ -1,5 +1,6 @@
 """Calling a tool: the allow-list, the contract, approval, and the recorded result."""
 
+import abc
 import asyncio
 import logging
 import math
@@ -9,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from covey._checks.contract import Once, objection, repeat_of, use_of
+from covey._checks.contract import Once, repeat_of, use_of
 from covey._errors import Failure, describe, suggest
 from covey._runtime.definitions import events
 from covey._runtime.definitions.codec import ANY, Stored, TypeMismatch
@@ -148,7 +149,7 @@ async def _as_pattern_code(turn: Turn, tool: AnyTool, arguments: dict[str, Any])
     return result
 
 
-class _Call:
+class _Call(abc.ABC):
     """One recorded call. A subclass says how it is made if the journal does not have it."""
 
     def __init__(self, turn: Turn, tool: AnyTool, arguments: dict[str, Any]) -> None:
@@ -163,8 +164,8 @@ class _Call:
         self.step = Step(turn, f"call {tool.name}", self.spelled, True)
         self.cause: BaseException | None = None
 
-    async def make(self) -> Called:
-        raise NotImplementedError
+    @abc.abstractmethod
+    async def make(self) -> Called: ...
 
     async def result(self) -> Stored:
         turn, step, listener = self.turn, self.step, self.run.listener
@@ -211,13 +212,10 @@ class _Call:
         Put the call among `calls_under_way` before anything is awaited, or a parallel one slips in.
         """
         run = self.run
-        for contract, actors in run.info.group.contracts:
-            if contract.enforce and (actors is None or event.actor_id in actors):
-                known: Mapping[str, Event] = run.journal.events
-                if run.calls_under_way:
-                    known = ChainMap(run.calls_under_way, run.journal.events)
-                if violation := objection(contract, event, known, actors):
-                    return self.refused(violation)
+        for enforcer in run.enforcers:
+            known = ChainMap(run.calls_under_way, run.journal.events)
+            if violation := enforcer.objection(event, known):
+                return self.refused(violation)
         if self.tool.approval:
             text = f"{spell(self.request)} needs approval."
             request = self.pending(f"approval|{key}|{self.spelled}", "approval", text)
