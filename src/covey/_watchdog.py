@@ -46,35 +46,43 @@ def interruptible(function: F) -> F:
 
 
 @types.coroutine
-def abandonable(body: Coroutine[Any, Any, Any], owner: Timed) -> Generator[Any, Any, Any]:
-    """Await `body`. Once `owner` is over, it gets one cancellation; at the second it is dropped.
+def run_under(
+    owner: Timed, body: Coroutine[Any, Any, Any], running: dict[Timed, None]
+) -> Generator[Any, Any, Any]:
+    """Await `body` on `owner`'s time, with `owner` among `running` meanwhile.
 
-    Otherwise a body that swallows every cancellation would keep `asyncio.run` from returning.
+    Once `owner` is over, the body gets one cancellation; at the second it is dropped. Otherwise a
+    body that swallows every cancellation would keep `asyncio.run` from returning.
     """
     step: Callable[[Any], Any] = body.send
     value: Any = None
     warned = False
     last_call: asyncio.TimerHandle | None = None
-    while True:
-        try:
-            waiting_for = step(value)
-        except StopIteration as stop:
-            return stop.value
-        if warned and last_call is None and (task := asyncio.current_task()):
-            last_call = task.get_loop().call_later(_CLEANUP_SECONDS, task.cancel)
-        try:
-            value = yield waiting_for
-            step = body.send
-        except GeneratorExit:
-            _drop(body)
-            raise
-        except BaseException as error:
-            if owner.over and isinstance(error, asyncio.CancelledError):
-                if warned:
-                    _drop(body)
-                    raise
-                warned = True
-            step, value = body.throw, error
+    CURRENT_DEADLINE.set(owner)
+    running[owner] = None
+    try:
+        while True:
+            try:
+                waiting_for = step(value)
+            except StopIteration as stop:
+                return stop.value
+            if warned and last_call is None and (task := asyncio.current_task()):
+                last_call = task.get_loop().call_later(_CLEANUP_SECONDS, task.cancel)
+            try:
+                value = yield waiting_for
+                step = body.send
+            except GeneratorExit:
+                _drop(body)
+                raise
+            except BaseException as error:
+                if owner.over and isinstance(error, asyncio.CancelledError):
+                    if warned:
+                        _drop(body)
+                        raise
+                    warned = True
+                step, value = body.throw, error
+    finally:
+        del running[owner]
 
 
 def _drop(body: Coroutine[Any, Any, Any]) -> None:

@@ -2,12 +2,12 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from covey import _clock
 from covey._errors import Failure
-from covey._watchdog import CURRENT_DEADLINE, Timed, abandonable
+from covey._watchdog import Timed, run_under
 
 T = TypeVar("T")
 
@@ -116,15 +116,9 @@ class RunningWork:
         self._clock = clock
         self.deadlines: dict[Timed, None] = {}
 
-    async def under(self, deadline: Deadline, body: Coroutine[Any, Any, T]) -> T:
+    def under(self, deadline: Deadline, body: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """Await users' code, in a task of its own, so that it can be interrupted or dropped."""
-        CURRENT_DEADLINE.set(deadline)
-        self.deadlines[deadline] = None
-        try:
-            value: T = await abandonable(body, deadline)
-            return value
-        finally:
-            del self.deadlines[deadline]
+        return run_under(deadline, body, self.deadlines)
 
     async def within(self, seconds: float, body: Coroutine[Any, Any, T], what: str) -> T:
         """Await `body` under a deadline that holds even if it will not be cancelled."""

@@ -4,6 +4,7 @@ the loop. Python 3.12's eager tasks do the same, but 3.11 has none, and they mak
 
 import asyncio
 import contextvars
+from asyncio import _enter_task, _leave_task
 from collections.abc import Coroutine, Generator
 from typing import Any
 
@@ -64,8 +65,8 @@ class Starter:
         carrier = spares.pop() if spares else _Carrier(loop)
         context, task = contextvars.copy_context(), carrier.task
         caller: Any = asyncio.current_task(loop)
-        asyncio._leave_task(loop, caller)
-        asyncio._enter_task(loop, task)
+        _leave_task(loop, caller)
+        _enter_task(loop, task)
         try:
             future = context.run(body.send, None)
         except StopIteration:
@@ -73,8 +74,8 @@ class Starter:
                 spares.append(carrier)
             return None
         finally:
-            asyncio._leave_task(loop, task)
-            asyncio._enter_task(loop, caller)
+            _leave_task(loop, task)
+            _enter_task(loop, caller)
         if future is not None:  # as a task would, so that others can await it meanwhile
             future._asyncio_future_blocking = False
         carrier.body, carrier.context, carrier.waiting_for = body, context, future

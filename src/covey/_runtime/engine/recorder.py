@@ -74,17 +74,19 @@ class Recorder:
     async def flush(self, *, closing: bool = False) -> None:
         """Store all that was added. Raises `Suspended` if that can no longer be done."""
         if self._unwritten or self.error is not None:
-            await self.commit(None, _no_entry, closing=closing)
+            await self.commit(closing=closing)
 
     def commit(
         self,
-        operation: Operation[T] | None,
-        record: Callable[[T], E],
+        operation: Operation[T] | None = None,
+        record: Callable[[T], E] | None = None,
         *,
         synced: bool = False,
         closing: bool = False,
     ) -> Awaitable[E]:
         """Apply `operation` and journal the entry that `record` makes of its result, or neither.
+
+        All that was added before goes with it.
 
         Args:
             operation: What to apply, if anything.
@@ -100,7 +102,11 @@ class Recorder:
         return self._shielded(self._one_at_a_time, self._commit(operation, record, synced, closing))
 
     async def _commit(
-        self, operation: Operation[T] | None, record: Callable[[T], E], synced: bool, closing: bool
+        self,
+        operation: Operation[T] | None,
+        record: Callable[[T], E] | None,
+        synced: bool,
+        closing: bool,
     ) -> E:
         if (self._closed or self.error is not None) and not (closing and self._may_close()):
             raise Suspended
@@ -110,16 +116,25 @@ class Recorder:
         def next_row(result: T) -> bytes:
             nonlocal taken, entry
             entries = self._unwritten.copy()
-            taken, entry = len(entries), record(result)
+            taken, entry = len(entries), record and record(result)
             if entry is not None:
                 entries.append(entry)
             return encode_entries(entries) if entries else b""
 
-        await self._through_outages(
-            lambda: self._storage.commit(
-                self._lease, operation, next_row, synced=synced, closing=closing, patience=_PATIENCE
-            )
-        )
+        waited = 0.0
+        while True:
+            try:
+                await self._storage.commit(
+                    self._lease,
+                    operation,
+                    next_row,
+                    synced=synced,
+                    closing=closing,
+                    patience=_PATIENCE,
+                )
+                break
+            except (StoreError, Fenced) as error:
+                waited = await self._pause_or_stop(error, waited)
         del self._unwritten[:taken]
         if entry is not None:
             self.journal.apply(entry)
@@ -130,28 +145,30 @@ class Recorder:
 
     def check_lease(self) -> Awaitable[None]:
         """Raises `Suspended` unless this drive may still act."""
-        return self.commit(None, _no_entry)
+        return self.commit()
 
-    def read(self, query: Operation[T]) -> Awaitable[T]:
-        return self._through_outages(lambda: self._storage.apply(query, patience=_PATIENCE))
-
-    async def _through_outages(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Try until the store answers. Meanwhile the clock stands, so no member's time is spent."""
+    async def read(self, query: Operation[T]) -> T:
+        """Raises `Suspended` if the store cannot answer, even after a wait."""
         waited = 0.0
         while True:
             try:
-                return await call()
-            except StoreUnavailable as error:
-                if self._closed or waited >= MAX_OUTAGE_SECONDS:
-                    raise self.stop(error) from None
-                pause = min(0.01 + waited, _LONGEST_PAUSE)
-                if waited < _WARN_AFTER_SECONDS <= waited + pause + _PATIENCE:
-                    _log.warning('%s. Run "%s" waits, and will go on.', error, self._run_id)
-                waited += pause + _PATIENCE
-            except (StoreError, Fenced) as error:
-                raise self.stop(error) from None
-            self._clock.stop_for(pause + 2 * _PATIENCE)
-            await asyncio.sleep(pause)
+                return await self._storage.apply(query, patience=_PATIENCE)
+            except StoreError as error:
+                waited = await self._pause_or_stop(error, waited)
+
+    async def _pause_or_stop(self, error: StoreError | Fenced, waited: float) -> float:
+        """Wait a little if the store may come back, and give the time waited in all.
+
+        Meanwhile the clock stands, so no member's time is spent.
+        """
+        if not isinstance(error, StoreUnavailable) or self._closed or waited >= MAX_OUTAGE_SECONDS:
+            raise self.stop(error) from None
+        pause = min(0.01 + waited, _LONGEST_PAUSE)
+        if waited < _WARN_AFTER_SECONDS <= waited + pause + _PATIENCE:
+            _log.warning('%s. Run "%s" waits, and will go on.', error, self._run_id)
+        self._clock.stop_for(pause + 2 * _PATIENCE)
+        await asyncio.sleep(pause)
+        return waited + pause + _PATIENCE
 
     def stop(self, error: StoreError | Fenced) -> Suspended:
         """Refuse all further writes. A cancelled run may still meet a worse error as it closes."""
@@ -195,10 +212,6 @@ class Recorder:
     def close(self) -> None:
         """The drive has ended. A late result of a side effect still gets one try at the store."""
         self._closed = True
-
-
-def _no_entry(_: object) -> None:
-    return None
 
 
 async def _holding(lock: asyncio.Lock, body: Coroutine[Any, Any, T]) -> T:

@@ -80,14 +80,14 @@ class Step:
 
     async def perform(self, work: Callable[..., Awaitable[E]], *arguments: Any) -> E:
         """The recorded entry, or else the one that `work` comes to, once that is in the store."""
-        entry = self.recorded()
+        recorder = self.turn.run.recorder
+        entry: Any = recorder.journal.ended.get(self.key)
         if entry is None:
             entry = await work(*arguments)
-            recorder = self.turn.run.recorder
             if entry.key not in recorder.journal.ended:  # or `work` has committed it itself
                 recorder.add(entry)
-                await recorder.flush()
-        return cast(E, entry)
+                await recorder.commit()
+        return entry  # type: ignore[no-any-return]
 
     async def read(self, query: Operation[T], as_data: Callable[[T], Any]) -> Any:
         """What `query` gave when this step was first made, as plain data."""

@@ -130,8 +130,7 @@ class Journal:
 
     def _add_event(self, event: Event) -> None:
         self.events[event.event_id] = event
-        text = _text_of(event)
-        if len(text) > _WORTH_SHARING:
+        if len(text := _text_of(event)) > _WORTH_SHARING:
             self._first_with_text.setdefault(text, event.event_id)
 
     def dead_ends(self) -> list[str]:

@@ -29,8 +29,12 @@ def response_of(answered: Answered, group: GroupSpec | None) -> Response:
     """A successful answer, with its output typed as far as `group` declares."""
     event = answered.event
     data = event.payload["output"]
-    output = typed(group, data, typed_by(answered), answered.exact)
     action = answered.action
+    member = group and answered.typed_by is None and group.everyone.get(event.actor_id)
+    if type(data) is str and member and member.output.annotation in (str, Any):
+        if action is None and not answered.exact:  # as most answers are
+            return Response(event.actor_id, data, data, None, event.event_id)
+    output = typed(group, data, typed_by(answered), answered.exact)
     if action is not None and answered.action_exact:
         action = Action(action.name, Arguments(action.arguments, answered.action_exact))
     return Response(event.actor_id, as_text(data), output, action, event.event_id)
