@@ -1,6 +1,7 @@
 """Finding a user's Python object by its "module:name"."""
 
 import importlib
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -17,6 +18,8 @@ def import_object(reference: str, folder: Path) -> Any:
     module_name, _, attribute = reference.rpartition(":")
     if not module_name or not attribute:
         raise UsageError(f'"{reference}" must be "module:name", such as "tools:{reference}".')
+    if "\0" in reference:
+        raise UsageError(f"{reference!r:.80} has a null character. Remove it.")
     if module_name.endswith(".py"):
         file = folder / module_name
         folder, module_name = file.parent, file.stem
@@ -31,7 +34,8 @@ def import_object(reference: str, folder: Path) -> Any:
 
 def _import_module(name: str, folder: Path) -> Any:
     top = name.partition(".")[0]
-    if (folder / f"{top}.py").is_file() or (folder / top).is_dir():
+    # Unlike a Path's methods, these say no to a name that no file could have.
+    if os.path.isfile(folder / f"{top}.py") or os.path.isdir(folder / top):  # noqa: PTH112, PTH113
         if _folder_of.get(top, folder) != folder:
             for loaded in [module for module in sys.modules if module.partition(".")[0] == top]:
                 del sys.modules[loaded]

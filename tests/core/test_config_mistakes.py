@@ -68,7 +68,7 @@ url = "http://127.0.0.1:1"
 
 [[groups]]
 name = "main"
-members = ["a", { name = "b", agent_id = "b", role = { specialist = { domain = "tax" } } }]
+members = ["a", { name = "b", role = { specialist = { domain = "tax" } } }]
 liveness = { patience = 9 }
 shared_memory.plan = { content = "x", access = { a = "read_only" } }
 data_sources.hook = { type = "webhook", queue_size = 2, id_header = "X-Id", concurrency = 2 }
@@ -80,7 +80,7 @@ stages = ["a", { agent = "b", timeout = 3, on_failure = "retry", max_attempts = 
 
 [groups.contract]
 required = ["assess"]
-order = [["assess", "t", ["who"]]]
+order = [["t", "assess", ["who"]]]
 at_most_once = { assess = { arguments = ["who"], scope = "store" } }
 checks = ["mistakes:check"]
 enforce = true
@@ -120,7 +120,19 @@ condition = { type = "time_elapsed", duration = 9 }
 """
 LEFT_OUT = object()
 VALUES = [
-    *(LEFT_OUT, "", " ", "x", "a:b", "\0", "a\nb", "http://[", "../x", "x" * 5000),
+    *(
+        LEFT_OUT,
+        "",
+        " ",
+        "x",
+        "a:b",
+        "\0",
+        "a\nb",
+        "http://[",
+        "~nobody-here/x",
+        "x" * 300 + ":y",
+        "x" * 5000,
+    ),
     *(-1, 0, 2**62, 1.5, float("nan"), float("inf"), True, datetime.date(2020, 1, 1)),
     *([], [1], ["x"], [[]], [{}], {}, {"x": 1}, {"type": []}),
 ]

@@ -29,6 +29,7 @@ from covey._runtime import (
     open_service,
     temporal_address,
 )
+from covey._threads import blocking
 
 _log = logging.getLogger("covey")
 
@@ -219,6 +220,15 @@ def _with_model(group: Group, override: Override) -> Group:
             first, *fallbacks = agent.models
             agent.models = (overridden(first, override) or first, *fallbacks)
     return group
+
+
+def is_from_an_older_notebook(runs: RunService, record: RunRecord) -> bool:
+    """Its group's definition then differs from today's through no doing of the user's."""
+    if record.opening.origin.get("group") != NOTEBOOK:
+        return False
+    from covey.notebook._analyse import is_of_version_1
+
+    return is_of_version_1(blocking(runs.get(record.id)).result())
 
 
 def locate_run(

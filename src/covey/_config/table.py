@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
@@ -14,6 +15,7 @@ from covey._files import is_deeper_than, pasting_fixes, read_text
 T = TypeVar("T")
 
 MAX_FILE_BYTES = 2_000_000
+_MAX_PATH_CHARS = 4096
 _MAX_DEPTH = 100
 # tomllib takes time and memory by the square of a dotted key's parts, so this is looked for first.
 _LONG_KEY = re.compile(
@@ -131,7 +133,11 @@ class Table:
 
     def path(self, key: str) -> Path:
         """A path, which is relative to the file that names it."""
-        return (self.file.parent / Path(self.text(key).replace("\\", "/")).expanduser()).absolute()
+        text = self.text(key).replace("\\", "/")
+        if "\0" in text or len(text) > _MAX_PATH_CHARS:
+            raise self.error(f"{key} cannot be a path: {text!r:.80}.")
+        # Path.expanduser would raise for an unknown user.
+        return (self.file.parent / os.path.expanduser(text)).absolute()  # noqa: PTH111
 
     def text_or_file(self, key: str) -> str:
         """The value of `key`, or the content of the file that `key_path` names."""

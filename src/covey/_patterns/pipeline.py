@@ -1,7 +1,7 @@
 """Stages, each working on what the last one made."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 from covey._errors import (
@@ -35,9 +35,15 @@ class _Stage:
             require_seconds("a stage's timeout", self.timeout)
         if self.on_failure == "fallback" and not self.fallback:
             raise UsageError('on_failure = "fallback" needs fallback = "a member\'s name".')
-        self.attempts = [self.agent] * (self.max_attempts if self.on_failure == "retry" else 1)
+        self.members = [self.agent]
         if self.on_failure == "fallback" and self.fallback:
-            self.attempts.append(self.fallback)
+            self.members.append(self.fallback)
+
+    def attempts(self) -> Iterable[str]:
+        """Who is asked, until one succeeds."""
+        if self.on_failure == "retry":
+            return (self.agent for _ in range(self.max_attempts))
+        return self.members
 
 
 @stored_as("Pipeline")
@@ -109,7 +115,7 @@ class Pipeline:
             UsageError: A stage names no member.
         """
         for stage in self._stages:
-            for name in set(stage.attempts):
+            for name in stage.members:
                 require_member(name, members)
 
     async def run(self, ctx: Context, message: str) -> Response | str:
@@ -139,7 +145,7 @@ class Pipeline:
         self, ctx: Context, number: int, message: str, seen: list[Response]
     ) -> Response | Failure:
         stage = self._stages[number]
-        for member in stage.attempts:
+        for member in stage.attempts():
             try:
                 return await ctx.ask(
                     member, message, task=f"stage {number + 1}", timeout=stage.timeout, seen=seen

@@ -12,6 +12,7 @@ from covey._cli.locating import (
     GroupOption,
     RunArgument,
     StoreOption,
+    is_from_an_older_notebook,
     locate_run,
     open_runs,
 )
@@ -170,6 +171,7 @@ def _carry_on(
     with stdout_reserved(as_json):
         found = locate_run(opened, record, config, group)
         live = found.make_deps(deps or record.opening.origin.get("deps"))
+    allow_changed = allow_changed or is_from_an_older_notebook(opened, record)
     request = RunRequest(run_id=run_id, deps=live, allow_changed=allow_changed)
     request.check_against(group_spec(found.group), record)
     if answer is not None:
