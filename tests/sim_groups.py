@@ -62,7 +62,7 @@ async def clerk(ctx, message):
     await ctx.gather(
         pay("ch_1"), pay("ch_2"), ctx.call(email, text="hi"), ctx.call(email, text="hi")
     )
-    await ctx.update_state("paid", lambda count: count + 1, 0)
+    await ctx.update_state("paid", lambda paid: sorted({*paid, "ch_1", "ch_2"}), [])
     return await ctx.ask_person("Anything else?")
 
 

@@ -45,6 +45,10 @@ class _Handle(msgspec.Struct, eq=False):
     callback: Callable[..., object] | None
     args: tuple[Any, ...]
     context: contextvars.Context
+    due: float = 0
+
+    def when(self) -> float:
+        return self.due
 
     def cancel(self) -> None:
         self.callback = None
@@ -52,6 +56,16 @@ class _Handle(msgspec.Struct, eq=False):
 
     def cancelled(self) -> bool:
         return self.callback is None
+
+
+class _Task(asyncio.Task[Any]):
+    """Task groups and `asyncio.wait` keep tasks in sets, whose order must not be by address."""
+
+    __slots__ = ("number",)
+    number: int
+
+    def __hash__(self) -> int:
+        return self.number
 
 
 if TYPE_CHECKING:
@@ -74,6 +88,9 @@ class VirtualLoop(_LoopBase):
         self._ready: deque[_Handle] = deque()
         self._timers: list[tuple[float, int, _Handle]] = []
         self._timers_set = 0
+        self._tasks_made = 0
+        self._task_factory: Callable[..., asyncio.Task[Any]] | None = None
+        self._exception_handler: Callable[..., object] | None = None
         self._sweep_at = 64
         self._closed = False
         self._closing_generators: list[asyncio.Task[None]] = []
@@ -184,7 +201,8 @@ class VirtualLoop(_LoopBase):
         *args: Any,
         context: contextvars.Context | None = None,
     ) -> _Handle:
-        handle = _Handle(callback, args, contextvars.copy_context() if context is None else context)
+        context = contextvars.copy_context() if context is None else context
+        handle = _Handle(callback, args, context, when)
         if when != math.inf:
             self._timers_set += 1
             heapq.heappush(self._timers, (when, self._timers_set, handle))
@@ -203,12 +221,27 @@ class VirtualLoop(_LoopBase):
         return asyncio.Future(loop=self)  # type: ignore[arg-type]
 
     def create_task(self, coro: Coroutine[Any, Any, T], **options: Any) -> asyncio.Task[T]:
-        task = asyncio.Task(coro, loop=self, **options)  # type: ignore[arg-type]
+        task: asyncio.Task[T]
+        if self._task_factory is None:
+            task = _Task.__new__(_Task)
+            task.number = self._tasks_made = self._tasks_made + 1  # before asyncio hashes it
+            _Task.__init__(task, coro, loop=self, **options)  # type: ignore[arg-type]
+        else:
+            name = options.pop("name", None)
+            task = self._task_factory(self, coro, **options)
+            if name is not None:
+                task.set_name(name)
         if len(self.tasks) >= self._sweep_at:
             self.tasks = {kept: None for kept in self.tasks if not kept.done()}
             self._sweep_at = 64 + 2 * len(self.tasks)
         self.tasks[task] = None
         return task
+
+    def get_task_factory(self) -> Callable[..., asyncio.Task[Any]] | None:
+        return self._task_factory
+
+    def set_task_factory(self, factory: Callable[..., asyncio.Task[Any]] | None) -> None:
+        self._task_factory = factory
 
     get_debug = staticmethod(bool)  # False, without the cost of a frame for every future
 
@@ -218,7 +251,19 @@ class VirtualLoop(_LoopBase):
     def is_closed(self) -> bool:
         return self._closed
 
+    def get_exception_handler(self) -> Callable[..., object] | None:
+        return self._exception_handler
+
+    def set_exception_handler(self, handler: Callable[..., object] | None) -> None:
+        self._exception_handler = handler
+
     def call_exception_handler(self, context: dict[str, Any]) -> None:
+        if self._exception_handler is None:
+            self.default_exception_handler(context)
+        else:
+            self._exception_handler(self, context)
+
+    def default_exception_handler(self, context: dict[str, Any]) -> None:
         _log.debug("%s", context["message"], exc_info=context.get("exception"))
 
     def refuse(self, what: str) -> NoReturn:

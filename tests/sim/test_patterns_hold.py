@@ -22,4 +22,6 @@ def test_a_pattern_holds(name, watched):
 
 def test_every_fault_fires_and_every_tool_is_reached():
     report = simulate(sim_groups.group("supervisor"), sim_groups.MESSAGE, seeds=250)
-    assert (set(report.faults_fired), report.unreached_tools) == (set(FAULTS), [])
+    asking = simulate(sim_groups.group("functions"), ["a", "b"], together=True, seeds=50)
+    assert ({*report.faults_fired, *asking.faults_fired}, report.unreached_tools) == ({*FAULTS}, [])
+    assert asking.passed

@@ -61,6 +61,9 @@ class Scheduler(Protocol):
     def starting_order(self, turn: TurnInfo, branches: int) -> Iterable[int]:
         """The order in which the branches of a `gather` or a `race` start."""
 
+    def asks_for_effect(self, turn: TurnInfo, tool: AnyTool, arguments: Mapping[str, Any]) -> None:
+        """Told from the caller's own stack, before it is known whether the effect is a new one."""
+
     def hears(self, turn: TurnInfo) -> bool:
         """Whether signs of life from this turn's member reach whoever watches it."""
 

@@ -178,7 +178,9 @@ class Cooperative:
         endings = [tool for tool in self._request.tools if tool.ends_turn]
         if not endings or sum(call.name in (t.name for t in endings) for call in tried) >= _TRIES:
             return []
-        tool = endings[int(unit(world.seed, turn.info.key, len(tried)) * len(endings))]
+        # Every attempt at a task chooses alike, so that a fault does not change the run's course.
+        chooser = turn.info.key if world.fakes.chooses_by_attempt else turn.info.task
+        tool = endings[int(unit(world.seed, chooser, len(tried)) * len(endings))]
         if tool.name == "handoff" and tool.name in turn.info.options.lent:
             colleague = self._next_in_charge()
             return [ToolRequest(tool.name, as_text({"to": colleague}))] if colleague else []

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import random
-from collections.abc import Awaitable, Coroutine, Iterable
+from collections.abc import Awaitable, Coroutine, Iterable, Mapping
 from typing import Any
 
 from covey._checks.contract import Violation
 from covey._runtime import (
+    AnyTool,
     ConnectedTools,
     Executor,
     GroupSpec,
@@ -18,7 +19,8 @@ from covey._runtime import (
     TurnInfo,
     TurnView,
 )
-from covey.sim._faults import unit
+from covey.sim._faults import shuffled
+from covey.sim._ledger import origin_of
 from covey.sim._members import Members
 from covey.sim._models import Models
 from covey.sim._tools import Tools
@@ -37,7 +39,7 @@ class SimExecutor(Executor):
 
     @functools.cached_property
     def random(self) -> random.Random:
-        return random.Random(f"chance {self._world.seed}")
+        return random.Random(f"chance {self._world.luck}")
 
     def restart(self) -> None:
         """A new process remembers nothing."""
@@ -45,8 +47,8 @@ class SimExecutor(Executor):
         self.breakers.clear()
         self.rate_limits.clear()
 
-    def stop_faults(self) -> None:
-        self._world.faults.stopped = True
+    def heal(self) -> None:
+        """End every outage, crash and partition."""
         for part in (self._members, self._models, self._tools):
             part.heal()
 
@@ -58,7 +60,7 @@ class SimExecutor(Executor):
     async def run_member(self, call: MemberCall) -> Any:
         world, turn = self._world, running_turn()
         if call.turn.asker is None:
-            world.root = turn
+            world.roots[call.turn.run.id] = turn
             with world.guard.raised():
                 return await call.respond(call.context, call.turn.message)
         self._check_limits(turn)
@@ -75,13 +77,17 @@ class SimExecutor(Executor):
     async def probe(self, turn: TurnInfo) -> bool:
         return self.hears(turn)
 
+    def asks_for_effect(self, turn: TurnInfo, tool: AnyTool, arguments: Mapping[str, Any]) -> None:
+        world = self._world
+        world.ledger.ask(tool, arguments, origin_of(turn, len(world.faults.fired)))
+
     def hears(self, turn: TurnInfo) -> bool:
         return self._members.is_audible(turn)
 
     def starting_order(self, turn: TurnInfo, branches: int) -> Iterable[int]:
         faults = self._world.faults
-        if branches > 1 and (fault := faults.roll("schedule.shuffle", turn.actor)):
-            order = sorted(range(branches), key=lambda n: unit(fault.variant, n))
+        if branches > 1 and (fault := faults.roll("schedule.shuffle", turn.actor, branches)):
+            order = shuffled(branches, fault.variant)
             if order != sorted(order):
                 faults.fire(fault)
                 return order

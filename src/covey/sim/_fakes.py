@@ -89,6 +89,9 @@ class Recording(msgspec.Struct, omit_defaults=True):
 
 
 class Fakes:
+    # As the cooperative stand-in did for the replay files that have no `twin`.
+    chooses_by_attempt = False
+
     def __init__(self, group: GroupSpec, fakes: Mapping[Any, Any], recording: Recording) -> None:
         self.notes: list[str] = []
         self.recording = recording

@@ -34,6 +34,15 @@ _STORIES = {
     "message.partition": "at the {nth} message {target}, the member is cut off for {seconds} s",
     "process.kill_before": "the process is killed just before its {nth} journal write, and resumed",
     "process.kill_after": "the process is killed just after its {nth} journal write, and resumed",
+    "store.unavailable": "at its {nth} write, the store is locked or full for {seconds} s",
+    "store.write_fails": "the store's {nth} write fails, and the run is resumed",
+    "store.takeover": "the driver stalls for {seconds} s at the {nth} write, and is displaced",
+    "store.prune": "a prune comes the {nth} time that the run {target!r} stops",
+    "person.deny": "the person says no to the {nth} request about {target}",
+    "person.late": "the person takes {seconds} s over the {nth} request about {target}",
+    "person.twice": "the person answers the {nth} request about {target} twice",
+    "person.cancel": "the person cancels the run {target!r} at its {nth} write or wait",
+    "schedule.late_start": "the run {target!r} starts {seconds} s after the others",
     "schedule.shuffle": "the branches of {target}'s {nth} fork start in another order",
     "schedule.preempt": "other branches overtake {target} at its {nth} step",
 }
@@ -44,24 +53,48 @@ MISBEHAVIOUR = frozenset(
 # After one of these, somebody may rightly wait for what never comes.
 SILENCES = frozenset(["tool.timeout", "member.crash", "message.drop", "message.partition"])
 
-_FAMILIAR = frozenset(["model.500", "model.hang", "tool.error", "member.crash"])
-_OUTAGES = frozenset(["model.429", "model.500", "tool.error"])
-_OWN_PLACE = frozenset(["member.recover", "schedule.shuffle", "schedule.preempt"])
+# A run that ends on one of these has not given up: it was told to stop.
+REFUSALS = frozenset(["person.deny", "person.cancel"])
+FAMILIAR = frozenset(["model.500", "model.hang", "tool.error", "member.crash"])
+# With `seconds`, each of these lasts that long. Without, it strikes once.
+OUTAGES = frozenset(["model.429", "model.500", "tool.error"])
+
+_OWN_PLACE = frozenset(
+    ["member.recover", "store.prune", "person.cancel"]
+    + [name for name in FAULTS if name.startswith("schedule.")]
+)
+# About how often each fault strikes in a run that has it on, if not `_USUAL_RATE`. Interleavings
+# need many tries. A cancel ends the run, and the store's faults are mostly covey's to absorb.
+_RATES = {
+    **dict.fromkeys(["schedule.shuffle", "schedule.preempt", "schedule.late_start"], 2.0),
+    **dict.fromkeys(["store", "store.prune", "person.cancel"], 0.15),
+}
+_USUAL_RATE = 0.6
 _MOST_IN_A_RUN = 12
 
 
-def _place(name: str) -> str:
+def place_of(name: str) -> str:
     return name if name in _OWN_PLACE else name.partition(".")[0]
 
 
 class Fault(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One fault: it strikes the `occurrence`-th chance that `target` gives it, counted from 1."""
+    """One fault: it strikes the `occurrence`-th chance that `target` gives it, counted from 1.
+
+    Attributes:
+        name: One of `FAULTS`.
+        target: The member, tool, message or run.
+        occurrence: Which chance.
+        seconds: How long it lasts, if it lasts.
+        variant: Chooses among its forms, such as whether a slow call's effect is early or late.
+        step: For a crash or a pause, after how many of the turn's waits. Left out, by `variant`.
+    """
 
     name: str
     target: str
     occurrence: int
     seconds: float = 0
     variant: int = 0
+    step: int | None = None
 
     def __str__(self) -> str:
         n = self.occurrence
@@ -88,7 +121,7 @@ def select(wanted: Sequence[str] | None) -> tuple[str, ...]:
 
 def complexity(faults: Sequence[Fault]) -> tuple[int, int]:
     """Orders failures for telling: the fewest faults first, and then the most familiar."""
-    return len(faults), sum(fault.name not in _FAMILIAR for fault in faults)
+    return len(faults), sum(fault.name not in FAMILIAR for fault in faults)
 
 
 def unit(seed: int, *place: object) -> float:
@@ -96,24 +129,45 @@ def unit(seed: int, *place: object) -> float:
     return int.from_bytes(blake2b(f"{seed}{place}".encode(), digest_size=6).digest()) / 2**48
 
 
+def shuffled(branches: int, variant: int) -> list[int]:
+    """The order in which `schedule.shuffle` starts so many branches."""
+    return sorted(range(branches), key=lambda n: unit(variant, n))
+
+
 class FaultSchedule:
     """Gives exactly the faults that it was handed. `fired` holds those that came to matter."""
+
+    # Whether it wants to hear of every wait in a member's turn, through `roll_step`.
+    counts_steps = False
 
     def __init__(self, faults: Iterable[Fault] = ()) -> None:
         self.fired: list[Fault] = []
         # For each of those, the ids of the latest step and of the turn in which it struck.
         self.struck: list[tuple[str, ...]] = []
+        # And the member or tool that it struck, if it struck one.
+        self.victims: list[str | None] = []
         self.chances: dict[tuple[str, str], int] = {}
         self.stopped = False
-        self._planned = {(_place(f.name), f.target, f.occurrence): f for f in faults}
+        self._planned = {(place_of(f.name), f.target, f.occurrence): f for f in faults}
 
-    def roll(self, place: str, target: str, scale: float = 60) -> Fault | None:
-        """`scale` is a length of time that matters here, such as the deadline."""
+    def roll(self, place: str, target: str, scale: float = 60, form: str = "") -> Fault | None:
+        """The fault that strikes at this chance, if any.
+
+        Args:
+            place: The kind of fault that can, or its full name if it has a place to itself.
+            target: What it would strike.
+            scale: A length of time that matters here, such as the deadline.
+            form: What the exhaustive search must know to list the faults that differ here.
+        """
         site = place, target
         self.chances[site] = occurrence = self.chances.get(site, 0) + 1
         return None if self.stopped else self._planned.get((place, target, occurrence))
 
-    def fire(self, fault: Fault) -> None:
+    def roll_step(self, member: str, occurrence: int, scale: float, step: int) -> None:
+        """A member's turn has come to a wait at which it could crash or pause."""
+
+    def fire(self, fault: Fault, victim: str | None = None) -> None:
+        self.victims.append(victim)
         self.fired.append(fault)
         turn = current_turn()
         self.struck.append((current_step()[2], turn.info.event_id) if turn else ())
@@ -126,7 +180,7 @@ class Menu:
         self.names: dict[str, list[str]] = {}
         self.chances: dict[str, int] = {}
         for name in names:
-            self.names.setdefault(_place(name), []).append(name)
+            self.names.setdefault(place_of(name), []).append(name)
         for (place, _), count in chances.items():
             self.chances[place] = self.chances.get(place, 0) + count
         # With few faults on the menu, each must come more often.
@@ -143,7 +197,7 @@ class RandomFaultSchedule(FaultSchedule):
         self._share = 0.15 + 0.6 * self._random()
         self._rates: dict[str, list[float]] = {}
 
-    def roll(self, place: str, target: str, scale: float = 60) -> Fault | None:
+    def roll(self, place: str, target: str, scale: float = 60, form: str = "") -> Fault | None:
         if self.stopped:
             return None
         site = place, target
@@ -156,7 +210,7 @@ class RandomFaultSchedule(FaultSchedule):
             return None
         name = self._menu.names[place][bisect.bisect(rates, draw)]
         seconds = float(f"{min(scale, 1e6) * 10 ** (2.3 * self._random() - 2):.2g}")
-        if name in _OUTAGES and self._random() < 0.5:
+        if name in OUTAGES and self._random() < 0.5:
             seconds = 0
         return Fault(name, target, occurrence, seconds, int(self._random() * 2**16))
 
@@ -166,7 +220,7 @@ class RandomFaultSchedule(FaultSchedule):
         names = menu.names.get(place, ())
         if place == "member.recover":
             return [draw() for _ in names]
-        most = menu.boost * (2 if place in _OWN_PLACE else 0.6) / menu.chances.get(place, 1)
+        most = menu.boost * _RATES.get(place, _USUAL_RATE) / menu.chances.get(place, 1)
         share, totals, total = self._share * menu.boost, [], 0.0
         for _ in names:
             if draw() < share:

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import os
+import random
 import signal
 import sys
 import threading
@@ -36,6 +37,8 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
 _BUSY_SECONDS = 10.0
 
 _guard: contextvars.ContextVar["Guard | None"] = contextvars.ContextVar("guard", default=None)
+# The guard over the running code, if that is a pattern's or a member's.
+current_guard = _guard.get
 
 
 class Busy(BaseException):
@@ -45,9 +48,17 @@ class Busy(BaseException):
 class Guard:
     """What it refuses is noted as well as raised, so that catching the error hides nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, luck: int) -> None:
         self.violations: list[Violation] = []
+        # Uses of the real clock or of real chance. A stand-in answers, so the run goes on.
+        self.slips: dict[Violation, None] = {}
+        self._luck = luck
         _install_hook()
+
+    @functools.cached_property
+    def random(self) -> random.Random:
+        """Stands in for `random` and `uuid`. As in life, a restart does not rewind it."""
+        return random.Random(f"ambient {self._luck}")
 
     def raised(self) -> "_Setting":
         return _Setting(self)
@@ -58,9 +69,9 @@ class Guard:
 
     def refuse(self, what: str) -> NoReturn:
         if _guard.get() is None:
-            self.stop(f"a fake that {_who()} called used {what.lower()}, which needs real time")
+            self.stop(f"a fake that {who()} called used {what.lower()}, which needs real time")
         self.stop(
-            f"{_who()} used {what.lower()} in its own body, which is run again on every resume. "
+            f"{who()} used {what.lower()} in its own body, which is run again on every resume. "
             "Move that into a tool that is not pure"
         )
 
@@ -69,7 +80,7 @@ class Guard:
         raise RealIO(message)
 
 
-def _who() -> str:
+def who() -> str:
     turn = current_turn()
     return turn.info.actor if turn else "the group"
 
@@ -106,7 +117,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if what is None or (guard := _guard.get()) is None:
         return
     if event in _BYPASSES:
-        guard.stop(f"{_who()} {what.format(*arguments)}")
+        guard.stop(f"{who()} {what.format(*arguments)}")
     if event == "open" and (isinstance(arguments[0], int) or not arguments[2] & _WRITING):
         return
     if what == "a file write" and arguments[0] in (":memory:", os.devnull):
@@ -144,6 +155,6 @@ class Stopwatch:
         stuck, self._laps_seen = self._laps_seen == self.laps, self.laps
         if stuck and (guard := _guard.get()) and current_turn():
             self.tripped = True
-            message = f"{_who()} ran for seconds on end without waiting for anything"
+            message = f"{who()} ran for seconds on end without waiting for anything"
             guard.violations.append(Violation("stuck", message))
             raise Busy

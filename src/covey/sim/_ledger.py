@@ -1,82 +1,127 @@
 """What really happened in the simulated world. It never takes the journal's word for that."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+import inspect
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from covey._checks.contract import Violation
-from covey._runtime import AnyTool, Journal, Lineage, TurnInfo, entries, spell
-from covey._trace.graph import ToolCall, canonical
+from covey._clock import now
+from covey._runtime import AnyTool, TurnInfo, spell
+from covey._trace.graph import ToolCall
+from covey._watchdog import is_users_frame
+
+_AWAITABLE = inspect.CO_COROUTINE | inspect.CO_ITERABLE_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-class Applied(NamedTuple):
+class Origin(NamedTuple):
+    """Who asked for a change to the world, and from where."""
+
+    turn: TurnInfo
+    # The lines of users' code that led to it, innermost first. A model's call has none.
+    lines: tuple[tuple[CodeType, int], ...]
+    # The exception whose `except` block it is in, if any.
+    handling: BaseException | None
+    # The virtual time, and how many faults had struck by then.
+    time: float
+    faults_before: int
+
+    @property
+    def site(self) -> object:
+        """Equal for two calls that are one statement run twice."""
+        return self.lines or self.turn.actor
+
+    def __str__(self) -> str:
+        if not self.lines:
+            return self.turn.actor
+        code, line = self.lines[0]
+        return f"{self.turn.actor} at {Path(code.co_filename).name}:{line}"
+
+
+def origin_of(turn: TurnInfo, faults_before: int) -> Origin:
+    """Read from the stack: the chain of awaits that the running task is in."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not frame.f_code.co_flags & _AWAITABLE:
+        frame = frame.f_back
+    lines = []
+    while frame is not None and frame.f_code.co_flags & _AWAITABLE:
+        if is_users_frame(frame):
+            lines.append((frame.f_code, frame.f_lineno))
+        frame = frame.f_back
+    return Origin(turn, tuple(lines), sys.exception(), now(), faults_before)
+
+
+class Act(NamedTuple):
+    """A change that cannot be taken back: a side effect, or a line added to memory."""
+
     call: ToolCall
-    output: Any
-    lineage: Lineage
+    # The arguments that its tool names as its key.
+    key: tuple[str, ...]
+    origin: Origin
+
+
+class Write(NamedTuple):
+    """A new value for a piece of state, or for a whole memory block."""
+
+    value: Any
+    # Whether the writer had read the value, so that the new one may build on the old.
+    after_reading: bool
+    origin: Origin
+
+
+class Shared(NamedTuple):
+    """Which piece of state or memory block."""
+
+    name: str
+    owner: str
+    holder: str
+
+
+class Handover(NamedTuple):
+    """One turn read what another had written."""
+
+    what: Shared
+    write: Write
+    reader: TurnInfo
 
 
 class Ledger:
     def __init__(self) -> None:
-        self.by_key: dict[str, Applied] = {}
+        # By tool, and by piece of state, in the order in which they happened.
+        self.acts: dict[str, list[Act]] = {}
+        self.writes: dict[Shared, list[Write]] = {}
+        self.handovers: list[Handover] = []
+        # What each effect returned, by its idempotency key.
+        self.outputs: dict[str, Any] = {}
         self.violations: list[Violation] = []
-        self._alike: dict[tuple[str, bytes], list[Applied]] = {}
+        self._asked: dict[tuple[str, str], list[Act]] = {}
+
+    def ask(self, tool: AnyTool, arguments: Mapping[str, Any], origin: Origin) -> None:
+        act = Act(ToolCall(tool.name, dict(arguments)), tuple(tool.key or ()), origin)
+        self._asked.setdefault((origin.turn.run.id, tool.name), []).append(act)
+
+    def asked(self, run_id: str, tool: str, arguments: Mapping[str, Any]) -> Act:
+        """The latest request for this call."""
+        requests = self._asked[run_id, tool]
+        alike = (act for act in reversed(requests) if act.call.input_parameters == arguments)
+        return next(alike, requests[-1])  # NaN equals nothing
+
+    def was_asked_by(self, turn: TurnInfo, tool: str) -> bool:
+        requests = self._asked.get((turn.run.id, tool), ())
+        return any(act.origin.turn.key == turn.key for act in requests)
 
     def apply(
-        self, turn: TurnInfo, tool: AnyTool, arguments: Mapping[str, Any], key: str, output: Any
+        self, run_id: str, tool: AnyTool, arguments: Mapping[str, Any], key: str, output: Any
     ) -> None:
-        applied = Applied(ToolCall(tool.name, dict(arguments)), output, turn.lineage)
-        values = arguments if tool.key is None else [arguments.get(name) for name in tool.key]
-        alike = self._alike.setdefault((turn.run.id, canonical([tool.name, values])), [])
-        if key in self.by_key or (alike and tool.key is not None):
-            self._doubled(applied, "under one key")
-        self.by_key[key] = applied
-        alike.append(applied)
+        act = self.asked(run_id, tool.name, arguments)
+        if key in self.outputs:
+            message = f"{spell(act.call)} was applied twice, under one key"
+            self.violations.append(Violation("double_effect", message))
+        else:
+            self.add(act)
+        self.outputs[key] = output
 
-    def check_retries(self, run_id: str, journal: Journal) -> None:
-        """Attempts at a task may together apply an effect as often as one of them asked for it."""
-        for (run, _), alike in self._alike.items():
-            for first in alike if run == run_id and len(alike) > 1 else ():
-                attempts = [a for a in alike if _is_retry(first.lineage, a.lineage, journal)]
-                if attempts:
-                    asks = Counter(_askers(first.call, journal))
-                    most = max(asks[each.lineage] for each in (first, *attempts))
-                    if 1 + len(attempts) > max(most, 1):
-                        self._doubled(first, "by two attempts at one task")
-
-    def _doubled(self, applied: Applied, how: str) -> None:
-        message = f"{spell(applied.call)} was applied twice, {how}"
-        self.violations.append(Violation("double_effect", message))
-
-
-def _askers(call: ToolCall, journal: Journal) -> Iterator[Lineage]:
-    for entry in {**journal.ended, **journal.begun}.values():
-        if isinstance(entry, entries.Began | entries.Called) and (made := entry.event.tool_call):
-            if (made.name, made.input_parameters) == (call.name, call.input_parameters):
-                yield entry.lineage
-
-
-def _is_retry(first: Lineage, second: Lineage, journal: Journal) -> bool:
-    for (task, attempt), (other_task, other_attempt) in zip(first, second, strict=False):
-        if attempt != other_attempt:
-            return task == other_task or _renamed_retry(attempt, other_attempt, journal)
-    return False
-
-
-def _renamed_retry(attempt: str, other: str, journal: Journal) -> bool:
-    """Whatever the task is called, asking a member the same again after it failed is a retry."""
-    ended = journal.ended.get(attempt)
-    asks = {
-        key: entry.event for key, entry in journal.begun.items() if type(entry) is entries.Asked
-    }
-    if not isinstance(ended, entries.Answered) or ended.event.status == "ok" or other not in asks:
-        return False
-    first, second = asks[attempt], asks[other]
-    retried_properly = [ask.detail("task_id") for ask in asks.values()].count(
-        first.detail("task_id")
-    ) > 1
-    return (
-        not retried_properly
-        and (first.target_agent_id, first.detail("message"))
-        == (second.target_agent_id, second.detail("message"))
-        and (second.started or 0) >= (ended.event.ended or 0)
-    )
+    def add(self, act: Act) -> None:
+        self.acts.setdefault(act.call.name, []).append(act)

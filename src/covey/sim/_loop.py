@@ -1,12 +1,15 @@
 """The virtual loop, watching for runs that wait for ever or never end."""
 
 import asyncio
+import contextlib
+import contextvars
 import inspect
 import linecache
-from collections.abc import Iterator
+import logging
+from collections.abc import Coroutine, Iterator
 from pathlib import Path
-from types import FrameType
-from typing import Any, NoReturn
+from types import CoroutineType, FrameType
+from typing import Any, NoReturn, TypeVar
 
 from covey._clock import Deadlock, Spinning, VirtualLoop
 from covey._runtime import TurnView, is_deadline
@@ -14,7 +17,20 @@ from covey._watchdog import is_users_frame
 from covey.sim._faults import SILENCES
 from covey.sim._world import SimWorld
 
+T = TypeVar("T")
+
 _MOST_SHOWN = 8
+
+# The running code's drive, and after it a mark for each task that was started on the way here.
+TASK_PATH: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("path", default=())
+
+
+def _is_outside_a_simulation(record: logging.LogRecord) -> bool:
+    """A warning about a simulated outage would read like one about a real store."""
+    return record.levelno < logging.WARNING or not isinstance(asyncio._get_running_loop(), SimLoop)
+
+
+logging.getLogger("covey").addFilter(_is_outside_a_simulation)
 
 
 class SimLoop(VirtualLoop):
@@ -22,6 +38,33 @@ class SimLoop(VirtualLoop):
         super().__init__(now, max_steps_at_once=20 * max_waits)
         self._world = world
         self._max_waits = self._waits_left = max_waits
+        self._tasks_of: dict[object, list[asyncio.Task[Any]]] = {}
+
+    def create_task(self, coro: Coroutine[Any, Any, T], **options: Any) -> asyncio.Task[T]:
+        path = TASK_PATH.get()
+        if path and type(coro) is CoroutineType and options.get("context") is None:
+            options["context"] = context = contextvars.copy_context()
+            context.run(TASK_PATH.set, (*path, object()))
+        task = super().create_task(coro, **options)
+        if path and (own := self._tasks_of.get(path[0])) is not None:
+            own.append(task)
+        return task
+
+    async def drive(self, body: Coroutine[Any, Any, T]) -> T:
+        """Await one drive of a run, and then stop what it left running, as its exit would.
+
+        So a call that is still under way never lands after a person has said that it did not.
+        """
+        mark = object()
+        self._tasks_of[mark], self._waits_left = [], self._max_waits
+        token = TASK_PATH.set((mark,))
+        try:
+            return await body
+        finally:
+            for task in self._tasks_of.pop(mark):
+                task.cancel()
+            with contextlib.suppress(ValueError):  # a dropped coroutine ends in another context
+                TASK_PATH.reset(token)
 
     def refuse(self, what: str) -> NoReturn:
         self._world.guard.refuse(what)
@@ -46,11 +89,14 @@ class SimLoop(VirtualLoop):
             return False
         if not all(map(is_deadline, self.timers())):
             return False
-        events = world.journal.events.values() if world.journal else ()
+        events = (e for root in self._live_roots() for e in root.journal.events.values())
         return not any(e.kind == "agent_result" and e.status != "ok" for e in events)
 
+    def _live_roots(self) -> list[TurnView]:
+        return [root for root in self._world.roots.values() if not root.has_stopped]
+
     def _who_waits(self) -> str:
-        waits = dict.fromkeys(_waits_of(self._world.root) if self._world.root else ())
+        waits = dict.fromkeys(wait for root in self._live_roots() for wait in _waits_of(root))
         return "; ".join(list(waits)[:_MOST_SHOWN]) or "every task is waiting"
 
 

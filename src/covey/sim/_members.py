@@ -1,7 +1,6 @@
 """A member's turn: the message there, the work, and the message back, each under faults."""
 
 import asyncio
-import contextlib
 import inspect
 import math
 import types
@@ -14,6 +13,9 @@ from covey.sim._faults import Fault, unit
 from covey.sim._world import SimWorld
 
 _STEPS_BEFORE_A_FAULT = (0, 0, 1, 1, 2, 3, 4, 5, 6, 8, 11, 15, 20, 30, 50, 100)
+
+# Given how often a body has waited, and whether it is returning: what strikes it now, if anything.
+_Striker = Callable[[int, bool], Coroutine[Any, Any, None] | None]
 
 
 class Members:
@@ -44,9 +46,9 @@ class Members:
         if self._down and asyncio.get_running_loop().time() < self._down.get(name, 0):
             await self._stop(turn, math.inf)
         body = self._body(call)
-        if blow := faults.roll("member", name, timeout):
-            steps = _STEPS_BEFORE_A_FAULT[blow.variant % len(_STEPS_BEFORE_A_FAULT)]
-            answer = await _interrupted(view, body, steps, lambda: self._strike(turn, blow))
+        blow = faults.roll("member", name, timeout)
+        if blow or faults.counts_steps:
+            answer = await _interrupted(view, body, self._striker(view, blow))
         else:
             answer = await body
         if twice and not view.has_stopped:
@@ -65,7 +67,7 @@ class Members:
         return call.respond(call.context, call.turn.message)
 
     async def _stand_in(self, call: MemberCall) -> Any:
-        await asyncio.sleep(unit(self._world.seed, call.turn.key) * min(2, call.turn.timeout / 100))
+        await asyncio.sleep(unit(self._world.luck, call.turn.key) * min(2, call.turn.timeout / 100))
         return await self.answer(call.turn, call.context)
 
     async def answer(self, turn: TurnInfo, ctx: object) -> Any:
@@ -92,7 +94,7 @@ class Members:
         if fault is None and network.calm:
             return False
         if fault:
-            faults.fire(fault)
+            faults.fire(fault, turn.actor)
             if mishap == "partition":
                 network.partition(turn.actor, until=loop.time() + fault.seconds)
         arrivals: list[None] = []
@@ -110,13 +112,30 @@ class Members:
         del self._stopped[turn]
         return len(arrivals) > 1
 
-    async def _strike(self, turn: TurnInfo, fault: Fault) -> None:
-        faults = self._world.faults
-        faults.fire(fault)
+    def _striker(self, view: TurnView, blow: Fault | None) -> _Striker:
+        faults, turn = self._world.faults, view.info
+        occurrence, due = faults.chances.get(("member", turn.actor), 0), math.inf
+        if blow is not None:
+            by_variant = _STEPS_BEFORE_A_FAULT[blow.variant % len(_STEPS_BEFORE_A_FAULT)]
+            due = by_variant if blow.step is None else blow.step
+
+        def strike_at(step: int, is_last: bool) -> Coroutine[Any, Any, None] | None:
+            faults.roll_step(turn.actor, occurrence, turn.timeout, step)
+            return self._strike(view, blow) if blow and (is_last or step >= due) else None
+
+        return strike_at
+
+    async def _strike(self, view: TurnView, fault: Fault) -> None:
+        faults, turn = self._world.faults, view.info
+        faults.fire(fault, turn.actor)
         if fault.name == "member.pause":
-            # If it loses its turn meanwhile, it wakes knowing nothing of that, and carries on.
-            with contextlib.suppress(asyncio.CancelledError):
+            try:
                 await self._stop(turn, fault.seconds)
+            except asyncio.CancelledError:
+                # If it lost its turn meanwhile, it wakes knowing nothing of that, and carries on.
+                # Any other cancellation is its own task group's or timeout's, and must arrive.
+                if not view.has_stopped:
+                    raise
             return
         self._down[turn.actor] = math.inf
         if recovery := faults.roll("member.recover", turn.actor, turn.timeout):
@@ -139,24 +158,22 @@ def _can_run_twice(turn: TurnInfo) -> bool:
 
 @types.coroutine
 def _interrupted(
-    turn: TurnView,
-    body: Coroutine[Any, Any, Any],
-    steps: int,
-    strike: Callable[[], Coroutine[Any, Any, None]],
+    turn: TurnView, body: Coroutine[Any, Any, Any], strike_at: _Striker
 ) -> Generator[Any, Any, Any]:
-    """Await `body`, with `strike` after it has waited `steps` times, or else as it returns."""
+    """Await `body`, and offer `strike_at` each wait and the return, until it has struck once."""
     step: Callable[[Any], Any] = body.send
     value: Any = None
-    struck = False
+    struck, waits = False, 0
     while True:
         try:
             # While it waits for another member, it is the runtime that runs here, not the member.
-            if steps <= 0 and not struck and step == body.send and not turn.children:
-                struck = True
-                yield from strike().__await__()
+            if not struck and step == body.send and not turn.children:
+                if strike := strike_at(waits, False):
+                    struck = True
+                    yield from strike.__await__()
         except BaseException as error:
             step, value = body.throw, error
-        steps -= 1
+        waits += 1
         try:
             waiting_for = step(value)
         except StopIteration as stop:
@@ -166,6 +183,6 @@ def _interrupted(
             step, value = body.send, (yield waiting_for)
         except BaseException as error:
             step, value = body.throw, error
-    if not struck:
-        yield from strike().__await__()
+    if not struck and (strike := strike_at(waits, True)):
+        yield from strike.__await__()
     return answer

@@ -41,10 +41,10 @@ class Models:
             self._refuse(*outage, asyncio.get_running_loop().time())
         fault = world.faults.roll("model", turn.info.actor, turn.info.timeout)
         if fault and fault.name not in MISBEHAVIOUR:
-            world.faults.fire(fault)
+            world.faults.fire(fault, turn.info.actor)
             await self._suffer(fault, turn, model, request, on_chunk)
         elif fault and (message := _misbehave(fault, turn, request)):
-            world.faults.fire(fault)
+            world.faults.fire(fault, turn.info.actor)
             return ModelReply(message, estimate_usage(request, message))
         reply = await self._proper_reply(turn, step, request, on_chunk)
         if calls := reply.message.calls:
@@ -92,7 +92,7 @@ class Models:
             self._lines[step] = turn.info.actor, turn.info.lineage
             with world.guard.lifted():
                 return await script.complete(seen, on_chunk)
-        await asyncio.sleep(unit(world.seed, step) * min(2, turn.info.timeout / 100))
+        await asyncio.sleep(unit(world.luck, step) * min(2, turn.info.timeout / 100))
         if again:
             message = Message("assistant", calls=tuple(again))
         elif recorded and (line := self._next_line(turn)) < len(recorded):

@@ -20,6 +20,9 @@ class ReplayFile(msgspec.Struct, kw_only=True):
     group: str
     definition: str
     message: str
+    # The runs after the first, each with its message and its conversation.
+    later_runs: list[tuple[str, str | None]] = []
+    together: bool = False
     facts: dict[str, Any] = {}
     conversation: str | None = None
     answer: str = "yes"
@@ -28,6 +31,8 @@ class ReplayFile(msgspec.Struct, kw_only=True):
     seed: int
     plain: bool = False
     check: str
+    # Whether the run was held against its twin. A file without this is judged as it was then.
+    twin: bool = False
     faults: list[Fault]
 
     def write(self, path: Path) -> None:
@@ -46,8 +51,8 @@ class ReplayFile(msgspec.Struct, kw_only=True):
         for fault in file.faults:
             if fault.name not in FAULTS:
                 raise UsageError(f'{path}: no fault "{fault.name}". {suggest(fault.name, FAULTS)}')
-            if fault.seconds < 0 or fault.occurrence < 1:
+            if fault.seconds < 0 or fault.occurrence < 1 or (fault.step or 0) < 0:
                 raise UsageError(
-                    f"{path}: in {fault.name}, occurrence starts at 1 and seconds at 0."
+                    f"{path}: in {fault.name}, occurrence starts at 1 and the others at 0."
                 )
         return file

@@ -26,7 +26,7 @@ _STAND_INS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Finding:
-    """One bug, cut to the fewest faults that give it. `count` seeds met it."""
+    """One bug, cut to the fewest faults that give it. `count` runs met it."""
 
     seed: int
     check: str
@@ -39,6 +39,7 @@ class Finding:
     trace: Trace = dataclasses.field(repr=False)
     _struck: tuple[tuple[str, ...], ...] = dataclasses.field(repr=False)
     _file: ReplayFile = dataclasses.field(repr=False)
+    _by_seeds: bool = dataclasses.field(default=True, repr=False)
 
     @property
     def misbehaviour(self) -> bool:
@@ -55,6 +56,8 @@ class Finding:
 
     def __str__(self) -> str:
         title = f"{self.check}, in {_count(self.count, 'seed')} (shown: seed {self.seed})"
+        if not self._by_seeds:
+            title = f"{self.check}, in {_count(self.count, 'run')}"
         return "\n  ".join([title, *self.story])
 
     def to_dict(self) -> dict[str, Any]:
@@ -70,11 +73,52 @@ class Finding:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Coverage:
+    """How far an exhaustive search came. `str(coverage)` says what that proves.
+
+    Attributes:
+        most_faults: The largest sets that were asked for.
+        covered: Every set of up to this many faults was tried, or cannot differ from one that was.
+        places: At how many places a fault could strike, with those that only other faults open.
+        tried: How many sets were run.
+        pruned: How many were not, since an earlier fault in them had left no trace.
+        left: How many sets of `covered + 1` faults were still to be tried when it stopped.
+        held: Whether none of those that were tried broke anything.
+    """
+
+    most_faults: int
+    covered: int
+    places: int
+    tried: int
+    pruned: int
+    left: int
+    held: bool
+
+    @property
+    def proved(self) -> bool:
+        """Whether no set of up to `most_faults` faults breaks the group."""
+        return self.held and self.covered == self.most_faults
+
+    def __str__(self) -> str:
+        among = f"among {_count(self.places, 'place')}"
+        work = f"{self.tried:,} tried" + f", {self.pruned:,} pruned" * bool(self.pruned)
+        rest = f"{self.left:,} sets of {_count(self.covered + 1, 'fault')} are left"
+        if not self.held:
+            return f"The exhaustive search stopped at its findings, {among} ({work})."
+        sets = "single fault" if self.covered == 1 else f"set of {self.covered} faults"
+        if self.proved:
+            return f"Proved for these stand-ins: no {sets} {among} breaks it ({work})."
+        so_far = f"no {sets} breaks it, but " if self.covered else ""
+        return f"Not proved: the budget ran out {among} ({work}). So far {so_far}{rest}."
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Report:
     """`str(report)` is the report as the command prints it."""
 
     group: str
     seeds: int
+    """How many runs the rates are of: the seeds, or without any, the sets of faults."""
     digest: str
     """The same whenever the same group, seeds and version are run, wherever that is."""
     failures: list[Finding]
@@ -93,6 +137,10 @@ class Report:
     unfired_faults: list[str]
     reruns: int
     notes: list[str]
+    fatal_faults: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    """For each member and tool, the faults that failed a run with no other fault beside them."""
+    coverage: Coverage | None = None
+    """Of the exhaustive search. `min_completed` alone makes one of all single faults."""
 
     @property
     def passed(self) -> bool:
@@ -130,10 +178,23 @@ class Report:
             lines.append(f"Tools never reached: {', '.join(self.unreached_tools)}")
         if self.unfired_faults:
             lines.append(f"Faults that never fired: {', '.join(self.unfired_faults)}")
+        lines += self._fatal_lines()
+        if self.coverage:
+            lines.append(str(self.coverage))
         lines += self.notes
         verdict = "passed" if self.passed else f"FAILED: {_count(len(self.failures), 'finding')}"
         lines.append(f"{verdict}; digest {self.digest}; {self.reruns:,} run twice and compared")
         return "\n".join(lines)
+
+    def _fatal_lines(self) -> list[str]:
+        is_whole = self.coverage is not None and self.coverage.covered > 0
+        rows = [
+            f"  {name}: {', '.join(faults) or 'none'}"
+            for name, faults in self.fatal_faults.items()
+            if faults or is_whole
+        ]
+        source = "" if is_whole else " (of those that struck alone; min_completed tries all)"
+        return [f"One fault is enough to fail a run{source}:", *rows] if rows else []
 
     def save_failures(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write a replay file for each failure.
@@ -172,6 +233,8 @@ class Report:
             Plain data.
         """
         plain = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        if self.coverage:
+            plain["coverage"] = dataclasses.asdict(self.coverage) | {"proved": self.coverage.proved}
         return {"passed": self.passed, **plain, "failures": [f.to_dict() for f in self.failures]}
 
 

@@ -9,21 +9,24 @@ from covey._checks.contract import Violation
 from covey.sim._batch import Example
 from covey.sim._faults import MISBEHAVIOUR, Fault, FaultSchedule
 from covey.sim._guard import Stopwatch
-from covey.sim._trial import Setup, Trial, cause_of
+from covey.sim._oracle import Oracle
+from covey.sim._trial import Trial, cause_of
 
 _MAX_TRIALS = 400
 
 
-def shrink(setup: Setup, example: Example, stopwatch: Stopwatch) -> tuple[Trial, Violation]:
+def shrink(oracle: Oracle, example: Example, stopwatch: Stopwatch) -> tuple[Trial, Violation]:
     cause = cause_of(example.violation)
-    best = Trial(setup, example.seed, FaultSchedule(example.faults))
+    best = oracle.play(example.seed, FaultSchedule(example.faults), plain=example.plain)
     violation = example.violation
+    if example.by_rerun:
+        return best, violation
     budget = _MAX_TRIALS // 10 if violation.check == "stuck" else _MAX_TRIALS
     candidates = _smaller(best.faults)
     while budget and not stopwatch.tripped and (faults := next(candidates, None)) is not None:
         budget -= 1
         stopwatch.laps += 1
-        trial = Trial(setup, example.seed, FaultSchedule(faults))
+        trial = oracle.play(example.seed, FaultSchedule(faults), plain=example.plain)
         if same := [each for each in trial.violations if cause_of(each) == cause]:
             best, violation = trial, same[0]
             candidates = _smaller(best.faults)

@@ -1,20 +1,37 @@
-"""A store in memory at whose journal writes the process can be killed. It sees lost updates."""
+"""A store in memory. At each write the process can be killed, or the store can let it down."""
 
 import asyncio
 from collections.abc import Callable
 from hashlib import sha256
 from typing import Any, TypeVar
 
-from covey._checks.contract import Violation
-from covey._runtime import PATIENCE, Lease, MemoryStorage, TurnInfo, current_step, current_turn
+from covey._clock import now
+from covey._runtime import (
+    PATIENCE,
+    Lease,
+    MemoryStorage,
+    StoreError,
+    StoreUnavailable,
+    current_turn,
+)
 from covey._runtime import operations as op
+from covey.sim._faults import Fault
+from covey.sim._updates import Updates
 from covey.sim._world import SimWorld, running_turn
 
 T = TypeVar("T")
 
+# Outages are about this long. A drive polls through one, so longer ones would only cost time.
+_OUTAGE_SECONDS = 5
+_SHORTEST_STALL = 1e-3
+
 
 class Killed(BaseException):
     """Stops the loop, as SIGKILL stops a process."""
+
+
+class FailedWrite(StoreError):
+    """The fault `store.write_fails`."""
 
 
 def _die() -> None:
@@ -22,13 +39,19 @@ def _die() -> None:
 
 
 class SimStorage(MemoryStorage):
-    def __init__(self, world: SimWorld) -> None:
+    """`take_over` is given a run's id, and must start a second driver for it."""
+
+    def __init__(self, world: SimWorld, take_over: Callable[[str], None]) -> None:
         super().__init__()
         self._world = world
+        self._take_over = take_over
+        self._updates = Updates(world)
         self._written = sha256()
         self._locked: set[str] = set()
-        # In order: the path of each branch that read it and the revision, or None for a write.
-        self._revisions_seen: dict[tuple[TurnInfo, op.ReadState], list[tuple[str, int | None]]] = {}
+        self._run_ids: dict[int, str] = {}
+        self._unavailable_until = 0.0
+        self._stalled_until: dict[Lease, float] = {}
+        self._world_at_last_write: tuple[float, int] | None = None
 
     def digest(self) -> bytes:
         """Of every journal write, with its virtual time."""
@@ -38,9 +61,9 @@ class SimStorage(MemoryStorage):
         self._locked.clear()
 
     async def try_lock(self, name: str) -> bool:
-        is_free = name not in self._locked
+        # A stalled driver has lost its lock. Nothing else here ever wants one that is taken.
         self._locked.add(name)
-        return is_free
+        return True
 
     async def unlock(self, name: str) -> None:
         self._locked.discard(name)
@@ -49,16 +72,18 @@ class SimStorage(MemoryStorage):
         return name in self._locked
 
     async def apply(self, operation: op.Operation[T], *, patience: float = PATIENCE) -> T:
+        if self._unavailable_until and operation.writes and self._unavailable_until > now():
+            await asyncio.sleep(self._unavailable_until - now())
         self._world.require_alive()
-        if isinstance(operation, op.ResumeRun) and operation.entries:
+        if type(operation) is op.ResumeRun and operation.entries:
             self._write(operation.entries)
-        found = await super().apply(operation)
-        if isinstance(operation, op.ReadState | op.ReadBlocks) and (turn := current_turn()):
-            if isinstance(operation, op.ReadState):
-                revision = (await super().apply(operation))[0]
-                self._history(turn.info, operation).append((current_step()[0], revision))
+        found: Any = self._apply(operation, _ignore)
+        if type(operation) is op.CreateRun:
+            self._run_ids[found.number] = found.id
+        elif isinstance(operation, op.ReadState | op.ReadBlocks) and (turn := current_turn()):
+            self._updates.read(turn.info, operation)
             await self._world.give_way(turn.info.actor)
-        return found
+        return found  # type: ignore[no-any-return]
 
     async def commit(
         self,
@@ -70,18 +95,47 @@ class SimStorage(MemoryStorage):
         closing: bool = False,
         patience: float = PATIENCE,
     ) -> Any:
-        self._world.require_alive()
+        world, run_id = self._world, self._run_ids[lease.run]
+        world.require_alive()
+        if self._unavailable_until and self._unavailable_until > now():
+            raise StoreUnavailable("the store is locked (a simulated fault)")
+        if lease not in self._stalled_until:
+            if fault := world.faults.roll("store", "store", _OUTAGE_SECONDS):
+                self._suffer(fault, lease)
+            elif not closing and (fault := world.faults.roll("person.cancel", run_id)):
+                world.faults.fire(fault)
+                self._apply(op.CancelRun(run_id, now()), _ignore)
+        if lease in self._stalled_until:
+            await asyncio.sleep(max(self._stalled_until[lease] - now(), 0))
         result = await super().commit(
             lease, operation, lambda result: self._write(entries(result)), closing=closing
         )
-        if isinstance(operation, op.WriteState):
-            self._check_write(operation, result)
+        if type(operation) is op.WriteState and result is not None:
+            self._updates.wrote_state(running_turn().info, operation)
+        elif type(operation) is op.WriteBlock and not result.code:
+            self._updates.wrote_block(running_turn().info, operation)
         return result
+
+    def _suffer(self, fault: Fault, lease: Lease) -> None:
+        self._world.faults.fire(fault)
+        if fault.name == "store.write_fails":
+            raise FailedWrite("the write failed (a simulated fault)")
+        if fault.name == "store.unavailable":
+            self._unavailable_until = now() + fault.seconds
+            raise StoreUnavailable("the store is locked (a simulated fault)")
+        self._stalled_until[lease] = now() + max(fault.seconds, _SHORTEST_STALL)
+        self._take_over(self._run_ids[lease.run])
 
     def _write(self, row: bytes) -> bytes:
         """Each row is a chance to kill the process: before it is stored, or just after."""
-        world = self._world
-        if row and (fault := world.faults.roll("process", "journal")):
+        if not row:
+            return row
+        world, form = self._world, ""
+        if world.faults.counts_steps:
+            state = now(), len(world.ledger.outputs)
+            form = "quiet" if state == self._world_at_last_write else ""
+            self._world_at_last_write = state
+        if fault := world.faults.roll("process", "journal", form=form):
             world.faults.fire(fault)
             world.process_is_dead = True
             asyncio.get_running_loop().call_soon(_die)
@@ -90,18 +144,6 @@ class SimStorage(MemoryStorage):
         self._written.update(row)
         return row
 
-    def _history(self, turn: TurnInfo, state: op.ReadState) -> list[tuple[str, int | None]]:
-        return self._revisions_seen.setdefault((turn, state), [])
 
-    def _check_write(self, write: op.WriteState, revision: int | None) -> None:
-        turn, path = running_turn().info, current_step()[0]
-        history = self._history(turn, op.ReadState(write.group, write.holder, write.name))
-        # A value passes between a branch and those that it forks, but not between siblings.
-        known = (r for p, r in reversed(history) if p.startswith(path) or path.startswith(p))
-        if write.expected is None and revision and next(known, None) not in (None, revision - 1):
-            message = (
-                f'{turn.actor} read "{write.name}" and later set it, over a write that came '
-                "between. Use ctx.update_state"
-            )
-            self._world.violations.append(Violation("lost_update", message))
-        history.append((path, None))
+def _ignore(_: object) -> None:
+    pass

@@ -6,9 +6,15 @@ from typing import Any
 
 from covey._errors import NotDone
 from covey._runtime import ANY, TEXT, ToolCall, as_text, invoke, signature_of
+from covey.sim._ambient import recorded_whole
 from covey.sim._faults import unit
 from covey.sim._members import Members
 from covey.sim._world import SimWorld
+
+
+@recorded_whole
+async def _run_pure(call: ToolCall) -> Any:
+    return await invoke(call.tool, call.context, call.arguments)
 
 
 class Tools:
@@ -24,16 +30,16 @@ class Tools:
         world, tool, name, loop = self._world, call.tool, call.tool.name, asyncio.get_running_loop()
         if tool.pure and name not in world.fakes.tool_fakes:
             world.answered[name] = "pure"
-            return await invoke(tool, call.context, call.arguments)
+            return await _run_pure(call)
         limit, now = tool.timeout or call.turn.timeout, loop.time()
         if now < self._outages.get(name, 0):
             # A refusal takes time too, or a loop that tries again would never outlast the outage.
             await asyncio.sleep(min(0.2, limit / 100))
             raise ConnectionError("the service is down (a simulated fault)")
-        fault = world.faults.roll("tool", name, limit)
-        latency = unit(world.seed, call.idempotency_key) * min(0.2, limit / 100)
+        fault = world.faults.roll("tool", name, limit, "effect" if tool.side_effecting else "")
+        latency = unit(world.luck, call.idempotency_key) * min(0.2, limit / 100)
         if fault:
-            world.faults.fire(fault)
+            world.faults.fire(fault, name)
             if fault.name == "tool.error":
                 self._outages[name] = now + fault.seconds
                 sure = tool.side_effecting and fault.variant % 2
@@ -59,11 +65,11 @@ class Tools:
         world.require_alive()
         if not tool.side_effecting:
             return await self._output(call)
-        if tool.idempotent and key in ledger.by_key:
-            return ledger.by_key[key].output
+        if tool.idempotent and key in ledger.outputs:
+            return ledger.outputs[key]
         output = await self._output(call)
-        if not (tool.idempotent and key in ledger.by_key):
-            ledger.apply(call.turn, tool, call.arguments, key, output)
+        if not (tool.idempotent and key in ledger.outputs):
+            ledger.apply(call.turn.run.id, tool, call.arguments, key, output)
         return output
 
     async def _output(self, call: ToolCall) -> Any:

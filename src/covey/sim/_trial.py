@@ -1,36 +1,48 @@
-"""One seed: run, restart and answer for the person until the run ends, and then judge it."""
+"""One seed: start each run, restart it and answer for the person, until all have ended."""
 
+import asyncio
+import contextlib
+import contextvars
 import dataclasses
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from covey._checks.contract import Violation
-from covey._clock import Deadlock, Spinning, run_now
-from covey._errors import Failure
-from covey._runtime import (
-    Answer,
-    GroupSpec,
-    Journal,
-    LocalRunService,
-    Pending,
-    Result,
-    RunRequest,
-    StoreError,
-)
+from covey._clock import Deadlock, Spinning
+from covey._errors import Failure, UsageError
+from covey._runtime import GroupSpec, Journal, LocalRunService, Result, RunRequest, StoreError
 from covey._trace.graph import Trace
 from covey.sim._executor import SimExecutor
 from covey.sim._fakes import Fakes
 from covey.sim._faults import FaultSchedule
 from covey.sim._guard import Busy
+from covey.sim._ledger import Ledger
 from covey.sim._loop import SimLoop
-from covey.sim._storage import Killed, SimStorage
+from covey.sim._person import Person
+from covey.sim._storage import FailedWrite, Killed, SimStorage
 from covey.sim._world import SimWorld
 
-_RUN_ID = "simulated"
 _MAX_STARTS = 200
-_RESTART_SECONDS, _PERSON_SECONDS, _HEALING_SECONDS = 1, 60, 3600
-_LIMIT_CODES = ("MAX_TURNS", "MAX_DEPTH", "MAX_TOKENS", "MAX_COST")
+# A body that uses real chance may ask something new at every resume. That needs no proving.
+_MAX_STARTS_ASTRAY = 10
+_RESTART_SECONDS, _HEALING_SECONDS = 1, 3600
+# A run that starts late does so by about the time that a stand-in takes over a few calls.
+_LATE_START_SECONDS = 2
+
+
+class Request(NamedTuple):
+    """What one of the runs is asked."""
+
+    run_id: str
+    message: str
+    conversation: str | None
+
+
+def requests_for(asked: Sequence[tuple[str, str | None]]) -> tuple[Request, ...]:
+    # A run's id feeds its effects' keys and latencies, so replay files depend on a lone run's.
+    ids = ["simulated"] if len(asked) == 1 else [f"run-{n + 1}" for n in range(len(asked))]
+    return tuple(Request(run_id, *each) for run_id, each in zip(ids, asked, strict=True))
 
 
 @dataclasses.dataclass
@@ -38,12 +50,34 @@ class Setup:
     """All that is the same for every seed."""
 
     group: GroupSpec
-    message: str
+    requests: tuple[Request, ...]
+    together: bool
     fakes: Fakes
     facts: Mapping[str, Any]
     deps: Any
-    conversation: str | None
     answer: str
+
+
+class Run:
+    """How one run of a trial stands. It outlives the simulated process."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.id = request.run_id
+        self.starts = 0
+        self.has_ended = False
+        self.error: Failure | None = None
+        self.tokens = 0
+        # Whether a fault struck while it was under way.
+        self.was_disturbed = False
+        # Whether it was cancelled or pruned, and so cannot be resumed.
+        self.is_gone = False
+        # The drivers that have taken it over from its present one, in order.
+        self.successors: list[asyncio.Task[Result | None]] = []
+
+    @property
+    def completed(self) -> bool:
+        return self.has_ended and self.error is None
 
 
 class _Unfinished(Exception):
@@ -52,134 +86,236 @@ class _Unfinished(Exception):
 
 
 class Trial:
+    """The runs of one seed on one store. Making it plays them; the oracle then judges it.
+
+    Args:
+        setup: What to run.
+        seed: Gives the stand-ins' values.
+        schedule: Gives the faults.
+        plain: Whether members agree with each other.
+        luck: Gives the latencies and the random draws, if not the seed.
+        twin: Gives what the same runs do without faults. It is called only if that matters.
+
+    Attributes:
+        errors: By run id, how each run that failed did so, before any was resumed.
+        violations: Each with the id of the run that it is about, if it is about one.
+    """
+
     def __init__(
-        self, setup: Setup, seed: int, schedule: FaultSchedule, *, plain: bool = False
+        self,
+        setup: Setup,
+        seed: int,
+        schedule: FaultSchedule,
+        *,
+        plain: bool = False,
+        luck: int | None = None,
+        twin: Callable[[], Ledger] = Ledger,
     ) -> None:
         self.setup = setup
         self.seed = seed
-        self.world = world = SimWorld(setup.fakes, setup.facts, seed, schedule, plain=plain)
-        self._storage, self._executor = SimStorage(world), SimExecutor(world)
+        luck = seed if luck is None else luck
+        self.world = world = SimWorld(
+            setup.fakes, setup.facts, seed, schedule, plain=plain, luck=luck
+        )
+        self._storage, self._executor = SimStorage(world, self._take_over), SimExecutor(world)
         self._service = LocalRunService(self._storage, self._executor)
+        self.person = Person(world, self._service, setup.answer, twin)
         self.faults = schedule.fired
-        self.error: Failure | None = None
-        self.completed = self.needed_person = self.resumed = False
-        self.seconds = self._now = 0.0
-        self.tokens = 0
-        self._found: list[Violation] = []
-        self._journal: Journal | None = None
-        try:
-            self._play()
-        except _Unfinished as unfinished:
-            self._found.append(unfinished.violation)
-        except Busy:
-            pass  # the guard has noted it
-        self._journal = self._journal or world.journal
-        self.digest = self._storage.digest()
-        found = [*world.guard.violations, *world.ledger.violations, *world.violations, *self._found]
-        self.violations = list(dict.fromkeys(found))
-        world.root = None
+        self.runs = {request.run_id: Run(request) for request in setup.requests}
+        self.violations: dict[Violation, str | None] = {}
+        self.resumed = False
+        self._now = 0.0
+        self._play(list(self.runs.values()), together=setup.together)
+        self.seconds = self._now
+        self.tokens = sum(run.tokens for run in self.runs.values())
+        self.errors = {run.id: run.error for run in self.runs.values() if run.error}
+        self.runs_completed = sum(run.completed for run in self.runs.values())
 
     @property
-    def trace(self) -> Trace:
-        return self._journal.trace() if self._journal else Trace()
+    def error(self) -> Failure | None:
+        return next(iter(self.errors.values()), None)
 
-    def _play(self) -> None:
+    @property
+    def digest(self) -> bytes:
+        return self._storage.digest()
+
+    @property
+    def journals(self) -> dict[str, Journal]:
+        """By run id, for the runs that were asked for and that began."""
+        roots = self.world.roots
+        return {run_id: roots[run_id].journal for run_id in self.runs if run_id in roots}
+
+    def trace_of(self, violation: Violation | None = None) -> Trace:
+        """That of the run which a violation is about; or else of the one that was last at work."""
+        journals = self.journals
+        run_id = self.violations.get(violation) if violation else None
+        journal = journals.get(run_id or "") or next(reversed(journals.values()), None)
+        return journal.trace() if journal else Trace()
+
+    def resume_failed(self) -> None:
+        """Stop the faults, let the world heal, and take up each failed run again."""
+        self.world.faults.stopped = True
+        failed = [run for run in self.runs.values() if run.error and not run.is_gone]
+        for run in failed:
+            run.has_ended, self.resumed = False, True
+        self._play_after_healing(failed)
+
+    def run_anew(self, request: Request) -> Failure | None:
+        """How a new run with this request fails on the store as it now is, if it does."""
+        run = Run(request._replace(run_id=f"{request.run_id}-again"))
+        self._play_after_healing([run])
+        return run.error
+
+    def _play_after_healing(self, runs: Sequence[Run]) -> None:
+        if runs:
+            self._executor.heal()
+            self._now += _HEALING_SECONDS
+            self._play(runs, together=False)
+
+    def _play(self, runs: Sequence[Run], *, together: bool) -> None:
         world = self.world
-        result = self._finish(_RUN_ID)
-        self.completed, self.error = result.status == "completed", result.error
-        self.seconds, self.tokens = self._now, result.total_usage.tokens
-        if world.standstill is not None:
-            raise _Unfinished("deadlock", f"{world.standstill}. Only a deadline ended it")
-        if self.completed:
-            return
-        if self.faults and not (self._found or world.guard.violations or world.ledger.violations):
-            self._recover()
-
-    def _recover(self) -> None:
-        """A clean failure is no bug, so long as the group works again once the faults stop."""
-        world, setup = self.world, self.setup
-        self._executor.stop_faults()
-        self._now += _HEALING_SECONDS
-        self.resumed = True
-        error = self._finish(_RUN_ID).error
-        if error is None or self._found:
-            return
-        self._journal = world.journal
-        if error.code in _LIMIT_CODES:
-            found = Violation("limit", f"it can never finish, as {error}")
-        elif any(
-            rule.scope != "run"
-            for c, _ in setup.group.contracts
-            for rule in c.at_most_once.values()
-        ):
-            return  # a second run would rightly be refused
-        elif error := self._finish(f"{_RUN_ID}-again").error:
-            found = Violation("stuck", f"after the faults stop, even a new run fails: {error}")
-        else:
-            return
-        if Trial(setup, self.seed, FaultSchedule(), plain=world.plain).completed:
-            self._found.append(found)
-
-    def _finish(self, run_id: str) -> Result:
-        setup, world = self.setup, self.world
-        max_waits = 5000 + 100 * min(setup.group.limits.max_turns, 10_000)
-        for _ in range(_MAX_STARTS):
-            request = RunRequest(
-                message=setup.message,
-                run_id=run_id,
-                conversation=setup.conversation,
-                facts=setup.facts or None,
-                deps=setup.deps,
-            )
-            loop = SimLoop(world, self._now, max_waits)
-            try:
-                result = loop.run(self._service.start(setup.group, request))
-            except Deadlock as error:
-                raise _Unfinished("deadlock", error) from None
-            except Spinning as error:
-                raise _Unfinished("stuck", error) from None
-            except (Killed, StoreError):
-                if not world.process_is_dead:
-                    raise
-            self._now = loop.now
-            if world.process_is_dead:
+        try:
+            while self._live_once([run for run in runs if not run.has_ended], together):
                 self._now += _RESTART_SECONDS
                 world.process_is_dead = False
                 self._storage.restart()
                 self._executor.restart()
-                continue
-            self._found += result.violations
-            if result.status != "waiting":
-                if world.journal is not None:
-                    world.ledger.check_retries(run_id, world.journal)
-                return result
-            self._now += _PERSON_SECONDS
-            for pending in result.pending:
-                run_now(self._service.answer(run_id, self._answer(pending)))
-        raise _Unfinished("stuck", f"it still waits for a person after {_MAX_STARTS} answers")
+            if world.standstill is not None:
+                raise _Unfinished("deadlock", f"{world.standstill}. Only a deadline ended it")
+        except _Unfinished as unfinished:
+            world.violations.append(unfinished.violation)
+        except Busy:
+            pass  # the guard has noted it
+        guard = world.guard
+        seen = (*guard.violations, *guard.slips, *world.ledger.violations, *world.violations)
+        if seen:
+            self.violations = dict.fromkeys(seen) | self.violations
 
-    def _answer(self, pending: Pending) -> Answer:
-        """The person approves, and tells the truth about a call in doubt."""
-        if pending.kind == "approval":
-            return Answer.approve(pending.id)
-        if pending.kind == "question":
-            return Answer.resolve(pending.id, answer=self.setup.answer)
-        self.needed_person = True
-        assert self.world.journal is not None
-        effects = self.world.journal.effects
-        for effect in effects.by_key.values():
-            if effects.doubt_about(effect).id == pending.id:
-                applied = self.world.ledger.by_key.get(effect.key)
-                output = applied and applied.output
-                return Answer.resolve(pending.id, done=applied is not None, result=output)
-        return Answer.resolve(pending.id, done=True)
+    def _live_once(self, runs: Sequence[Run], together: bool) -> bool:
+        """One life of the process. True if it was killed."""
+        max_waits = 5000 + 100 * min(self.setup.group.limits.max_turns, 10_000)
+        loop = self._loop = SimLoop(self.world, self._now, max_waits * len(self.runs))
+        # A conversation has one run at work at a time. Queueing here spares the store's polling.
+        self._conversations: dict[str, asyncio.Lock] = {}
+        try:
+            loop.run(self._all_at_once(runs) if together else self._one_by_one(runs))
+        except Deadlock as error:
+            raise _Unfinished("deadlock", error) from None
+        except Spinning as error:
+            raise _Unfinished("stuck", error) from None
+        except (Killed, StoreError):
+            if not self.world.process_is_dead:
+                raise
+        finally:
+            self._now = loop.now
+        return self.world.process_is_dead
+
+    async def _one_by_one(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            if run is not runs[0]:  # so that only the store carries anything over
+                self._executor.heal()
+                await asyncio.sleep(_HEALING_SECONDS)
+            await self._see_through(run)
+
+    async def _all_at_once(self, runs: Sequence[Run]) -> None:
+        faults = self.world.faults
+
+        async def start(run: Run) -> None:
+            if fault := faults.roll("schedule.late_start", run.id, _LATE_START_SECONDS):
+                faults.fire(fault)
+                await asyncio.sleep(fault.seconds)
+            await self._see_through(run)
+
+        await asyncio.gather(*map(start, runs))
+
+    async def _see_through(self, run: Run) -> None:
+        world, conversation = self.world, run.request.conversation
+        while not run.has_ended:
+            run.starts, faults_before = run.starts + 1, len(self.faults)
+            if run.starts > _MAX_STARTS:
+                raise _Unfinished(
+                    "stuck", f"it still waits for a person after {_MAX_STARTS} answers"
+                )
+            if run.starts > _MAX_STARTS_ASTRAY and world.guard.slips:
+                return
+            try:
+                if conversation is None:
+                    result = await self._drive(run)
+                else:
+                    async with self._conversations.setdefault(conversation, asyncio.Lock()):
+                        result = await self._drive(run)
+                world.require_alive()
+                await self._follow_up(run, result)
+            finally:
+                run.was_disturbed |= len(self.faults) > faults_before
+
+    async def _follow_up(self, run: Run, result: Result | None) -> None:
+        if result is None:
+            await asyncio.sleep(_RESTART_SECONDS)
+            return
+        for violation in result.violations:
+            self.violations.setdefault(violation, run.id)
+        await self.person.answer_again(run.id, result.pending)
+        if result.status != "waiting":
+            run.has_ended, run.error, run.tokens = True, result.error, result.total_usage.tokens
+            run.is_gone = result.error is not None and result.error.code == "CANCELLED"
+        if fault := self.world.faults.roll("store.prune", run.id):
+            self.world.faults.fire(fault)
+            await self._prune(run)
+        if not run.has_ended:
+            await self.person.attend(run.id, result.pending)
+
+    async def _drive(self, run: Run) -> Result | None:
+        """The result of the run's last driver, or `None` if a failed write stopped that."""
+        run.successors = []
+        result = await self._start(run, 0)
+        for successor in run.successors:  # which may grow meanwhile
+            result = await successor
+        return result
+
+    async def _start(self, run: Run, predecessors: int) -> Result | None:
+        try:
+            return await self._loop.drive(self._service.start(self.setup.group, self._request(run)))
+        except FailedWrite:
+            return None
+        except UsageError:
+            if len(run.successors) == predecessors:
+                raise
+            return None  # it was taken over, and fenced off
+
+    def _request(self, run: Run) -> RunRequest:
+        return RunRequest(
+            message=run.request.message,
+            run_id=run.id,
+            conversation=run.request.conversation,
+            facts=self.setup.facts or None,
+            deps=self.setup.deps,
+        )
+
+    def _take_over(self, run_id: str) -> None:
+        run = self.runs[run_id]
+        drive = self._start(run, len(run.successors) + 1)
+        # It is another process, so it inherits nothing from the code that stalled.
+        run.successors.append(contextvars.Context().run(self._loop.create_task, drive))
+
+    async def _prune(self, run: Run) -> None:
+        """A run that has ended goes, and must not be run again under its id. Any other stays."""
+        with contextlib.suppress(UsageError):
+            await self._service.delete([run.id])
+            run.is_gone = True
+            await self._loop.drive(self._service.start(self.setup.group, self._request(run)))
+            message = "a run that had been pruned was started again under its id"
+            self.violations[Violation("double_effect", message)] = run.id
 
 
-_PARTICULARS = re.compile(r"=[^\s,)]+|\d+")
+# In a message, what follows this only gives figures.
+COUNTS = ". It is used "
+# A value, or a number that is not a line's.
+_PARTICULARS = re.compile(r"value=.*|='[^']*'|=[^\s,)]+|(?<![:\d])\d+")
 
 
 def cause_of(violation: Violation) -> tuple[str, str]:
     """What two violations share when they are one bug met with other values."""
     if violation.check in ("deadlock", "stuck", "limit"):
         return violation.check, ""
-    return violation.check, _PARTICULARS.sub("", violation.message)
+    return violation.check, _PARTICULARS.sub("", violation.message.partition(COUNTS)[0])

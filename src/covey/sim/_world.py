@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from covey._checks.contract import Violation
-from covey._runtime import Journal, Lineage, StoreError, TurnView, current_turn, entries
+from covey._runtime import Journal, Lineage, StoreError, TurnInfo, TurnView, current_turn, entries
 from covey.sim._fakes import Fakes
 from covey.sim._faults import FaultSchedule
 from covey.sim._guard import Guard
@@ -16,7 +16,10 @@ _A_MOMENT = 1e-3
 
 
 class SimWorld:
-    """With `plain`, members agree with each other."""
+    """`seed` gives the values, and `luck` the latencies and random draws.
+
+    With `plain`, members agree with each other.
+    """
 
     def __init__(
         self,
@@ -26,14 +29,16 @@ class SimWorld:
         faults: FaultSchedule,
         *,
         plain: bool,
+        luck: int,
     ) -> None:
         self.fakes = fakes
         self.facts = facts
         self.seed = seed
+        self.luck = luck
         self.faults = faults
         self.plain = plain
         self.values = Values(seed, facts)
-        self.guard = Guard()
+        self.guard = Guard(luck)
         self.ledger = Ledger()
         self.violations: list[Violation] = []
         # What kind of stand-in answered for each tool and agent.
@@ -42,13 +47,13 @@ class SimWorld:
         self.once_holders: dict[tuple[str, str], Lineage] = {}
         # Who waited on whom when only deadlines could move the run on.
         self.standstill: str | None = None
-        # The outermost turn of the latest drive.
-        self.root: TurnView | None = None
+        # By run id, the outermost turn of its latest drive.
+        self.roots: dict[str, TurnView] = {}
         self.process_is_dead = False
 
-    @property
-    def journal(self) -> Journal | None:
-        return self.root.journal if self.root else None
+    def was_abandoned(self, turn: TurnInfo) -> bool:
+        """Whether this turn failed, timed out or lost a race, or was part of one that did."""
+        return has_failed(self.roots[turn.run.id].journal, turn.lineage)
 
     def require_alive(self) -> None:
         if self.process_is_dead:

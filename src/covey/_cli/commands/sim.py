@@ -37,10 +37,31 @@ if TYPE_CHECKING:
 
 def sim(
     group: GroupArgument,
-    message: Annotated[
-        str | None, typer.Argument(metavar="MESSAGE", help="Or - for standard input.")
+    messages: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="MESSAGE...",
+            help="Or - for standard input. Several are several runs on one store.",
+        ),
     ] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="How many runs.")] = 1000,
+    seeds: Annotated[
+        int | None,
+        typer.Option(min=0, help="How many runs. [default: 1000, or none with --exhaustive]"),
+    ] = None,
+    together: Annotated[
+        bool, typer.Option("--together", help="Start the messages at once, and interleave them.")
+    ] = False,
+    exhaustive: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Try every set of up to N faults.")
+    ] = None,
+    budget: Annotated[
+        int | None,
+        typer.Option(min=1, help="The most sets that --exhaustive tries. [default: 100000]"),
+    ] = None,
+    min_completed: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="Fail if fewer of the runs complete, such as 0.5."),
+    ] = None,
     first_seed: Annotated[int, typer.Option(min=0, help="The seeds count up from this.")] = 0,
     fakes: Annotated[
         str | None, typer.Option(metavar="MODULE:NAME", help="A dict of fakes, by tool or agent.")
@@ -53,7 +74,10 @@ def sim(
         typer.Option(metavar="NAME", help="Only this fault, or kind of fault. Repeat for more."),
     ] = None,
     fact: FactOption = None,
-    conversation: Annotated[str | None, typer.Option(help="Run as part of one.")] = None,
+    conversation: Annotated[
+        list[str] | None,
+        typer.Option(help="Run as part of one. Repeat it to give each message its own."),
+    ] = None,
     answer: Annotated[str, typer.Option(help="What the person says to a question.")] = "yes",
     replay: Annotated[Path | None, typer.Option(help="Run one saved failure again.")] = None,
     out: Annotated[
@@ -75,9 +99,12 @@ def sim(
 ) -> None:
     """Run a group thousands of times under faults, with no key and no cost."""
     from covey import sim as simulator
+    from covey.sim._simulate import DEFAULT_BUDGET, DEFAULT_SEEDS
 
-    of_a_search = (message, from_run, fault, fact, conversation, scheduler, out, first_seed)
-    if replay and (any(of_a_search) or (seeds, answer, jobs) != (1000, "yes", 1)):
+    of_a_search = (messages, from_run, fault, fact, conversation, scheduler, out, first_seed)
+    is_tuned = together or exhaustive or budget or min_completed is not None
+    has_seeds = seeds not in (None, DEFAULT_SEEDS)
+    if replay and (any(of_a_search) or is_tuned or has_seeds or (answer, jobs) != ("yes", 1)):
         raise UsageError(
             "A replay is one run, and its file holds its own message, facts and faults. Of the "
             "options, it takes only --fakes, --config, --store, --junit, --html and --json."
@@ -90,17 +117,25 @@ def sim(
         if replay:
             report = simulator.replay(found.group, replay, fakes=given)
         else:
-            with progress_bar("Seeds", seeds) as progress:
+            sets = budget or DEFAULT_BUDGET if exhaustive else 0
+            total = (seeds or 0) + sets or DEFAULT_SEEDS
+            with progress_bar("Runs" if exhaustive else "Seeds", total) as progress:
                 report = simulator.simulate(
                     found.group,
-                    message and read_message(message),
+                    messages and [message and read_message(message) for message in messages],
                     seeds=seeds,
                     first_seed=first_seed,
+                    together=together,
+                    exhaustive=exhaustive,
+                    budget=budget,
+                    min_completed=min_completed,
                     fakes=given,
                     from_run=from_run,
                     faults=fault or None,
                     facts=read_facts(fact),
-                    conversation=conversation,
+                    conversation=conversation[0]
+                    if conversation and len(conversation) == 1
+                    else conversation or None,
                     answer=answer,
                     jobs=jobs,
                     scheduler=scheduler,

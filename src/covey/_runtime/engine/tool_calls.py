@@ -281,6 +281,8 @@ class _EffectCall(_Call):
 
     async def result(self) -> Stored:
         turn, step = self.turn, self.step
+        if scheduler := self.run.executor.scheduler:
+            scheduler.asks_for_effect(turn.info, self.tool, self.request.input_parameters)
         if turn.raced is not None:
             turn.raced.append((step.branch.path, step.key))
         if effect := self.run.journal.effects.by_step.get(step.key):
