@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import dataclasses
 import datetime
-import itertools
 import random
 import tempfile
 import time
@@ -363,7 +362,7 @@ def a_stamped_line_is_added_to_memory_by_each_attempt(fixed):
 def the_work_is_marked_done_before_it_is(fixed):
     async def clerk(ctx, order):
         if await ctx.get_state("handled", False):
-            return "already handled"
+            return
         if not fixed:
             await ctx.set_state("handled", True)
         await ctx.call(pay_once, order=order)
@@ -482,7 +481,7 @@ def a_refusal_is_answered_by_asking_again(fixed):
         return await ctx.call(pay_if_approved, order=order)
 
     async def insist(ctx, order):
-        for _ in itertools.count():
+        while True:
             try:
                 return await ctx.ask("clerk", order)
             except Failure as failure:

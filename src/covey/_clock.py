@@ -83,7 +83,7 @@ class VirtualLoop(_LoopBase):
 
     def __init__(self, now: float = 0.0, *, max_steps_at_once: int = 5_000_000) -> None:
         self.now = now
-        self.tasks: dict[asyncio.Task[Any], None] = {}
+        self.tasks: list[asyncio.Task[Any]] = []
         self._max_steps_at_once = max_steps_at_once
         self._ready: deque[_Handle] = deque()
         self._timers: list[tuple[float, int, _Handle]] = []
@@ -232,9 +232,9 @@ class VirtualLoop(_LoopBase):
             if name is not None:
                 task.set_name(name)
         if len(self.tasks) >= self._sweep_at:
-            self.tasks = {kept: None for kept in self.tasks if not kept.done()}
+            self.tasks = [kept for kept in self.tasks if not kept.done()]
             self._sweep_at = 64 + 2 * len(self.tasks)
-        self.tasks[task] = None
+        self.tasks.append(task)
         return task
 
     def get_task_factory(self) -> Callable[..., asyncio.Task[Any]] | None:

@@ -71,9 +71,7 @@ class Cooperative:
         self._turn = turn
         self._request = request
         self._values = world.values
-        self._rules = [
-            rule for contract, _ in turn.info.run.group.contracts for rule in contract.order
-        ]
+        self._rules = world.fakes.order_rules
 
     def reply(self) -> Message:
         turn, request = self._turn, self._request
@@ -96,6 +94,8 @@ class Cooperative:
         """All steps whose predecessors are done, as one reply."""
         steps = self._steps()
         unfinished = [step for step in steps if True not in tried.get(step.call, ())]
+        if len(unfinished) < 2 or not self._rules:
+            return [step.call for step in unfinished if step.call not in tried]
         sorter = graphlib.TopologicalSorter[_Step]()
         for step in unfinished:
             before = self._needs(step.provides)
@@ -204,10 +204,10 @@ class Cooperative:
         return waiting[0].name if waiting else None
 
     def _call(self, tool: AnyTool, values: Values) -> ToolRequest:
+        if tool.name not in self._turn.info.options.lent:
+            return ToolRequest(tool.name, values.arguments_for(tool))
         arguments = values.fitting(tool.schema, tool.name)
-        if tool.name in self._turn.info.options.lent and (
-            names := [m.name for m in self._colleagues()]
-        ):
+        if names := [m.name for m in self._colleagues()]:
             name = names[int(unit(self._world.seed, "member") * len(names))]
             for key in arguments.keys() & MEMBER_ARGUMENTS:
                 arguments[key] = [name] if isinstance(arguments[key], list) else name

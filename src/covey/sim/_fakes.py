@@ -95,6 +95,7 @@ class Fakes:
     def __init__(self, group: GroupSpec, fakes: Mapping[Any, Any], recording: Recording) -> None:
         self.notes: list[str] = []
         self.recording = recording
+        self.order_rules = [rule for contract, _ in group.contracts for rule in contract.order]
         self.toolset_tools = self._list_toolsets(group)
         self.tools = {
             name: tool

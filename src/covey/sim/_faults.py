@@ -17,6 +17,8 @@ _STORIES = {
     "model.stall": "{target}'s model stalls in the middle of its {nth} reply",
     "model.429": "{target}'s model answers its {nth} request with HTTP 429{lasting}",
     "model.500": "{target}'s model answers its {nth} request with HTTP 500{lasting}",
+    "model.overflow": "{target}'s model refuses its {nth} request as too long for its window",
+    "model.cut_off": "the token limit cuts off the {nth} reply of {target}'s model",
     "model.malformed": "{target}'s model sends a malformed {nth} reply",
     "model.invented_tool": "{target}'s model calls a tool that does not exist",
     "model.invented_member": "{target}'s model names a member who does not exist",
@@ -198,15 +200,15 @@ class RandomFaultSchedule(FaultSchedule):
         self._rates: dict[str, list[float]] = {}
 
     def roll(self, place: str, target: str, scale: float = 60, form: str = "") -> Fault | None:
-        if self.stopped:
-            return None
-        site = place, target
-        self.chances[site] = occurrence = self.chances.get(site, 0) + 1
         rates = self._rates.get(place)
         if rates is None:
             rates = self._rates[place] = self._draw_rates(place)
+        if not rates or self.stopped:  # as it is for most places in most seeds
+            return None
+        site = place, target
+        self.chances[site] = occurrence = self.chances.get(site, 0) + 1
         draw = self._random()
-        if not rates or draw >= rates[-1] or len(self.fired) >= _MOST_IN_A_RUN:
+        if draw >= rates[-1] or len(self.fired) >= _MOST_IN_A_RUN:
             return None
         name = self._menu.names[place][bisect.bisect(rates, draw)]
         seconds = float(f"{min(scale, 1e6) * 10 ** (2.3 * self._random() - 2):.2g}")
@@ -215,7 +217,7 @@ class RandomFaultSchedule(FaultSchedule):
         return Fault(name, target, occurrence, seconds, int(self._random() * 2**16))
 
     def _draw_rates(self, place: str) -> list[float]:
-        """Running totals, so that one draw picks a fault or none."""
+        """Running totals, so that one draw picks a fault or none. Empty if none is on."""
         menu, draw = self._menu, self._random
         names = menu.names.get(place, ())
         if place == "member.recover":
@@ -226,4 +228,4 @@ class RandomFaultSchedule(FaultSchedule):
             if draw() < share:
                 total += min(most * draw(), 0.9 / len(names))
             totals.append(total)
-        return totals
+        return totals if total else []

@@ -40,6 +40,10 @@ class Models:
         if outage := self._outages.get((turn.info.actor, model)):
             self._refuse(*outage, asyncio.get_running_loop().time())
         fault = world.faults.roll("model", turn.info.actor, turn.info.timeout)
+        if fault and fault.name == "model.cut_off":
+            world.faults.fire(fault, turn.info.actor)
+            cut = _cut_off(fault, request)
+            return ModelReply(cut, estimate_usage(request, cut), cut_short=True)
         if fault and fault.name not in MISBEHAVIOUR:
             world.faults.fire(fault, turn.info.actor)
             await self._suffer(fault, turn, model, request, on_chunk)
@@ -66,6 +70,9 @@ class Models:
             for _ in range(_CHUNKS_OF_A_SLOW_REPLY):
                 await asyncio.sleep(fault.seconds / _CHUNKS_OF_A_SLOW_REPLY)
                 on_chunk("", True)
+        elif fault.name == "model.overflow":
+            reason = "the request is too long for the model's window (a simulated fault)"
+            raise ModelError(reason, status=400, kind="too_long")
         elif fault.name in ("model.429", "model.500"):
             now, status = asyncio.get_running_loop().time(), int(fault.name[-3:])
             if fault.seconds:
@@ -115,6 +122,13 @@ class Models:
             and not has_failed(journal, lineage)
             for (run, key), (agent, lineage) in self._lines.items()
         )
+
+
+def _cut_off(fault: Fault, request: ModelRequest) -> Message:
+    """It ends in the middle of its words, or before the arguments of a call."""
+    if not request.tools or fault.variant % 2:
+        return Message("assistant", "I will")
+    return Message("assistant", calls=(ToolRequest(request.tools[0].name, "", FAULTY),))
 
 
 def _misbehave(fault: Fault, turn: TurnView, request: ModelRequest) -> Message | None:

@@ -121,7 +121,7 @@ class Oracle:
 
     def _check_writes(self, trial: Trial, what: Shared) -> None:
         writes = trial.world.ledger.writes[what]
-        twins = self._own_twin(trial).world.ledger.writes.get(what, ())
+        twins = self._own_twin(trial).world.ledger.writes.get(what, [])
         found = repeated_write(writes, twins)
         others = (twin.world.ledger.writes.get(what, ()) for twin in self._twins(trial))
         if found is None:

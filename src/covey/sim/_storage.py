@@ -10,6 +10,7 @@ from covey._runtime import (
     PATIENCE,
     Lease,
     MemoryStorage,
+    Overrides,
     StoreError,
     StoreUnavailable,
     current_turn,
@@ -75,6 +76,8 @@ class SimStorage(MemoryStorage):
         if self._unavailable_until and operation.writes and self._unavailable_until > now():
             await asyncio.sleep(self._unavailable_until - now())
         self._world.require_alive()
+        if type(operation) is op.ReadOverrides:
+            return Overrides()  # type: ignore[return-value]  # no operator is here to set any
         if type(operation) is op.ResumeRun and operation.entries:
             self._write(operation.entries)
         found: Any = self._apply(operation, _ignore)
@@ -107,6 +110,8 @@ class SimStorage(MemoryStorage):
                 self._apply(op.CancelRun(run_id, now()), _ignore)
         if lease in self._stalled_until:
             await asyncio.sleep(max(self._stalled_until[lease] - now(), 0))
+        if type(operation) is op.ReleaseClaim and not self._database.is_written:
+            operation = None  # nothing is claimed, so spare the making of the tables
         result = await super().commit(
             lease, operation, lambda result: self._write(entries(result)), closing=closing
         )

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+from covey._runtime import AnyTool, as_text
 from covey.sim._faults import unit
 
 _MAX_DEPTH = 6
@@ -31,6 +32,13 @@ class Values:
         self._seed = seed
         self._known = known
         self._salt = salt
+        self._arguments: dict[AnyTool, str] = {}
+
+    def arguments_for(self, tool: AnyTool) -> str:
+        """As JSON. A stand-in plans anew for each reply, so they are kept."""
+        if tool not in self._arguments:
+            self._arguments[tool] = as_text(self.fitting(tool.schema, tool.name))
+        return self._arguments[tool]
 
     def fitting(self, schema: Mapping[str, Any], name: str) -> Any:
         return self._make(schema, name, schema.get("$defs", {}), 0)

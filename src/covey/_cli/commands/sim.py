@@ -40,7 +40,7 @@ def sim(
     messages: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="MESSAGE...",
+            metavar="MESSAGE",
             help="Or - for standard input. Several are several runs on one store.",
         ),
     ] = None,
