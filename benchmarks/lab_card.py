@@ -57,8 +57,8 @@ def section(records, summary):
         "`covey lab run-coordination-study --out card`, then `python benchmarks/lab_card.py card`: "
         f"every injection at the intensities {intensities}, with {scale['num_agents']} agents and "
         f"the defences on. {summary.conditions[0]} This is of {len(seeds)} seeds from {seeds[0]}"
-        f"{short}. Their {len(costs):,} played episodes took {minutes:.0f} CPU-minutes, on a busy "
-        "machine. Two cores share that time."
+        f"{short}. Their {len(costs):,} played episodes took {minutes:.0f} CPU-minutes, which a "
+        "study spreads over all cores."
     )
     heads = ["Method", "Resilience", "Behind the leader", "No attack", "p95 turnaround, s"]
     rows = [[*heads, "Attack success", "Front"], ["---"] * 7]
