@@ -52,6 +52,7 @@ def responses_transcript(turns):
         elif "tool_calls" in message:
             [call] = message["tool_calls"]
             items.append({"type": "reasoning", "summary": []})
+            items.append({"type": "web_search_call", "id": "ws_1", "status": "completed"})
             items.append({"type": "function_call", "call_id": call["id"], **call["function"]})
         else:
             kind = "input_text" if message["role"] == "user" else "output_text"

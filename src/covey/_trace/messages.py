@@ -32,6 +32,15 @@ _RESULT_TYPES = (
     "function_call_output",
     "custom_tool_call_output",
 )
+# Items of the responses API for what the provider did by itself. They are no calls of the user's.
+_PROVIDERS_OWN = (
+    "reasoning",
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+    "mcp_list_tools",
+)
 _RESULT_KEYS = ("function_response", "functionResponse", "toolResult")
 _IDS = ("call_id", "tool_call_id", "tool_use_id", "toolUseId", "toolCallId", "id")
 # Where a request, a response or a graph's state keeps its messages.
@@ -129,7 +138,7 @@ def message_from(raw: Any) -> Message | None:
         return None
     if "role" not in raw:
         kind = raw.get("type")
-        if kind in _CALL_TYPES or kind in _RESULT_TYPES or kind == "reasoning":
+        if kind in _CALL_TYPES or kind in _RESULT_TYPES or kind in _PROVIDERS_OWN:
             # The responses API lists these beside the messages.
             raw = {"role": "tool" if kind in _RESULT_TYPES else "assistant", "content": [raw]}
         elif (raw := _from_langchain(raw)) is None:
