@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from covey._agents.function import agent
 from covey._agents.llm import Agent
-from covey._agents.mcp import MCPServer
+from covey._agents.mcp.server import MCPServer
 from covey._agents.model import Model
 from covey._agents.model import as_model as _as_model
 from covey._agents.remote import Remote

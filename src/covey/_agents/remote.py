@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from covey._agents.mcp import expanded
+from covey._agents.mcp.session import expanded
 from covey._agents.prompt import as_one_message
 from covey._errors import Failure, NotDone, UsageError, missing_extra
 from covey._runtime import (

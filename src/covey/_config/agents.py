@@ -5,7 +5,7 @@ from typing import Any
 
 from covey._agents.function import FunctionAgent
 from covey._agents.llm import Agent
-from covey._agents.mcp import MCPServer
+from covey._agents.mcp.server import MCPServer
 from covey._agents.remote import Remote
 from covey._config.memory import block_tables, make_block
 from covey._config.models import Override, make_model, model_table, overridden

@@ -64,6 +64,7 @@ from covey._runtime.definitions.signature import (
 from covey._runtime.definitions.tool import (
     AnyTool,
     DescribedFunction,
+    ErrorResult,
     MergingTool,
     Tool,
     ToolDecorator,
@@ -134,6 +135,7 @@ __all__ = [
     "Context",
     "DescribedFunction",
     "Error",
+    "ErrorResult",
     "Executor",
     "Forgotten",
     "Group",

@@ -8,14 +8,14 @@ import contextlib
 import functools
 import random
 import sys
-from collections.abc import Awaitable, Coroutine, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Coroutine, Hashable, Iterable, Mapping
 from typing import Any, Protocol
 
 import msgspec
 
-from covey._errors import UsageError
+from covey._errors import Failure, UsageError
 from covey._runtime.definitions.group import GroupSpec
-from covey._runtime.definitions.member import Respond
+from covey._runtime.definitions.member import MemberSpec, Respond
 from covey._runtime.definitions.messages import (
     HostedModel,
     LanguageModel,
@@ -87,10 +87,26 @@ class Executor(abc.ABC):
     async def connect(
         self, group: GroupSpec, resources: contextlib.AsyncExitStack
     ) -> ConnectedTools:
-        """Ready every model and toolset for a drive, and give the tools of agents with toolsets.
+        """Ready every model for a drive, so that a missing key is found before anything is done.
 
-        A missing key or a broken server is found here, before anything is done.
+        Gives the tools of those agents with toolsets for which `list_tools` need not be asked.
         """
+
+    async def list_tools(self, agent: MemberSpec) -> Mapping[str, AnyTool]:
+        """All of an agent's tools, with its toolsets connected. Raises `Failure`."""
+        tools = dict(agent.tools)
+        try:
+            for toolset in agent.toolsets:
+                async with toolset.connect() as listed:
+                    for tool in listed:
+                        if tools.setdefault(tool.name, tool) is not tool:
+                            raise UsageError(
+                                f'{toolset.name} has a tool "{tool.name}", and so does something '
+                                "else in its tools. Leave one out, or give a prefix."
+                            )
+        except UsageError as error:
+            raise Failure(str(error), "UNAVAILABLE", agent.name) from None
+        return tools
 
     def run_member(self, call: MemberCall) -> Coroutine[Any, Any, Any]:
         return call.respond(call.context, call.turn.message)
@@ -115,25 +131,13 @@ class LocalExecutor(Executor):
         self, group: GroupSpec, resources: contextlib.AsyncExitStack
     ) -> ConnectedTools:
         sys.audit("covey.run", group.name)  # which a simulation refuses
-        listed: dict[int, Sequence[AnyTool]] = {}
-        tools: dict[str, dict[str, AnyTool]] = {}
         for agent in group.everyone.values():
             if agent.remote is not None:
                 await resources.enter_async_context(agent.remote.connect())
             for model in agent.models:
                 if isinstance(model, HostedModel):
                     await resources.enter_async_context(model.connect())
-            for toolset in agent.toolsets:
-                if id(toolset) not in listed:
-                    listed[id(toolset)] = await resources.enter_async_context(toolset.connect())
-                own = tools.setdefault(agent.name, dict(agent.tools))
-                for tool in listed[id(toolset)]:
-                    if own.setdefault(tool.name, tool) is not tool:
-                        raise UsageError(
-                            f'{agent.name}: {toolset.name} has a tool "{tool.name}", and so does '
-                            "something else in its tools. Leave one out, or give a prefix."
-                        )
-        return tools
+        return {}
 
     def run_tool(self, call: ToolCall) -> Coroutine[Any, Any, Any]:
         return invoke(call.tool, call.context, call.arguments)

@@ -18,6 +18,7 @@ from covey._runtime import (
     AnyTool,
     Arguments,
     Context,
+    ErrorResult,
     LanguageModel,
     LocalExecutor,
     ModelError,
@@ -30,7 +31,7 @@ from covey._runtime import (
 from covey._runtime import operations as op
 from covey._temporal import shared_state, wire
 from covey._temporal.executor import WORKER_SILENCE, Served
-from covey._temporal.turns import described_tool, turn_from
+from covey._temporal.turns import as_listed, described_tool, turn_from
 
 _POLL_SECONDS = 0.1
 # How long a run's write is waited for. It may have gone to another worker.
@@ -51,6 +52,7 @@ class Activities:
         named = {
             "covey.tool": self._tool,
             "covey.model": self._model,
+            "covey.list_tools": self._list_tools,
             "covey.probe": self._probe,
             "covey.keep": self._apply,
             "covey.take_turn": self._take_turn,
@@ -59,6 +61,24 @@ class Activities:
 
     def _turn(self, ref: wire.TurnRef) -> TurnInfo:
         return turn_from(ref, self._served.group, self._served.tools, self._served.deps)
+
+    async def _list_tools(self, data: bytes) -> bytes:
+        agent = self._served.group.everyone[wire.decode(data, str)]
+
+        async def listed() -> list[wire.ListedTool]:
+            tools = self._served.tools[agent.name] = await LocalExecutor().list_tools(agent)
+            return [as_listed(tool) for name, tool in tools.items() if name not in agent.tools]
+
+        return await _as_reply(listed())
+
+    async def _connect(self, job: wire.ToolJob) -> None:
+        """It may have been another worker that listed the agent's tools."""
+        agent, served = self._served.group.everyone.get(job.turn.agent), self._served
+        if agent and agent.toolsets and job.tool not in served.tools.get(agent.name, agent.tools):
+            try:
+                served.tools[agent.name] = await LocalExecutor().list_tools(agent)
+            except Failure as failure:
+                raise NotDone(failure.message) from None
 
     def _find_tool(self, job: wire.ToolJob, turn: TurnInfo) -> AnyTool:
         if listed := turn.run.tools_of(turn.agent).get(job.tool):
@@ -78,6 +98,7 @@ class Activities:
         job = wire.decode(data, wire.ToolJob)
 
         async def call() -> Any:
+            await self._connect(job)
             turn = self._turn(job.turn)
             tool = self._find_tool(job, turn)
             context = Context(turn, None, job.turn.key)
@@ -190,6 +211,8 @@ async def _as_reply(call: Awaitable[Any]) -> bytes:
         problem = wire.Problem("raised", "a result too large for Temporal to carry")
     except NotDone as error:
         problem = wire.Problem("not_done", describe(error))
+    except ErrorResult as error:
+        problem = wire.Problem("error_result", describe(error))
     except Failure as failure:
         problem = wire.Problem.of(failure)
     except (Exception, SystemExit) as error:

@@ -6,6 +6,8 @@ import dataclasses
 import functools
 import inspect
 import random
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
@@ -14,11 +16,15 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, CancelledError
 
 from covey._agents.model import Model
-from covey._errors import CoveyError, NotDone, describe
+from covey._errors import CoveyError, Failure, NotDone, describe
 from covey._runtime import (
+    AnyTool,
     ConnectedTools,
+    ErrorResult,
     Executor,
     GroupSpec,
+    LocalExecutor,
+    MemberSpec,
     ModelCall,
     ModelError,
     ModelReply,
@@ -30,18 +36,19 @@ from covey._runtime import (
     signature_of,
 )
 from covey._temporal import wire
-from covey._temporal.turns import describe_tool, reference_to
+from covey._temporal.turns import describe_tool, listed_tool, reference_to
 
 # A worker that is silent for this long is taken to be dead, and its activities to be lost.
 WORKER_SILENCE = timedelta(seconds=8)
 # covey's own deadlines end calls. This one is only there because Temporal demands it.
 _LONG = timedelta(days=30)
 _TRIES_IF_A_WORKER_DIES = 5
+_TOOL_ERRORS = {"not_done": NotDone, "error_result": ErrorResult, "raised": CoveyError}
 
 
 @dataclasses.dataclass
 class Served:
-    """A group as one worker has it: connected, and with its tools' live objects."""
+    """A group as one worker has it: with the tools of the toolsets that it has connected."""
 
     group: GroupSpec
     task_queue: str
@@ -91,7 +98,20 @@ class TemporalExecutor(Executor):
     async def connect(
         self, group: GroupSpec, resources: contextlib.AsyncExitStack
     ) -> ConnectedTools:
-        return self._served.tools
+        with_toolsets = [agent for agent in group.everyone.values() if agent.toolsets]
+        if not with_toolsets or workflow.patched("covey.list_tools"):
+            return {}
+        # The first release's histories have no activity for this. A server that is slow to start
+        # fails the workflow task, and is ready when Temporal tries that again.
+        return {agent.name: _list_outside_history(agent) for agent in with_toolsets}
+
+    async def list_tools(self, agent: MemberSpec) -> Mapping[str, AnyTool]:
+        try:
+            data = await run_activity("covey.list_tools", agent.name, tries=_TRIES_IF_A_WORKER_DIES)
+        except _WorkerLost as error:
+            raise Failure(str(error), "UNAVAILABLE", agent.name) from None
+        listed = wire.decode(data, wire.Reply).open(list[wire.ListedTool])
+        return {**agent.tools, **{tool.name: tool for tool in map(listed_tool, listed)}}
 
     async def probe(self, turn: TurnInfo) -> bool:
         with contextlib.suppress(_WorkerLost):
@@ -121,8 +141,8 @@ class TemporalExecutor(Executor):
             reply = wire.decode(await run_activity("covey.tool", job, tries=tries), wire.Reply)
         finally:
             self._callers.pop(caller, None)
-        if (problem := reply.problem) and problem.kind in ("not_done", "raised"):
-            raise (NotDone if problem.kind == "not_done" else CoveyError)(problem.message)
+        if (problem := reply.problem) and problem.kind in _TOOL_ERRORS:
+            raise _TOOL_ERRORS[problem.kind](problem.message)
         return Stored(reply.open(), reply.exact)
 
     async def run_model(self, call: ModelCall) -> ModelReply:
@@ -157,6 +177,14 @@ class TemporalExecutor(Executor):
             call.on_chunk(thought.text, True)
         call.on_chunk(outcome.reply.message.text, False)
         return outcome.reply
+
+
+def _list_outside_history(agent: MemberSpec) -> Mapping[str, AnyTool]:
+    with ThreadPoolExecutor(1) as thread:
+        listing = thread.submit(asyncio.run, LocalExecutor().list_tools(agent))
+    if error := listing.exception():
+        raise RuntimeError(f"this run cannot be replayed without its tools: {error}")
+    return listing.result()
 
 
 def _name_the_model(job: wire.ModelJob, call: ModelCall) -> None:

@@ -1,7 +1,8 @@
 """Carrying a turn's description to the worker that makes a call, so a tool sees one `Context`."""
 
-from typing import Any
+from typing import Any, cast
 
+from covey._agents.mcp.tools import described_by
 from covey._errors import UsageError
 from covey._runtime import (
     ANY,
@@ -13,6 +14,7 @@ from covey._runtime import (
     Response,
     RunInfo,
     Tool,
+    ToolOptions,
     ToolSignature,
     TurnInfo,
     TurnOptions,
@@ -25,6 +27,21 @@ _MAX_HISTORY = wire.MAX_PAYLOAD // 3
 
 def describe_tool(tool: AnyTool) -> wire.ToolSpec:
     return wire.ToolSpec(tool.name, tool.description, tool.schema, tool.ends_turn)
+
+
+def as_listed(tool: AnyTool) -> wire.ListedTool:
+    # A pure tool would be run in the workflow, where no server can be reached.
+    options = {name: getattr(tool, name) for name in ToolOptions.__annotations__ if name != "pure"}
+    return wire.ListedTool(tool.schema, options)
+
+
+def listed_tool(listed: wire.ListedTool) -> AnyTool:
+    """A toolset's tool as a workflow has it. Calls are checked there, and made in activities."""
+
+    async def body(**_: Any) -> None:
+        raise UsageError("A toolset's tool runs only in an activity.")
+
+    return described_by(listed.schema, body, cast(ToolOptions, listed.options))
 
 
 def reference_to(turn: TurnInfo, key: str, *, with_details: bool) -> wire.TurnRef:

@@ -134,6 +134,13 @@ class ToolSpec(msgspec.Struct):
     ends_turn: bool
 
 
+class ListedTool(msgspec.Struct):
+    """A toolset's tool, as a worker found it. `options` are those of `@covey.tool`."""
+
+    schema: dict[str, Any]
+    options: dict[str, Any]
+
+
 class TurnDetails(msgspec.Struct):
     """The rest of what a tool's `Context` can tell. It is sent only to a tool that takes one."""
 

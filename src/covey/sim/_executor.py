@@ -55,7 +55,7 @@ class SimExecutor(Executor):
     async def connect(
         self, group: GroupSpec, resources: contextlib.AsyncExitStack
     ) -> ConnectedTools:
-        return self._world.fakes.toolset_tools
+        return dict(self._world.fakes.toolset_tools)
 
     async def run_member(self, call: MemberCall) -> Any:
         world, turn = self._world, running_turn()

@@ -27,7 +27,14 @@ from typing import (
     runtime_checkable,
 )
 
-from covey._errors import UsageError, require_flags, require_names, require_seconds, suggest
+from covey._errors import (
+    CoveyError,
+    UsageError,
+    require_flags,
+    require_names,
+    require_seconds,
+    suggest,
+)
 from covey._runtime.definitions.signature import BaseContext as BaseContext
 from covey._runtime.definitions.signature import ToolSignature, name_of, read_signature
 from covey._stored_names import stored_as
@@ -43,6 +50,14 @@ DIRECT_CALLS_ALLOWED = contextvars.ContextVar("direct_calls_allowed", default=Tr
 
 # The strictest rule among the providers.
 _TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+
+
+class ErrorResult(CoveyError):
+    """A tool answered with an error, as an MCP server's does with `isError`.
+
+    The caller hears it and may correct the call. But it does not say that nothing was done, so a
+    side effect that is then asked for again with the same arguments is in doubt.
+    """
 
 
 class NotATool:
@@ -70,7 +85,7 @@ class DescribedFunction:
     function: Callable[..., Any]
     signature: ToolSignature
 
-    def __call__(self, **arguments: Any) -> Any:
+    def __call__(self, /, **arguments: Any) -> Any:
         return self.function(**arguments)
 
 
@@ -246,14 +261,14 @@ def describe_tool(tool: AnyTool) -> list[Any]:
 
 
 def without_body(tool: AnyTool) -> AnyTool:
-    """A copy that can be described and not run, for use after its connection is closed."""
+    """A copy that can be described and not run."""
     twin = copy.copy(tool)
     twin.function, twin.pure = _no_body, False
     return twin
 
 
 def _no_body(**_: Any) -> None:
-    raise UsageError("This tool is no longer connected.")
+    raise UsageError("This copy of the tool cannot be run.")
 
 
 @runtime_checkable
@@ -263,10 +278,10 @@ class Toolset(Protocol):
     name: str
 
     def connect(self) -> AbstractAsyncContextManager[Sequence[AnyTool]]:
-        """Open the connection.
+        """Open the connection, unless it is open.
 
         Returns:
-            A context manager that gives the tools. They work until it is left.
+            A context manager that gives the tools. They go on working after it is left.
         """
 
 

@@ -20,8 +20,8 @@ from covey._runtime.definitions.tool import AnyTool
 
 # For each turn from the outermost inwards: its task, and its key, which names this attempt at it.
 Lineage = tuple[tuple[str, str], ...]
-# By agent and then by name. Only agents that have toolsets are in it.
-ConnectedTools = Mapping[str, Mapping[str, AnyTool]]
+# By agent and then by name. An agent that has toolsets is added at its first turn in a drive.
+ConnectedTools = dict[str, Mapping[str, AnyTool]]
 
 
 class Overrides(msgspec.Struct, frozen=True):

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -126,7 +127,10 @@ async def ask(
 async def _attempt(child: Turn, branch: Branch, request: Event) -> Answered:
     run, info = child.run, child.info
     run.identity.entered.add(info.key)
-    await child.play(info.agent.respond or pattern_of(child))
+    respond = info.agent.respond or pattern_of(child)
+    if info.agent.toolsets and info.agent.name not in info.run.connected_tools:
+        respond = functools.partial(_with_toolsets, child, respond)
+    await child.play(respond)
     if isinstance(child.outcome, Suspended):
         raise branch.suspend()
     if run.journal.effects.in_doubt and not await run.effects.end_turn(info):
@@ -150,6 +154,14 @@ async def _attempt(child: Turn, branch: Branch, request: Event) -> Answered:
     if info.run.conversation is not None:
         await run.recorder.commit(history.after_turn(child, answered), lambda _: answered)
     return answered
+
+
+async def _with_toolsets(turn: Turn, respond: Respond, ctx: Any, message: str) -> Any:
+    """Toolsets are connected within the turn, so one that is down fails only its agent."""
+    agent, connected = turn.info.agent, turn.info.run.connected_tools
+    with turn.waiting_for("its tools", math.inf):
+        connected.setdefault(agent.name, await turn.run.executor.list_tools(agent))
+    return await respond(ctx, message)
 
 
 def reply_to(request: Event, after: tuple[str, ...], payload: Any, now: float) -> Event:
@@ -298,4 +310,4 @@ def _can_act(turn: Turn, agent: MemberSpec) -> bool:
     """A model with no tools could do nothing with what it saw, and the history keeps that."""
     run = turn.run.info
     remembers = agent.memory or turn.scope.group.memory or agent.name in run.overrides.shares
-    return bool(run.tools_of(agent) or remembers or not agent.models)
+    return bool(agent.tools or agent.toolsets or remembers or not agent.models)

@@ -108,7 +108,7 @@ class Drive:
             conversation=record.conversation,
             facts=opening.facts,
             deps=deps,
-            connected_tools=tools,
+            connected_tools=dict(tools),
             overrides=overrides,
             history=passages,
         )
@@ -175,6 +175,8 @@ class Drive:
         if not suspended:
             run.effects.hurry(limits.grace)
         retries = None if suspended or self.recorder.is_cancelled else limits.retries
+        if retries is not None:
+            await self._connect_for_doubts(run.info)
         with contextlib.suppress(Suspended):  # cancelled meanwhile, or else the flush says why
             await run.effects.end_drive(retries, lambda effect: _call_for(root, effect))
         await self.recorder.flush(closing=True)
@@ -201,6 +203,14 @@ class Drive:
         await self._end(root, {"status": "ok", "output": stored.data}, own_words)
         broken = self._violations(True)
         return Outcome("completed", stored.data, typed_by, violations=broken, exact=stored.exact)
+
+    async def _connect_for_doubts(self, info: RunInfo) -> None:
+        """An effect in doubt may be repeatable, though the replay skipped its agent's turn."""
+        for effect in list(self.journal.effects.in_doubt.values()):
+            agent = self._group.everyone.get(effect.event.actor_id)
+            if agent and agent.toolsets and agent.name not in info.connected_tools:
+                with contextlib.suppress(Failure):
+                    info.connected_tools[agent.name] = await self._executor.list_tools(agent)
 
     async def _end(self, root: Turn, payload: dict[str, Any], own_words: str | None) -> None:
         """Close the graph: answer what was left open, and join every loose end."""

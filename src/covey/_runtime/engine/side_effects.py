@@ -17,13 +17,13 @@ from covey._errors import NotDone, describe
 from covey._runtime.definitions.codec import ANY, Stored, TypeMismatch
 from covey._runtime.definitions.limits import backoff
 from covey._runtime.definitions.result import Pending
-from covey._runtime.definitions.tool import DIRECT_CALLS_ALLOWED, signature_of
+from covey._runtime.definitions.tool import DIRECT_CALLS_ALLOWED, ErrorResult, signature_of
 from covey._runtime.definitions.turn import TurnInfo
 from covey._runtime.engine.deadlines import Deadline, RunClock, RunningWork
 from covey._runtime.engine.recorder import Recorder, Suspended
 from covey._runtime.executor import Executor, ToolCall
-from covey._runtime.journal.effects import STOPPED, Effect
-from covey._runtime.journal.entries import Called, Resolved, Undone
+from covey._runtime.journal.effects import STOPPED, Effect, call_digest
+from covey._runtime.journal.entries import Called, Erred, Resolved, Undone
 from covey._runtime.storage.operations import ReleaseClaim
 
 _log = logging.getLogger("covey")
@@ -150,11 +150,12 @@ class SideEffects:
             _log.debug("%s raised", name, exc_info=error)
             tries.reason_for_doubt = f"it raised {describe(error)}"
             # A repeat that did nothing says nothing about the try before it.
-            if isinstance(error, NotDone) and tries.count == 1 and tries.began_here:
-                reason = f"{name} was not done: {describe(error)}"
-                entry = self._ending(
-                    effect, Stored(None), status="failed", code="NOT_DONE", error=reason
-                )
+            if isinstance(error, NotDone | ErrorResult) and tries.count == 1 and tries.began_here:
+                reason, code = f"{name} was not done: {describe(error)}", "NOT_DONE"
+                if isinstance(error, ErrorResult):
+                    reason, code = f"{name} failed: {describe(error)}", "TOOL_ERROR"
+                    self._recorder.add(Erred(call_digest(effect.call), describe(error)))
+                entry = self._ending(effect, Stored(None), status="failed", code=code, error=reason)
                 await self._recorder.commit(ReleaseClaim(effect.key), lambda _: entry, closing=True)
             return
         try:

@@ -17,11 +17,11 @@ from covey._runtime.definitions.codec import ANY, Stored, TypeMismatch
 from covey._runtime.definitions.digests import digest
 from covey._runtime.definitions.result import Action, Pending
 from covey._runtime.definitions.signature import Arguments, exact_of
-from covey._runtime.definitions.tool import AnyTool, Tool, invoke, signature_of
+from covey._runtime.definitions.tool import AnyTool, ErrorResult, Tool, invoke, signature_of
 from covey._runtime.engine.steps import Step
 from covey._runtime.engine.turn import POSITION, Turn
 from covey._runtime.executor import ToolCall
-from covey._runtime.journal.effects import Effect, spell
+from covey._runtime.journal.effects import Effect, call_digest, spell
 from covey._runtime.journal.entries import (
     Began,
     Called,
@@ -268,7 +268,8 @@ class _ReadCall(_Call):
         except (Exception, SystemExit) as error:
             _log.debug("%s raised", tool.name, exc_info=error)
             self.cause = error
-            raise Failure(f"{tool.name} raised {describe(error)}", "TOOL_ERROR") from error
+            what = "failed:" if isinstance(error, ErrorResult) else "raised"
+            raise Failure(f"{tool.name} {what} {describe(error)}", "TOOL_ERROR") from error
         try:
             return signature_of(tool).returns.store(value)
         except TypeMismatch as error:
@@ -360,6 +361,9 @@ class _EffectCall(_Call):
         run, turn, event = self.run, self.turn, self.started(key=key)
         if refusal := self.check_permission(event, key):
             return refusal
+        erred = run.journal.effects.erred
+        if erred and not self.tool.idempotent and (error := erred.get(call_digest(self.request))):
+            event.payload["earlier_error"] = error
         claim, rule = self._claim(event, key)
         exact = exact_of(self.arguments)
 
@@ -379,6 +383,9 @@ class _EffectCall(_Call):
         if isinstance(entry, Called):
             return entry
         effect = run.journal.effects.by_key[key]
+        if "earlier_error" in event.payload:  # it is in doubt from the start, and is not run
+            run.identity.meet(effect, turn.info.key)
+            return effect
         if turn.over or self.step.branch.closed:  # it ended while the store was at work
             await run.effects.withdraw(effect)
             turn.enter()

@@ -12,7 +12,7 @@ from covey._runtime.definitions.result import Pending
 from covey._runtime.definitions.signature import Arguments
 from covey._runtime.definitions.turn import Lineage
 from covey._runtime.journal.entries import Began, Called
-from covey._trace.graph import ToolCall
+from covey._trace.graph import ToolCall, canonical
 
 STOPPED = "the run stopped before it returned"
 
@@ -59,6 +59,10 @@ def spell(call: ToolCall) -> str:
     return f"{call.name}({arguments})"
 
 
+def call_digest(call: ToolCall) -> str:
+    return digest(canonical([call.name, call.input_parameters]).decode())
+
+
 class EffectIndex:
     """The effects that were made or may have been. One that is known not to have been is dropped.
 
@@ -72,6 +76,8 @@ class EffectIndex:
         self.in_doubt: dict[str, Effect] = {}
         # By key, the calls whose tool raised `NotDone`.
         self.not_done: dict[str, list[Called]] = {}
+        # By `call_digest`, the error that a call was answered with, until it is asked for again.
+        self.erred: dict[str, str] = {}
         self.dropped = 0
         self._times_undone: dict[str, int] = {}
         # By tool and task, and by tool and attempt, for every turn in each request's lineage.
@@ -88,6 +94,8 @@ class EffectIndex:
 
     def doubt_about(self, effect: Effect, reason: str = STOPPED) -> Pending:
         """The question for a person. Each new try at the effect gets a new request id."""
+        if error := effect.event.payload.get("earlier_error"):
+            reason = f"the same call was made before, and its tool answered with an error: {error}"
         return Pending(
             digest(f"doubt|{effect.key}|{self._times_undone.get(effect.key, 0)}", 4),
             "doubt",
@@ -99,6 +107,8 @@ class EffectIndex:
 
     def begin(self, began: Began) -> None:
         effect = self.by_key[began.effect] = self.in_doubt[began.effect] = Effect(began)
+        if self.erred:
+            self.erred.pop(call_digest(effect.call), None)
         self._index(effect, effect.requests[0])
 
     def join(self, key: str, step: str, lineage: Lineage) -> None:

@@ -69,6 +69,12 @@ class Undone(_Entry, tag="undone"):
     effect: str
 
 
+class Erred(_Entry, tag="erred"):
+    """A side-effecting tool answered the call `key` with an error. It is never forgotten."""
+
+    message: str
+
+
 class Noted(_Entry, tag="noted"):
     """An event that is over as soon as it happens: a join, a write, the start or the end."""
 
@@ -116,7 +122,7 @@ class Reopened(_Entry, tag="reopened"):
 
 # What a step can come to.
 StepResult = Answered | Called | Noted | Decided | Replied
-Entry = StepResult | Asked | Began | Joined | Undone | Resolved | Reopened | Spent
+Entry = StepResult | Asked | Began | Joined | Undone | Resolved | Reopened | Spent | Erred
 
 encode_entries = msgspec.json.Encoder().encode
 decode_entries = msgspec.json.Decoder(list[Entry]).decode

@@ -14,6 +14,7 @@ from covey._runtime.journal.entries import (
     Called,
     Decided,
     Entry,
+    Erred,
     Joined,
     Noted,
     Reopened,
@@ -80,6 +81,8 @@ class Journal:
             self.ended[entry.key] = entry
         elif type(entry) is Replied:
             self._apply_replied(entry)
+        elif type(entry) is Erred:
+            self.effects.erred[entry.key] = entry.message
         elif type(entry) is Spent:
             self._spend(entry.agent, entry.usage, entry.budgets)
         elif type(entry) is Began:
