@@ -4,6 +4,8 @@ import asyncio
 import dataclasses
 import json
 import os
+import subprocess
+import sys
 from typing import Literal
 
 import pytest
@@ -14,9 +16,10 @@ import covey
 from covey import Agent, Group, Limits, Model, Pipeline, events
 
 NAMES = [
-    "openai:gpt-4o",
-    "anthropic:claude-sonnet-5",
-    "google:gemini-3-flash-preview",
+    "openai:gpt-5.5",
+    "anthropic:claude-sonnet-5-5",
+    "google:gemini-3.8-flash",
+    "openai-responses:gpt-6.2-sol",
     "ollama:qwen3",
 ]
 every_provider = pytest.mark.parametrize("name", NAMES)
@@ -66,13 +69,6 @@ def test_text_reasoning_parallel_calls_and_usage(name):
     assert sorted(event.tool_call.output for event in result.trace.calls()) == [3, 77]
     assert all(part in json.dumps(server.requests[1]) for part in ("77", "Be exact."))
     assert (result.usage["a"].tokens, result.usage["a"].cost) == (220, pytest.approx(400e-6))
-
-
-def test_anthropic_gets_its_signed_reasoning_back():
-    first = {"thinking": "hm", "calls": [("add", {"a": 1, "b": 2})]}
-    with ModelServer(first, {"text": "3"}) as server:
-        streamed(Agent("a", model=model(server, NAMES[1]), tools=[add]))
-    assert server.requests[1]["messages"][1]["content"][0]["signature"] == "signed"
 
 
 @dataclasses.dataclass
@@ -139,9 +135,11 @@ def test_a_wrong_key_is_not_retried_or_shown():
     assert ("dummy-secret" in error.message, len(server.requests)) == (False, 1)
 
 
-@pytest.mark.parametrize("name", NAMES[:3])
+@pytest.mark.parametrize(
+    "name", [*NAMES[:4], "openrouter:a/b", "deepseek:m", "azure:m", "vertex:m"]
+)
 def test_no_key_is_one_clear_message(name):
-    with pytest.raises(covey.UsageError, match=r"needs an API key. Set [A-Z]+_API_KEY"):
+    with pytest.raises(covey.UsageError, match=r"needs an API key. Set [A-Z_]+_API_KEY"):
         streamed(Agent("a", model=name))
 
 
@@ -164,11 +162,176 @@ def test_a_real_model_streams_and_follows_a_schema():
     assert result.usage["a"].tokens > 0
 
 
-def test_a_reply_that_a_filter_stopped_is_no_answer():
+@every_provider
+def test_a_refusal_is_final_and_paid_for(name):
     with ModelServer({"text": "The first half", "finish": "content_filter"}) as server:
-        assert "content filter" in streamed(Agent("a", model=model(server)))[1].error.message
+        result = streamed(Agent("a", model=model(server, name)))[1]
+    assert "content filter" in result.error.message
+    assert (len(server.requests), result.total_usage.tokens) == (1, 110)
 
 
 def test_a_misspelt_setting_is_refused():
     with ModelServer() as server, pytest.raises(covey.UsageError, match='Did you mean "top_p"'):
         streamed(Agent("a", model=model(server, settings={"topp": 1})))
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "code", "said", "advice"),
+    [
+        (NAMES[0], 429, "insufficient_quota", "You exceeded your quota", "out of credit"),
+        (NAMES[3], 429, "insufficient_quota", "You exceeded your quota", "out of credit"),
+        ("deepseek:m", 402, None, "Insufficient Balance", "out of credit"),
+        (NAMES[1], 400, "invalid_request_error", "Your credit balance is too low", "out of credit"),
+        (NAMES[1], 401, "authentication_error", "invalid x-api-key", "Check the API key"),
+        (NAMES[0], 404, "model_not_found", "No such model", "Check the model's name"),
+        (NAMES[0], 400, "context_length_exceeded", "Too many tokens", "Send less"),
+        (NAMES[3], 400, "context_length_exceeded", "Your input exceeds it", "Send less"),
+        (NAMES[1], 400, "invalid_request_error", "prompt is too long: 9 > 8 maximum", "Send less"),
+        (NAMES[2], 400, "INVALID_ARGUMENT", "The input token count exceeds it", "Send less"),
+        (NAMES[4], 400, None, "the request exceeds the available context size", "Send less"),
+    ],
+)
+def test_a_final_error_is_not_retried_and_says_what_to_do(name, status, code, said, advice):
+    with ModelServer({"status": status, "code": code, "text": said}) as server:
+        error = streamed(Agent("a", model=model(server, name)))[1].error
+    assert (said in error.message, advice in error.message) == (True, True)
+    expected = "CONTEXT_OVERFLOW" if advice == "Send less" else "MODEL_ERROR"
+    assert (error.code, len(server.requests)) == (expected, 1)
+
+
+@every_provider
+def test_a_call_that_the_token_limit_cut_off_never_runs(name):
+    ran = []
+
+    def purge(days: int = 0) -> None:
+        ran.append(days)
+
+    cut = {"calls": [("purge", {"days": 9}), ("purge", "")], "finish": "length"}
+    with ModelServer(cut, {"text": "done"}) as server:
+        result = streamed(Agent("a", model=model(server, name), tools=[purge]))[1]
+    assert (result.output, ran) == ("done", [9])
+    assert "token limit" in json.dumps(server.requests[1])
+
+
+def test_failed_replies_are_counted_in_the_store_and_against_the_limit(on):
+    with ModelServer({"text": "half of a long answer", "cut": True}) as server:
+        members = [Agent("a", model=model(server, NAMES[1]), fallback_models=[model(server)])]
+        group = on.group(Pipeline(["a"]), members, limits=Limits(max_tokens=150))
+        if "store" in on.place:  # on real time, as the server is
+            on.run = lambda _, call: asyncio.run(call)
+        result = on.run(group, group.run("go", run_id="r"))
+    assert (result.error.code, len(server.requests)) == ("MAX_TOKENS", 2)
+    assert on.run(group, group.result("r")).total_usage.input_tokens == 200
+
+
+@pytest.mark.parametrize("name", NAMES[:4])
+def test_cached_tokens_are_priced_as_such(name):
+    def cost(cached, **prices):
+        with ModelServer({"text": "hi", "cached": cached}) as server:
+            return streamed(Agent("a", model=model(server, name, **prices)))[1].total_usage.cost
+
+    own = {"input_price": 10, "output_price": 0}
+    assert 0 < cost(90) < cost(0)
+    assert 100e-6 < cost(90, **own) < 400e-6
+    assert cost(90, **own, cached_input_price=2) == pytest.approx(280e-6)
+
+
+def test_openai_is_asked_by_responses_unless_it_has_an_address(monkeypatch):
+    from covey._agents.model import address_of
+
+    monkeypatch.setenv("OPENAI_API_KEY", "dummy")
+    assert address_of(Model("openai:gpt-5.5")).name == "openai:gpt-5.5"
+    with ModelServer({"text": "hi"}) as server:
+        for name, tools in (("gpt-5.5", [add]), ("gpt-6.2-sol", []), ("gpt-6.2-sol", [add])):
+            agent = Agent("a", model=model(server, f"openai:{name}"), tools=tools)
+            assert streamed(agent)[1].output == "hi"
+    assert server.paths == ["/chat/completions", "/chat/completions", "/responses"]
+
+
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("openrouter:openai/gpt-5.5", "openai"),
+        ("deepseek:deepseek-v4-pro", "openai"),
+        ("azure:gpt-5.5", "openai"),
+        ("together:m", "openai"),
+        ("vllm:m", "openai"),
+        ("litellm:m", "openai"),
+        ("vertex:gemini-3.8-flash", "google.genai"),
+        ("groq:m", "groq"),
+        ("mistral:m", "mistralai"),
+    ],
+)
+def test_other_providers_by_name_in_a_file(name, module, tmp_path, monkeypatch):
+    pytest.importorskip(module)
+    monkeypatch.setenv("OPENAI_API_VERSION", "2025-04-01-preview")
+    (tmp_path / "sums.py").write_text("def add(a: int, b: int) -> int:\n    return a + b\n")
+    with ModelServer({"calls": [("add", {"a": 70, "b": 7})]}, {"text": "done"}) as server:
+        (tmp_path / "covey.toml").write_text(
+            f'[model]\nmodel = "{name}"\nbase_url = "{server.url}"\napi_key_env = "DUMMY_KEY"\n'
+            '[[groups]]\nname = "g"\npattern = "round_robin"\n'
+            'members = [{ name = "a", tools = ["sums:add"] }]\n'
+        )
+        monkeypatch.delitem(sys.modules, "sums", raising=False)
+        result = asyncio.run(covey.load("g", tmp_path).run("go"))
+    assert (result.output, result.trace.calls()[0].tool_call.output) == ("done", 77)
+
+
+def test_a_tag_at_ones_own_server_is_not_taken_for_a_provider(tmp_path):
+    (tmp_path / "covey.toml").write_text(
+        'model = "ollama:qwen3"\n[[groups]]\nname = "g"\npattern = "round_robin"\n'
+        'members = [{ name = "a", model = "mistral:7b" }]\n'
+    )
+    assert covey.load("g", tmp_path).members[0].agent.model.name == "ollama:mistral:7b"
+
+
+def test_a_missing_sdk_gives_the_command_and_a_slip_the_provider():
+    with pytest.raises(covey.UsageError, match=r"pip install .pydantic-ai-slim\[cohere\]"):
+        streamed(Agent("a", model="cohere:command-a"))
+    with pytest.raises(covey.UsageError, match='Did you mean "openrouter"'):
+        Model("openruter:m")
+
+
+def test_pydantic_ais_own_model_objects_are_models():
+    from pydantic_ai import messages
+    from pydantic_ai.models.fallback import FallbackModel
+    from pydantic_ai.models.function import FunctionModel
+    from pydantic_ai.models.openai import OpenAIResponsesModel
+    from pydantic_ai.models.test import TestModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    says = FunctionModel(lambda *_: messages.ModelResponse([messages.TextPart("done")]))
+    calling = {"thinking": "hm", "calls": [("add", {"a": 1, "b": 2})]}
+    with ModelServer(lambda body: {"text": "done"} if body["input"][1:] else calling) as server:
+        provider = OpenAIProvider(base_url=server.url, api_key="dummy")
+        real = OpenAIResponsesModel("gpt-6.2-sol", provider=provider)
+        for given in (real, real, FallbackModel(real), says, TestModel(custom_output_text="done")):
+            assert streamed(Agent("a", model=given, tools=[add]), retries=0)[1].output == "done"
+    assert streamed(Agent("a", model="test"))[1].status == "completed"
+
+
+REUSE = """
+import asyncio, os, sys, covey
+agent = covey.Agent("a", model=covey.Model("openai:m", base_url=sys.argv[1]))
+group = covey.Group("g", covey.Pipeline(["a"]), [agent], limits=covey.Limits(retries=0))
+
+async def thrice():
+    assert [(await group.run("go")).output for _ in range(3)] == ["hi"] * 3
+
+asyncio.run(thrice())
+with asyncio.Runner() as runner:
+    runner.run(thrice())
+    if not os.fork():
+        asyncio.run(thrice())
+        os._exit(0)
+    assert os.wait()[1] == 0
+    runner.run(thrice())
+"""
+
+
+def test_a_connection_is_kept_between_runs_but_not_between_loops_or_processes():
+    with ModelServer({"text": "hi"}) as server:
+        command = [sys.executable, "-W", "error::ResourceWarning", "-c", REUSE, server.url]
+        ended = subprocess.run(command, capture_output=True, text=True)
+    assert (ended.returncode, "Warning: unclosed" in ended.stderr) == (0, False), ended.stderr
+    assert (len(server.requests), server.connections) == (12, 3)

@@ -56,6 +56,8 @@ class MCPServer:
                 "Give an MCP server a command (with env, cwd) or a url (with headers)."
             )
         for tool, given in (options or {}).items():
+            if not isinstance(given, Mapping):
+                raise UsageError(f'The options of "{tool}" must be a table, not {given!r:.80}.')
             for option in given:
                 if option not in ToolOptions.__annotations__:
                     hint = suggest(option, ToolOptions.__annotations__)

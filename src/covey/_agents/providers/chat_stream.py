@@ -82,6 +82,8 @@ class CallAssembler:
             return call or at_index or (None if begins else latest)
         if call is None:
             return at_index if at_index is not None and not at_index.name else None
+        if not call.name:
+            return call
         if not call.pieces:
             # Parallel calls that share an id are told apart by their index.
             return call if call is at_index or (piece and name == call.name) else None

@@ -140,14 +140,14 @@ def _response(message: Message, model: Model, ids: _CallIds) -> wire.ModelRespon
     origin.setdefault("provider_name", model.system)
     url = origin.get("provider_url", "").rstrip("/")
     is_own = origin["provider_name"] == model.system and url == (model.base_url or "").rstrip("/")
-    parts = list(_parts_in_order(message, data.get("parts", ()), ids, is_own))
+    parts = list(_parts_in_order(message, data.get("parts", ()), ids, model.system, is_own))
     if all(isinstance(part, wire.ThinkingPart) for part in parts):
         parts = [wire.TextPart("(nothing)")]  # reasoning that led to nothing is refused back
     return wire.ModelResponse(parts, **origin)
 
 
 def _parts_in_order(
-    message: Message, order: Sequence[Sequence[Any]], ids: _CallIds, is_own: bool
+    message: Message, order: Sequence[Sequence[Any]], ids: _CallIds, system: str, is_own: bool
 ) -> Iterator[wire.ModelResponsePart]:
     """An agent may have changed the message, so `order` is followed only as far as it fits."""
     text, thoughts, calls = message.text, list(message.reasoning), list(message.calls)
@@ -165,7 +165,9 @@ def _parts_in_order(
         elif kind == "text":
             length, fields = details
             piece, text = text[:length], text[length:]
-            if piece.strip() or "thought_signature" in fields.get("provider_details", ()):
+            # Anthropic refuses blank text. But OpenAI wants each item back, Gemini each signature.
+            is_owed = "id" in fields or "thought_signature" in fields.get("provider_details", ())
+            if piece.strip() or (is_owed and fields.get("provider_name") == system):
                 yield wire.TextPart(piece, **fields)
         elif kind == "call" and calls:
             call = calls.pop(0)
