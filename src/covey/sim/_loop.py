@@ -93,7 +93,7 @@ class SimLoop(VirtualLoop):
         return not any(e.kind == "agent_result" and e.status != "ok" for e in events)
 
     def _live_roots(self) -> list[TurnView]:
-        return [root for root in self._world.roots.values() if not root.has_stopped]
+        return [root for root in self._world.roots.values() if not root.is_over]
 
     def _who_waits(self) -> str:
         waits = dict.fromkeys(wait for root in self._live_roots() for wait in _waits_of(root))

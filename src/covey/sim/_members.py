@@ -134,7 +134,7 @@ class Members:
             except asyncio.CancelledError:
                 # If it lost its turn meanwhile, it wakes knowing nothing of that, and carries on.
                 # Any other cancellation is its own task group's or timeout's, and must arrive.
-                if not view.has_stopped:
+                if not view.is_over:
                     raise
             return
         self._down[turn.actor] = math.inf

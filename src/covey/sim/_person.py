@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
 
-from covey._checks.contract import Violation
 from covey._errors import UsageError
 from covey._runtime import Answer, Pending, RunService
 from covey.sim._ledger import Act, Ledger
@@ -59,8 +58,8 @@ class Person:
             if mood == "person.twice":
                 self._echoes.setdefault(run_id, []).append(answer)
 
-    async def answer_again(self, run_id: str, requests: Sequence[Pending]) -> None:
-        """The run has stopped once more, and the second copy of an answer arrives."""
+    async def answer_again(self, run_id: str, requests: Sequence[Pending]) -> bool:
+        """The run has stopped again, and an answer's second copy comes. True if it is taken."""
         for answer in self._echoes.pop(run_id, ()):
             if any(request.id == answer.request for request in requests):
                 continue  # it is the same question still, and is about to be answered anyway
@@ -68,8 +67,8 @@ class Person:
                 await self._service.answer(run_id, answer)
             except UsageError:
                 continue
-            message = "an answer that was sent twice was taken for the answer to another request"
-            self._world.violations.append(Violation("double_answer", message))
+            return True
+        return False
 
     def _truth_about(self, run_id: str, request: Pending, allowed: list[Act]) -> Answer:
         """`allowed` has the calls that they have just let go ahead, which are as good as done."""

@@ -86,7 +86,8 @@ def _answer_two_failures(first: Act, again: Act) -> bool:
     one, other = first.origin, again.origin
     if one.handling is None or other.handling is None or one.handling is other.handling:
         return False
-    is_retried = one.turn.actor == other.turn.actor and not is_same_turn(one.turn, other.turn)
+    # Attempts at one task share their effects, so only a retry under a new name repeats an alert.
+    is_retried = one.turn.actor == other.turn.actor and one.turn.task != other.turn.task
     return not (is_retried and first.call == again.call and one.turn.run.id == other.turn.run.id)
 
 

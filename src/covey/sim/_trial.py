@@ -255,7 +255,8 @@ class Trial:
             return
         for violation in result.violations:
             self.violations.setdefault(violation, run.id)
-        await self.person.answer_again(run.id, result.pending)
+        if await self.person.answer_again(run.id, result.pending):
+            raise _Unfinished("double_answer", "an answer sent twice also settled the next request")
         if result.status != "waiting":
             run.has_ended, run.error, run.tokens = True, result.error, result.total_usage.tokens
             run.is_gone = result.error is not None and result.error.code == "CANCELLED"

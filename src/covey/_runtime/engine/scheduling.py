@@ -34,6 +34,10 @@ class TurnView:
         return visible_blocks(self._turn)
 
     @property
+    def is_over(self) -> bool:
+        return self._turn.over
+
+    @property
     def has_stopped(self) -> bool:
         """Whether it is over, or waits for a person."""
         return self._turn.over or self._turn.branch.suspended
