@@ -1,7 +1,7 @@
 """The simulator's speed and memory: `python benchmarks/sim.py [SEEDS]`.
 
 Three agents in a pipeline that retries, with every fault on and a contract. A run is a whole seed:
-its restarts, a person's answers, and the resume after a clean failure.
+its restarts, a person's answers, the resume after a clean failure, and any twin that it needs.
 """
 
 import resource
@@ -67,6 +67,13 @@ def speed(label, group):
     print(f"{label}: {best:,.0f} runs a CPU-second, with {faults:.1f} faults a run")
 
 
+def exhaustive(label, group):
+    started = time.process_time()
+    report = covey.sim.simulate(group, "Refund ch_104", exhaustive=2)
+    assert report.coverage.proved, report
+    print(f"{label}, in {time.process_time() - started:.0f} CPU-seconds: {report.coverage}")
+
+
 def memory(seeds):
     def peak(done):
         if done in (seeds // 10, seeds):
@@ -79,4 +86,5 @@ def memory(seeds):
 if __name__ == "__main__":
     speed("function agents", FUNCTIONS)
     speed("model agents, with the cooperative stand-in", MODELS)
+    exhaustive("function agents", FUNCTIONS)
     memory(int(sys.argv[1]) if sys.argv[1:] else 100_000)

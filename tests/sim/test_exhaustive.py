@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-import os
 import shlex
+from pathlib import Path
 
 import pytest
 import sim_groups
@@ -66,8 +66,8 @@ def test_every_set_is_tried_once_with_the_places_that_a_fault_opens():
     def coverage(most):
         return simulate(retried(clerk), "o1", exhaustive=most, faults=["tool.error"]).coverage
 
-    # A look-up fails in 2 ways, and an effect in 4. So there are 4 single faults; and 2 * 2 pairs of
-    # look-ups, and 2 * 4 for each look-up with its email.
+    # A look-up fails in 2 ways, and an effect in 4. So there are 4 single faults; and 2 * 2 pairs
+    # of look-ups, and 2 * 4 for each look-up with its email.
     assert (coverage(1).places, coverage(1).tried) == (2, 4)
     assert (coverage(2).places, coverage(2).tried) == (3, 4 + 4 + 2 * 8)
     assert ["check", "confirm"] in seen
@@ -256,7 +256,7 @@ def test_the_command_takes_several_messages_and_replays_them(tmp_path):
     (tmp_path / "shop.py").write_text(
         "from sim_corpus import BUGS\ngroup = BUGS['two_runs_both_find_it_unpaid'][0](False).group"
     )
-    place = {"cwd": tmp_path, "env": {"PYTHONPATH": os.path.dirname(sim_groups.__file__)}}
+    place = {"cwd": tmp_path, "env": {"PYTHONPATH": str(Path(sim_groups.__file__).parent)}}
     flags = "--together", "--exhaustive", 1, "--min-completed", 0.1, "--json"
     ran = covey_command("sim", "shop:group", "o1", "o1", *flags, **place)
     report = json.loads(ran.stdout)

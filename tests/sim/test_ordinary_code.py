@@ -1,4 +1,4 @@
-"""Correct code gives no finding, and the real clock and real chance give one where they are used."""
+"""Correct code gives no finding. The real clock and real chance give one where they are used."""
 
 import asyncio
 import contextlib
@@ -188,6 +188,46 @@ def test_correct_code_gives_no_finding(name):
     assert (report.passed, report.completed > SEEDS / 3) == (True, True), report
 
 
+def test_a_repeat_that_is_meant_can_be_allowed(tmp_path):
+    async def clerk(ctx, message):
+        await ctx.update_state("attempts", lambda count: count + 1, 0)
+        await ctx.memory.append("log", f"began at {ctx.now()}")
+        for _ in range(2):
+            await ctx.call(pay, order="deposit")
+            with contextlib.suppress(Failure):
+                return await ctx.call(confirm, order="a")
+            await ctx.call(email, text=f"Give the deposit back, as of {ctx.now()}")
+        raise Failure("no luck")
+
+    def found(*allowed):
+        group = retried(clerk, memory=[covey.Memory("log")])
+        report = simulate(group, "x", exhaustive=1, faults=["tool.error"], may_repeat=allowed)
+        assert all(name in str(report).rpartition("Not checked")[2] for name in allowed)
+        return {
+            name
+            for f in report.failures
+            for name in ('attempts"', "log", "pay")
+            if name in f.message
+        }
+
+    assert found() == {'attempts"', "log", "pay"}
+    assert found("pay") == {'attempts"', "log"}
+    assert found("attempts", "log", "pay") == set()
+
+
+def test_runs_side_by_side_may_fill_one_cache_and_note_who_came_last():
+    async def desk(ctx, order):
+        await ctx.get_state("latest")
+        if await ctx.get_state("rates") is None:
+            rates = await ctx.call(check, order="rates")
+            await ctx.set_state("rates", {"rates": rates, "read": ctx.now()})
+        await ctx.set_state("latest", order)
+        await ctx.call(pay_once, order=order)
+
+    report = simulate(led_by(desk), ["o1", "o2"], together=True, seeds=SEEDS)
+    assert report.passed, report
+
+
 def test_a_lost_update_between_plain_tasks_is_found():
     async def clerk(ctx, message):
         async def one(order):
@@ -211,6 +251,7 @@ SLIPS = {
     "random.random": (lambda: draw(), "ctx.random"),
     "random.shuffle": (lambda: random.shuffle([1, 2]), "ctx.random"),
     "uuid.uuid4": (lambda: uuid.uuid4(), "ctx.decide"),
+    "uuid.uuid4, stored": (lambda make=uuid.uuid4: make(), "ctx.decide"),
     "secrets.token_hex": (lambda: secrets.token_hex(), "ctx.decide"),
 }
 
@@ -232,10 +273,17 @@ def test_a_slip_is_caught_on_a_path_that_only_a_fault_opens(name):
 
 
 def test_a_library_may_make_up_ids_and_they_repeat():
-    from email.utils import make_msgid
+    # As if it were installed: its code has no file of its own, and its module is a library's.
+    library = {"__name__": "framework", "__file__": anyio.__file__}
+    source = (
+        "import random, uuid\n"
+        "from uuid import uuid4\n"
+        "def new_id(): return uuid4().hex + uuid.uuid4().hex + str(random.random())"
+    )
+    exec(source, library)
 
     async def clerk(ctx, message):
-        return make_msgid(domain="example.com").split(".")[2]  # its random part
+        return library["new_id"]()
 
     assert simulate(retried(clerk), "x", seeds=5).passed
 

@@ -130,6 +130,10 @@ def _token(guard: Guard, nbytes: int | None = None) -> bytes:
     return guard.random.randbytes(32 if nbytes is None else nbytes)
 
 
+_UUID4 = uuid.uuid4.__code__
+_UUID_SOURCE = _Source(uuid, "uuid4", _ID, _make_uuid, True)
+
+
 def _watched(source: _Source, real: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(real)
     def watched(*arguments: Any, **keywords: Any) -> Any:
@@ -138,16 +142,21 @@ def _watched(source: _Source, real: Callable[..., Any]) -> Callable[..., Any]:
             return real(*arguments, **keywords)
         if not isinstance(asyncio._get_running_loop(), VirtualLoop):
             return real(*arguments, **keywords)
-        caller = sys._getframe(1)
-        module, file = caller.f_globals.get("__name__", ""), caller.f_code.co_filename
+        caller, blamed = sys._getframe(1), source
+        if caller.f_code is _UUID4 and caller.f_back:  # by a name that was not replaced
+            caller, blamed = caller.f_back, _UUID_SOURCE
+        # Generated code, such as a dataclass's `__init__`, has no file but its module's.
+        module = caller.f_globals.get("__name__", "")
+        file = caller.f_globals.get("__file__") or caller.f_code.co_filename
         if _is_users(module, file):
             if not _is_recorded(caller):
+                place = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
                 message = (
-                    f"{who()} called {source.owner.__name__}.{source.name} at {Path(file).name}:"
-                    f"{caller.f_lineno}, which a resumed run does anew. Use {source.instead}"
+                    f"{who()} called {blamed.owner.__name__}.{blamed.name} at {place}, "
+                    f"which a resumed run does anew. Use {blamed.instead}"
                 )
                 guard.slips[Violation("nondeterminism", message)] = None
-        elif not (source.for_libraries or (is_coveys_own(module) and _is_recorded(caller))):
+        elif not (blamed.for_libraries or (is_coveys_own(module) and _is_recorded(caller))):
             return real(*arguments, **keywords)
         return source.stand_in(guard, *arguments, **keywords)
 

@@ -159,19 +159,24 @@ def _outcome(trial: Trial) -> bytes:
 
 def _try_sets(player: Player, seed: int, is_last: bool, tasks: Sequence[_Task]) -> _Batch:
     batch = _Batch(Tally(), [], [])
+
+    def keep(trial: Trial, task: _Task, chances: list[Chance]) -> None:
+        if is_last or trial.violations or len(trial.faults) < len(task.faults):
+            return
+        outcome = _outcome(trial)
+        if outcome == task.parents_outcome and task.faults[-1].name.startswith(_TRACELESS):
+            batch.pruned.extend(chances)
+        else:
+            batch.nodes.append(_Node(task.faults, chances, outcome))
+
     with player.playing(batch.tally) as play:
-        for faults, parents_outcome in tasks:
-            recorder = _Recorder(faults)
-            trial = play(seed, FaultSchedule(faults) if is_last else recorder, True)
+        for task in tasks:
+            recorder = _Recorder(task.faults)
+            trial = play(seed, FaultSchedule(task.faults) if is_last else recorder, True)
             if trial is None:
                 break
-            if is_last or trial.violations or len(trial.faults) < len(faults):
-                continue
-            outcome = _outcome(trial)
-            if outcome == parents_outcome and faults[-1].name.startswith(_TRACELESS):
-                batch.pruned.extend(recorder.since)
-            else:
-                batch.nodes.append(_Node(faults, recorder.since, outcome))
+            keep(trial, task, recorder.since)
+            del trial  # so that it is collected while it is young
     return batch
 
 

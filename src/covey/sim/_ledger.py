@@ -93,6 +93,8 @@ class Ledger:
         self.acts: dict[str, list[Act]] = {}
         self.writes: dict[Shared, list[Write]] = {}
         self.handovers: list[Handover] = []
+        # Each value that a run set over another run's write. It is lost if the twins say so.
+        self.overwrites: list[tuple[Shared, Any, Violation]] = []
         # What each effect returned, by its idempotency key.
         self.outputs: dict[str, Any] = {}
         self.violations: list[Violation] = []

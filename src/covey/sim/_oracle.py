@@ -5,13 +5,15 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from covey._checks.contract import Violation
 from covey._runtime import spell
 from covey.sim._faults import Fault, FaultSchedule
 from covey.sim._ledger import Act, Ledger, Origin, Shared
-from covey.sim._repeats import amounts, is_same_turn, repeated_write, surplus
+from covey.sim._repeats import amounts, is_same_turn, repeated_write, surplus, without_times
 from covey.sim._trial import COUNTS, Request, Setup, Trial
+from covey.sim._updates import appends_to
 
 # What a lone run can be found to break only by comparison with its twin.
 TWIN_CHECKS = ("double_effect", "double_write", "lost_effect")
@@ -34,6 +36,7 @@ class Oracle:
     def __init__(self, setup: Setup, usual: dict[str | Shared, int] | None = None) -> None:
         self.setup = setup
         self._usual = usual or {}
+        self._may_repeat = {*setup.may_repeat, *map(appends_to, setup.may_repeat)}
         self.twin = functools.lru_cache(_TWINS_KEPT)(self._play_twin)
 
     def _play_twin(
@@ -77,19 +80,32 @@ class Oracle:
 
     def _compare(self, trial: Trial) -> None:
         ledger, usual = trial.world.ledger, self._usual
+        for what, value, violation in ledger.overwrites:
+            if not self._ends_as_in_a_twin(trial, what, value):
+                trial.violations[violation] = None
         # What a model chooses to do twice is not done twice by a retry. A contract can forbid it.
         if any(fault.name == "model.repeated_call" for fault in trial.faults):
             return
         for tool, acts in ledger.acts.items():
-            if len(acts) > usual.get(tool, 1):
+            if len(acts) > usual.get(tool, 1) and tool not in self._may_repeat:
                 self._check_acts(trial, tool, acts)
         for what, writes in ledger.writes.items():
-            if len(writes) > usual.get(what, 1):
+            if len(writes) > usual.get(what, 1) and what.name not in self._may_repeat:
                 self._check_writes(trial, what)
         if ledger.handovers and all(run.completed for run in trial.runs.values()):
             self._check_lost_effects(trial)
             if self.setup.together and not trial.violations:
                 self._check_lost_updates(trial)
+
+    def _ends_as_in_a_twin(self, trial: Trial, what: Shared, value: Any) -> bool:
+        """Two runs that fill one cache, or each note that they came last, lose nothing."""
+
+        def end_of(other: Trial) -> Any:
+            writes = other.world.ledger.writes.get(what)
+            return without_times(writes[-1].value) if writes else None
+
+        end = end_of(trial)
+        return without_times(value) == end and any(end_of(t) == end for t in self._twins(trial))
 
     def _check_acts(self, trial: Trial, tool: str, acts: Sequence[Act]) -> None:
         def made_by(other: Trial) -> Sequence[Act]:

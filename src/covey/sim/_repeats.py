@@ -107,8 +107,20 @@ def amounts(value: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], flo
         value = int(value)
     if isinstance(value, str | list):
         return {path: len(value)}
-    is_number = type(value) in (int, float)
-    return {path: value} if is_number and abs(value - EPOCH) > _CLOCK_RANGE else {}
+    return {path: value} if type(value) in (int, float) and not _is_a_time(value) else {}
+
+
+def _is_a_time(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value - EPOCH) < _CLOCK_RANGE
+
+
+def without_times(value: Any) -> Any:
+    """Plain data with each reading of the clock blanked, since no two runs share those."""
+    if isinstance(value, dict):
+        return {name: without_times(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [without_times(inner) for inner in value]
+    return None if _is_a_time(value) else value
 
 
 def repeated_write(writes: Sequence[Write], twins: Sequence[Write]) -> tuple[Origin, Origin] | None:

@@ -26,6 +26,7 @@ class ReplayFile(msgspec.Struct, kw_only=True):
     facts: dict[str, Any] = {}
     conversation: str | None = None
     answer: str = "yes"
+    may_repeat: list[str] = []
     fakes: list[str] = []
     recording: Recording | None = None
     seed: int

@@ -104,7 +104,7 @@ class Coverage:
         work = f"{self.tried:,} tried" + f", {self.pruned:,} pruned" * bool(self.pruned)
         rest = f"{self.left:,} sets of {_count(self.covered + 1, 'fault')} are left"
         if not self.held:
-            return f"The exhaustive search stopped at its findings, {among} ({work})."
+            return f"Not proved, because of the findings. It looked {among} ({work})."
         sets = "single fault" if self.covered == 1 else f"set of {self.covered} faults"
         if self.proved:
             return f"Proved for these stand-ins: no {sets} {among} breaks it ({work})."
@@ -183,6 +183,8 @@ class Report:
             lines.append(str(self.coverage))
         lines += self.notes
         verdict = "passed" if self.passed else f"FAILED: {_count(len(self.failures), 'finding')}"
+        if self.passed and self.coverage and not self.coverage.proved:
+            verdict = "passed, but not proved"
         lines.append(f"{verdict}; digest {self.digest}; {self.reruns:,} run twice and compared")
         return "\n".join(lines)
 

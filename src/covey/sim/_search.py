@@ -193,6 +193,7 @@ class Search:
             facts=dict(setup.facts),
             conversation=first.conversation,
             answer=setup.answer,
+            may_repeat=sorted(setup.may_repeat),
             fakes=setup.fakes.faked,
             recording=self._recording,
             seed=trial.seed,
@@ -235,6 +236,8 @@ class Search:
             n for n in stand_ins.faked if n not in tally.answered and n not in stand_ins.tools
         ]:
             notes.append(f"Fakes never used: {', '.join(unused)}")
+        if self.setup.may_repeat:
+            notes.append(f"Not checked for repeats: {', '.join(sorted(self.setup.may_repeat))}")
         return Report(
             group=self.setup.group.name,
             seeds=tally.seeds,

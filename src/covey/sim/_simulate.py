@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from covey._errors import UsageError, require_number
+from covey._errors import UsageError, require_names, require_number
 from covey._parallel import spread
 from covey._runtime import Group, RunRequest, group_spec, service_of
 from covey._threads import blocking
@@ -32,6 +32,7 @@ def simulate(
     exhaustive: int | None = None,
     budget: int | None = None,
     min_completed: float | None = None,
+    may_repeat: Sequence[str] = (),
     fakes: Mapping[Any, Any] | None = None,
     from_run: str | None = None,
     faults: Sequence[str] | None = None,
@@ -55,6 +56,8 @@ def simulate(
         budget: The most sets that `exhaustive` may try. Left out, 100,000.
         min_completed: Fail if a smaller share of the runs complete, from 0 to 1. Runs that the
             person denied or cancelled do not count. It also tries every single fault.
+        may_repeat: The names of tools, state and memory blocks that a retry may rightly use again,
+            such as a booking that is undone between the tries, or a count of attempts.
         fakes: Maps a tool to a function of its arguments or to a result; an agent to a script, as
             for `ScriptedModel`; and any other member to a function of `message`. A name may
             stand for its tool or member.
@@ -93,7 +96,7 @@ def simulate(
         require_number("min_completed", min_completed)
         if min_completed > 1:
             raise UsageError(f"min_completed is a share, such as 0.5, not {min_completed}.")
-    names = select(faults)
+    names, allowed = select(faults), frozenset(require_names("may_repeat", may_repeat))
     _require_group(group)
     recording = None
     if from_run is not None:
@@ -106,7 +109,9 @@ def simulate(
     asked = _pair_up(message, conversation, together)
     spec = group_spec(group)
     stand_ins = Fakes(spec, fakes or {}, recording or Recording())
-    setup = Setup(spec, requests_for(asked), together, stand_ins, facts or {}, deps, answer)
+    setup = Setup(
+        spec, requests_for(asked), together, stand_ins, facts or {}, deps, answer, allowed
+    )
     workers = functools.partial(spread, jobs=jobs, scheduler=scheduler)
     search = Search(setup, recording)
     if not search.calibrate(first_seed):
@@ -180,7 +185,14 @@ def replay(
     spec, asked = group_spec(group), [(file.message, file.conversation), *file.later_runs]
     stand_ins = Fakes(spec, fakes or {}, file.recording or Recording())
     setup = Setup(
-        spec, requests_for(asked), file.together, stand_ins, file.facts, deps, file.answer
+        spec,
+        requests_for(asked),
+        file.together,
+        stand_ins,
+        file.facts,
+        deps,
+        file.answer,
+        frozenset(file.may_repeat),
     )
     stand_ins.chooses_by_attempt = not file.twin
     search = Search(setup, file.recording)

@@ -13,9 +13,9 @@ _FIXES = {
     "at_most_once": "Give the tool key=[...], or set enforce = true in the contract.",
     "required": "Fail the run when that step fails, or have another member do it.",
     "double_effect": "Give the tool key=[...] with arguments that are the same on every try, or "
-    "give both attempts the same task= name.",
+    "give both attempts the same task= name. If it is meant, name it in may_repeat.",
     "double_write": "Write it once the work has succeeded, in the pattern; or keep a set of what "
-    "is done, so that a second write changes nothing.",
+    "is done, so that a second write changes nothing. If it is meant, name it in may_repeat.",
     "stale_check": "Check and claim in one ctx.update_state, and act only if the claim is yours.",
     "lost_effect": "Mark the work as done after it is done, and give its tool key=[...].",
     "leftover_state": "Store when it expires, since a run that is cancelled cannot clean up.",

@@ -56,6 +56,8 @@ class Setup:
     facts: Mapping[str, Any]
     deps: Any
     answer: str
+    # The tools, state and memory that the user says may rightly be used again.
+    may_repeat: frozenset[str] = frozenset()
 
 
 class Run:

@@ -65,11 +65,11 @@ class Updates:
         # Another member of the run may have read it, and passed the value on.
         source = next(in_turn, earlier[-1] if earlier else own)
         if source.writes_seen is not None:
-            self._check_overwrite(turn, what, source, source.writes_seen)
+            self._check_overwrite(turn, what, write.value, source)
         self._add(turn, what, write.value, after_reading=source.writes_seen is not None)
 
-    def _check_overwrite(self, turn: TurnInfo, what: Shared, read: _Access, seen: int) -> None:
-        writes = self._world.ledger.writes.get(what, [])
+    def _check_overwrite(self, turn: TurnInfo, what: Shared, value: Any, read: _Access) -> None:
+        writes, seen = self._world.ledger.writes.get(what, []), read.writes_seen
         for write in writes[seen:]:
             other = write.origin.turn
             if seen and write.value == writes[seen - 1].value:
@@ -81,13 +81,18 @@ class Updates:
                 f'{read.turn.actor} read "{what.name}" and {origin_of(turn, 0)} later set it, '
                 f"over {whose} that came between. Use ctx.update_state"
             )
-            self._world.violations.append(Violation("lost_update", message))
+            if other.run.id == turn.run.id:
+                self._world.violations.append(Violation("lost_update", message))
+            else:
+                self._world.ledger.overwrites.append(
+                    (what, value, Violation("lost_update", message))
+                )
             return
 
     def wrote_block(self, turn: TurnInfo, write: op.WriteBlock) -> None:
         what = _block(write.grant, write.place)
         if write.action == "append":
-            call = ToolCall(f"memory[{what.name!r}].append", {"text": write.text})
+            call = ToolCall(appends_to(what.name), {"text": write.text})
             self._world.ledger.add(Act(call, (), origin_of(turn, len(self._world.faults.fired))))
         elif not write.old:
             self._add(turn, what, write.text, after_reading=True)
@@ -95,6 +100,11 @@ class Updates:
     def _add(self, turn: TurnInfo, what: Shared, value: Any, *, after_reading: bool) -> None:
         write = Write(value, after_reading, origin_of(turn, len(self._world.faults.fired)))
         self._world.ledger.writes.setdefault(what, []).append(write)
+
+
+def appends_to(label: str) -> str:
+    """The name under which the ledger keeps the lines that are added to a block."""
+    return f"memory[{label!r}].append"
 
 
 def _block(grant: Any, place: str) -> Shared:

@@ -62,6 +62,10 @@ def sim(
         float | None,
         typer.Option(metavar="SHARE", help="Fail if fewer of the runs complete, such as 0.5."),
     ] = None,
+    may_repeat: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A tool, state or block that a retry may use again."),
+    ] = None,
     first_seed: Annotated[int, typer.Option(min=0, help="The seeds count up from this.")] = 0,
     fakes: Annotated[
         str | None, typer.Option(metavar="MODULE:NAME", help="A dict of fakes, by tool or agent.")
@@ -102,7 +106,7 @@ def sim(
     from covey.sim._simulate import DEFAULT_BUDGET, DEFAULT_SEEDS
 
     of_a_search = (messages, from_run, fault, fact, conversation, scheduler, out, first_seed)
-    is_tuned = together or exhaustive or budget or min_completed is not None
+    is_tuned = together or exhaustive or budget or may_repeat or min_completed is not None
     has_seeds = seeds not in (None, DEFAULT_SEEDS)
     if replay and (any(of_a_search) or is_tuned or has_seeds or (answer, jobs) != ("yes", 1)):
         raise UsageError(
@@ -129,6 +133,7 @@ def sim(
                     exhaustive=exhaustive,
                     budget=budget,
                     min_completed=min_completed,
+                    may_repeat=may_repeat or (),
                     fakes=given,
                     from_run=from_run,
                     faults=fault or None,
