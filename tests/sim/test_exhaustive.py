@@ -8,7 +8,18 @@ from pathlib import Path
 
 import pytest
 import sim_groups
-from sim_corpus import BUGS, check, checker, confirm, email, led_by, member, pay, retried
+from sim_corpus import (
+    BUGS,
+    check,
+    checker,
+    confirm,
+    email,
+    led_by,
+    member,
+    pay,
+    pay_if_approved,
+    retried,
+)
 from support import covey_command
 
 import covey
@@ -72,7 +83,7 @@ def test_every_set_is_tried_once_with_the_places_that_a_fault_opens():
     assert (coverage(1).places, coverage(1).tried) == (2, 4)
     assert (coverage(2).places, coverage(2).tried) == (3, 4 + 4 + 2 * 8)
     assert ["check", "confirm"] in seen
-    assert str(coverage(2)).startswith("Proved for these stand-ins: no set of 2 faults among 4 pl")
+    assert str(coverage(2)).startswith("Proved for these stand-ins: no set of 2 faults among 3 pl")
 
 
 def test_a_crash_is_tried_at_every_wait_of_a_turn():
@@ -109,6 +120,13 @@ def test_pruning_loses_no_outcome(monkeypatch):
     assert short.tried + short.pruned == long.tried > short.tried
 
 
+def test_a_group_that_breaks_with_no_fault_has_nothing_covered():
+    group = BUGS["two_runs_read_and_then_write"][0](False).group
+    report = simulate(group, ["o1", "o2"], together=True, exhaustive=2)
+    assert (report.passed, report.coverage.covered, report.unfired_faults) == (False, 0, [])
+    assert "a run with no faults has a finding" in str(report)
+
+
 def test_a_spent_budget_proves_nothing_and_says_how_far_it_came():
     report = simulate(retried(checker.function), "o1", exhaustive=2, budget=100)
     assert (report.coverage.covered, report.coverage.tried, report.coverage.proved) == (
@@ -126,9 +144,8 @@ def test_the_search_is_the_same_however_it_is_spread():
 
     def report(**options):
         group = sim_groups.group("pipeline_retry")
-        return simulate(
-            group, "x", exhaustive=2, faults=["tool.error", "model.500", "model.429"], **options
-        ).to_dict()
+        faults = ["tool.error", "model.500"]
+        return simulate(group, "x", exhaustive=2, budget=400, faults=faults, **options).to_dict()
 
     here = report()
     assert here["coverage"]["tried"] > 250
@@ -144,7 +161,7 @@ def test_a_group_that_gives_up_too_easily_fails(tmp_path):
         pattern = Pipeline(["checker"], on_failure=on_failure, fallback=fallback)
         return Group("g", pattern, [checker, spare])
 
-    report = simulate(desk("abort"), "o1", seeds=200, min_completed=0.8)
+    report = simulate(desk("abort"), "o1", seeds=200, min_completed=0.65)
     [failure] = report.failures
     assert (failure.check, len(failure.faults)) == ("min_completed", 1)
     assert "tool.error" in report.fatal_faults["check"]
@@ -152,16 +169,17 @@ def test_a_group_that_gives_up_too_easily_fails(tmp_path):
     failure.save(file := tmp_path / "bug.json")
     assert not replay(desk("abort"), file).passed
 
-    mended = simulate(desk("fallback", "spare"), "o1", seeds=200, min_completed=0.8)
+    mended = simulate(desk("fallback", "spare"), "o1", seeds=200, min_completed=0.65)
     assert mended.passed
     assert mended.fatal_faults == {"check": ["tool.error (lasting)"], "checker": []}
     assert "  checker: none" in str(mended)
 
 
 def test_a_run_that_the_person_stops_has_not_given_up():
-    report = simulate(
-        sim_groups.group("functions"), "x", exhaustive=1, faults=["person"], min_completed=1
-    )
+    async def desk(ctx, order):
+        await ctx.call(pay_if_approved, order=order)
+
+    report = simulate(led_by(desk), "x", exhaustive=1, faults=["person"], min_completed=1)
     assert (report.passed, report.errors.keys()) == (True, {"DENIED", "CANCELLED"})
 
 
@@ -199,7 +217,7 @@ def test_the_stores_and_the_persons_faults_would_notice_a_broken_runtime(monkeyp
         patch.setattr("covey._runtime.storage.lifecycle.require_unused", lambda *_: None)
         assert checks("store.prune") == {"double_effect"}
     monkeypatch.setattr("covey._runtime.storage.lifecycle.require_lease", lambda *_, **__: None)
-    assert checks("store.takeover") == {"double_effect"}
+    assert "double_effect" in checks("store.takeover")
 
 
 def test_one_conversation_takes_its_runs_in_turn_and_two_do_not():

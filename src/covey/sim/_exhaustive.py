@@ -212,6 +212,10 @@ class ExhaustiveSearch:
     def run(self, most_faults: int, budget: int, tally: Tally) -> Coverage:
         """Single faults are all tried. Larger sets are tried until one breaks something."""
         nodes = _try_sets(self.player, self.seed, False, [_Task((), b"")]).nodes
+        if not nodes:  # the run with no faults has a finding, which calibration has reported
+            return Coverage(
+                most_faults=most_faults, covered=0, places=0, tried=0, pruned=0, left=0, held=False
+            )
         places: set[object] = set()
         pruned = covered = left = 0
         while covered < most_faults and not (left or tally.causes):

@@ -103,6 +103,8 @@ class Coverage:
         among = f"among {_count(self.places, 'place')}"
         work = f"{self.tried:,} tried" + f", {self.pruned:,} pruned" * bool(self.pruned)
         rest = f"{self.left:,} sets of {_count(self.covered + 1, 'fault')} are left"
+        if not (self.held or self.places or self.covered):
+            return "Not proved: a run with no faults has a finding, so no set of faults was tried."
         if not self.held:
             return f"Not proved, because of the findings. It looked {among} ({work})."
         sets = "single fault" if self.covered == 1 else f"set of {self.covered} faults"

@@ -254,7 +254,7 @@ class Search:
                 n for n in stand_ins.tools if n not in tally.answered and n not in jobs
             ],
             faults_fired=dict(sorted(tally.fired.items())),
-            unfired_faults=[name for name in faults if name not in tally.fired],
+            unfired_faults=[name for name in faults if tally.seeds and name not in tally.fired],
             reruns=tally.reruns,
             notes=self.notes + notes,
             fatal_faults={name: _fatal(tally.alone[name]) for name in sorted(tally.alone)},

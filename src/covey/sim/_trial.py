@@ -266,7 +266,10 @@ class Trial:
             self.world.faults.fire(fault)
             await self._prune(run)
         if not run.has_ended:
-            await self.person.attend(run.id, result.pending)
+            try:
+                await self.person.attend(run.id, result.pending)
+            except UsageError as error:
+                raise _Unfinished("stuck", f"a person's answer was refused: {error}") from None
 
     async def _drive(self, run: Run) -> Result | None:
         """The result of the run's last driver, or `None` if a failed write stopped that."""
