@@ -1,4 +1,4 @@
-"""The back ends that one suite of pattern tests runs on: virtual time, and a real Temporal."""
+"""The back ends that one suite of pattern tests runs on: SQLite, PostgreSQL and Temporal."""
 
 import asyncio
 import itertools
@@ -8,6 +8,7 @@ import subprocess
 import time
 
 import pytest
+from postgres_server import PostgresServer, find_programs
 from support import free_port, wait_until
 
 import covey
@@ -56,14 +57,35 @@ def temporal_address(tmp_path_factory):
             server.kill()
 
 
+def _own_postgres():
+    if find_programs() is None:
+        pytest.skip("needs PostgreSQL's `initdb` on the PATH: see CONTRIBUTING.md")
+    server = PostgresServer("fsync=off")
+    yield server
+    server.close()
+
+
+postgres = pytest.fixture(scope="session", name="postgres")(_own_postgres)
+# For a test that stops the server.
+own_postgres = pytest.fixture(name="own_postgres")(_own_postgres)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, tmp_path):
+    """An empty store of each kind that processes can share."""
+    if request.param == "sqlite":
+        return tmp_path / "state.db"
+    return request.getfixturevalue("postgres").empty_store()
+
+
 class Embedded:
     """`second` is the unit in which tests count waits."""
 
     second = 1
     elapsed = None
 
-    def __init__(self, folder):
-        self.place = {"store": folder / "state.db"}
+    def __init__(self, store):
+        self.place = {"store": store}
 
     def group(self, pattern, members, **options):
         return covey.Group("g", pattern, members, **self.place, **options)
@@ -107,8 +129,10 @@ class OnTemporal(Embedded):
         return self.elapsed >= seconds * self.second
 
 
-@pytest.fixture(params=["embedded", "temporal"])
+@pytest.fixture(params=["embedded", "postgres", "temporal"])
 def on(request, tmp_path):
     if request.param == "embedded":
-        return Embedded(tmp_path)
+        return Embedded(tmp_path / "state.db")
+    if request.param == "postgres":
+        return Embedded(request.getfixturevalue("postgres").empty_store())
     return OnTemporal(request.getfixturevalue("temporal_address"))

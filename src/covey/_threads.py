@@ -65,7 +65,9 @@ async def in_thread(
 
     context = contextvars.copy_context()
     try:
-        threading.Thread(target=context.run, args=(_deliver, work, outcome), daemon=True).start()
+        thread = threading.Thread(target=lambda: _deliver(context.run(_try, work), outcome))
+        thread.daemon = True
+        thread.start()
     except RuntimeError:  # the system has no more threads to give
         forget()
         raise
@@ -74,20 +76,22 @@ async def in_thread(
 
 
 class Worker:
-    """One thread that runs jobs in the order given. It ends when idle, and starts when needed.
+    """Threads that begin jobs in the order given. Each ends when idle, and starts when needed.
 
     `ThreadPoolExecutor` would refuse work once the main thread has returned, and hang in a fork.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, threads: int = 1) -> None:
         self._name = name
+        self._most = threads
         self._reset()
 
     def _reset(self) -> None:
         self._process = os.getpid()
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], _Outcome]] = queue.SimpleQueue()
         self._mutex = threading.Lock()
-        self._alive = False
+        self._alive = 0
+        self._unfinished = 0
 
     async def run(self, job: Callable[[], T]) -> T:
         """Run `job` after those before it. On virtual time, run it in place.
@@ -100,9 +104,10 @@ class Worker:
             self._reset()
         outcome = _new_outcome()
         with self._mutex:
-            if not self._alive:
+            if self._alive < min(self._unfinished + 1, self._most):
                 threading.Thread(target=self._work, name=self._name, daemon=True).start()
-                self._alive = True
+                self._alive += 1
+            self._unfinished += 1
             self._jobs.put((job, outcome))
         value: T = _unpack(await outcome)
         return value
@@ -114,12 +119,15 @@ class Worker:
             except queue.Empty:
                 with self._mutex:
                     if self._jobs.empty():
-                        self._alive = False
+                        self._alive -= 1
                         return
                 continue
-            if not outcome.cancelled():
-                _deliver(job, outcome)
-            del job, outcome  # an idle thread must not keep its last caller's objects alive
+            ended = None if outcome.cancelled() else _try(job)
+            with self._mutex:
+                self._unfinished -= 1
+            if ended is not None:
+                _deliver(ended, outcome)
+            del job, outcome, ended  # an idle thread must not keep its last caller's objects alive
 
 
 def blocking(main: Coroutine[Any, Any, T]) -> T:
@@ -152,9 +160,7 @@ def _unpack(ended: tuple[Any, BaseException | None]) -> Any:
     return value
 
 
-def _deliver(function: Callable[[], Any], outcome: _Outcome) -> None:
-    ended = _try(function)
-
+def _deliver(ended: tuple[Any, BaseException | None], outcome: _Outcome) -> None:
     def wake() -> None:
         if not outcome.done():
             outcome.set_result(ended)

@@ -1,6 +1,6 @@
 """A state machine of operators and accidents, against a real store and a ledger outside it.
 
-Several "processes" share one SQLite file and one virtual clock. Each reaches the store through a
+Several "processes" share one store and one virtual clock. Each reaches the store through a
 `Process`, which can die, pause or fail at any write. test_crash.py kills real ones.
 
 For a long search: COVEY_MACHINE_STEPS=100000 pytest tests/core/test_promise_machine.py -s
@@ -9,7 +9,6 @@ For a long search: COVEY_MACHINE_STEPS=100000 pytest tests/core/test_promise_mac
 import asyncio
 import contextlib
 import os
-import shutil
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -34,6 +33,8 @@ from covey._runtime.executor import LocalExecutor
 from covey._runtime.local_service import LocalRunService
 from covey._runtime.storage import lifecycle
 from covey._runtime.storage import operations as op
+from covey._runtime.storage.base import Storage
+from covey._runtime.storage.places import PostgresAddress
 from covey._runtime.storage.sqlite.storage import SQLiteStorage
 from covey.testing import ScriptedModel, call
 from covey.types import StoreError
@@ -147,11 +148,13 @@ SHAPES = {
 LIMITS = covey.Limits(turn_timeout=10_000, queue_timeout=10_000)
 
 
-class Process(SQLiteStorage):
+class Process(Storage):
     """One process's way to the store. What befalls it at a write is set by `accident`."""
 
     def __init__(self, world):
-        super().__init__(world.path)
+        super().__init__()
+        self.store = world.open_store()
+        self.locks_expire = self.store.locks_expire
         self.world, self.service = world, LocalRunService(self, LocalExecutor())
         self.accident, self.writes_left = None, 0
         self.dead, self.awake = False, asyncio.Event()
@@ -187,7 +190,7 @@ class Process(SQLiteStorage):
 
     async def lose_locks(self):
         while self.locks:
-            await super().unlock(self.locks.pop())
+            await self.store.unlock(self.locks.pop())
 
     async def _write(self, write):
         await self.reach_write()
@@ -200,12 +203,12 @@ class Process(SQLiteStorage):
     async def apply(self, operation, **options):
         if not operation.writes:
             await self.go_on()
-            return await super().apply(operation, **options)
+            return await self.store.apply(operation, **options)
 
         async def write():
             deleted = [r.id for r in operation.seen] if type(operation) is op.DeleteRuns else []
             under_way = {run_id: await self.world.under_way(run_id) for run_id in deleted}
-            result = await SQLiteStorage.apply(self, operation, **options)
+            result = await self.store.apply(operation, **options)
             if type(operation) is op.CreateRun:
                 self.world.accepted.add(result.id)
             self.world.deleted.update(deleted)
@@ -215,18 +218,21 @@ class Process(SQLiteStorage):
         return await self._write(write)
 
     async def commit(self, *arguments, **options):
-        return await self._write(lambda: SQLiteStorage.commit(self, *arguments, **options))
+        return await self._write(lambda: self.store.commit(*arguments, **options))
 
     async def try_lock(self, name):
         await self.go_on()
-        if taken := await super().try_lock(name):
+        if taken := await self.store.try_lock(name):
             self.locks.add(name)
         return taken
+
+    async def is_locked(self, name):
+        return await self.store.is_locked(name)
 
     async def unlock(self, name):
         if name in self.locks:
             self.locks.remove(name)
-            await super().unlock(name)
+            await self.store.unlock(name)
 
 
 class Loop(VirtualLoop):
@@ -248,11 +254,10 @@ accidents = st.tuples(st.sampled_from([None, "kill", "pause", "pause", "fail"]),
 class Machine(RuleBasedStateMachine):
     tally = Counter()  # noqa: RUF012
 
-    def __init__(self):
+    def __init__(self, new_store):
         super().__init__()
-        in_memory = "/dev/shm" if Path("/dev/shm").is_dir() else None
-        self.folder = tempfile.mkdtemp(dir=in_memory)
-        self.path, self.loop = Path(self.folder, "state.db"), Loop()
+        self.cleanup, self.loop = contextlib.ExitStack(), Loop()
+        self.open_store = self.cleanup.enter_context(new_store())
         self.ledger, self.stumbles, self.processes = [], Counter(), []
         self.shapes, self.requests, self.approved, self.answered = {}, [], set(), set()
         self.accepted, self.cancelled, self.deleted = set(), set(), set()
@@ -434,10 +439,31 @@ class Machine(RuleBasedStateMachine):
             self.tally.update(deleted=len(self.deleted))
         finally:
             self.loop.run(asyncio.sleep(0))
-            shutil.rmtree(self.folder)
+            self.cleanup.close()
 
 
-def search(steps, phases=(Phase.generate,)):
+@pytest.fixture(params=["sqlite", "postgres"])
+def new_store(request):
+    """Each use makes an empty store, and gives the function by which a process opens it."""
+
+    @contextlib.contextmanager
+    def on_sqlite():
+        in_memory = "/dev/shm" if Path("/dev/shm").is_dir() else None
+        with tempfile.TemporaryDirectory(dir=in_memory) as folder:
+            yield lambda: SQLiteStorage(Path(folder, "state.db"))
+
+    @contextlib.contextmanager
+    def on_postgres():
+        from covey._runtime.storage.postgres.storage import PostgresStorage
+
+        url = server.empty_store()
+        yield lambda: PostgresStorage(PostgresAddress(url))
+
+    server = request.param == "postgres" and request.getfixturevalue("postgres")
+    return on_postgres if server else on_sqlite
+
+
+def search(new_store, steps, phases=(Phase.generate,)):
     Machine.tally.clear()
     options = settings(
         max_examples=25,
@@ -450,20 +476,20 @@ def search(steps, phases=(Phase.generate,)):
     )
     number = int(os.environ.get("COVEY_MACHINE_SEED", "0"))
     while Machine.tally["steps"] < steps:
-        run_state_machine_as_test(seed(number)(lambda: Machine()), settings=options)
+        run_state_machine_as_test(seed(number)(lambda: Machine(new_store)), settings=options)
         number += 1
     return Machine.tally
 
 
 @pytest.mark.timeout(max(180, STEPS // 10))
-def test_no_operator_or_accident_doubles_an_effect_or_brings_a_run_back():
-    tally = search(STEPS)
+def test_no_operator_or_accident_doubles_an_effect_or_brings_a_run_back(new_store):
+    tally = search(new_store, STEPS)
     print(dict(tally))
     reached = ("effects", "completed", "cancelled", "deleted", "doubt", "approval", "locks lost")
     assert all(tally[each] for each in reached)
 
 
-def test_the_machine_notices_a_store_that_does_not_check_the_epoch(monkeypatch):
+def test_the_machine_notices_a_store_that_does_not_check_the_epoch(new_store, monkeypatch):
     refusal_of = lifecycle.refusal_of
 
     def any_epoch_will_do(*arguments):
@@ -472,4 +498,4 @@ def test_the_machine_notices_a_store_that_does_not_check_the_epoch(monkeypatch):
 
     monkeypatch.setattr(lifecycle, "refusal_of", any_epoch_will_do)
     with pytest.raises(AssertionError, match="twice"):
-        search(5000)
+        search(new_store, 5000)

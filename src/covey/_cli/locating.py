@@ -24,9 +24,11 @@ from covey._runtime import (
     Group,
     RunRecord,
     RunService,
+    StorePlace,
     TemporalAddress,
     group_spec,
     open_service,
+    store_place,
     temporal_address,
 )
 from covey._threads import blocking
@@ -44,7 +46,13 @@ ConfigOption = Annotated[
     Path | None, typer.Option("--config", help="The group file. [default: the nearest covey.toml]")
 ]
 StoreOption = Annotated[
-    Path | None, typer.Option("--store", help="The SQLite file. [default: .covey/state.db]")
+    Any,  # a `StorePlace`, or `None`. Typer takes no unions.
+    typer.Option(
+        "--store",
+        parser=store_place,
+        metavar="PATH|URL",
+        help="The SQLite file, or postgresql://... [default: .covey/state.db]",
+    ),
 ]
 ModelOption = Annotated[
     str | None, typer.Option("--model", help="A model for every agent, as provider:name.")
@@ -142,19 +150,21 @@ def read_params(given: list[str] | None) -> dict[str, Any]:
     return params
 
 
-def store_path(config: Path | None = None, store: Path | None = None) -> Path:
+def store_path(config: Path | None = None, store: StorePlace | None = None) -> StorePlace:
     if store is not None:
-        return store.absolute()
+        return store
     file = find_config(config)
     return store_of(Table.read(file)) if file else DEFAULT_STORE.absolute()
 
 
-def open_runs(config: Path | None = None, store: Path | None = None) -> RunService:
+def open_runs(config: Path | None = None, store: StorePlace | None = None) -> RunService:
     """The runs of a store that exists. Looking at runs never makes one."""
     file = None if store else find_config(config)
     if file and (place := temporal_of(Table.read(file))):
         return open_service(TemporalAddress.parse(place))
     path = store_path(config, store)
+    if not isinstance(path, Path):
+        return open_service(path)
     if path.is_dir():
         raise UsageError(f"{shown(path)}: is a folder. Name a file.")
     if not path.is_file():
@@ -167,7 +177,7 @@ def open_runs(config: Path | None = None, store: Path | None = None) -> RunServi
 def locate_group(
     name: str,
     config: Path | None = None,
-    store: Path | None = None,
+    store: StorePlace | None = None,
     model: str | None = None,
     base_url: str | None = None,
     *,
@@ -190,7 +200,7 @@ def locate_group(
             group.store = store_path(config, store)
         source = {"folder": folder}
     else:
-        project = Project.read(config, override=override, store=store and store.absolute())
+        project = Project.read(config, override=override, store=store)
         group, source = project.group(name), {"config": project.file}
         folder = project.file.parent
     models = (each for agent in group_spec(group).everyone.values() for each in agent.models)
@@ -198,7 +208,7 @@ def locate_group(
         flag = "--model" if model else "--base-url"
         _log.warning('%s does nothing: no member of "%s" has a real model.', flag, group.name)
     origin = {}
-    if group.store is not None:  # on Temporal, another machine's paths would mean nothing
+    if isinstance(group.store, Path):  # elsewhere, another machine's paths would mean nothing
         home = group.store.parent.resolve()
         origin = {key: os.path.relpath(path.resolve(), home) for key, path in source.items()}
     chosen = {"group": name, "model": model, "base_url": base_url}
@@ -236,7 +246,11 @@ def locate_run(
 ) -> Located:
     """The group that a recorded run belongs to, found the way it was found then."""
     origin = record.opening.origin
-    home = (runs.path or Path.cwd()).parent.resolve()
+    home = Path.cwd()
+    if isinstance(runs.place, Path):
+        home = runs.place.parent.resolve()
+    else:  # a run that was copied from a file names paths relative to that
+        origin = {key: value for key, value in origin.items() if key not in ("config", "folder")}
     if not (group or origin or find_config(config)):
         raise UsageError(
             f'Run "{record.id}" began in a program. Resume it there, or pass --group module:name.'
@@ -246,7 +260,7 @@ def locate_run(
     return locate_group(
         group or origin.get("group", record.group),
         config,
-        runs.path,
+        runs.place,
         origin.get("model"),
         origin.get("base_url"),
         folder=home / origin["folder"] if "folder" in origin and not group else None,

@@ -19,7 +19,16 @@ from covey._cli.locating import store_path
 from covey._cli.output import FOUND_SOMETHING, WAITING, print_json, say, stdout_reserved
 from covey._config.table import shown
 from covey._errors import UsageError
-from covey._runtime import Group, MemberSpec, Result, RunRequest, events, group_spec, service_of
+from covey._runtime import (
+    Group,
+    MemberSpec,
+    Result,
+    RunRequest,
+    StorePlace,
+    events,
+    group_spec,
+    service_of,
+)
 
 T = TypeVar("T")
 
@@ -106,7 +115,7 @@ def _introduce(group: Group, event: events.Started) -> None:
 
 
 def summarise(
-    result: Result, store: Path | None, *, already_shown: str | None = None, status: str = ""
+    result: Result, store: StorePlace | None, *, already_shown: str | None = None, status: str = ""
 ) -> None:
     if result.status == "completed" and result.text != already_shown:
         say(result.text)
@@ -147,14 +156,18 @@ def _has_more_to_try(result: Result) -> bool:
     return any(e.status == "failed" and e.event_id != "end" for e in result.trace.events)
 
 
-def _command(store: Path | None, template: str, *ids: str) -> str:
+def _command(store: StorePlace | None, template: str, *ids: str) -> str:
     line = "covey runs " + template.replace("{}", shlex.join(ids))
     if store is not None:
         with contextlib.suppress(UsageError):
-            if store.resolve() == store_path().resolve():
+            if _resolved(store) == _resolved(store_path()):
                 return line
-        line += f" --store {shlex.quote(shown(store))}"
+        line += f" --store {shlex.quote(shown(store) if isinstance(store, Path) else str(store))}"
     return line
+
+
+def _resolved(store: StorePlace) -> StorePlace:
+    return store.resolve() if isinstance(store, Path) else store
 
 
 def exit_for(result: Result) -> typer.Exit:

@@ -19,7 +19,17 @@ from covey._config.table import Table
 from covey._errors import UsageError, suggest
 from covey._patterns.pipeline import Pipeline
 from covey._patterns.sleeptime.pattern import Sleeptime
-from covey._runtime import Group, Member, Participant, RunService, TemporalAddress, open_service
+from covey._runtime import (
+    Group,
+    Member,
+    Participant,
+    RunService,
+    StorePlace,
+    TemporalAddress,
+    is_url,
+    open_service,
+    store_place,
+)
 
 FILE_NAME = "covey.toml"
 DEFAULT_STORE = Path(".covey", "state.db")
@@ -53,8 +63,11 @@ def find_config(given: str | os.PathLike[str] | None = None) -> Path | None:
     return next((path for path in nearby if path.is_file()), None)
 
 
-def store_of(top: Table) -> Path:
-    return top.path("store") if "store" in top else top.file.parent / DEFAULT_STORE
+def store_of(top: Table) -> StorePlace:
+    if "store" not in top:
+        return top.file.parent / DEFAULT_STORE
+    with top.blaming():
+        return store_place(text) if is_url(text := top.text("store")) else top.path("store")
 
 
 def temporal_of(top: Table) -> str | None:
@@ -77,7 +90,7 @@ class Project:
     """The whole file is checked, so that a slip in any group is found before it is needed."""
 
     def __init__(
-        self, top: Table, *, override: Override | None = None, store: Path | None = None
+        self, top: Table, *, override: Override | None = None, store: StorePlace | None = None
     ) -> None:
         top.allow(_TOP_KEYS, _UNUSED_TOP_KEYS)
         self.top = top
@@ -114,7 +127,7 @@ class Project:
         config: str | os.PathLike[str] | None = None,
         *,
         override: Override | None = None,
-        store: Path | None = None,
+        store: StorePlace | None = None,
     ) -> "Project":
         path = find_config(config)
         if path is None:
@@ -144,7 +157,8 @@ class Project:
         """Without `create`, a file that is not there yet reads as an empty store."""
         if self.temporal:
             return open_service(TemporalAddress.parse(self.temporal))
-        return open_service(self.store if create or self.store.exists() else None)
+        is_missing = isinstance(self.store, Path) and not self.store.exists()
+        return open_service(None if is_missing and not create else self.store)
 
     def group_table(self, name: str) -> Table:
         if name not in self._group_tables:

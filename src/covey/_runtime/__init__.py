@@ -90,7 +90,7 @@ from covey._runtime.executor import Executor, LocalExecutor, MemberCall, ModelCa
 from covey._runtime.group import Group, group_spec, open_service, service_of, temporal_address
 from covey._runtime.group_memory import GroupMemory
 from covey._runtime.journal import entries
-from covey._runtime.journal.effects import spell
+from covey._runtime.journal.effects import MAY_STILL_LAND, spell
 from covey._runtime.journal.journal import Journal
 from covey._runtime.journal.reading import response_of
 from covey._runtime.local_service import LocalRunService
@@ -99,6 +99,7 @@ from covey._runtime.service import (
     RunRequest,
     RunService,
     StoredRun,
+    Taken,
     TemporalAddress,
     announce_end,
     new_run_id,
@@ -110,6 +111,7 @@ from covey._runtime.storage.base import PATIENCE, Conflict, StoreError, StoreUna
 from covey._runtime.storage.locks import locks_at
 from covey._runtime.storage.memory import MemoryStorage
 from covey._runtime.storage.operations import Forgotten
+from covey._runtime.storage.places import PostgresAddress, StorePlace, is_url, store_place
 from covey._runtime.storage.records import Lease, RunRecord
 from covey._runtime.storage.sqlite.schema import FORMAT_VERSION
 
@@ -118,6 +120,7 @@ __all__ = [
     "ANY",
     "FORMAT_VERSION",
     "MAX_TEXT_CHARS",
+    "MAY_STILL_LAND",
     "MEMORY_TYPES",
     "PATIENCE",
     "TEXT",
@@ -170,6 +173,7 @@ __all__ = [
     "Passage",
     "Pattern",
     "Pending",
+    "PostgresAddress",
     "Reasoning",
     "ReasoningChunk",
     "RemoteLink",
@@ -184,9 +188,11 @@ __all__ = [
     "StateScope",
     "Status",
     "StoreError",
+    "StorePlace",
     "StoreUnavailable",
     "Stored",
     "StoredRun",
+    "Taken",
     "TemporalAddress",
     "TextChunk",
     "Tool",
@@ -222,6 +228,7 @@ __all__ = [
     "invoke",
     "is_async",
     "is_deadline",
+    "is_url",
     "locks_at",
     "new_run_id",
     "nothing_to_cancel",
@@ -234,6 +241,7 @@ __all__ = [
     "spec_of",
     "spell",
     "started_event",
+    "store_place",
     "temporal_address",
     "tool",
     "without_body",

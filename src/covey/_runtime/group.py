@@ -5,7 +5,6 @@ import contextlib
 import math
 import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 from covey._checks.contract import Contract
@@ -23,6 +22,7 @@ from covey._runtime.group_memory import GroupMemory
 from covey._runtime.local_service import LocalRunService
 from covey._runtime.service import Answer, RunRequest, RunService, TemporalAddress
 from covey._runtime.storage.operations import METRIC, Forgotten, SetPaused, WriteState
+from covey._runtime.storage.places import PostgresAddress, StorePlace, store_place
 from covey._stored_names import stored_as
 from covey._threads import blocking
 
@@ -41,8 +41,8 @@ class Group(Participant):
         limits: The bounds on one run. Left out in a group that is a member, the outer group's hold.
         liveness: If set, a member that shows no sign of life loses its turn before its deadline.
         memory: Blocks that every member sees.
-        store: The SQLite file that runs are kept in. Left out, they are kept in memory. A group
-            that is a member uses the outer group's.
+        store: Where runs are kept: a SQLite file, or "postgresql://host/database". Left out, they
+            are kept in memory. A group that is a member uses the outer group's.
         temporal: "host:port". Runs then live in that Temporal service, served by `covey worker`.
 
     Raises:
@@ -76,7 +76,7 @@ class Group(Participant):
         limits: Limits | None = None,
         liveness: Liveness | bool | None = None,
         memory: Sequence[Memory] = (),
-        store: str | os.PathLike[str] | None = None,
+        store: str | os.PathLike[str] | PostgresAddress | None = None,
         temporal: str | None = None,
     ) -> None:
         super().__init__(
@@ -92,7 +92,7 @@ class Group(Participant):
                 memory=memory,
             )
         )
-        self.store = None if store in (None, ":memory:") else Path(store or "").absolute()
+        self.store = None if store in (None, ":memory:") else store_place(store or "")
         self._temporal = None if temporal is None else TemporalAddress.parse(temporal)
         self._service: RunService | None = None
         if self.store and self._temporal:
@@ -425,8 +425,8 @@ def service_of(group: Group) -> RunService:
     return group._service  # noqa: SLF001
 
 
-def open_service(place: Path | TemporalAddress | None) -> RunService:
-    """For a SQLite file, for a Temporal service, or with `None`, for a new store in memory."""
+def open_service(place: StorePlace | TemporalAddress | None) -> RunService:
+    """For a store, for a Temporal service, or with `None`, for a new store in memory."""
     if isinstance(place, TemporalAddress):
         return cast(RunService, extensions.temporal_service(place))
     return LocalRunService.at(place)

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
+import importlib.util
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 from covey import _clock
-from covey._errors import UsageError, suggest
+from covey._errors import UsageError, missing_extra, suggest
 from covey._runtime.definitions.events import Listener
 from covey._runtime.definitions.group import GroupSpec
 from covey._runtime.definitions.result import Result
@@ -23,6 +23,7 @@ from covey._runtime.service import (
     RunRequest,
     RunService,
     StoredRun,
+    Taken,
     announce_end,
     new_run_id,
     nothing_to_cancel,
@@ -31,6 +32,7 @@ from covey._runtime.service import (
 from covey._runtime.storage import operations as op
 from covey._runtime.storage.base import PATIENCE, Conflict, Fenced, Storage, StoreError
 from covey._runtime.storage.memory import MemoryStorage
+from covey._runtime.storage.places import PostgresAddress, StorePlace
 from covey._runtime.storage.records import Lease, Opening, RunRecord
 from covey._runtime.storage.sqlite.storage import SQLiteStorage
 from covey._trace.emitting import span_emitter
@@ -41,7 +43,7 @@ _log = logging.getLogger("covey")
 
 # How often the leases of live runs are looked at. Only a run that writes nothing needs that.
 _LEASE_CHECK_SECONDS = 0.5
-_TURN_POLL_SECONDS = 0.02
+_FIRST_TURN_POLL, _LONGEST_TURN_POLL = 0.01, 0.25
 # A lock may be held for an instant by one who only looks at it, or who is just letting go.
 _LOCK_TRIES, _LOCK_RETRY_SECONDS = 10, 0.003
 # Beyond its grace, how long a cancelled run may keep its conversation while it closes.
@@ -85,15 +87,15 @@ class _LiveDrives:
 
 class LocalRunService(RunService):
     def __init__(self, storage: Storage, executor: Executor) -> None:
-        self.path = storage.path
+        self.place = storage.place
         self.executor = executor
         self._storage = storage
         self._live: dict[object, _LiveDrives] = {}
 
     @classmethod
-    def at(cls, path: Path | None) -> "LocalRunService":
-        """For the SQLite file at `path`, which is opened at the first call; or else in memory."""
-        return cls(MemoryStorage() if path is None else SQLiteStorage(path), LocalExecutor())
+    def at(cls, place: StorePlace | None) -> "LocalRunService":
+        """For the store at `place`, which is opened at the first call; or else one in memory."""
+        return cls(_storage_at(place), LocalExecutor())
 
     # Driving
 
@@ -188,6 +190,7 @@ class LocalRunService(RunService):
         on_queued: Callable[[], None] | None,
     ) -> Lease | None:
         """Until no other run is at work in the conversation. Gives the lease of one that died."""
+        pause = _FIRST_TURN_POLL
         while True:
             holder = await self._storage.apply(op.FindDrivenRun(group.name, conversation))
             if holder is None or holder.id == run_id:
@@ -204,7 +207,7 @@ class LocalRunService(RunService):
                 )
             if on_queued:
                 on_queued()
-            await asyncio.sleep(_TURN_POLL_SECONDS)
+            await asyncio.sleep(pause := min(1.2 * pause, _LONGEST_TURN_POLL))
 
     async def _resume(
         self, group: GroupSpec, seen: RunRecord, displaces: Lease | None, patience: float
@@ -254,19 +257,34 @@ class LocalRunService(RunService):
     def _sole_driver(self, run_id: str) -> contextlib.AbstractAsyncContextManager[None]:
         """This turns a second driver away politely. If the lock is lost, the epoch still fences."""
         refusal = f'Run "{run_id}" is already running, here or in another process. '
-        return self.alone(_run_lock(run_id), refusal + "Wait for it, or cancel it.")
+        refusal += "Wait for it, or cancel it."
+        if self._storage.locks_expire:
+            refusal += " If that process has died, try again in ten seconds."
+        return self.alone(_run_lock(run_id), refusal)
 
     @contextlib.asynccontextmanager
     async def alone(self, job: str, refusal: str) -> AsyncIterator[None]:
-        tries_left = 1 if self._storage.is_in_step() else _LOCK_TRIES
+        storage = self._storage
+        tries_left = 1 if storage.is_in_step() or storage.locks_expire else _LOCK_TRIES
         while not await self._storage.try_lock(job):
             if (tries_left := tries_left - 1) == 0:
-                raise UsageError(refusal)
+                raise Taken(refusal)
             await asyncio.sleep(_LOCK_RETRY_SECONDS)
         try:
             yield
         finally:
             await self._storage.unlock(job)
+
+    async def is_still_alone(self, job: str) -> bool:
+        return await self._storage.still_has(job)
+
+    async def without_driver(self, run_ids: Sequence[str]) -> list[str]:
+        locked = await self._storage.locked_among([_run_lock(run_id) for run_id in run_ids])
+        return [run_id for run_id in run_ids if _run_lock(run_id) not in locked]
+
+    @property
+    def store_failures(self) -> int:
+        return self._storage.failures
 
     # Reading
 
@@ -281,10 +299,10 @@ class LocalRunService(RunService):
         try:
             return Journal.from_rows(rows)
         except StoreError as error:
-            raise StoreError(f'{self.path}: run "{record.id}": {error}') from None
+            raise StoreError(f'{self.place}: run "{record.id}": {error}') from None
 
     async def no_such_run(self, run_id: str) -> UsageError:
-        place = f"{self.path}: " if self.path else ""
+        place = f"{self.place}: " if self.place else ""
         if await self.is_retired(run_id):
             return UsageError(f'{place}no run "{run_id}": it was deleted.')
         known = [record.id for record in await self._storage.apply(op.ListRuns(limit=99))]
@@ -305,7 +323,12 @@ class LocalRunService(RunService):
         if status not in ("running", "interrupted"):
             return await self._storage.apply(op.ListRuns(group, status, limit))
         unfinished = await self._storage.apply(op.ListRuns(group, "running"))
-        return [record for record in unfinished if await self.status_of(record) == status][:limit]
+        doubtful = set(await self.without_driver([record.id for record in unfinished]))
+        return [
+            record
+            for record in unfinished
+            if status == (await self.status_of(record) if record.id in doubtful else "running")
+        ][:limit]
 
     async def apply(self, operation: op.Operation[T], *, patience: float = PATIENCE) -> T:
         return await self._storage.apply(operation, patience=patience)
@@ -386,6 +409,16 @@ class LocalRunService(RunService):
             for record in await self._storage.apply(op.ListRunsOfConversation(conversation)):
                 await held.enter_async_context(self._sole_driver(record.id))
             return await self._storage.apply(op.ForgetConversation(conversation, _clock.now()))
+
+
+def _storage_at(place: StorePlace | None) -> Storage:
+    if not isinstance(place, PostgresAddress):
+        return MemoryStorage() if place is None else SQLiteStorage(place)
+    if importlib.util.find_spec("psycopg") is None:
+        raise missing_extra("postgres", "A store in PostgreSQL")
+    from covey._runtime.storage.postgres.storage import PostgresStorage
+
+    return PostgresStorage(place)
 
 
 def _run_lock(run_id: str) -> str:

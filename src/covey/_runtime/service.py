@@ -8,7 +8,6 @@ import dataclasses
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from covey._errors import UsageError
@@ -22,6 +21,7 @@ from covey._runtime.journal.journal import Journal
 from covey._runtime.journal.reading import result_of
 from covey._runtime.storage.base import PATIENCE
 from covey._runtime.storage.operations import Forgotten, Operation
+from covey._runtime.storage.places import StorePlace
 from covey._runtime.storage.records import RunRecord
 
 T = TypeVar("T")
@@ -31,6 +31,10 @@ _HOW_TO_ANSWER = {
     "question": "resolve with an answer, or deny",
     "doubt": "resolve as done or not done",
 }
+
+
+class Taken(UsageError):
+    """Something else is driving the run, or doing the job."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,8 +206,8 @@ class StoredRun(NamedTuple):
 class RunService(abc.ABC):
     """Runs, and the data that they share. Any method may raise `StoreError`."""
 
-    # The store's file, if there is one.
-    path: Path | None = None
+    # Where the store is, unless it is in memory or the runs are on Temporal.
+    place: StorePlace | None = None
     # Whether a run goes on when the process that started it has gone.
     runs_outlive_caller = False
 
@@ -303,7 +307,20 @@ class RunService(abc.ABC):
 
     @abc.abstractmethod
     def alone(self, job: str, refusal: str) -> AbstractAsyncContextManager[None]:
-        """Be the only process to do `job` with this store, or else raise `UsageError(refusal)`."""
+        """Be the only process to do `job` with this store, or else raise `Taken(refusal)`."""
+
+    async def is_still_alone(self, job: str) -> bool:
+        """Inside `alone`: false if this process was taken for dead, and another has the job."""
+        return True
+
+    async def without_driver(self, run_ids: Sequence[str]) -> list[str]:
+        """Those of these runs that no live process is driving, or about to."""
+        return []
+
+    @property
+    def store_failures(self) -> int:
+        """How many of this process's calls to the store have failed."""
+        return 0
 
 
 def nothing_to_cancel(run_id: str) -> UsageError:

@@ -17,7 +17,8 @@ _log = logging.getLogger("covey")
 
 # Events are too many to commit one by one, so each write is followed by this pause.
 _GATHER_SECONDS = 0.02
-_PAGE = 500
+# A reader holds one page at a time, however slowly it reads.
+_PAGE, _PAGE_CHARACTERS = 500, 250_000
 
 
 def _as_json(event: events.GroupEvent) -> str:
@@ -71,7 +72,7 @@ class EventLog:
         self.writer = None
 
     async def after(self, run_id: str, number: int) -> list[tuple[int, str]]:
-        return await self._store.apply(op.ReadEvents(run_id, number, _PAGE))
+        return await self._store.apply(op.ReadEvents(run_id, number, _PAGE, _PAGE_CHARACTERS))
 
     async def last(self, run_id: str) -> tuple[int, dict[str, Any]]:
         found = await self._store.apply(op.ReadLastEvent(run_id))

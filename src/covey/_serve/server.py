@@ -8,6 +8,7 @@ import importlib.util
 import logging
 import os
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
+from pathlib import Path
 from typing import Any
 
 from covey._config.project import Project
@@ -82,13 +83,13 @@ class Server:
         }
         self.runs = project.open_service(create=True)
         local = [*map(project.group_table, timed), *(s.table for s in project.sources.values())]
-        if self.runs.path is None and local:
+        if self.runs.place is None and local:
             raise local[0].error(
                 "timers and data sources need the embedded store, and this file is on Temporal. "
                 "Move this to a file without [runtime], where a remote member can reach the rest."
             )
         # The server's own queues and events are in this file, wherever the runs live.
-        self.store = self.runs if self.runs.path else open_service(project.store)
+        self.store = self.runs if self.runs.place else open_service(project.store)
         self.inboxes = {name: Inbox(self.store, source) for name, source in project.sources.items()}
         self._watchers = {
             name: Watcher(pattern, project.groups[name], deps) for name, pattern in timed.items()
@@ -97,7 +98,8 @@ class Server:
         if any(isinstance(feed, BlueskyFeed) for feed in feeds):
             if importlib.util.find_spec("websockets") is None:
                 raise missing_extra("serve", "A Bluesky source")
-        config = os.path.relpath(project.file.resolve(), project.store.parent.resolve())
+        home = project.store.parent if isinstance(project.store, Path) else project.file.parent
+        config = os.path.relpath(project.file.resolve(), home.resolve())
         self._origin = {"config": config, **(origin or {})}
         self.grace = grace
         self._on_result = on_result
@@ -240,7 +242,7 @@ class Server:
         It then stops within `grace` seconds, whatever its runs and its clients do. The runs that
         are cut short go on at the next start.
         """
-        refusal = f"{self.store.path}: another `covey serve` is using this store."
+        refusal = f"{self.store.place}: another `covey serve` is using this store."
         async with self.store.alone("serve", refusal):
             tasks: list[asyncio.Task[None]] = []
             try:

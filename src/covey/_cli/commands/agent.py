@@ -16,7 +16,7 @@ def list_agents(
     from covey._serve import status
 
     with stdout_reserved(as_json):
-        project = Project.read(config, store=store and store.absolute())
+        project = Project.read(config, store=store)
         agents = blocking(status.list_agents(project))
     if as_json:
         print_json(agents)

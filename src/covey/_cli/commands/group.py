@@ -187,7 +187,7 @@ def status(
     from covey._serve.status import group_status
 
     with stdout_reserved(as_json):
-        project = Project.read(config, store=store and store.absolute())
+        project = Project.read(config, store=store)
         found = blocking(group_status(project, name, recent=limit))
     if as_json:
         print_json(found)

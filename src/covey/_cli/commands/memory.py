@@ -22,7 +22,7 @@ def _memory(config: Path | None, store: Path | None, *, writing: bool = False) -
     if find_config(config) is None:
         return GroupMemory(open_runs(config, store), [])
     with stdout_reserved():
-        project = Project.read(config, store=store and store.absolute())
+        project = Project.read(config, store=store)
     opened = project.open_service(create=writing)
     groups = [group_spec(group) for group in project.groups.values()]
     members = [agent for group in groups for agent in group.everyone.values()]

@@ -122,7 +122,7 @@ def show(
     say()
     print_usage(result.usage)
     say()
-    summarise(result, opened.path, status=status)
+    summarise(result, opened.place, status=status)
 
 
 def print_usage(usage: Mapping[str, Usage]) -> None:

@@ -57,9 +57,7 @@ def serve(
     """Serve the groups over HTTP, and run their timers and data sources, until stopped."""
     from covey._serve.server import Server
 
-    project = Project.read(
-        config, override=Override(model, base_url), store=store and store.absolute()
-    )
+    project = Project.read(config, override=Override(model, base_url), store=store)
     chosen = {"model": model, "base_url": base_url, "deps": deps}
     origin = {key: value for key, value in chosen.items() if value}
     hooks = [s for s in project.sources.values() if isinstance(s.feed, WebhookFeed)]

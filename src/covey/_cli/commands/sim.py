@@ -26,6 +26,7 @@ from covey._cli.output import (
     say,
     stdout_reserved,
 )
+from covey._config.project import DEFAULT_STORE
 from covey._config.table import shown
 from covey._errors import UsageError
 from covey._files import require_writable
@@ -146,7 +147,8 @@ def sim(
                     scheduler=scheduler,
                     progress=progress,
                 )
-    folder = out or (found.group.store or Path.cwd()).parent / "sim"
+    store_file = found.group.store if isinstance(found.group.store, Path) else DEFAULT_STORE
+    folder = out or store_file.parent / "sim"
     files = [] if replay else [shown(file) for file in report.save_failures(folder.absolute())]
     flags = {"--fakes": fakes, "--config": config, "--store": store}
     same = [str(word) for flag, value in flags.items() if value for word in (flag, value)]

@@ -51,6 +51,7 @@ class Recorder:
         self.error: StoreError | Fenced | None = None
         # Told once of each error that stops the drive.
         self.on_error: Callable[[StoreError | Fenced], None] = lambda _: None
+        self.earlier_driver_may_live = storage.locks_expire
         self._storage = storage
         self._run_id = record.id
         self._lease = record.lease

@@ -22,7 +22,7 @@ from covey._runtime.definitions.turn import TurnInfo
 from covey._runtime.engine.deadlines import Deadline, RunClock, RunningWork
 from covey._runtime.engine.recorder import Recorder, Suspended
 from covey._runtime.executor import Executor, ToolCall
-from covey._runtime.journal.effects import STOPPED, Effect, call_digest
+from covey._runtime.journal.effects import MAY_STILL_LAND, STOPPED, Effect, call_digest
 from covey._runtime.journal.entries import Called, Erred, Resolved, Undone
 from covey._runtime.storage.operations import ReleaseClaim
 
@@ -39,13 +39,13 @@ class _Try(Deadline):
 class _Tries:
     """What this drive has done about one effect."""
 
-    def __init__(self) -> None:
+    def __init__(self, reason_for_doubt: str) -> None:
         # Of the latest turn to ask for it. `None` if none has in this drive.
         self.call: ToolCall | None = None
         self.count = 0
         self.running: _Try | None = None
         self.began_here = False
-        self.reason_for_doubt = STOPPED
+        self.reason_for_doubt = reason_for_doubt
 
     @property
     def may_repeat(self) -> bool:
@@ -64,7 +64,10 @@ class SideEffects:
         self._tries: dict[Effect, _Tries] = {}
 
     def _tries_at(self, effect: Effect) -> _Tries:
-        return self._tries.get(effect) or self._tries.setdefault(effect, _Tries())
+        if effect not in self._tries:
+            may_live = self._recorder.earlier_driver_may_live
+            self._tries[effect] = _Tries(f"{STOPPED}. {MAY_STILL_LAND}" if may_live else STOPPED)
+        return self._tries[effect]
 
     def doubts(self) -> list[Pending]:
         return [

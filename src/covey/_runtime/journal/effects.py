@@ -15,6 +15,10 @@ from covey._runtime.journal.entries import Began, Called
 from covey._trace.graph import ToolCall, canonical
 
 STOPPED = "the run stopped before it returned"
+MAY_STILL_LAND = (
+    "The process that made the call is only presumed lost, so the call may still land. "
+    "Make sure that it has ended before you say that the call was not done"
+)
 
 
 class Request(NamedTuple):

@@ -3,12 +3,12 @@
 import abc
 import asyncio
 import weakref
-from collections.abc import Callable, Hashable
-from pathlib import Path
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 from covey._errors import CoveyError
 from covey._runtime.storage.operations import Operation
+from covey._runtime.storage.places import StorePlace
 from covey._runtime.storage.records import Lease
 
 T = TypeVar("T")
@@ -22,7 +22,11 @@ class StoreError(CoveyError):
 
 
 class StoreUnavailable(StoreError):
-    """The store is locked, full or read-only. Nothing was written, and it may work again later."""
+    """The store is locked, full, read-only or out of reach. It may work again later."""
+
+
+class StoreLocked(StoreUnavailable):
+    """Another writer is in the way."""
 
 
 class Conflict(CoveyError):
@@ -42,8 +46,12 @@ class Fenced(CoveyError):
 class Storage(abc.ABC):
     """A store. No method may block the event loop on a lock or on a sync to disk."""
 
-    # The file, if there is one.
-    path: Path | None = None
+    # Where it is, unless that is in memory.
+    place: StorePlace | None = None
+    # Whether a driver that is taken for dead may be only paused, or cut off.
+    locks_expire = False
+    # How many calls have failed for its sake, in this process.
+    failures = 0
 
     def __init__(self) -> None:
         self._turns = weakref.WeakValueDictionary[Hashable, asyncio.Lock]()
@@ -54,6 +62,7 @@ class Storage(abc.ABC):
 
         Raises:
             StoreUnavailable: It is full or read-only, or stayed locked for `patience` seconds.
+                If a connection broke, it may have been applied. Each is harmless to repeat.
             StoreError: It is damaged or gone.
         """
 
@@ -83,12 +92,13 @@ class Storage(abc.ABC):
 
         Raises:
             Fenced: The lease no longer holds.
-            StoreError: As for `apply`.
+            StoreError: As for `apply`. After `StoreUnavailable`, call again with the same
+                `entries` object before any other commit: it then counts once.
         """
 
     @abc.abstractmethod
     async def try_lock(self, name: str) -> bool:
-        """Take a lock unless someone has it. It is freed when its process dies.
+        """Take a lock unless someone has it. It is freed when its process dies, or soon after.
 
         A lock tells a live process from a dead one. It can be lost, so no write may rely on it.
         """
@@ -98,6 +108,13 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     async def is_locked(self, name: str) -> bool: ...
+
+    async def locked_among(self, names: Sequence[str]) -> set[str]:
+        return {name for name in names if await self.is_locked(name)}
+
+    async def still_has(self, name: str) -> bool:
+        """Whether a lock that this process took is still its own."""
+        return True
 
     @abc.abstractmethod
     def is_in_step(self) -> bool:

@@ -23,7 +23,13 @@ class RunTable(Protocol):
 
     def epoch_and_status(self, number: int) -> tuple[int, str] | None: ...
 
+    def epochs_and_statuses(self, numbers: list[int]) -> dict[int, tuple[int, str]]: ...
+
     def select(self, wanted: op.ListRuns) -> list[RunRecord]: ...
+
+    def running_ids(self) -> list[str]: ...
+
+    def count_unfinished(self) -> list[tuple[str, str, int, float]]: ...
 
     def select_after(self, number: int, limit: int) -> list[RunRecord]: ...
 
@@ -46,9 +52,8 @@ class RunTable(Protocol):
     def end_of_history(self) -> int: ...
 
 
-def refusal_of(runs: RunTable, lease: Lease) -> str | None:
-    """Why a write under this lease must be refused, if it must."""
-    found = runs.epoch_and_status(lease.run)
+def refusal_of(found: tuple[int, str] | None, lease: Lease) -> str | None:
+    """Why a write under this lease must be refused, given its run's epoch and status."""
     if found is None:
         return Fenced.DELETED
     if found[0] != lease.epoch:
@@ -58,7 +63,7 @@ def refusal_of(runs: RunTable, lease: Lease) -> str | None:
 
 def require_lease(runs: RunTable, lease: Lease, *, closing: bool) -> None:
     """The fence. A lost lock, a paused driver, a prune and a cancel all end here."""
-    reason = refusal_of(runs, lease)
+    reason = refusal_of(runs.epoch_and_status(lease.run), lease)
     if reason is not None and not (closing and reason == Fenced.CANCELLED):
         raise Fenced(reason)
 
@@ -165,9 +170,19 @@ def _cancel(runs: RunTable, cancel: op.CancelRun) -> RunRecord | None:
     return record
 
 
+def _mark_announced(runs: RunTable, mark: op.MarkAnnounced) -> None:
+    if (record := runs.find(mark.id)) and record.announced < mark.epoch:
+        runs.update(replace(record, announced=mark.epoch))
+
+
 def _delete(runs: RunTable, delete: op.DeleteRuns) -> None:
     for record in [_as_seen(runs, seen) for seen in delete.seen]:
         runs.retire(record)
+
+
+def _check_leases(runs: RunTable, check: op.CheckLeases) -> list[str | None]:
+    found = runs.epochs_and_statuses([lease.run for lease in check.leases])
+    return [refusal_of(found.get(lease.run), lease) for lease in check.leases]
 
 
 def _read(runs: RunTable, read: op.ReadRun) -> tuple[RunRecord, list[bytes]] | None:
@@ -179,15 +194,18 @@ HANDLERS: dict[type, Callable[[RunTable, Any], Any]] = {
     op.FindRun: lambda runs, find: runs.find(find.id),
     op.ReadRun: _read,
     op.ListRuns: lambda runs, wanted: runs.select(wanted),
+    op.ListRunning: lambda runs, _: runs.running_ids(),
+    op.CountUnfinished: lambda runs, _: runs.count_unfinished(),
     op.ListRunsAfter: lambda runs, wanted: runs.select_after(wanted.number, wanted.limit),
     op.ListRunsOfConversation: lambda runs, wanted: runs.select_conversation(wanted.conversation),
     op.IsRetired: lambda runs, run: runs.is_retired(run.id),
     op.FindDrivenRun: lambda runs, find: runs.find_driven(find.group, find.conversation),
-    op.CheckLeases: lambda runs, check: [refusal_of(runs, lease) for lease in check.leases],
+    op.CheckLeases: _check_leases,
     op.CreateRun: _create,
     op.ResumeRun: _resume,
     op.FinishDrive: _finish,
     op.AnswerRequest: _answer,
+    op.MarkAnnounced: _mark_announced,
     op.CancelRun: _cancel,
     op.DeleteRuns: _delete,
 }

@@ -19,10 +19,10 @@ from covey._runtime.storage.locks import Locks
 from covey._runtime.storage.operations import ListRuns, Operation
 from covey._runtime.storage.records import Lease, RunRecord
 from covey._runtime.storage.sqlite.connection import Connection
-from covey._runtime.storage.sqlite.dispatch import apply_to
-from covey._runtime.storage.sqlite.runs import SQLiteRuns
 from covey._runtime.storage.sqlite.schema import format_of, upgrade
-from covey._runtime.storage.sqlite.shared import drop_older_messages
+from covey._runtime.storage.tables.dispatch import apply_to
+from covey._runtime.storage.tables.runs import SQLRuns
+from covey._runtime.storage.tables.shared import drop_older_messages
 
 T = TypeVar("T")
 
@@ -73,8 +73,8 @@ class _Runs:
         self._driven: dict[tuple[str, str | None], int] = {}
         self._journals: dict[int, list[bytes]] = {}
 
-    def _tables(self, *, writes: bool) -> SQLiteRuns:
-        return SQLiteRuns(self._database.connection(writes=writes))
+    def _tables(self, *, writes: bool) -> SQLRuns:
+        return SQLRuns(self._database.connection(writes=writes))
 
     def find(self, run_id: str) -> RunRecord | None:
         return self._records.get(self._numbers.get(run_id, 0))
@@ -87,6 +87,9 @@ class _Runs:
         record = self._records.get(number)
         return None if record is None else (record.epoch, record.status)
 
+    def epochs_and_statuses(self, numbers: list[int]) -> dict[int, tuple[int, str]]:
+        return {number: found for number in numbers if (found := self.epoch_and_status(number))}
+
     def select(self, wanted: ListRuns) -> list[RunRecord]:
         fitting = (
             record
@@ -94,9 +97,20 @@ class _Runs:
             if wanted.group in (None, record.group)
             and wanted.status in (None, record.status)
             and (wanted.before is None or record.number < wanted.before)
+            and (not wanted.unannounced or _is_unannounced(record))
         )
         end = None if wanted.limit is None else wanted.skip + wanted.limit
         return list(itertools.islice(fitting, wanted.skip, end))
+
+    def running_ids(self) -> list[str]:
+        return [record.id for record in self._records.values() if record.status == "running"]
+
+    def count_unfinished(self) -> list[tuple[str, str, int, float]]:
+        changes: dict[tuple[str, str], list[float]] = {}
+        for record in self._records.values():
+            if record.status in ("running", "waiting"):
+                changes.setdefault((record.group, record.status), []).append(record.updated)
+        return [(*key, len(times), min(times)) for key, times in changes.items()]
 
     def select_after(self, number: int, limit: int) -> list[RunRecord]:
         later = map(self._records.get, range(number + 1, self._count + 1))
@@ -151,6 +165,10 @@ class _Runs:
 
     def end_of_history(self) -> int:
         return self._tables(writes=False).end_of_history() if self._database.is_written else 0
+
+
+def _is_unannounced(record: RunRecord) -> bool:
+    return record.status == "waiting" and record.announced < record.epoch
 
 
 class MemoryStorage(Storage):
@@ -218,8 +236,8 @@ class MemoryStorage(Storage):
         """All but the journals, as the bytes of a SQLite file."""
         with self._mutex:
             db = self._database.connection(writes=True)
-            table = SQLiteRuns(db)
-            for record in self._runs.select(ListRuns()):
+            table = SQLRuns(db)
+            for record in reversed(self._runs.select(ListRuns())):
                 table.insert(replace(record, epoch=record.epoch or 1))
             db.query("VACUUM")
             image = db.raw.serialize()
@@ -238,7 +256,7 @@ class MemoryStorage(Storage):
             source.raw.backup(db.raw)
             source.close()
             upgrade(db, format_of(db, "This workflow's data"))
-            for record in SQLiteRuns(db).take_all():
+            for record in SQLRuns(db).take_all():
                 number = self._runs.insert(record).number
                 for row in journal:
                     self._runs.append_journal(number, row)

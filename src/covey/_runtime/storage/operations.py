@@ -53,6 +53,16 @@ class ListRuns(Query[list[RunRecord]], frozen=True):
     limit: int | None = None
     skip: int = 0
     before: int | None = None
+    # Only those that wait, and whose wait has not been announced.
+    unannounced: bool = False
+
+
+class ListRunning(Query[list[str]], frozen=True):
+    """The ids of the runs that are running or interrupted, oldest first."""
+
+
+class CountUnfinished(Query[list[tuple[str, str, int, float]]], frozen=True):
+    """Each group and status, running or waiting, with its count and its earliest change."""
 
 
 class ListRunsAfter(Query[list[RunRecord]], frozen=True):
@@ -133,6 +143,13 @@ class AnswerRequest(Operation[None], frozen=True):
     request: str
     entries: bytes
     now: float
+
+
+class MarkAnnounced(Operation[None], frozen=True):
+    """The wait with which a run's drive of this epoch ended has been announced."""
+
+    id: str
+    epoch: int
 
 
 class CancelRun(Operation[RunRecord | None], frozen=True):
@@ -409,11 +426,12 @@ class AppendEvents(Operation[None], frozen=True):
 
 
 class ReadEvents(Query[list[tuple[int, str]]], frozen=True):
-    """A run's events after a number, each with its own."""
+    """A run's events after a number, each with its own. It stops once it has `characters`."""
 
     run: str
     after: int
     limit: int
+    characters: int
 
 
 class ReadLastEvent(Query[tuple[int, str] | None], frozen=True):

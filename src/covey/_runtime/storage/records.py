@@ -45,6 +45,8 @@ class RunRecord(msgspec.Struct, frozen=True, rename={"group": "team"}):
     epoch: int = 0
     # Whether a drive began and has not finished. If so, it has its conversation's turn.
     driven: bool = False
+    # The latest epoch whose wait for a person a server's hook has been told of.
+    announced: int = -1
 
     @property
     def lease(self) -> Lease:

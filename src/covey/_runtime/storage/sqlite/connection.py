@@ -2,10 +2,11 @@
 
 import sqlite3
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from covey._runtime.storage.base import StoreError, StoreUnavailable
+from covey._runtime.storage.base import StoreError, StoreLocked, StoreUnavailable
+from covey._runtime.storage.tables.database import Database, marks
 
 T = TypeVar("T")
 
@@ -19,12 +20,14 @@ _UNWRITABLE = (
 )
 
 
-class StoreLocked(StoreUnavailable):
-    """Another connection is writing."""
-
-
-class Connection:
+class Connection(Database):
     """Any thread may use it, one at a time. It never waits for another connection's lock."""
+
+    runs_by_number = "runs INDEXED BY runs_leases"
+    quotes_conversation = (
+        "EXISTS (SELECT 1 FROM json_each(CAST(opening AS TEXT), "
+        "'$.facts.sleeptime.conversations') WHERE value = ?1)"
+    )
 
     def __init__(self, target: str, name: str) -> None:
         self._name = name
@@ -37,16 +40,23 @@ class Connection:
             raise self._translated(error) from error
 
     def query(self, sql: str, *values: Any) -> list[Any]:
-        """Run one statement and return its rows."""
         try:
             return self.raw.execute(sql, values).fetchall()
         except sqlite3.Error as error:
             raise self._translated(error) from error
 
-    def value(self, sql: str, *values: Any) -> Any:
-        """The first column of the first row, or `None` if there is no row."""
-        rows = self.query(sql, *values)
-        return rows[0][0] if rows else None
+    def search_passages(
+        self, blocks: Sequence[int], words: Sequence[str], limit: int
+    ) -> list[tuple[int, str]]:
+        return self.query(
+            "SELECT block, passages.text FROM passages_fts JOIN passages "
+            "ON passages.id = passages_fts.rowid WHERE passages_fts MATCH ? "
+            f"AND block IN {marks(blocks)} ORDER BY rank, passages.id DESC LIMIT ?",
+            *(" OR ".join(f'"{word}"' for word in words), *blocks, limit),
+        )
+
+    def purge_search_index(self) -> None:
+        self.query("INSERT INTO passages_fts (passages_fts) VALUES ('rebuild')")
 
     def transaction(self, work: Callable[[], T], *, writes: bool, synced: bool = False) -> T:
         """Do all of `work` or none. With `synced`, it is on the disk when this returns."""

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from covey._errors import UsageError
-from covey._runtime.storage.base import StoreError, StoreUnavailable
+from covey._runtime.storage.base import StoreError, StoreLocked, StoreUnavailable
 from covey._runtime.storage.locks import LOCKS_SURVIVE_A_CLOSE, identity_of, lock_range, locks_at
-from covey._runtime.storage.sqlite.connection import Connection, StoreLocked
+from covey._runtime.storage.sqlite.connection import Connection
 from covey._runtime.storage.sqlite.schema import FORMAT_VERSION, format_of, upgrade
 
 T = TypeVar("T")

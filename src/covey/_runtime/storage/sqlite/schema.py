@@ -122,11 +122,14 @@ CREATE INDEX events_by_run ON events (run);
 CREATE TRIGGER run_removed AFTER DELETE ON runs BEGIN DELETE FROM events WHERE run = old.id; END
 """
 
-# The first index answers the fence without reading a row's message, which may be large.
+# The index of leases answers the fence without reading a row's message, which may be large.
 # A process of format 1 that still has the file open knows no epochs, so the trigger stops it.
 _FORMAT_2 = """
 ALTER TABLE runs ADD COLUMN epoch INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE runs ADD COLUMN driven INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE runs ADD COLUMN announced INTEGER NOT NULL DEFAULT -1;
+CREATE INDEX runs_by_status ON runs (status, number);
+CREATE INDEX runs_unannounced ON runs (number) WHERE status = 'waiting' AND announced < epoch;
 CREATE INDEX runs_leases ON runs (number, epoch, status);
 CREATE INDEX runs_driven ON runs (team, conversation) WHERE driven;
 CREATE TRIGGER run_without_epoch BEFORE INSERT ON runs WHEN new.epoch = 0 BEGIN

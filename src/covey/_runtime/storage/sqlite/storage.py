@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from covey._clock import is_virtual
-from covey._runtime.storage.base import PATIENCE, Storage, StoreUnavailable
+from covey._runtime.storage.base import PATIENCE, Storage, StoreError, StoreUnavailable
 from covey._runtime.storage.lifecycle import require_lease
 from covey._runtime.storage.locks import Locks
 from covey._runtime.storage.operations import (
@@ -18,9 +18,9 @@ from covey._runtime.storage.operations import (
 )
 from covey._runtime.storage.records import Lease
 from covey._runtime.storage.sqlite.connection import Connection
-from covey._runtime.storage.sqlite.dispatch import apply_to
 from covey._runtime.storage.sqlite.file import StoreFile, open_file
-from covey._runtime.storage.sqlite.runs import SQLiteRuns
+from covey._runtime.storage.tables.dispatch import apply_to
+from covey._runtime.storage.tables.runs import SQLRuns
 from covey._threads import Worker
 
 T = TypeVar("T")
@@ -36,11 +36,9 @@ class SQLiteStorage(Storage):
     nor those who only read.
     """
 
-    path: Path
-
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self.path = path
+        self.place = self.path = path
         self._file: StoreFile | None = None
         self._reader, self._writer = Worker("covey-store-reader"), Worker("covey-store-writer")
 
@@ -55,7 +53,7 @@ class SQLiteStorage(Storage):
         def job() -> T:
             file = self._open(give_up)
             result = file.transaction(
-                lambda db: apply_to(db, SQLiteRuns(db), operation),
+                lambda db: apply_to(db, SQLRuns(db), operation),
                 writes=operation.writes,
                 synced=isinstance(operation, _ALWAYS_SYNCED),
                 give_up=give_up,
@@ -64,7 +62,7 @@ class SQLiteStorage(Storage):
                 file.erase_log(give_up)
             return result
 
-        return await (self._writer if operation.writes else self._reader).run(job)
+        return await self._run(self._writer if operation.writes else self._reader, job)
 
     async def commit(
         self,
@@ -79,7 +77,7 @@ class SQLiteStorage(Storage):
         give_up = time.monotonic() + patience
 
         def work(db: Connection) -> Any:
-            runs = SQLiteRuns(db)
+            runs = SQLRuns(db)
             require_lease(runs, lease, closing=closing)
             result: Any = None if operation is None else apply_to(db, runs, operation)
             if row := entries(result):
@@ -90,8 +88,15 @@ class SQLiteStorage(Storage):
             file = self._open(give_up)
             return file.transaction(work, writes=True, synced=synced, give_up=give_up)
 
-        result: T = await self._writer.run(job)
+        result: T = await self._run(self._writer, job)
         return result
+
+    async def _run(self, worker: Worker, job: Callable[[], T]) -> T:
+        try:
+            return await worker.run(job)
+        except StoreError:
+            self.failures += 1
+            raise
 
     async def _with_locks(self, act: Callable[[Locks], T]) -> T:
         file = self._file

@@ -10,13 +10,13 @@ from covey._runtime.definitions.memory import Grant
 from covey._runtime.definitions.messages import Message, Passage
 from covey._runtime.definitions.turn import Overrides
 from covey._runtime.storage import operations as op
-from covey._runtime.storage.sqlite.connection import Connection
-from covey._runtime.storage.sqlite.runs import SQLiteRuns
+from covey._runtime.storage.tables.database import ALL, Database
+from covey._runtime.storage.tables.runs import SQLRuns
 
 _decode_messages = msgspec.json.Decoder(tuple[Message, ...]).decode
 
 
-def _append_history(db: Connection, new: op.AppendHistory) -> None:
+def _append_history(db: Database, new: op.AppendHistory) -> None:
     for passage in new.passages:
         db.query(
             "INSERT INTO messages (team, conversation, private_to, run, messages) "
@@ -26,18 +26,18 @@ def _append_history(db: Connection, new: op.AppendHistory) -> None:
         )
 
 
-def _read_history(db: Connection, read: op.ReadHistory) -> list[Passage]:
+def _read_history(db: Database, read: op.ReadHistory) -> list[Passage]:
     where = "team = ?1 AND conversation = ?2 AND number <= ?3"
     rows = db.query(
         f"SELECT messages, private_to FROM messages WHERE {where} AND number > coalesce("
         f"(SELECT number FROM messages WHERE {where} AND private_to IS NULL "
         "ORDER BY number DESC LIMIT 1 OFFSET ?4), 0) ORDER BY number",
-        *(read.group, read.conversation, read.until, min(read.window, 2**62)),
+        *(read.group, read.conversation, read.until, min(read.window, ALL)),
     )
     return [Passage(_decode_messages(messages), owner) for messages, owner in rows]
 
 
-def drop_older_messages(db: Connection) -> bool:
+def drop_older_messages(db: Database) -> bool:
     """Delete the older half of all messages. False if there were too few."""
     count = db.value("SELECT count(*) FROM messages")
     oldest = "SELECT number FROM messages ORDER BY number LIMIT ?"
@@ -45,7 +45,8 @@ def drop_older_messages(db: Connection) -> bool:
     return bool(count >= 2)
 
 
-def _pass_turn(db: Connection, turn: op.PassTurn) -> str:
+def _pass_turn(db: Database, turn: op.PassTurn) -> str:
+    """Only Temporal's stores, which are SQLite in memory, are asked this."""
     current = "SELECT value FROM state WHERE team = '' AND holder = '' AND name = 'turn'"
     holder: str = db.value(current) or ""
     if holder != turn.old or holder == turn.new:
@@ -54,7 +55,7 @@ def _pass_turn(db: Connection, turn: op.PassTurn) -> str:
     return turn.new
 
 
-def _read_state(db: Connection, read: op.ReadState) -> tuple[int, Any]:
+def _read_state(db: Database, read: op.ReadState) -> tuple[int, Any]:
     rows = db.query(
         "SELECT revision, value FROM state WHERE team = ? AND holder = ? AND name = ?",
         *(read.group, read.holder, read.name),
@@ -62,22 +63,22 @@ def _read_state(db: Connection, read: op.ReadState) -> tuple[int, Any]:
     return (rows[0][0], msgspec.json.decode(rows[0][1])) if rows else (0, None)
 
 
-def _read_lasting_state(db: Connection, read: op.ReadLastingState) -> dict[str, Any]:
+def _read_lasting_state(db: Database, read: op.ReadLastingState) -> dict[str, Any]:
     lasting = "SELECT name, value FROM state WHERE team = ? AND holder = 'store'"
     return {name: msgspec.json.decode(value) for name, value in db.query(lasting, read.group)}
 
 
-def _write_state(db: Connection, write: op.WriteState) -> int | None:
+def _write_state(db: Database, write: op.WriteState) -> int | None:
     revision: int | None = db.value(
-        "INSERT INTO state VALUES (?, ?, ?, 1, ?) ON CONFLICT DO UPDATE "
-        "SET revision = revision + 1, value = excluded.value "
-        "WHERE coalesce(revision = ?, 1) RETURNING revision",
+        "INSERT INTO state VALUES (?, ?, ?, 1, ?) ON CONFLICT (team, holder, name) DO UPDATE "
+        "SET revision = state.revision + 1, value = excluded.value "
+        "WHERE coalesce(state.revision = ?, TRUE) RETURNING revision",
         *(write.group, write.holder, write.name, msgspec.json.encode(write.value), write.expected),
     )
     return revision
 
 
-def _claim(db: Connection, claim: op.Claim) -> str | None:
+def _claim(db: Database, claim: op.Claim) -> str | None:
     # Claims outlive their runs, so they keep a digest and not the customer's data.
     row = claim.holder, claim.tool, hashlib.sha256(claim.use).hexdigest(), claim.effect, claim.run
     other: str | None = db.value(
@@ -86,20 +87,20 @@ def _claim(db: Connection, claim: op.Claim) -> str | None:
         *row,
     )
     if other is None or not claim.exclusive:
-        db.query("INSERT OR IGNORE INTO claims VALUES (?, ?, ?, ?, ?)", *row)
+        db.query("INSERT INTO claims VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", *row)
     return other
 
 
-def _find_claim(db: Connection, find: op.FindClaim) -> str | None:
+def _find_claim(db: Database, find: op.FindClaim) -> str | None:
     holder: str | None = db.value("SELECT holder FROM claims WHERE effect = ?", find.effect)
     return holder
 
 
-def _release_claim(db: Connection, release: op.ReleaseClaim) -> None:
+def _release_claim(db: Database, release: op.ReleaseClaim) -> None:
     db.query("DELETE FROM claims WHERE effect = ?", release.effect)
 
 
-def _read_overrides(db: Connection, read: op.ReadOverrides) -> Overrides:
+def _read_overrides(db: Database, read: op.ReadOverrides) -> Overrides:
     found = Overrides()
     for name, member, grant in db.query(
         "SELECT team, member, NULL FROM pauses UNION ALL SELECT agent, NULL, spec FROM shares"
@@ -111,17 +112,18 @@ def _read_overrides(db: Connection, read: op.ReadOverrides) -> Overrides:
     return found
 
 
-def _set_paused(db: Connection, change: op.SetPaused) -> None:
+def _set_paused(db: Database, change: op.SetPaused) -> None:
     if change.paused:
-        db.query("INSERT OR IGNORE INTO pauses VALUES (?, ?)", change.group, change.member)
+        pause = "INSERT INTO pauses VALUES (?, ?) ON CONFLICT DO NOTHING"
+        db.query(pause, change.group, change.member)
     else:
         db.query("DELETE FROM pauses WHERE team = ? AND member = ?", change.group, change.member)
 
 
-HANDLERS: dict[type, Callable[[Connection, Any], Any]] = {
+HANDLERS: dict[type, Callable[[Database, Any], Any]] = {
     op.AppendHistory: _append_history,
     op.ReadHistory: _read_history,
-    op.EndOfHistory: lambda db, _: SQLiteRuns(db).end_of_history(),
+    op.EndOfHistory: lambda db, _: SQLRuns(db).end_of_history(),
     op.PassTurn: _pass_turn,
     op.ReadState: _read_state,
     op.ReadLastingState: _read_lasting_state,

@@ -10,7 +10,7 @@ from covey._errors import UsageError
 from covey._runtime.definitions.memory import Block, Grant, Write
 from covey._runtime.storage import operations as op
 from covey._runtime.storage.operations import Written
-from covey._runtime.storage.sqlite.connection import Connection
+from covey._runtime.storage.tables.database import ALL, Database
 
 _MAX_QUERY_WORDS = 32
 _decode_grant = msgspec.json.Decoder(Grant).decode
@@ -21,7 +21,7 @@ def _key(grant: Grant, place: str) -> tuple[str, str, str]:
     return place if grant.per_conversation else "", grant.holder, grant.label
 
 
-def _find(db: Connection, grant: Grant, place: str) -> tuple[int, int, int] | None:
+def _find(db: Database, grant: Grant, place: str) -> tuple[int, int, int] | None:
     """The block's id, revision and size."""
     found = "SELECT id, revision, size FROM blocks WHERE place = ? AND holder = ? AND label = ?"
     return next(iter(db.query(found, *_key(grant, place))), None)
@@ -36,7 +36,7 @@ def _size(passages: list[str]) -> int:
     return len("\n".join(passages))
 
 
-def _find_or_add(db: Connection, grant: Grant, place: str) -> tuple[int, int, int]:
+def _find_or_add(db: Database, grant: Grant, place: str) -> tuple[int, int, int]:
     """As `_find`. Until a block's first write, its content follows its definition."""
     found, encoded = _find(db, grant, place), msgspec.json.encode(grant)
     unchanged = "SELECT 1 FROM blocks WHERE id = ? AND spec = ?"
@@ -45,7 +45,8 @@ def _find_or_add(db: Connection, grant: Grant, place: str) -> tuple[int, int, in
     first = _first_passages(grant)
     block = db.value(
         "INSERT INTO blocks (place, holder, label, spec, revision, size) VALUES (?, ?, ?, ?, 0, ?) "
-        "ON CONFLICT DO UPDATE SET spec = excluded.spec, size = excluded.size RETURNING id",
+        "ON CONFLICT (place, holder, label) DO UPDATE "
+        "SET spec = excluded.spec, size = excluded.size RETURNING id",
         *(*_key(grant, place), encoded, _size(first)),
     )
     db.query("DELETE FROM passages WHERE block = ?", block)
@@ -54,12 +55,12 @@ def _find_or_add(db: Connection, grant: Grant, place: str) -> tuple[int, int, in
     return block, 0, _size(first)
 
 
-def _passages(db: Connection, block: int, last: int = -1) -> list[str]:
+def _passages(db: Database, block: int, last: int = -1) -> list[str]:
     latest = "SELECT text FROM passages WHERE block = ? ORDER BY id DESC LIMIT ?"
-    return [text for (text,) in reversed(db.query(latest, block, last))]
+    return [text for (text,) in reversed(db.query(latest, block, ALL if last < 0 else last))]
 
 
-def _read_block(db: Connection, grant: Grant, read: op.ReadBlocks) -> Block:
+def _read_block(db: Database, grant: Grant, read: op.ReadBlocks) -> Block:
     last = read.archived if grant.memory_type == "archival" else -1
     block, revision, size = _find(db, grant, read.place) or (0, 0, 0)
     if revision:
@@ -83,22 +84,17 @@ def _read_block(db: Connection, grant: Grant, read: op.ReadBlocks) -> Block:
     )
 
 
-def _search(db: Connection, search: op.SearchBlocks) -> list[tuple[int, str]]:
-    # Quoting each word keeps the query text, whatever operators it seems to hold.
+def _search(db: Database, search: op.SearchBlocks) -> list[tuple[int, str]]:
+    # Only words are passed on, so the query stays text whatever operators it seems to hold.
     words = re.findall(r"[^\W_]+", search.query)[:_MAX_QUERY_WORDS]
     if not words:
         return []
     index = {_find_or_add(db, grant, search.place)[0]: n for n, grant in enumerate(search.grants)}
-    rows = db.query(
-        "SELECT block, passages.text FROM passages_fts JOIN passages "
-        "ON passages.id = passages_fts.rowid WHERE passages_fts MATCH ? "
-        "AND block IN (SELECT value FROM json_each(?)) ORDER BY rank, passages.id DESC LIMIT ?",
-        *(" OR ".join(f'"{word}"' for word in words), str(list(index)), search.limit),
-    )
+    rows = db.search_passages(list(index), words, search.limit)
     return [(index[block], text) for block, text in rows]
 
 
-def _write(db: Connection, write: op.WriteBlock) -> Written:
+def _write(db: Database, write: op.WriteBlock) -> Written:
     block, revision, size = _find_or_add(db, write.grant, write.place)
     if write.expected not in (None, revision):
         reason = f"was changed meanwhile: it is at revision {revision}, not {write.expected}"
@@ -119,14 +115,17 @@ def _write(db: Connection, write: op.WriteBlock) -> Written:
         reason = f"would have {new_size:,} characters, of at most {write.grant.char_limit:,}"
         return Written(revision, "TOO_LARGE", f"{reason}. Shorten it.")
 
-    if replaced is not None:
-        db.query("DELETE FROM passages WHERE id = ?", replaced)
-    elif write.action != "append":
+    if replaced is None and write.action != "append":
         db.query("DELETE FROM passages WHERE block = ?", block)
-    if text:
+    if replaced is not None:  # it is put back under its id, which keeps its place
+        db.query("DELETE FROM passages WHERE id = ?", replaced)
+        if text:
+            again = "INSERT INTO passages (id, block, text) VALUES (?, ?, ?)"
+            db.query(again, replaced, block, text)
+    elif text:
         db.query(
-            "INSERT INTO passages (id, block, text, appended_in) VALUES (?, ?, ?, ?)",
-            *(replaced, block, text, write.place if write.action == "append" else None),
+            "INSERT INTO passages (block, text, appended_in) VALUES (?, ?, ?)",
+            *(block, text, write.place if write.action == "append" else None),
         )
     db.query(
         "UPDATE blocks SET revision = ?, size = ?, spec = ? WHERE id = ?",
@@ -140,20 +139,20 @@ def _write(db: Connection, write: op.WriteBlock) -> Written:
     return Written(revision + 1)
 
 
-def _parts_to_search(db: Connection, block: int, write: op.WriteBlock) -> list[tuple[Any, str]]:
+def _parts_to_search(db: Database, block: int, write: op.WriteBlock) -> list[tuple[Any, str]]:
     """Where the old text may be: in one passage of an archive, or anywhere in another block."""
     if write.grant.memory_type != "archival":
         return [(None, "\n".join(_passages(db, block)))]
-    holding = "SELECT id, text FROM passages WHERE block = ? AND instr(text, ?)"
+    holding = "SELECT id, text FROM passages WHERE block = ? AND replace(text, ?, '') != text"
     return db.query(holding, block, write.old)
 
 
-def _read_grants(db: Connection, read: op.ReadGrants) -> list[Grant]:
+def _read_grants(db: Database, read: op.ReadGrants) -> list[Grant]:
     stored = "SELECT spec FROM blocks WHERE place IN ('', ?) ORDER BY id"
     return [_decode_grant(spec) for (spec,) in db.query(stored, read.place)]
 
 
-def _read_writes(db: Connection, read: op.ReadWrites) -> list[Write]:
+def _read_writes(db: Database, read: op.ReadWrites) -> list[Write]:
     rows = db.query(
         "SELECT w.revision, action, agent, run, time, text FROM block_writes w JOIN blocks "
         "ON id = block WHERE place = ? AND holder = ? AND label = ? ORDER BY w.revision",
@@ -162,20 +161,21 @@ def _read_writes(db: Connection, read: op.ReadWrites) -> list[Write]:
     return [Write(*row) for row in rows]
 
 
-def _read_shares(db: Connection, read: op.ReadShares) -> list[dict[str, str]]:
+def _read_shares(db: Database, read: op.ReadShares) -> list[dict[str, str]]:
     given = "SELECT agent, spec FROM shares WHERE holder = ? AND label = ?"
     rows = (db.query(given, grant.holder, grant.label) for grant in read.grants)
     return [{agent: _decode_grant(spec).permission for agent, spec in each} for each in rows]
 
 
-def _share(db: Connection, share: op.Share) -> None:
+def _share(db: Database, share: op.Share) -> None:
     db.query(
-        "INSERT OR REPLACE INTO shares VALUES (?, ?, ?, ?)",
+        "INSERT INTO shares VALUES (?, ?, ?, ?) "
+        "ON CONFLICT (agent, holder, label) DO UPDATE SET spec = excluded.spec",
         *(share.to, share.grant.holder, share.grant.label, msgspec.json.encode(share.grant)),
     )
 
 
-def _unshare(db: Connection, share: op.Unshare) -> None:
+def _unshare(db: Database, share: op.Unshare) -> None:
     if not db.query(
         "DELETE FROM shares WHERE agent = ? AND holder = ? AND label = ? RETURNING 1",
         *(share.to, share.grant.holder, share.grant.label),
@@ -183,7 +183,7 @@ def _unshare(db: Connection, share: op.Unshare) -> None:
         raise UsageError(f'The block "{share.grant.label}" was not shared with "{share.to}".')
 
 
-def forget_place(db: Connection, place: str, now: float) -> list[str]:
+def forget_place(db: Database, place: str, now: float) -> list[str]:
     """Delete a conversation's blocks, and what it appended to lasting ones.
 
     Gives the lasting blocks that were rewritten since, and so may still hold some of it.
@@ -192,7 +192,7 @@ def forget_place(db: Connection, place: str, now: float) -> list[str]:
     review = []
     for block, holder, label, first in db.query(
         "SELECT id, holder, label, min(w.revision) FROM block_writes w JOIN blocks ON id = block "
-        "WHERE made_in = ? GROUP BY id",
+        "WHERE made_in = ? GROUP BY id ORDER BY id",
         place,
     ):
         db.query("DELETE FROM passages WHERE block = ? AND appended_in = ?", block, place)
@@ -209,12 +209,11 @@ def forget_place(db: Connection, place: str, now: float) -> list[str]:
             *(block, revision, now),
         )
     db.query("DELETE FROM block_writes WHERE made_in = ?", place)
-    # The index would otherwise keep the words until they are next written over.
-    db.query("INSERT INTO passages_fts (passages_fts) VALUES ('rebuild')")
+    db.purge_search_index()
     return review
 
 
-HANDLERS: dict[type, Callable[[Connection, Any], Any]] = {
+HANDLERS: dict[type, Callable[[Database, Any], Any]] = {
     op.ReadBlocks: lambda db, read: [_read_block(db, grant, read) for grant in read.grants],
     op.SearchBlocks: _search,
     op.WriteBlock: _write,

@@ -1,18 +1,20 @@
 """The server's tables: runs that are accepted, its sources' cursors, and the events of its runs."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
 from covey._runtime.storage import operations as op
-from covey._runtime.storage.sqlite.connection import Connection
-from covey._runtime.storage.sqlite.runs import SQLiteRuns
+from covey._runtime.storage.tables.database import ALL, Database, marks
+from covey._runtime.storage.tables.runs import SQLRuns
 
 _COLUMNS = "source, run, conversation, message, facts"
+_EVENTS_A_STATEMENT = 400
 
 
-def _select(db: Connection, condition: str, *values: Any) -> list[op.QueuedRun]:
+def _select(db: Database, condition: str, *values: Any) -> list[op.QueuedRun]:
     rows = db.query(f"SELECT {_COLUMNS} FROM inbox WHERE {condition}", *values)
     return [
         op.QueuedRun(queue, run_id, conversation, message, msgspec.json.decode(facts))
@@ -20,17 +22,17 @@ def _select(db: Connection, condition: str, *values: Any) -> list[op.QueuedRun]:
     ]
 
 
-def _enqueue(db: Connection, run: op.QueuedRun) -> None:
+def _enqueue(db: Database, run: op.QueuedRun) -> None:
     db.query(
-        f"INSERT OR IGNORE INTO inbox ({_COLUMNS}) VALUES (?, ?, ?, ?, ?)",
+        f"INSERT INTO inbox ({_COLUMNS}) VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
         *(run.queue, run.id, run.conversation, run.message, msgspec.json.encode(run.facts)),
     )
 
 
-def _offer(db: Connection, offer: op.OfferItem) -> op.OfferResult:
+def _offer(db: Database, offer: op.OfferItem) -> op.OfferResult:
     run = offer.run
     known = "SELECT 1 FROM inbox WHERE run = ?1 UNION ALL SELECT 1 FROM runs WHERE id = ?1"
-    is_new = not (db.value(known, run.id) or SQLiteRuns(db).is_retired(run.id))
+    is_new = not (db.value(known, run.id) or SQLRuns(db).is_retired(run.id))
     result = _make_room(db, offer) if is_new else "duplicate"
     if result in ("queued", "dropped_oldest"):
         _enqueue(db, run)
@@ -39,12 +41,12 @@ def _offer(db: Connection, offer: op.OfferItem) -> op.OfferResult:
     return result
 
 
-def _make_room(db: Connection, offer: op.OfferItem) -> op.OfferResult:
+def _make_room(db: Database, offer: op.OfferItem) -> op.OfferResult:
+    taken = f"AND run NOT IN {marks(offer.taken)}" if offer.taken else ""
     [(waiting, oldest)] = db.query(
-        "SELECT count(*), min(number) FROM inbox WHERE source = ? "
-        "AND run NOT IN (SELECT value FROM json_each(?)) "
+        f"SELECT count(*), min(number) FROM inbox WHERE source = ? {taken} "
         "AND NOT EXISTS (SELECT 1 FROM runs WHERE id = inbox.run)",
-        *(offer.run.queue, msgspec.json.encode(offer.taken).decode()),
+        *(offer.run.queue, *offer.taken),
     )
     if waiting < offer.size:
         return "queued"
@@ -52,7 +54,7 @@ def _make_room(db: Connection, offer: op.OfferItem) -> op.OfferResult:
         return "full"
     db.query(
         "INSERT INTO sources (name, dropped) VALUES (?, 1) "
-        "ON CONFLICT DO UPDATE SET dropped = dropped + 1",
+        "ON CONFLICT (name) DO UPDATE SET dropped = sources.dropped + 1",
         offer.run.queue,
     )
     if offer.when_full == "drop_newest":
@@ -61,56 +63,63 @@ def _make_room(db: Connection, offer: op.OfferItem) -> op.OfferResult:
     return "dropped_oldest"
 
 
-def _dequeue(db: Connection, run: op.Dequeue) -> None:
+def _dequeue(db: Database, run: op.Dequeue) -> None:
     db.query("DELETE FROM inbox WHERE run = ?", run.id)
 
 
-def _read_queue(db: Connection, read: op.ReadQueue) -> list[op.QueuedRun]:
-    limit = -1 if read.limit is None else read.limit
+def _read_queue(db: Database, read: op.ReadQueue) -> list[op.QueuedRun]:
+    limit = ALL if read.limit is None else read.limit
     return _select(db, "source = ? ORDER BY number LIMIT ?", read.queue, limit)
 
 
-def _read_backlog(db: Connection, read: op.ReadBacklog) -> tuple[int, int]:
+def _read_backlog(db: Database, read: op.ReadBacklog) -> tuple[int, int]:
     queued = db.value("SELECT count(*) FROM inbox WHERE source = ?", read.source)
     return queued, db.value("SELECT dropped FROM sources WHERE name = ?", read.source) or 0
 
 
-def _read_cursor(db: Connection, read: op.ReadCursor) -> Any:
+def _read_cursor(db: Database, read: op.ReadCursor) -> Any:
     saved = db.value("SELECT cursor FROM sources WHERE name = ?", read.source)
     return saved and msgspec.json.decode(saved)
 
 
-def _write_cursor(db: Connection, write: op.WriteCursor) -> None:
+def _write_cursor(db: Database, write: op.WriteCursor) -> None:
     db.query(
         "INSERT INTO sources (name, cursor) VALUES (?, ?) "
-        "ON CONFLICT DO UPDATE SET cursor = excluded.cursor",
+        "ON CONFLICT (name) DO UPDATE SET cursor = excluded.cursor",
         *(write.source, msgspec.json.encode(write.cursor)),
     )
 
 
-def _append_events(db: Connection, new: op.AppendEvents) -> None:
+def _append_events(db: Database, new: op.AppendEvents) -> None:
     # Events hold what was said, so they must not outlive a run that was deleted or forgotten.
-    for run_id, data in new.events:
-        db.query(
-            "INSERT INTO events (run, data) SELECT ?1, ?2 "
-            "WHERE ?3 OR EXISTS (SELECT 1 FROM runs WHERE id = ?1)",
-            *(run_id, data, new.runs_are_elsewhere),
-        )
+    for start in range(0, len(new.events), _EVENTS_A_STATEMENT):
+        events = new.events[start : start + _EVENTS_A_STATEMENT]
+        if not new.runs_are_elsewhere:
+            ids = list({run_id for run_id, _ in events})
+            found = db.query(f"SELECT id FROM runs WHERE id IN {marks(ids)}", *ids)
+            kept = {run_id for (run_id,) in found}
+            events = [event for event in events if event[0] in kept]
+        if events:
+            rows = ", ".join(["(?, ?)"] * len(events))
+            db.query(f"INSERT INTO events (run, data) VALUES {rows}", *itertools.chain(*events))
 
 
-def _read_events(db: Connection, read: op.ReadEvents) -> list[tuple[int, str]]:
+def _read_events(db: Database, read: op.ReadEvents) -> list[tuple[int, str]]:
     return db.query(
-        "SELECT number, data FROM events WHERE run = ? AND number > ? ORDER BY number LIMIT ?",
-        *(read.run, read.after, read.limit),
+        "SELECT number, data FROM events WHERE number IN (SELECT number FROM ("
+        "SELECT number, sum(size) OVER (ORDER BY number) - size AS earlier FROM ("
+        "SELECT number, length(data) AS size FROM events WHERE run = ? AND number > ? "
+        "ORDER BY number LIMIT ?) AS page) AS sized WHERE earlier < ?) ORDER BY number",
+        *(read.run, read.after, read.limit, read.characters),
     )
 
 
-def _read_last_event(db: Connection, read: op.ReadLastEvent) -> tuple[int, str] | None:
+def _read_last_event(db: Database, read: op.ReadLastEvent) -> tuple[int, str] | None:
     last = "SELECT number, data FROM events WHERE run = ? ORDER BY number DESC LIMIT 1"
     return next(iter(db.query(last, read.run)), None)
 
 
-HANDLERS: dict[type, Callable[[Connection, Any], Any]] = {
+HANDLERS: dict[type, Callable[[Database, Any], Any]] = {
     op.Enqueue: lambda db, new: _enqueue(db, new.run),
     op.OfferItem: _offer,
     op.Dequeue: _dequeue,

@@ -5,15 +5,15 @@ from typing import Any, TypeVar
 from covey._runtime.storage import lifecycle
 from covey._runtime.storage.lifecycle import RunTable
 from covey._runtime.storage.operations import ForgetConversation, Forgotten, Operation
-from covey._runtime.storage.sqlite import blocks, queues, shared
-from covey._runtime.storage.sqlite.connection import Connection
+from covey._runtime.storage.tables import blocks, queues, shared
+from covey._runtime.storage.tables.database import Database
 
 T = TypeVar("T")
 
 _HANDLERS = {**shared.HANDLERS, **blocks.HANDLERS, **queues.HANDLERS}
 
 
-def apply_to(db: Connection, runs: RunTable, operation: Operation[T]) -> T:
+def apply_to(db: Database, runs: RunTable, operation: Operation[T]) -> T:
     """`runs` is the table of runs. A store in memory keeps that outside its database."""
     result: Any
     if on_runs := lifecycle.HANDLERS.get(type(operation)):
@@ -25,7 +25,7 @@ def apply_to(db: Connection, runs: RunTable, operation: Operation[T]) -> T:
     return result  # type: ignore[no-any-return]
 
 
-def _forget(db: Connection, runs: RunTable, forget: ForgetConversation) -> Forgotten:
+def _forget(db: Database, runs: RunTable, forget: ForgetConversation) -> Forgotten:
     name, place = forget.conversation, f"conversation:{forget.conversation}"
     records = runs.select_conversation(name)
     for record in records:

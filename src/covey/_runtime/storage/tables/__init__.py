@@ -1,0 +1,1 @@
+"""Each operation as SQL that both SQLite and PostgreSQL accept."""
