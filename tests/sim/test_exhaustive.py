@@ -144,7 +144,7 @@ def test_the_search_is_the_same_however_it_is_spread():
 
     def report(**options):
         group = sim_groups.group("pipeline_retry")
-        faults = ["tool.error", "model.500"]
+        faults = ["tool.error", "model.500", "model.429"]
         return simulate(group, "x", exhaustive=2, budget=400, faults=faults, **options).to_dict()
 
     here = report()
