@@ -36,7 +36,7 @@ class ModelServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.replies = list(replies)
         self.requests, self.paths, self.refusals = [], [], []
-        self.connections = 0
+        self.connections, self.headers = 0, []
         # What a client must send back untouched, by the id of each call or item that it came with.
         self.issued = {}
         self.closing = threading.Event()
@@ -72,6 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.requests.append(body)
         server.paths.append(self.path)
+        server.headers.append(self.headers)
         api = next(api for ending, api in APIS.items() if ending in self.path)(server.issued, body)
         try:
             api.check()

@@ -21,6 +21,9 @@ _IDLE_SECONDS = 2
 # By function name: for each of its live threads, whether anybody still wants the result.
 _running: dict[str, dict[object, Callable[[], bool]]] = {}
 _running_mutex = threading.Lock()
+# The queues of threads that wait for a job. A forked child has none of those threads.
+_spare: dict[queue.SimpleQueue[Any], bool] = {}
+os.register_at_fork(after_in_child=_spare.clear)
 
 
 async def in_thread(
@@ -65,14 +68,36 @@ async def in_thread(
 
     context = contextvars.copy_context()
     try:
-        thread = threading.Thread(target=lambda: _deliver(context.run(_try, work), outcome))
-        thread.daemon = True
-        thread.start()
+        _on_spare_thread(lambda: context.run(work), outcome)
     except RuntimeError:  # the system has no more threads to give
         forget()
         raise
     value: T = _unpack(await outcome)
     return value
+
+
+def _on_spare_thread(job: Callable[[], Any], outcome: "_Outcome") -> None:
+    """Starting a thread costs more than most calls do, so one that is done waits for another."""
+    try:
+        jobs = _spare.popitem()[0]
+    except KeyError:
+        jobs = queue.SimpleQueue()
+        threading.Thread(target=_serve, args=(jobs,), daemon=True).start()
+    jobs.put((job, outcome))
+
+
+def _serve(jobs: queue.SimpleQueue[Any]) -> None:
+    while True:
+        try:
+            job, outcome = jobs.get(timeout=_IDLE_SECONDS)
+        except queue.Empty:
+            if _spare.pop(jobs, False):  # or else it has just been taken, and a job is coming
+                return
+            continue
+        ended = _try(job)
+        _spare[jobs] = True
+        _deliver(ended, outcome)
+        del job, outcome, ended
 
 
 class Worker:

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -14,10 +15,13 @@ from typing import Any, Literal
 
 import pydantic
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from model_server import ModelServer, chat_chunk
 
 import covey
 from covey._agents.mcp.tools import described_by
+from covey._agents.providers import direct_chat
 
 APIS = [
     "openai:gpt-5.5",
@@ -265,3 +269,63 @@ def test_two_calls_with_the_same_arguments_are_two_calls():
     with ModelServer({"chunks": chunks}, {"text": "ok"}) as server:
         answer(server, tools=[covey.tool(lambda: rolls.append(1), name="roll")])
     assert rolls == [1, 1]
+
+
+def test_a_chat_request_is_the_one_that_openais_own_client_sends(monkeypatch):
+    def look(city: str) -> str:
+        return "żółć"
+
+    settings = {"seed": 1, "extra_body": {"top_k": 3}, "extra_headers": {"X-Team": "a"}}
+    sent = []
+    for is_direct in (True, False):
+        monkeypatch.setattr(direct_chat, "can_replace", lambda _, answer=is_direct: answer)
+        call = {"chunks": [chat_chunk({"tool_calls": [head(0, 0, arguments=OSLO)]}, "tool_calls")]}
+        with ModelServer(call, {"text": "ok"}) as server:
+            model = covey.Model(APIS[0], base_url=server.url, max_tokens=9, settings=settings)
+            agent = covey.Agent("a", model=model, instructions="Be brief.", tools=[look])
+            assert asyncio.run(covey.Group("g", covey.Pipeline(["a"]), [agent]).run("go")).output
+        names = "authorization", "content-type", "accept", "x-team", "user-agent"
+        sent.append((server.paths, server.requests, [server.headers[-1][name] for name in names]))
+    assert sent[0] == sent[1]
+
+
+def test_a_proxy_is_used(monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with ModelServer({"text": "straight"}) as server, ModelServer({"text": "by proxy"}) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        assert answer(server).output == "by proxy"
+
+
+@given(st.sampled_from([b"\n", b"\r\n", b"\r"]), st.lists(st.integers(0, 90)))
+def test_events_are_read_however_the_network_splits_them(newline, cuts):
+    text = '\ufeffdata: {"a": "ż"}\n\n: alive\n\nevent: x\ndata:[1,\ndata: 2]\n\ndata: 3\n\n'
+    stream, events = text.encode().replace(b"\n", newline), direct_chat._Events()
+    pieces = [stream[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), None])]
+    read = [json.loads(data) for piece in pieces if piece for data in events.completed_by(piece)]
+    assert read == [{"a": "ż"}, [1, 2], 3]
+
+
+def test_an_error_in_the_middle_of_a_stream_is_tried_again():
+    broken = {"chunks": [chat_chunk({"content": "Half"}), {"error": {"message": "overloaded"}}]}
+    with ModelServer(broken, {"text": "whole"}) as server:
+        assert answer(server).output == "whole"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_each_listed_model_costs_what_the_price_list_itself_says():
+    from genai_prices.data_snapshot import get_snapshot
+    from pydantic_ai.usage import RequestUsage
+
+    from covey._agents.providers.prices import _at_listed_prices
+
+    pick = random.Random(0).choice
+    for provider in get_snapshot().providers:
+        for model in provider.models:
+            used = RequestUsage(input_tokens=pick([900, 200_000, 900_000]), output_tokens=70)
+            used.cache_read_tokens, used.cache_write_tokens = pick([0, 500]), pick([0, 300])
+            used.output_reasoning_tokens = pick([0, 20])
+            context = pick([{}, {"service_tier": "flex"}, {"service_tier": "priority", "x": 1}])
+            expected = model.calc_price(used, provider, price_context=context).total_price
+            cost = _at_listed_prices(used, (provider, model), context)
+            assert cost == pytest.approx(float(expected)), model.id

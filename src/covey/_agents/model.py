@@ -144,6 +144,8 @@ class _GivenModel(HostedModel):
     async def complete(self, request: ModelRequest, on_chunk: OnChunk) -> ModelReply:
         from covey._agents.providers.exchange import Exchange
 
+        # As pydantic-ai's own agent does. It replaces a client that was last used on another loop.
+        self._model._refresh_http_client()  # noqa: SLF001
         return await Exchange(self._model, request, on_chunk, {}).reply()
 
 

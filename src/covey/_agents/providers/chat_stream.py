@@ -106,7 +106,14 @@ class CallAssembler:
 def _function(name: str, arguments: str) -> Any:
     from openai.types.chat.chat_completion_chunk import ChoiceDeltaToolCallFunction
 
-    return ChoiceDeltaToolCallFunction.model_construct(name=name, arguments=arguments)
+    return ChoiceDeltaToolCallFunction(name=name, arguments=arguments)
+
+
+def _says_more(choice: Any) -> bool:
+    """Whether anything is left of it, once its calls are taken out."""
+    delta = choice.delta
+    extras = (*(delta.model_extra or {}).values(), *(choice.model_extra or {}).values())
+    return any((choice.finish_reason, choice.logprobs, delta.content, delta.refusal, *extras))
 
 
 class MendedStream:
@@ -122,9 +129,10 @@ class MendedStream:
         async for chunk in self._chunks:
             self._on_progress()
             if chunk.usage is not None:
-                with_usage = chunk.model_copy(update={"choices": []})
                 if not chunk.choices:
+                    with_usage = chunk
                     continue
+                with_usage = chunk.model_copy(update={"choices": []})
                 chunk.usage = None
             if chunk.choices:
                 choice = chunk.choices[0]
@@ -133,10 +141,13 @@ class MendedStream:
                     for fragment in choice.delta.tool_calls:
                         calls.add(fragment)
                     choice.delta.tool_calls, carrier = None, chunk
+                    if not _says_more(choice):
+                        continue
             yield chunk
         if carrier is not None:
             choice = carrier.choices[0]
-            choice.delta = type(choice.delta).model_construct(tool_calls=calls.whole_calls())
+            choice.delta = type(choice.delta)()
+            choice.delta.tool_calls = calls.whole_calls()
             choice.finish_reason = None
             yield carrier
         if with_usage is not None:

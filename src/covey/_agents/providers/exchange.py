@@ -90,6 +90,9 @@ class Exchange:
             return response
         async with model_request_stream(model, messages, **options) as stream:
             self._stream = stream
+            source = getattr(getattr(stream, "_response", None), "source", None)
+            if before_peek := getattr(source, "before_peek", None):  # see `direct_chat`
+                cast(Any, stream)._response = before_peek()  # noqa: SLF001
             # This is the hook that pydantic-ai's chat completions streams read their chunks from.
             if chunks := getattr(stream, "validate_chunks", None):
                 self._chat = MendedStream(chunks(), lambda: self._on_chunk("", False))

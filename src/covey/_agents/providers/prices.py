@@ -3,10 +3,11 @@
 import functools
 import logging
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from genai_prices.data_snapshot import DataSnapshot, get_snapshot
-from genai_prices.types import ModelInfo, Provider
+from genai_prices.types import ModelInfo, ModelPrice, Provider, calc_unit_price
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.usage import RequestUsage
 
@@ -16,6 +17,11 @@ _log = logging.getLogger("covey")
 
 # Served on the user's own machines, whatever the model costs elsewhere.
 _FREE_PROVIDERS = ("ollama", "vllm", "test", "function")
+_TEXT_COUNTS = {
+    *("input_tokens", "cache_read_tokens", "cache_write_tokens"),
+    *("output_tokens", "output_reasoning_tokens", "details"),
+}
+_OTHER_TEXT_PRICES = ("output_reasoning_mtok", "requests_kcount")
 
 
 class OwnPrices(NamedTuple):
@@ -61,11 +67,38 @@ def _at_listed_prices(
     used: RequestUsage, listed: tuple[Provider, ModelInfo], context: dict[str, Any]
 ) -> float:
     provider, model = listed
+    names = {name for each in model.price_variants or () for name in each.when}
+    variant = {name: value for name, value in context.items() if name in names}
+    cost = _for_text_alone(used, model.get_prices(datetime.now(UTC), variant))
+    if cost is not None:
+        return cost
     try:
         return float(model.calc_price(used, provider, price_context=context).total_price)
     except ValueError:  # counts that do not add up, such as more cached tokens than tokens
         plain = RequestUsage(input_tokens=used.input_tokens, output_tokens=used.output_tokens)
         return float(model.calc_price(plain, provider).total_price)
+
+
+def _for_text_alone(used: RequestUsage, prices: ModelPrice) -> float | None:
+    """The usual case, which the library's general sum would make a sixth of a model step."""
+    rates = vars(prices)
+    counted = {name for name, count in vars(used).items() if count}
+    read, written = used.cache_read_tokens, used.cache_write_tokens
+    fresh = used.input_tokens - read - written
+    if fresh < 0 or not counted <= _TEXT_COUNTS or any(map(rates.get, _OTHER_TEXT_PRICES)):
+        return None
+    total = Decimal(0)
+    for name, count in (
+        ("input_mtok", fresh),
+        ("cache_read_mtok", read),
+        ("cache_write_mtok", written),
+        ("output_mtok", used.output_tokens),
+    ):
+        if count:
+            is_as_input = rates.get(name) is None and name != "output_mtok"
+            price = rates.get("input_mtok" if is_as_input else name)
+            total += calc_unit_price(price, count, used.input_tokens, 1_000_000)
+    return float(total)
 
 
 def _at_own_prices(
