@@ -24,7 +24,7 @@ from covey._patterns.sleeptime.pattern import Sleeptime
 from covey._patterns.sleeptime.watcher import timer_of as _timer_of
 from covey._patterns.supervisor import Supervisor
 from covey._patterns.voting import Voting
-from covey._runtime import Context, Group, Limits, Member, Memory, Response, Result, tool
+from covey._runtime import Context, File, Group, Limits, Member, Memory, Response, Result, tool
 from covey._runtime import extensions as _extensions
 from covey._temporal import service_at as _temporal_service
 from covey._trace.graph import Trace
@@ -37,6 +37,7 @@ __all__ = [
     "CoveyError",
     "Dynamic",
     "Failure",
+    "File",
     "Group",
     "Handoff",
     "Limits",

@@ -17,8 +17,7 @@ _PASTED = {
 }
 
 
-def read_text(path: Path, *, max_bytes: int) -> str:
-    """The text of a UTF-8 file, with or without a byte order mark."""
+def read_bytes(path: Path, *, max_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
@@ -28,6 +27,12 @@ def read_text(path: Path, *, max_bytes: int) -> str:
         raise UsageError(f"{path}: cannot be read: {error.strerror}.") from None
     if len(data) > max_bytes:
         raise UsageError(f"{path}: is larger than the limit of {max_bytes:,} bytes.")
+    return data
+
+
+def read_text(path: Path, *, max_bytes: int) -> str:
+    """The text of a UTF-8 file, with or without a byte order mark."""
+    data = read_bytes(path, max_bytes=max_bytes)
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:

@@ -99,7 +99,8 @@ def test_another_encoding_is_named(load, encoding):
 
 
 def test_a_restriction_that_is_not_enforced_says_so(load, caplog):
-    load(FILE.replace('instructions = "Assess."', "tool_rules = []"))
+    rule = 'tool_rules = [{ tool_name = "assess", rule_type = "AllowedOperations" }]'
+    load(FILE.replace('instructions = "Assess."', rule))
     assert "does not enforce it" in caplog.text
 
 

@@ -1,29 +1,36 @@
 """The agent that a language model drives: ask the model, run its tool calls, ask again."""
 
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from covey._agents.budget import BudgetedMessages
 from covey._agents.model import as_model
 from covey._agents.prompt import alternating
 from covey._agents.remembering import Remembering
+from covey._agents.summary import Summarizer
 from covey._errors import Failure, UsageError, require_number
 from covey._runtime import (
     ANY,
     TEXT,
+    AnyTool,
     Codec,
     Context,
     LanguageModel,
     MemberSpec,
     Memory,
     Message,
+    ModelError,
     ModelReply,
     Participant,
     TypeMismatch,
     as_text,
     codec_for,
+    describe_code,
     read_json,
     spec_of,
 )
@@ -41,7 +48,7 @@ class Agent(Participant):
     Args:
         name: What patterns and other members call it.
         model: "provider:name", a `Model`, a `ScriptedModel`, or any `LanguageModel`.
-        instructions: Its system prompt.
+        instructions: Its system prompt, or a function of `ctx` that gives it at each turn.
         description: What a leader or a selector is told of it.
         tools: All that it may call: tools, plain functions and MCP servers.
         capabilities: What it is good at.
@@ -49,6 +56,9 @@ class Agent(Participant):
         fallback_models: Tried in turn when `model` fails.
         max_messages: Its window of history, in place of `Limits.max_messages`.
         memory: Its own blocks. With any block in sight, it is also given the memory tools.
+        summarize: Keep a summary of the turns that leave its window. `True` uses its own model.
+        history: A function of `(ctx, messages)` that gives the messages to send, in place of
+            covey's budget. Like `instructions`, it may be async, and is run again on resume.
 
     Raises:
         UsageError: An argument is wrong. A missing key is found when a run starts.
@@ -63,7 +73,7 @@ class Agent(Participant):
         name: str,
         *,
         model: str | LanguageModel,
-        instructions: str = "",
+        instructions: str | Callable[[Context], str | Awaitable[str]] = "",
         description: str = "",
         tools: Sequence[Any] = (),
         capabilities: Sequence[str] = (),
@@ -71,14 +81,22 @@ class Agent(Participant):
         fallback_models: Sequence[str | LanguageModel] = (),
         max_messages: int | None = None,
         memory: Sequence[Memory] = (),
+        summarize: bool | str | LanguageModel = False,
+        history: Callable[[Context, list[Message]], Any] | None = None,
     ) -> None:
         if isinstance(fallback_models, str):
             raise UsageError(f'{name}: fallback_models must be a list: ["{fallback_models}"].')
         if max_messages is not None:
             require_number(f"{name}: max_messages", max_messages, least=1, whole=True)
         if not isinstance(instructions, str):
-            raise UsageError(f"{name}: instructions must be text, not {instructions!r:.80}.")
+            _require_function(f"{name}: instructions must be text, or", instructions, "ctx")
+        if history is not None:
+            _require_function(f"{name}: history must be", history, "ctx", "messages")
+            if summarize is not False:
+                raise UsageError(f"{name}: history decides what is sent. Leave summarize out.")
         self.instructions = instructions
+        self._history = history
+        self._summarize = summarize if isinstance(summarize, bool) else as_model(summarize)
         super().__init__(
             MemberSpec(
                 name,
@@ -90,6 +108,7 @@ class Agent(Participant):
                 output=codec_for(output),
                 models=tuple(as_model(each) for each in (model, *fallback_models)),
                 max_messages=max_messages,
+                other_models=() if isinstance(self._summarize, bool) else (self._summarize,),
                 settings=self._settings,
             )
         )
@@ -101,38 +120,94 @@ class Agent(Participant):
 
     def _settings(self) -> list[Any]:
         spec = spec_of(self)
-        return [self.instructions, [model.name for model in spec.models], spec.max_messages]
+        names = [model.name for model in spec.models]
+        settings = [describe_code(self.instructions), names, spec.max_messages]
+        if self._history is not None or self._summarize:
+            summarizer = getattr(self._summarize, "name", self._summarize)
+            settings.append([describe_code(self._history), summarizer])
+        return settings
+
+    async def _own_instructions(self, ctx: Context) -> str:
+        if isinstance(self.instructions, str):
+            return self.instructions
+        text = await _awaited(self.instructions(ctx))
+        if not isinstance(text, str):
+            raise UsageError(f"{self.name}: instructions must give text, not {text!r:.80}.")
+        return text
+
+    def _messages_for(self, ctx: Context) -> "BudgetedMessages | _ChosenMessages":
+        if self._history is not None:
+            return _ChosenMessages(ctx, self._history)
+        spec = spec_of(self)
+        summarizer = Summarizer(ctx, spec.other_models or spec.models) if self._summarize else None
+        return BudgetedMessages(ctx, self.model, summarizer)
+
+    async def _reply(
+        self,
+        ctx: Context,
+        messages: "BudgetedMessages | _ChosenMessages",
+        instructions: str,
+        tools: list[AnyTool],
+    ) -> ModelReply:
+        """A request that is refused for what it holds is made again with less."""
+        refused: tuple[list[Message], Failure] | None = None
+        while True:
+            sent = alternating(await messages.to_send(instructions, tools))
+            if refused is not None and sent == refused[0]:
+                raise refused[1]
+            try:
+                return await ctx.complete(
+                    spec_of(self).models,
+                    sent,
+                    instructions=instructions,
+                    tools=tools,
+                    output=ctx.output_type,
+                )
+            except Failure as failure:
+                error = failure.__cause__
+                if isinstance(messages, _ChosenMessages):
+                    raise
+                if not isinstance(error, ModelError) or error.passing:
+                    raise
+                refused = sent, failure
+                if error.kind == "too_long":
+                    messages.learn_from_overflow()
+                elif error.kind not in ("no_credit", "bad_key"):
+                    messages.leave_out_suspects()
+
+    def _objection(self, ctx: Context, results: Sequence[Message]) -> str | None:
+        """Why it may not answer yet, given the results of its calls in this turn."""
+        return None
 
     async def _respond(self, ctx: Context, message: str) -> Any:
-        instructions = "\n\n".join(filter(None, [self.instructions, ctx.instructions]))
-        messages, memory, limits = ctx.messages, Remembering(ctx), ctx.limits
+        own = await self._own_instructions(ctx)
+        instructions = "\n\n".join(filter(None, [own, ctx.instructions]))
+        messages, memory, limits = self._messages_for(ctx), Remembering(ctx), ctx.limits
         memory_tools = memory.tools()
-        mistakes = 0
+        mistakes, all_results = 0, list[Message]()
         for _ in range(limits.max_steps):
             blocks = await memory.prompt()
-            reply = await ctx.complete(
-                spec_of(self).models,
-                alternating(messages),
-                instructions=f"{instructions}\n\n{blocks}".lstrip() if blocks else instructions,
-                tools=[*ctx.tools, *memory_tools],
-                output=ctx.output_type,
-            )
+            prompt = f"{instructions}\n\n{blocks}".lstrip() if blocks else instructions
+            reply = await self._reply(ctx, messages, prompt, [*ctx.tools, *memory_tools])
             if reply.message.calls:
                 said, *results = await ctx.call_tools(reply.message, helpers=memory_tools)
-                messages += [said, *results]
+                messages.add(said, *results)
+                all_results += results
                 if action := ctx.action:
                     return said.text or next(r.text for r in results if r.tool == action.name)
                 mistake = next((r.text for r in results if r.error_code in _MISTAKES), None)
             else:
                 try:
+                    if objection := self._objection(ctx, all_results):
+                        raise TypeMismatch(objection)
                     return _read_answer(reply, codec_for(ctx.output_type))
                 except TypeMismatch as error:
                     mistake = str(error)
                 text = reply.message.text
-                messages += [
+                messages.add(
                     Message("assistant", text, self.name, failed=not text.strip()),
                     Message("user", f"That reply cannot be used: {mistake}. Try again."),
-                ]
+                )
             # Counting recorded mistakes would fail a resumed run before its model was asked.
             mistakes = mistakes + 1 if mistake and not reply.replayed else 0
             if mistakes > limits.retries:
@@ -140,6 +215,44 @@ class Agent(Participant):
                 raise Failure(reason, "BAD_REPLY", self.name)
         reason = f"its model had no answer after {limits.max_steps} replies (max_steps)"
         raise Failure(reason, "MAX_STEPS", self.name)
+
+
+class _ChosenMessages:
+    """One turn's messages, of which the user's `history` function chooses what is sent."""
+
+    def __init__(self, ctx: Context, choose: Callable[..., Any]) -> None:
+        self._ctx = ctx
+        self._choose = choose
+        self._messages = ctx.messages
+
+    def add(self, *messages: Message) -> None:
+        self._messages += messages
+
+    async def to_send(self, instructions: str, tools: Sequence[AnyTool]) -> list[Message]:
+        chosen = await _awaited(self._choose(self._ctx, list(self._messages)))
+        is_list = isinstance(chosen, list | tuple) and all(isinstance(m, Message) for m in chosen)
+        if not (is_list and chosen):
+            raise UsageError(f"history must give a list of messages, not {chosen!r:.80}.")
+        # A slice may part a call from its result, and no provider takes either alone.
+        called = {call.id for message in chosen for call in message.calls}
+        answered = {message.call_id for message in chosen}
+        return [
+            replace(message, calls=tuple(call for call in message.calls if call.id in answered))
+            for message in chosen
+            if message.role != "tool" or message.call_id in called
+        ]
+
+
+async def _awaited(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+def _require_function(what: str, given: Any, *parameters: str) -> None:
+    try:
+        inspect.signature(given).bind(*parameters)
+    except (TypeError, ValueError):
+        wanted = ", ".join(parameters)
+        raise UsageError(f"{what} a function of ({wanted}), not {given!r:.80}.") from None
 
 
 def _read_answer(reply: ModelReply, output: Codec) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, cast
@@ -72,6 +73,11 @@ class Model(HostedModel):
         if self.cached_input_price is not None and self.input_price is None:
             raise UsageError("cached_input_price needs input_price and output_price too.")
 
+    @property
+    def context_window(self) -> int | None:
+        """The most tokens that it takes, if it is a well-known model at its provider's address."""
+        return None if self.base_url else _listed_window(self.name)
+
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Any]:
         """Check the key and the settings, and make the client. A run does this itself.
@@ -88,7 +94,7 @@ class Model(HostedModel):
 
         check_settings(self.name, self.settings)
         with (await clients_of_this_loop()).borrow(access):
-            pass
+            _ = self.context_window  # the list is slow to load, and a turn must not wait for it
         yield self
 
     async def complete(self, request: ModelRequest, on_chunk: OnChunk) -> ModelReply:
@@ -131,6 +137,7 @@ class _GivenModel(HostedModel):
         self._model = model
         self.name = model.model_id
         self.base_url = model.base_url
+        self.context_window: int | None = getattr(model, "context_window", None)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _GivenModel) and other._model is self._model
@@ -147,6 +154,19 @@ class _GivenModel(HostedModel):
         # As pydantic-ai's own agent does. It replaces a client that was last used on another loop.
         self._model._refresh_http_client()  # noqa: SLF001
         return await Exchange(self._model, request, on_chunk, {}).reply()
+
+
+@functools.lru_cache(maxsize=256)
+def _listed_window(name: str) -> int | None:
+    provider, _, model = name.partition(":")
+    if provider in ("ollama", "vllm"):  # their windows are set by whoever runs them
+        return None
+    with contextlib.suppress(ImportError, LookupError):
+        from genai_prices.data_snapshot import get_snapshot
+
+        provider = provider.removesuffix("-chat").removesuffix("-responses")
+        return get_snapshot().find_provider_model(model, None, provider, None)[1].context_window
+    return None
 
 
 def _full_name(given: str) -> str:

@@ -13,16 +13,27 @@ def as_one_message(earlier: Sequence[tuple[str, str]], message: str) -> str:
     return "\n\n".join(["So far:", *said, f"Now reply to: {message}"]) if said else message
 
 
+def with_text_files(messages: Sequence[Message]) -> list[Message]:
+    """With each text file in its message's text, where any model can read it."""
+    return [_with_text_files(message) if message.files else message for message in messages]
+
+
+def _with_text_files(message: Message) -> Message:
+    texts = (f"[File: {f}]\n{f.data.decode('utf-8-sig')}" for f in message.files if f.is_text)
+    others = tuple(file for file in message.files if not file.is_text)
+    return replace(message, text="\n\n".join([message.text, *texts]).lstrip("\n"), files=others)
+
+
 def alternating(messages: Sequence[Message]) -> list[Message]:
     """No role twice running, no empty message, and an assistant's word after tool results."""
     shaped: list[Message] = []
     for message in messages:
-        if not message.text.strip() and not message.calls:
+        if not (message.text.strip() or message.calls or message.files):
             message = replace(message, text="(nothing)")
         last = shaped[-1] if shaped else None
         if last is not None and last.role == message.role != "tool":
             text = "\n\n".join(filter(None, [last.text, message.text]))
-            shaped[-1] = replace(message, text=text)
+            shaped[-1] = replace(message, text=text, files=last.files + message.files)
             continue
         if last is not None and last.role == "tool" and message.role == "user":
             shaped.append(Message("assistant", "(nothing)"))

@@ -7,16 +7,19 @@ from covey._agents.function import FunctionAgent
 from covey._agents.llm import Agent
 from covey._agents.mcp.server import MCPServer
 from covey._agents.remote import Remote
+from covey._config.context import read_context
 from covey._config.memory import block_tables, make_block
 from covey._config.models import Override, make_model, model_table, overridden
 from covey._config.sources import Source, make_sources
 from covey._config.table import Table
+from covey._config.tool_rules import AgentWithDuties, ToolRules
 from covey._importing import import_object
 from covey._runtime import Participant, spec_of
 
 _MODEL_KEYS = (
     *("instructions", "instructions_path", "system_prompt", "system_prompt_path"),
     *("persona", "persona_path", "model", "fallback_models", "output", "max_messages", "context"),
+    "summarize",
 )
 AGENT_KEYS: tuple[str, ...] = (
     "name",
@@ -25,6 +28,7 @@ AGENT_KEYS: tuple[str, ...] = (
     "capabilities",
     "function",
     "tools",
+    "tool_rules",
     "mcp",
     *_MODEL_KEYS,
 )
@@ -33,7 +37,6 @@ AGENT_KEYS += ("memory", "data_sources", *_REMOTE_KEYS)
 
 NOT_USED = "is not used by covey"
 UNUSED_AGENT_KEYS = {
-    "tool_rules": "restricts this agent, but covey does not enforce it. Use a contract instead",
     "bluesky_handle": NOT_USED,
 }
 _MCP_KEYS: dict[str, Any] = {
@@ -50,14 +53,20 @@ _MCP_KEYS: dict[str, Any] = {
 def read_agent_file(member: Table) -> Table:
     with member.blaming():
         file = Table.read(member.path("config_path"))
-    if "agent" not in file:
-        file.allow(AGENT_KEYS, UNUSED_AGENT_KEYS)
-        return file
-    file.allow(["agent", "model"], dict.fromkeys(["user", "database", "context"], NOT_USED))
+    return agent_in(file)
+
+
+def agent_in(file: Table) -> Table:
+    """An agent's own file may have its keys at the top, under `[agent]`, or both."""
+    unused = {**UNUSED_AGENT_KEYS, **dict.fromkeys(["user", "database"], NOT_USED)}
+    file.allow([*AGENT_KEYS, "agent"], unused)
     agent = file.table("agent")
     agent.allow(AGENT_KEYS, UNUSED_AGENT_KEYS)
-    beside = {"model": file.data["model"]} if "model" in file else {}
-    return Table({**beside, **agent.data}, file.file, agent.place)
+    top = {key: value for key, value in file.data.items() if key in AGENT_KEYS}
+    both = {**top, **agent.data}
+    if "tool_rules" in top and "tool_rules" in agent:
+        both["tool_rules"] = file.get("tool_rules", list, []) + agent.get("tool_rules", list, [])
+    return Table(both, file.file, file.place if top.keys() - {"model"} else agent.place)
 
 
 class AgentSource:
@@ -90,17 +99,23 @@ class AgentSource:
             "capabilities": self._with("capabilities").texts("capabilities"),
         }
         if "url" in self._with("url"):
+            self._not_enforced("a url")
             return self._remote(options)
         self._refuse(_REMOTE_KEYS, "an agent without a url")
         options["tools"] = [*self._tools(), *self._mcp_servers()]
         options["memory"] = [make_block(*block) for block in self.block_tables().items()]
         if "function" in self._with("function"):
+            self._not_enforced("a function")
             return self._function_agent(options)
+        with (ruled := self._with("tool_rules")).blaming():
+            rules = ToolRules(ruled, self.name, options["tools"])
+        options["tools"] = rules.tools
         table = self._with("model")
         chosen = self.model_table(default_model)
         if chosen is not None and override.model and chosen.data.get("provider") == "scripted":
             chosen = None
-        model = overridden(make_model(chosen, self.name) if chosen else None, override)
+        stand_in = override.stand_in_for(self.name)
+        model = stand_in or overridden(make_model(chosen, self.name) if chosen else None, override)
         if model is None:
             raise table.error(
                 'has no model. Add model = "provider:name" here or at the top of the file.'
@@ -108,18 +123,29 @@ class AgentSource:
         fallbacks = self._with("fallback_models")
         options["fallback_models"] = [
             make_model(model_table(fallbacks, each, chosen) or fallbacks, self.name)
-            for each in fallbacks.get("fallback_models", list, [])
+            for each in ([] if stand_in else fallbacks.get("fallback_models", list, []))
         ]
         if "output" in (output := self._with("output")):
             options["output"] = self._import(output, output.text("output"))
+        context = read_context(self._with("context").table("context"))
+        window = self._with("max_messages", "context")
+        options["max_messages"] = window.get("max_messages", int, context.max_messages)
+        summarize = (holder := self._with("summarize")).data.get("summarize", context.summarize)
+        if not isinstance(summarize, bool):
+            named = None if stand_in else model_table(holder, summarize, chosen)
+            summarize = True if named is None else make_model(named, self.name)
         with self.layers[-1].blaming():
-            return Agent(
+            agent = (AgentWithDuties if rules.required else Agent)(
                 self.name,
                 model=model,
                 instructions=self._instructions(),
-                max_messages=self._max_messages(),
+                summarize=summarize,
                 **options,
             )
+        if isinstance(agent, AgentWithDuties):
+            agent.required = rules.required
+        spec_of(agent).contract = rules.contract
+        return agent
 
     def _import(self, table: Table, reference: str) -> Any:
         with table.blaming():
@@ -132,6 +158,12 @@ class AgentSource:
         for key in keys:
             if key in (holder := self._with(key)):
                 raise holder.error(f"{kind} has no use for {key}.")
+
+    def _not_enforced(self, kind: str) -> None:
+        if "tool_rules" in (table := self._with("tool_rules")):
+            table.warn(
+                f'"tool_rules" restricts this agent, but covey does not enforce it on {kind}.'
+            )
 
     def _remote(self, options: dict[str, Any]) -> Remote:
         self._refuse([*_MODEL_KEYS, "function", "tools", "mcp", "memory"], "an agent with a url")
@@ -168,14 +200,6 @@ class AgentSource:
         keys = ("system_prompt", "persona", "instructions")
         parts = (self._with(key, f"{key}_path").text_or_file(key) for key in keys)
         return "\n\n".join(filter(None, parts))
-
-    def _max_messages(self) -> int | None:
-        table = self._with("max_messages", "context")
-        if "max_messages" not in table:
-            table = table.table("context")
-            others = (key for key in table.data if key != "max_messages")
-            table.allow(["max_messages"], dict.fromkeys(others, NOT_USED))
-        return table.get("max_messages", int, 0) if "max_messages" in table else None
 
     def _tools(self) -> list[Any]:
         table = self._with("tools")

@@ -1,6 +1,7 @@
 """The `model` key."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from covey._agents.model import Model
@@ -28,6 +29,11 @@ class Override:
 
     model: str | None = None
     base_url: str | None = None
+    # For tests: one model for all agents, or one for each of some, by name.
+    stand_ins: LanguageModel | Mapping[str, LanguageModel] | None = None
+
+    def stand_in_for(self, agent: str) -> LanguageModel | None:
+        return self.stand_ins.get(agent) if isinstance(self.stand_ins, Mapping) else self.stand_ins
 
 
 def model_table(owner: Table, value: Any, default: Table | None) -> Table | None:

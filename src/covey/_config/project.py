@@ -1,6 +1,7 @@
 """A covey.toml: its agents, its groups and where their state is kept."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from covey._config.agents import (
     NOT_USED,
     UNUSED_AGENT_KEYS,
     AgentSource,
+    agent_in,
     read_agent_file,
 )
 from covey._config.memory import block_tables, make_block
@@ -21,6 +23,7 @@ from covey._patterns.pipeline import Pipeline
 from covey._patterns.sleeptime.pattern import Sleeptime
 from covey._runtime import (
     Group,
+    LanguageModel,
     Member,
     Participant,
     RunService,
@@ -28,6 +31,7 @@ from covey._runtime import (
     TemporalAddress,
     is_url,
     open_service,
+    spec_of,
     store_place,
 )
 
@@ -58,9 +62,14 @@ def find_config(given: str | os.PathLike[str] | None = None) -> Path | None:
     """The file that was named, or else the nearest covey.toml from here upwards."""
     if given is not None:
         path = Path(given).absolute()
-        return path / FILE_NAME if path.is_dir() else path
-    nearby = (folder / FILE_NAME for folder in (Path.cwd(), *Path.cwd().parents))
-    return next((path for path in nearby if path.is_file()), None)
+        return _first_in([path]) or path / FILE_NAME if path.is_dir() else path
+    return _first_in([Path.cwd(), *Path.cwd().parents])
+
+
+def _first_in(folders: list[Path]) -> Path | None:
+    """Any covey.toml comes before a file with Pattern's name for it."""
+    paths = (folder / name for name in (FILE_NAME, "constellation.toml") for folder in folders)
+    return next((path for path in paths if path.is_file()), None)
 
 
 def store_of(top: Table) -> StorePlace:
@@ -92,6 +101,8 @@ class Project:
     def __init__(
         self, top: Table, *, override: Override | None = None, store: StorePlace | None = None
     ) -> None:
+        if "name" in top and not top.data.keys() & {"agents", "groups"}:  # one agent's own file
+            top = Table({"agent": dict(agent_in(top).data)}, top.file)
         top.allow(_TOP_KEYS, _UNUSED_TOP_KEYS)
         self.top = top
         self._override = override or Override()
@@ -311,12 +322,20 @@ def _role(member: Table) -> tuple[Any, str | None]:
     return role.casefold() if isinstance(role, str) else role, domain or None
 
 
-def load(group: str, config: str | os.PathLike[str] | None = None) -> Group:
+def load(
+    group: str,
+    config: str | os.PathLike[str] | None = None,
+    *,
+    models: LanguageModel | Mapping[str, LanguageModel] | None = None,
+) -> Group:
     """Build a group from a covey.toml.
 
     Args:
         group: Its name. An agent's name gives a group of that one agent.
-        config: The file, or its folder. Left out, the nearest covey.toml from here upwards.
+        config: The file, or its folder. Left out, the nearest covey.toml from here upwards, or
+            else the nearest constellation.toml.
+        models: For tests: a model, such as a `ScriptedModel`, in place of every agent's; or one for
+            each of some agents, by name. Those agents then have no other model.
 
     Returns:
         The group, with the file's store.
@@ -324,4 +343,9 @@ def load(group: str, config: str | os.PathLike[str] | None = None) -> Group:
     Raises:
         UsageError: There is no such file or group, or any part of the file is wrong.
     """
-    return Project.read(config).group(group)
+    project = Project.read(config, override=Override(stand_ins=models))
+    driven = [agent.name for agent in project.every_agent() if spec_of(agent).models]
+    for name in models if isinstance(models, Mapping) else ():
+        if name not in driven:
+            raise UsageError(f'models: no agent "{name}" has a model. {suggest(name, driven)}')
+    return project.group(group)

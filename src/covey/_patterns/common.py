@@ -7,8 +7,10 @@ from typing import Any
 
 from covey._errors import Failure, UsageError, suggest
 from covey._runtime import Member, Response
+from covey._words import is_unspaced, pieces_of, words_in
 
 _ENDING = re.compile(r"(?<=\w{3})(ing|ed|es|(?<!s)s|e)$")
+_DOUBLED = re.compile(r"([^\W\u0e00-\U0003134f])\1$")
 _FILLER = frozenset(["a", "an", "and", "for", "in", "of", "on", "or", "the", "to"])
 
 
@@ -43,15 +45,29 @@ def named(name: str, members: Iterable[Member]) -> Member | None:
 
 def words(text: str) -> set[str]:
     """Word stems, so that "Refund" meets "refunds" and "plan" meets "planning"."""
-    stems = (_ENDING.sub("", word) for word in re.findall(r"[^\W_]+", text.casefold()))
-    return {re.sub(r"(\w)\1$", r"\1", stem) for stem in stems if stem not in _FILLER}
+    stems = (_ENDING.sub("", word) for word in words_in(text))
+    return {_DOUBLED.sub(r"\1", stem) for stem in stems if stem not in _FILLER}
+
+
+def share_said(skill: set[str], said: set[str]) -> float:
+    """The share of the words of `skill` that are among those `said`."""
+
+    def share_of(word: str) -> float:
+        if not is_unspaced(word):
+            return word in said
+        pieces = pieces_of(word)
+        return sum(any(piece in run for run in said) for piece in pieces) / len(pieces)
+
+    share = sum(map(share_of, sorted(skill))) / len(skill)
+    # One pair of letters in common is often chance.
+    return 0 if share < 0.5 and all(map(is_unspaced, skill)) else share
 
 
 def expertise(member: Member, text: str) -> float:
     """Each capability, and the domain, adds the share of its words that the text has."""
     said = words(text)
     skills = (words(skill) for skill in {*member.capabilities, member.domain or ""})
-    return round(sum(sorted(len(skill & said) / len(skill) for skill in skills if skill)), 6)
+    return round(sum(sorted(share_said(skill, said) for skill in skills if skill)), 6)
 
 
 def roster(members: Iterable[Member]) -> str:

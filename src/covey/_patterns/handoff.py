@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from covey._errors import Failure, suggest
 from covey._patterns.common import active, named, require_member, roster
-from covey._runtime import Context, Member, Response, tool
+from covey._runtime import Context, LeavingTool, Member, Response
 from covey._stored_names import stored_as
 
 _BRIEF = """If a colleague is better placed to answer, pass the conversation to them with the \
@@ -18,6 +18,8 @@ handoff tool.
 @dataclasses.dataclass
 class Handoff:
     """Members get a `handoff` tool. Whoever answers stays in charge for the next message.
+
+    A group that is a member passes the tool on to its own members.
 
     Args:
         start: The member that gets a conversation's first message.
@@ -61,7 +63,7 @@ class Handoff:
                 message,
                 task="reply",
                 instructions=_BRIEF.format(roster=roster(colleagues.members)),
-                tools=[tool(colleagues.handoff, pure=True, ends_turn=True)],
+                tools=[LeavingTool(colleagues.handoff, pure=True, ends_turn=True)],
                 seen=notes,
             )
             if answer.action is None or answer.action.name != "handoff":

@@ -27,6 +27,7 @@ from covey._runtime.definitions.events import (
     ToolCallStarted,
 )
 from covey._runtime.definitions.extensions import extensions
+from covey._runtime.definitions.files import MAX_FILE_BYTES, MAX_FILES, File, hold
 from covey._runtime.definitions.group import GroupSpec
 from covey._runtime.definitions.limits import MAX_TEXT_CHARS, Limits, Usage, backoff
 from covey._runtime.definitions.member import (
@@ -61,10 +62,12 @@ from covey._runtime.definitions.signature import (
     hints_of,
     is_async,
 )
+from covey._runtime.definitions.tokens import shortened, tokens_in
 from covey._runtime.definitions.tool import (
     AnyTool,
     DescribedFunction,
     ErrorResult,
+    LeavingTool,
     MergingTool,
     Tool,
     ToolDecorator,
@@ -83,15 +86,17 @@ from covey._runtime.definitions.turn import (
     TurnInfo,
     TurnOptions,
 )
-from covey._runtime.engine.context import Context, Pattern, StateScope
+from covey._runtime.engine.context import Context, Guardrail, Pattern, StateScope
 from covey._runtime.engine.memory import TurnMemory
 from covey._runtime.engine.scheduling import TurnView, current_step, current_turn, is_deadline
+from covey._runtime.engine.window import HistoryWindow, without_files
 from covey._runtime.executor import Executor, LocalExecutor, MemberCall, ModelCall, ToolCall
 from covey._runtime.group import Group, group_spec, open_service, service_of, temporal_address
 from covey._runtime.group_memory import GroupMemory
 from covey._runtime.journal import entries
 from covey._runtime.journal.effects import MAY_STILL_LAND, spell
 from covey._runtime.journal.journal import Journal
+from covey._runtime.journal.notes import history_note
 from covey._runtime.journal.reading import response_of
 from covey._runtime.local_service import LocalRunService
 from covey._runtime.service import (
@@ -119,6 +124,8 @@ __all__ = [
     "ALLOWS",
     "ANY",
     "FORMAT_VERSION",
+    "MAX_FILES",
+    "MAX_FILE_BYTES",
     "MAX_TEXT_CHARS",
     "MAY_STILL_LAND",
     "MEMORY_TYPES",
@@ -140,16 +147,20 @@ __all__ = [
     "Error",
     "ErrorResult",
     "Executor",
+    "File",
     "Forgotten",
     "Group",
     "GroupEvent",
     "GroupMemory",
     "GroupSpec",
+    "Guardrail",
+    "HistoryWindow",
     "Hit",
     "HostedModel",
     "Journal",
     "LanguageModel",
     "Lease",
+    "LeavingTool",
     "Limits",
     "Lineage",
     "LocalExecutor",
@@ -225,6 +236,8 @@ __all__ = [
     "extensions",
     "group_spec",
     "hints_of",
+    "history_note",
+    "hold",
     "invoke",
     "is_async",
     "is_deadline",
@@ -237,12 +250,15 @@ __all__ = [
     "read_json",
     "response_of",
     "service_of",
+    "shortened",
     "signature_of",
     "spec_of",
     "spell",
     "started_event",
     "store_place",
     "temporal_address",
+    "tokens_in",
     "tool",
     "without_body",
+    "without_files",
 ]

@@ -134,7 +134,7 @@ class LocalExecutor(Executor):
         for agent in group.everyone.values():
             if agent.remote is not None:
                 await resources.enter_async_context(agent.remote.connect())
-            for model in agent.models:
+            for model in agent.all_models:
                 if isinstance(model, HostedModel):
                     await resources.enter_async_context(model.connect())
         return {}

@@ -9,20 +9,30 @@ from typing import Any, cast
 
 from covey._checks.contract import Contract
 from covey._detectors.monitor import Liveness
-from covey._errors import UsageError, suggest
+from covey._errors import UsageError, require_number, suggest
 from covey._runtime.definitions.events import GroupEvent
 from covey._runtime.definitions.extensions import extensions
+from covey._runtime.definitions.files import File
 from covey._runtime.definitions.group import GroupSpec
 from covey._runtime.definitions.limits import Limits
 from covey._runtime.definitions.member import FromSpec, Member, Participant, spec_of
 from covey._runtime.definitions.memory import Memory
+from covey._runtime.definitions.messages import Message
 from covey._runtime.definitions.result import Result
-from covey._runtime.engine.context import Pattern
+from covey._runtime.engine.context import Guardrail, Pattern
 from covey._runtime.group_memory import GroupMemory
 from covey._runtime.local_service import LocalRunService
 from covey._runtime.service import Answer, RunRequest, RunService, TemporalAddress
-from covey._runtime.storage.operations import METRIC, Forgotten, SetPaused, WriteState
+from covey._runtime.storage.operations import (
+    METRIC,
+    Forgotten,
+    ReadFile,
+    ReadTranscript,
+    SetPaused,
+    WriteState,
+)
 from covey._runtime.storage.places import PostgresAddress, StorePlace, store_place
+from covey._runtime.storage.records import RunRecord
 from covey._stored_names import stored_as
 from covey._threads import blocking
 
@@ -41,6 +51,9 @@ class Group(Participant):
         limits: The bounds on one run. Left out in a group that is a member, the outer group's hold.
         liveness: If set, a member that shows no sign of life loses its turn before its deadline.
         memory: Blocks that every member sees.
+        input_guardrails: Functions of `(ctx, text)`, sync or async, that check each message in
+            turn. Each gives the text to use, or `None` to leave it, or calls `ctx.abort`.
+        output_guardrails: Likewise, for the answer. With any, only checked text is streamed.
         store: Where runs are kept: a SQLite file, or "postgresql://host/database". Left out, they
             are kept in memory. A group that is a member uses the outer group's.
         temporal: "host:port". Runs then live in that Temporal service, served by `covey worker`.
@@ -76,6 +89,8 @@ class Group(Participant):
         limits: Limits | None = None,
         liveness: Liveness | bool | None = None,
         memory: Sequence[Memory] = (),
+        input_guardrails: Sequence[Guardrail] = (),
+        output_guardrails: Sequence[Guardrail] = (),
         store: str | os.PathLike[str] | PostgresAddress | None = None,
         temporal: str | None = None,
     ) -> None:
@@ -90,6 +105,8 @@ class Group(Participant):
                 limits=limits,
                 liveness=liveness,
                 memory=memory,
+                input_guardrails=input_guardrails,
+                output_guardrails=output_guardrails,
             )
         )
         self.store = None if store in (None, ":memory:") else store_place(store or "")
@@ -107,6 +124,7 @@ class Group(Participant):
         *,
         run_id: str | None = None,
         conversation: str | None = None,
+        files: Sequence[File] | None = None,
         facts: Mapping[str, Any] | None = None,
         deps: Any = None,
         allow_changed: bool = False,
@@ -120,6 +138,7 @@ class Group(Participant):
             message: What to answer. At most 4,000,000 characters.
             run_id: The same id again resumes the run, or gives the result that it came to.
             conversation: Whose history this is. Its runs take turns. Left out, none is kept.
+            files: Up to 20 images, PDFs and texts that go with the message.
             facts: Trusted data, journaled, which tools see without the model's help.
             deps: Live objects for tools. They are not journaled, so give them again to resume.
             allow_changed: Resume even though the group's definition is no longer the same.
@@ -132,7 +151,7 @@ class Group(Participant):
                 run, something else drives the run, or its conversation stayed busy.
             StoreError: The store is damaged or gone, or stayed unavailable.
         """
-        request = _request(message, run_id, conversation, facts, deps, allow_changed)
+        request = _request(message, run_id, conversation, files, facts, deps, allow_changed)
         return await service_of(self).start(group_spec(self), request)
 
     def stream(
@@ -141,6 +160,7 @@ class Group(Participant):
         *,
         run_id: str | None = None,
         conversation: str | None = None,
+        files: Sequence[File] | None = None,
         facts: Mapping[str, Any] | None = None,
         deps: Any = None,
         allow_changed: bool = False,
@@ -151,6 +171,7 @@ class Group(Participant):
             message: As for `run`.
             run_id: As for `run`.
             conversation: As for `run`.
+            files: As for `run`.
             facts: As for `run`.
             deps: As for `run`.
             allow_changed: As for `run`.
@@ -162,7 +183,9 @@ class Group(Participant):
             UsageError: As for `run`, while it is read.
             StoreError: As for `run`, while it is read.
         """
-        return self._stream(_request(message, run_id, conversation, facts, deps, allow_changed))
+        return self._stream(
+            _request(message, run_id, conversation, files, facts, deps, allow_changed)
+        )
 
     async def _stream(self, request: RunRequest) -> AsyncGenerator[GroupEvent]:
         # The run's limits bound this queue, and a slow reader must not use up members' time.
@@ -201,6 +224,8 @@ class Group(Participant):
         run_id: str,
         request: str | None = None,
         *,
+        arguments: Mapping[str, Any] | None = None,
+        by: str | None = None,
         deps: Any = None,
         allow_changed: bool = False,
     ) -> Result:
@@ -210,6 +235,9 @@ class Group(Participant):
             run_id: Which run.
             request: The `Pending.id` that was shown. Give it: without it, an answer that comes late
                 goes to whatever the run waits for by then.
+            arguments: New values for some of the call's arguments. The edited call is validated
+                and held to the contract again, and its model is told.
+            by: Who approves, for the record.
             deps: As for `run`.
             allow_changed: As for `run`.
 
@@ -217,9 +245,11 @@ class Group(Participant):
             How the run ended this time.
 
         Raises:
-            UsageError: The run does not wait for that request, or no longer does.
+            UsageError: The run does not wait for that request, or no longer does; or the tool does
+                not take the edited arguments.
         """
-        return await self._answer(run_id, Answer.approve(request), deps, allow_changed)
+        given = Answer.approve(request, arguments, by)
+        return await self._answer(run_id, given, deps, allow_changed)
 
     async def deny(
         self,
@@ -227,6 +257,7 @@ class Group(Participant):
         request: str | None = None,
         *,
         reason: str = "",
+        by: str | None = None,
         deps: Any = None,
         allow_changed: bool = False,
     ) -> Result:
@@ -236,6 +267,7 @@ class Group(Participant):
             run_id: Which run.
             request: As for `approve`.
             reason: What the agent is told.
+            by: As for `approve`.
             deps: As for `run`.
             allow_changed: As for `run`.
 
@@ -245,7 +277,7 @@ class Group(Participant):
         Raises:
             UsageError: As for `approve`.
         """
-        return await self._answer(run_id, Answer.deny(request, reason), deps, allow_changed)
+        return await self._answer(run_id, Answer.deny(request, reason, by), deps, allow_changed)
 
     async def resolve(
         self,
@@ -255,6 +287,7 @@ class Group(Participant):
         answer: str | None = None,
         done: bool | None = None,
         result: Any = None,
+        by: str | None = None,
         deps: Any = None,
         allow_changed: bool = False,
     ) -> Result:
@@ -266,6 +299,7 @@ class Group(Participant):
             answer: The answer to a question.
             done: Whether a call in doubt happened. One that did not is made now.
             result: What a call that was done returns to its agent.
+            by: As for `approve`.
             deps: As for `run`.
             allow_changed: As for `run`.
 
@@ -275,18 +309,20 @@ class Group(Participant):
         Raises:
             UsageError: Not just one of `answer` and `done` is given, or as for `approve`.
         """
-        given = Answer.resolve(request, answer, done, result)
+        given = Answer.resolve(request, answer, done, result, by)
         return await self._answer(run_id, given, deps, allow_changed)
 
     async def _answer(self, run_id: str, answer: Answer, deps: Any, allow_changed: bool) -> Result:
-        await self._require_own(run_id, allow_changed)
+        answer.check_edit(group_spec(self), await self._require_own(run_id, allow_changed))
         await service_of(self).answer(run_id, answer)
         return await self.resume(run_id, deps=deps, allow_changed=allow_changed)
 
-    async def _require_own(self, run_id: str, allow_changed: bool) -> None:
+    async def _require_own(self, run_id: str, allow_changed: bool) -> RunRecord:
         request = RunRequest(run_id=run_id, allow_changed=allow_changed)
         request.check()
-        request.check_against(group_spec(self), await service_of(self).get_record(run_id))
+        record = await service_of(self).get_record(run_id)
+        request.check_against(group_spec(self), record)
+        return record
 
     async def cancel(self, run_id: str) -> Result:
         """End a run for good, wherever it is running. It starts no side effect after this.
@@ -319,6 +355,41 @@ class Group(Participant):
         stored, spec = await service_of(self).get(run_id), group_spec(self)
         RunRequest(allow_changed=True).check_against(spec, stored.record)
         return stored.result(spec)
+
+    async def history(self, conversation: str, *, latest: int | None = None) -> list[Message]:
+        """Read a conversation as its customer had it.
+
+        Args:
+            conversation: Its name.
+            latest: Give only this many of its last messages.
+
+        Returns:
+            The user's messages and the group's answers, oldest first. Where a run waited, failed or
+            was cancelled, there is a note that has `failed` and an `error_code`.
+
+        Raises:
+            UsageError: An argument is wrong.
+        """
+        RunRequest(conversation=conversation or "").check()
+        if latest is not None:
+            require_number("latest", latest, whole=True)
+        return await service_of(self).apply(ReadTranscript(self.name, conversation, latest))
+
+    async def read_file(self, file: File) -> bytes:
+        """Get from the store the bytes of a file that a history or a result names.
+
+        Args:
+            file: The file.
+
+        Returns:
+            Its bytes.
+
+        Raises:
+            UsageError: The store does not have it, or no longer does.
+        """
+        if (data := await service_of(self).apply(ReadFile(file.sha256))) is None:
+            raise UsageError(f"{file} is not in the store.")
+        return data
 
     @property
     def memory(self) -> GroupMemory:
@@ -392,7 +463,7 @@ class Group(Participant):
         return timer
 
     def forget(self, conversation: str) -> Forgotten:
-        """Remove a conversation from the store, in every group: its runs, messages, state, memory.
+        """Remove a conversation from the store, in every group: its runs, messages, files, memory.
 
         Args:
             conversation: Its name.
@@ -436,6 +507,7 @@ def _request(
     message: str,
     run_id: str | None,
     conversation: str | None,
+    files: Sequence[File] | None,
     facts: Mapping[str, Any] | None,
     deps: Any,
     allow_changed: bool,
@@ -446,6 +518,7 @@ def _request(
         message=message,
         run_id=run_id,
         conversation=conversation,
+        files=files,
         facts=facts,
         deps=deps,
         allow_changed=allow_changed,

@@ -1,19 +1,23 @@
-"""Memory from outside a run: listing, reading and sharing blocks, and their history."""
+"""Memory from outside a run: listing, reading, writing and sharing blocks, and their history."""
 
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from covey import _clock
 from covey._errors import UsageError, suggest
 from covey._runtime.definitions.group import GroupSpec, declared_blocks
 from covey._runtime.definitions.member import MemberSpec
-from covey._runtime.definitions.memory import Block, Grant, Write, permission_named
+from covey._runtime.definitions.memory import Block, Change, Grant, Write, permission_named
 from covey._runtime.service import RunService
 from covey._runtime.storage import operations as op
 from covey._threads import blocking
 
 T = TypeVar("T")
+
+# A place where nothing is ever written.
+_NOBODY = "fact:"
 
 
 class GroupMemory:
@@ -26,19 +30,28 @@ class GroupMemory:
         self._service = service
         self._everyone = list(everyone)
 
-    def blocks(self, *, conversation: str | None = None) -> list[Block]:
+    def blocks(
+        self, *, conversation: str | None = None, facts: Mapping[str, Any] | None = None
+    ) -> list[Block]:
         """List every block.
 
         Args:
             conversation: Whose copies, of the blocks that each conversation has its own of.
+            facts: Whose copies, of those with a scope such as "fact:customer".
 
         Returns:
             The blocks, archival ones without their content.
         """
-        return self._apply(op.ReadBlocks(self._grants(conversation), _place(conversation), 0))
+        grants = [grant.for_facts(facts or {}, _NOBODY) for grant in self._grants(conversation)]
+        return self._apply(op.ReadBlocks(grants, _place(conversation), 0))
 
     def read(
-        self, label: str, *, owner: str | None = None, conversation: str | None = None
+        self,
+        label: str,
+        *,
+        owner: str | None = None,
+        conversation: str | None = None,
+        facts: Mapping[str, Any] | None = None,
     ) -> Block:
         """Read one block.
 
@@ -46,18 +59,62 @@ class GroupMemory:
             label: Which block.
             owner: Whose, if two blocks have that label.
             conversation: Whose copy, if each conversation has its own.
+            facts: Whose copy, if its scope is a fact: `{"customer": "7"}`.
 
         Returns:
             The block, with all of its content.
 
         Raises:
-            UsageError: There is no such block, or `owner` or `conversation` is needed.
+            UsageError: There is no such block, or `owner`, `conversation` or `facts` is needed.
         """
-        grant = self._copy(label, owner, conversation)
+        grant = self._copy(label, owner, conversation, facts)
         return self._apply(op.ReadBlocks([grant], _place(conversation), -1))[0]
 
+    def write(
+        self,
+        label: str,
+        text: str,
+        *,
+        append: bool = False,
+        owner: str | None = None,
+        conversation: str | None = None,
+        facts: Mapping[str, Any] | None = None,
+    ) -> int:
+        """Put text in a block, whatever agents may do with it.
+
+        Args:
+            label: Which block.
+            text: What it is to hold.
+            append: Add it as an entry at the end, and keep what is there.
+            owner: As for `read`.
+            conversation: As for `read`.
+            facts: As for `read`.
+
+        Returns:
+            The block's new revision.
+
+        Raises:
+            UsageError: The text is over the block's `char_limit`, or as for `read`.
+        """
+        if not isinstance(text, str) or text.encode(errors="replace").decode() != text:
+            raise UsageError(f'The block "{label}" holds valid text, not {text!r:.80}.')
+        if append and not text:
+            raise UsageError(f'The block "{label}" cannot take an empty line.')
+        grant = self._copy(label, owner, conversation, facts)
+        action: Change = "append" if append else "replace"
+        where = grant, _place(conversation)
+        written = self._apply(op.WriteBlock(*where, action, text, "", None, "", "", _clock.now()))
+        if written.code:
+            raise UsageError(f'The block "{label}" {written.reason}')
+        return written.revision
+
     def history(
-        self, label: str, *, owner: str | None = None, conversation: str | None = None
+        self,
+        label: str,
+        *,
+        owner: str | None = None,
+        conversation: str | None = None,
+        facts: Mapping[str, Any] | None = None,
     ) -> list[Write]:
         """List a block's writes.
 
@@ -65,6 +122,7 @@ class GroupMemory:
             label: Which block.
             owner: As for `read`.
             conversation: As for `read`.
+            facts: As for `read`.
 
         Returns:
             Every write, the oldest first.
@@ -72,7 +130,7 @@ class GroupMemory:
         Raises:
             UsageError: As for `read`.
         """
-        grant = self._copy(label, owner, conversation)
+        grant = self._copy(label, owner, conversation, facts)
         return self._apply(op.ReadWrites(grant, _place(conversation)))
 
     def share(
@@ -145,10 +203,21 @@ class GroupMemory:
             raise UsageError(f'Give the owner of the block "{label}" that you mean: {owners}.')
         return owned[0]
 
-    def _copy(self, label: str, owner: str | None, conversation: str | None) -> Grant:
+    def _copy(
+        self,
+        label: str,
+        owner: str | None,
+        conversation: str | None,
+        facts: Mapping[str, Any] | None,
+    ) -> Grant:
         grant = self._one(label, owner, conversation)
         if grant.per_conversation and conversation is None:
             raise UsageError(f'Each conversation has its own "{label}". Give the conversation.')
+        grant = grant.for_facts(facts or {}, _NOBODY)
+        if grant.place == _NOBODY:
+            raise UsageError(
+                f'Each {grant.fact} has its own "{label}". Give the fact "{grant.fact}".'
+            )
         return grant
 
 

@@ -18,6 +18,7 @@ from covey._runtime.engine.run import Drive
 from covey._runtime.executor import Executor, LocalExecutor
 from covey._runtime.journal.entries import Reopened, encode_entries
 from covey._runtime.journal.journal import Journal
+from covey._runtime.journal.notes import history_note
 from covey._runtime.service import (
     Answer,
     RunRequest,
@@ -163,6 +164,8 @@ class LocalRunService(RunService):
                 try:
                     if record is None:
                         new = _new_run(group, run_id, request, displaces)
+                        if request.files:
+                            await self.store_files(run_id, request)
                         record = await self._storage.apply(new, patience=request.patience)
                         return StoredRun(record, Journal()), tools
                     return await self._resume(group, record, displaces, request.patience), tools
@@ -198,6 +201,8 @@ class LocalRunService(RunService):
             closed_by = holder.updated + group.limits.grace + _CLOSING_SECONDS
             is_stuck = holder.status == "cancelled" and _clock.now() > closed_by
             if is_stuck or not await self._storage.is_locked(_run_lock(holder.id)):
+                if (stopped := await self.read(holder.id)) and (note := _note_on(stopped)):
+                    await self._storage.apply(note)
                 return holder.lease
             if asyncio.get_running_loop().time() >= give_up:
                 raise UsageError(
@@ -217,7 +222,7 @@ class LocalRunService(RunService):
             if (stored := await self.read(seen.id)) is None:
                 raise Conflict
             entries = encode_entries([Reopened("", stored.journal.dead_ends())])
-        resume = op.ResumeRun(seen, group.digest, entries, _clock.now(), displaces)
+        resume = op.ResumeRun(seen, group.digest, entries, _clock.now(), displaces, group.outline)
         record, rows = await self._storage.apply(resume, patience=patience)
         return StoredRun(record, self._journal_of(record, rows))
 
@@ -345,7 +350,12 @@ class LocalRunService(RunService):
                 return await self._storage.apply(record, patience=patience)
 
     async def cancel(self, run_id: str, *, patience: float = PATIENCE) -> None:
-        record = await self._storage.apply(op.CancelRun(run_id, _clock.now()), patience=patience)
+        # Its driver, if it has one, will add what happens until it has stopped.
+        found = await self.find(run_id)
+        stored = await self.read(run_id) if found and found.conversation is not None else None
+        note = stored and history_note(*stored, "CANCELLED")
+        cancel = op.CancelRun(run_id, _clock.now(), note)
+        record = await self._storage.apply(cancel, patience=patience)
         if record is None:
             raise await self.no_such_run(run_id)
         if record.status == "completed":
@@ -421,6 +431,12 @@ def _storage_at(place: StorePlace | None) -> Storage:
     return PostgresStorage(place)
 
 
+def _note_on(run: StoredRun) -> op.AppendHistory | None:
+    """For the history of a run whose driver has gone, and whose conversation goes on."""
+    code = "CANCELLED" if run.record.status == "cancelled" else "INTERRUPTED"
+    return history_note(run.record, run.journal, code)
+
+
 def _run_lock(run_id: str) -> str:
     return f"run:{run_id}"
 
@@ -433,6 +449,7 @@ def _new_run(
     *,
     cancelled: bool = False,
 ) -> op.CreateRun:
+    has_history = request.conversation is not None and request.history_until is None
     opening = Opening(
         request.message or "",
         group.digest,
@@ -440,6 +457,11 @@ def _new_run(
         history_until=request.history_until or 0,
         named=request.run_id is not None,
         origin=dict(request.origin or {}),
+        files=tuple(request.files or ()),
+        version=request.version,
+        in_history=has_history and not (cancelled or group.input_guardrails),
+        unchecked=bool(group.input_guardrails),
+        outline=group.outline,
     )
     return op.CreateRun(
         *(run_id, group.name, request.conversation, opening, _clock.now(), displaces),

@@ -10,17 +10,21 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, TypeVar
 
+from covey import _clock
 from covey._errors import UsageError
 from covey._runtime.definitions import events
 from covey._runtime.definitions.codec import ANY, TypeMismatch, as_text
+from covey._runtime.definitions.files import File, as_files, content_of
 from covey._runtime.definitions.group import GroupSpec
 from covey._runtime.definitions.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS, require_length
+from covey._runtime.definitions.outline import changes_between
 from covey._runtime.definitions.result import Pending, Result
+from covey._runtime.definitions.tool import signature_of
 from covey._runtime.journal.entries import Resolved
 from covey._runtime.journal.journal import Journal
 from covey._runtime.journal.reading import result_of
 from covey._runtime.storage.base import PATIENCE
-from covey._runtime.storage.operations import Forgotten, Operation
+from covey._runtime.storage.operations import Forgotten, Operation, ReadFile, StoreFile, holders_of
 from covey._runtime.storage.places import StorePlace
 from covey._runtime.storage.records import RunRecord
 
@@ -65,12 +69,17 @@ class RunRequest:
     message: str | None = None
     run_id: str | None = None
     conversation: str | None = None
+    files: Sequence[File] | None = None
     facts: Mapping[str, Any] | None = None
     deps: Any = None
     allow_changed: bool = False
     origin: Mapping[str, str] | None = None
     # The last message that a new run may see, if its conversation is in another store.
     history_until: int | None = None
+    # Whether the store has the bytes of `files` already, from when the run was accepted.
+    files_are_stored: bool = False
+    # `Opening.version`. It is 1 only as Temporal replays what the first release was asked.
+    version: int = 2
     # How long to wait for a locked store before the run is accepted.
     patience: float = PATIENCE
 
@@ -90,6 +99,8 @@ class RunRequest:
                 raise UsageError(
                     f"{name} is not valid Unicode at position {error.start}."
                 ) from None
+        if self.files is not None:
+            self.files = as_files(self.files)
         if self.facts is not None:
             try:
                 self.facts = ANY.dump(dict(self.facts))
@@ -113,9 +124,11 @@ class RunRequest:
     def check_against(self, group: GroupSpec, record: RunRecord) -> None:
         """Raises `UsageError` unless this asks for the run that is stored, under its definition."""
         opening = record.opening
+        is_same_message = self.message is None or opening.has_message(self.message)
         for what, was, now in (
             ("group", record.group, group.name),
-            ("message", opening.message, self.message),
+            ("message", opening.message, None if is_same_message else self.message),
+            ("set of files", opening.files, self.files),
             ("conversation", record.conversation, self.conversation),
             ("set of facts", opening.facts, self.facts),
         ):
@@ -125,10 +138,11 @@ class RunRequest:
                     "Give the same to resume it, or use a new run id."
                 )
         if opening.definition != group.digest and not (record.is_final or self.allow_changed):
+            what = changes_between(opening.outline, group.outline)
             raise UsageError(
-                f'The definition of "{group.name}" has changed since run "{record.id}" began. To '
-                "resume it all the same, keeping what it has done, pass --allow-changed (in "
-                "Python, allow_changed=True)."
+                f'The definition of "{group.name}" has changed since run "{record.id}" began'
+                f"{what and f': {what}'}. To resume it all the same, keeping what it has done, "
+                "pass --allow-changed (in Python, allow_changed=True)."
             )
 
 
@@ -143,14 +157,19 @@ class Answer(NamedTuple):
     kinds: Collection[str]
     yes: bool
     value: Any = None
+    by: str | None = None
+    # With an approval: the arguments to change.
+    arguments: Mapping[str, Any] | None = None
 
     @classmethod
-    def approve(cls, request: str | None) -> "Answer":
-        return cls(request, ["approval"], True)
+    def approve(
+        cls, request: str | None, arguments: Mapping[str, Any] | None = None, by: str | None = None
+    ) -> "Answer":
+        return cls(request, ["approval"], True, None, by, arguments)
 
     @classmethod
-    def deny(cls, request: str | None, reason: str = "") -> "Answer":
-        return cls(request, ["approval", "question"], False, reason)
+    def deny(cls, request: str | None, reason: str = "", by: str | None = None) -> "Answer":
+        return cls(request, ["approval", "question"], False, reason, by)
 
     @classmethod
     def resolve(
@@ -159,6 +178,7 @@ class Answer(NamedTuple):
         answer: str | None = None,
         done: bool | None = None,
         result: Any = None,
+        by: str | None = None,
     ) -> "Answer":
         if (answer is None) == (done is None) or (result is not None and not done):
             raise UsageError(
@@ -166,20 +186,50 @@ class Answer(NamedTuple):
                 "result if that matters; or that it was not done."
             )
         if done is None:
-            return cls(request, ["question"], True, answer)
-        return cls(request, ["doubt"], done, result)
+            return cls(request, ["question"], True, answer, by)
+        return cls(request, ["doubt"], done, result, by)
 
     def entry_for(self, record: RunRecord) -> Resolved:
         """Raises `UsageError` unless the run waits for this answer now."""
         if record.status != "waiting" or record.outcome is None:
             state = "unfinished; resume it" if record.status == "running" else record.status
             raise UsageError(f'Run "{record.id}" is not waiting for anyone: it is {state}.')
+        if not isinstance(self.arguments, Mapping | None):
+            raise UsageError('arguments maps names to new values, such as {"amount": 50}.')
+        if self.by is not None and not (isinstance(self.by, str) and self.by.strip()):
+            raise UsageError(f"by is a person's name, not {self.by!r:.80}.")
         try:
-            value = ANY.dump(self.value)
+            value, by, arguments = ANY.dump([self.value, self.by, self.arguments or None])
         except TypeMismatch as error:
             raise UsageError(f"That cannot be stored: {error}") from None
-        require_length("The answer", len(as_text(value)), MAX_TEXT_CHARS, "Shorten it.")
-        return Resolved(self._choose(record.id, record.outcome.pending).id, self.yes, value)
+        size = len(as_text(value)) + len(as_text(arguments))
+        require_length("The answer", size, MAX_TEXT_CHARS, "Shorten it.")
+        require_length("The person's name", len(by or ""), MAX_NAME_CHARS, "Shorten it.")
+        request = self._choose(record.id, record.outcome.pending)
+        if request.has_expired(_clock.now()):
+            raise UsageError(
+                f'Request {request.id} of run "{record.id}" has expired (approval_timeout), which '
+                "denies it. Resume the run, so that its agent is told."
+            )
+        return Resolved(request.id, self.yes, value, by, arguments)
+
+    def check_edit(self, group: GroupSpec, record: RunRecord) -> None:
+        """Raises `UsageError` if the tool would refuse the edited call, while it can be put right.
+
+        The engine checks again, also for the tools that are known only during a run.
+        """
+        if not self.arguments or record.outcome is None:
+            return
+        entry = self.entry_for(record)
+        request = self._choose(record.id, record.outcome.pending)
+        agent = group.everyone.get(request.agent)
+        if agent is None or (tool := agent.tools.get(request.tool or "")) is None:
+            return
+        try:
+            edited = {**(request.arguments or {}), **(entry.arguments or {})}
+            signature_of(tool).parameters.check(edited)
+        except TypeMismatch as error:
+            raise UsageError(f"{tool.name}: {error} The call still waits.") from None
 
     def _choose(self, run_id: str, pending: Sequence[Pending]) -> Pending:
         fitting = [p for p in pending if p.kind in self.kinds and self.request in (None, p.id)]
@@ -305,6 +355,19 @@ class RunService(abc.ABC):
     async def apply(self, operation: Operation[T], *, patience: float = PATIENCE) -> T:
         """Read or change what runs share, from outside any run."""
 
+    async def store_files(self, run_id: str, request: RunRequest) -> None:
+        """Store a new run's files, unless that has been done. Its record names only their hashes.
+
+        Raises:
+            UsageError: One is too large for this back end.
+        """
+        holders = holders_of(run_id, request.conversation)
+        for file in () if request.files_are_stored else request.files or ():
+            data = content.data if (content := content_of(file)) else None
+            if (data := data or await self.apply(ReadFile(file.sha256))) is None:
+                raise UsageError(f"{file} is not in the store. Make it again from its bytes.")
+            await self.apply(StoreFile(file.sha256, data, holders), patience=request.patience)
+
     @abc.abstractmethod
     def alone(self, job: str, refusal: str) -> AbstractAsyncContextManager[None]:
         """Be the only process to do `job` with this store, or else raise `Taken(refusal)`."""
@@ -337,8 +400,9 @@ def announce_end(
 ) -> None:
     if error := result.error:
         listener(events.Error(error.agent, None, error.message, error.code, False))
+    is_guarded = any(inner.output_guardrails for inner in group.groups())
     changes = {
-        event.payload["key"]: event.payload.get("value")
+        event.payload["key"]: None if is_guarded else event.payload.get("value")
         for event in result.trace.events
         if event.kind == "state_update"
     }

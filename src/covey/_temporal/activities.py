@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,14 @@ from covey._runtime import (
     Arguments,
     Context,
     ErrorResult,
+    File,
     LanguageModel,
     LocalExecutor,
     ModelError,
     ModelRequest,
     Tool,
     TurnInfo,
+    hold,
     invoke,
     signature_of,
 )
@@ -102,8 +104,12 @@ class Activities:
             turn = self._turn(job.turn)
             tool = self._find_tool(job, turn)
             context = Context(turn, None, job.turn.key)
-            value = await invoke(tool, context, Arguments(job.arguments, job.exact))
-            return signature_of(tool).returns.store(value)
+            async with self._holding(turn.files):
+                value = await invoke(tool, context, Arguments(job.arguments, job.exact))
+                result = signature_of(tool).returns.store(value)
+                for file in result.files:
+                    await self._file_operation(op.StoreFile(file.sha256, file.data, []))
+            return result
 
         if not job.side_effecting:
             return await _as_reply(call())
@@ -111,13 +117,26 @@ class Activities:
         task.add_done_callback(self._unattended.discard)
         return await asyncio.shield(task)
 
+    @contextlib.asynccontextmanager
+    async def _holding(self, files: Iterable[File]) -> AsyncIterator[list[object]]:
+        """A job names files by their hashes. Inside this, their bytes can be read."""
+        held: list[object] = []
+        for sha256 in {file.sha256 for file in files}:
+            if data := await self._file_operation(op.ReadFile(sha256)):
+                held.append(hold(sha256, data))
+        yield held
+
+    async def _file_operation(self, operation: op.ReadFile | op.StoreFile) -> Any:
+        sent = wire.SentOperation.of(shared_state.workflow_for(operation) or "", operation, None)
+        return wire.decode(await self._send(sent), wire.Reply).open(bytes | None)
+
     async def _probe(self, data: bytes) -> bytes:
         return await _as_reply(LocalExecutor().probe(self._turn(wire.decode(data, wire.TurnRef))))
 
     def _find_model(self, job: wire.ModelJob) -> LanguageModel:
         if job.settings is not None:
             return Model(**job.settings)
-        return self._served.group.everyone[job.owner or job.agent].models[job.model]
+        return self._served.group.everyone[job.owner or job.agent].all_models[job.model]
 
     async def _model(self, data: bytes) -> bytes:
         job = wire.decode(data, wire.ModelJob)
@@ -132,9 +151,9 @@ class Activities:
             job.timeout,
         )
         try:
-            outcome = wire.ModelOutcome(
-                await self._find_model(job).complete(request, lambda *_: None)
-            )
+            async with self._holding(file for message in job.messages for file in message.files):
+                reply = await self._find_model(job).complete(request, lambda *_: None)
+            outcome = wire.ModelOutcome(reply)
         except ModelError as error:
             outcome = wire.ModelOutcome(
                 None, str(error), error.status, error.retry_after, error.kind, error.usage

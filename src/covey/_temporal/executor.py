@@ -143,7 +143,7 @@ class TemporalExecutor(Executor):
             self._callers.pop(caller, None)
         if (problem := reply.problem) and problem.kind in _TOOL_ERRORS:
             raise _TOOL_ERRORS[problem.kind](problem.message)
-        return Stored(reply.open(), reply.exact)
+        return Stored(reply.open(), reply.exact, reply.files)
 
     async def run_model(self, call: ModelCall) -> ModelReply:
         request = call.request
@@ -159,7 +159,9 @@ class TemporalExecutor(Executor):
         )
         _name_the_model(job, call)
         if len(wire.encode(job)) > wire.MAX_PAYLOAD:
-            raise ModelError("the request is too large for Temporal to carry", status=413)
+            raise ModelError(
+                "the request is too large for Temporal to carry", status=413, kind="too_long"
+            )
         try:
             data = await run_activity("covey.model", job, tries=_TRIES_IF_A_WORKER_DIES)
         except _WorkerLost as error:
@@ -190,8 +192,8 @@ def _list_outside_history(agent: MemberSpec) -> Mapping[str, AnyTool]:
 def _name_the_model(job: wire.ModelJob, call: ModelCall) -> None:
     """Any worker may get the job, so it must be able to find the model or to make it."""
     for agent in (call.turn.agent, *call.turn.run.group.everyone.values()):
-        if call.model in agent.models:
-            job.owner, job.model = agent.name, list(agent.models).index(call.model)
+        if call.model in agent.all_models:
+            job.owner, job.model = agent.name, agent.all_models.index(call.model)
             return
     if type(call.model) is not Model:
         reason = "on Temporal a model must be a name, a covey.Model or some member's own"

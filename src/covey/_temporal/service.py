@@ -136,6 +136,7 @@ class TemporalRunService(RunService):
                 raise await self.no_such_run(run_id)
             else:
                 request.check_size()
+                await self.store_files(run_id, request)
             is_final = record is not None and record.is_final
             if not is_final:
                 await self._order(client, group, run_id, request)
@@ -173,6 +174,8 @@ class TemporalRunService(RunService):
             None if request.facts is None else dict(request.facts),
             request.allow_changed,
             None if request.origin is None else dict(request.origin),
+            None if request.files is None else tuple(request.files),
+            request.version,
         )
         if len(data := wire.encode(order)) > wire.MAX_PAYLOAD // 2:
             raise UsageError("The message and its facts are too large for Temporal to carry.")
@@ -346,6 +349,7 @@ def _pass_on(
             if answers is None:
                 ended = Journal.from_rows(rows).ended.values()
                 answers = {e.event.event_id: e for e in ended if isinstance(e, entries.Answered)}
-            if answered := answers.get(event.response.event_id):
+            answered = answers.get(event.response.event_id)
+            if answered and "withheld" not in answered.event.payload:
                 event = msgspec.structs.replace(event, response=response_of(answered, group))
         listener(event)

@@ -26,9 +26,13 @@ def conversation_workflow(conversation: str) -> str:
 
 def workflow_for(operation: op.Operation[Any]) -> str | None:
     """What grows with use is spread over many workflows. `None` means the run's own."""
+    if isinstance(operation, op.FindEarlierUse):
+        operation = operation.claim
+    if isinstance(operation, op.StoreFile | op.ReadFile):
+        return f"files/{operation.sha256}"
     if isinstance(operation, op.Claim):
         return f"claims/{hashlib.sha256(operation.use).hexdigest()[:2]}"
-    if isinstance(operation, op.AppendHistory | op.ReadHistory):
+    if isinstance(operation, op.AppendHistory | op.ReadHistory | op.ReadTranscript):
         return conversation_workflow(operation.conversation)
     if isinstance(operation, op.ReadState | op.WriteState):
         kind, _, name = operation.holder.partition(":")

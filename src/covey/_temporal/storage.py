@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
 from temporalio import workflow
 
 from covey._runtime import PATIENCE, Lease, MemoryStorage, StoreError
@@ -22,10 +23,18 @@ class WorkflowStorage(MemoryStorage):
         super().__init__()
         self._lost_a_race = False
         self._in_order = asyncio.Lock()
+        self._stored_files: set[str] = set()
 
     async def apply(self, operation: op.Operation[T], *, patience: float = PATIENCE) -> T:
-        target = workflow_for(operation)
-        return await (self.send(target, operation) if target else super().apply(operation))
+        if (target := workflow_for(operation)) is None:
+            return await super().apply(operation)
+        if isinstance(operation, op.ReadHistory):
+            bounded: Any = replace(operation, room=wire.MAX_PAYLOAD // 2)
+            operation = bounded
+        found = await self.send(target, operation)
+        if isinstance(operation, op.ReadFile) and found is not None:
+            self._stored_files.add(operation.sha256)
+        return found
 
     async def commit(
         self,
@@ -37,6 +46,8 @@ class WorkflowStorage(MemoryStorage):
         closing: bool = False,
         patience: float = PATIENCE,
     ) -> Any:
+        if isinstance(operation, op.StoreFile) and operation.sha256 in self._stored_files:
+            operation = None
         if operation is None:
             return await super().commit(lease, None, entries, closing=closing)
         target = await self._target_of(operation)

@@ -61,7 +61,8 @@ def reference_to(turn: TurnInfo, key: str, *, with_details: bool) -> wire.TurnRe
 
 
 def _details_of(turn: TurnInfo) -> wire.TurnDetails:
-    history = [p for p in turn.run.history or () if p.private_to in (None, turn.actor)]
+    earlier = () if turn.private else turn.run.history or ()
+    history = [p for p in earlier if p.private_to in (None, turn.actor) and p.cut is None]
     seen = [(response.agent, response.text) for response in turn.options.seen]
     fits = len(wire.encode([history, seen, turn.message])) <= _MAX_HISTORY
     return wire.TurnDetails(
@@ -75,6 +76,7 @@ def _details_of(turn: TurnInfo) -> wire.TurnDetails:
         lent=[describe_tool(tool) for tool in turn.options.lent.values()],
         own_tools=turn.options.own_tools,
         history=history if fits else None,
+        files=tuple(dict.fromkeys(turn.files + turn.options.files)),
     )
 
 
@@ -98,6 +100,7 @@ def turn_from(ref: wire.TurnRef, top: GroupSpec, tools: ConnectedTools, deps: An
         connected_tools=tools,
         overrides=Overrides(details.paused),
         history=details.history,
+        files=details.files,
     )
     options = TurnOptions(
         instructions=ref.instructions,

@@ -11,6 +11,7 @@ import msgspec
 from covey._clock import run_now
 from covey._errors import Failure, UsageError
 from covey._runtime import (
+    File,
     MemoryStorage,
     Message,
     ModelReply,
@@ -27,6 +28,7 @@ T = TypeVar("T")
 RUN, SHARED_STATE = "covey.run", "covey.keeper"
 # Temporal refuses a payload of 2 MB.
 MAX_PAYLOAD = 1_500_000
+MAX_FILE_BYTES = 1_000_000
 
 # What can be sent to a shared-state workflow, by the names that histories know each under. They
 # are only names: no module of that path need exist.
@@ -50,6 +52,10 @@ _OPERATIONS: dict[str, type[op.Operation[Any]]] = {
     "covey._runtime.shelf:Unshare": op.Unshare,
     "covey._temporal.keeper:Turnstile": op.PassTurn,
     "covey._temporal.keeper:EndOfHistory": op.EndOfHistory,
+    "transcript": op.ReadTranscript,
+    "earlier use": op.FindEarlierUse,
+    "store file": op.StoreFile,
+    "read file": op.ReadFile,
 }
 _NAMES = {kind: name for name, kind in _OPERATIONS.items()}
 
@@ -93,6 +99,7 @@ class Reply(msgspec.Struct):
     problem: Problem | None = None
     # For a tool's result: its snapshot, if it needs one.
     exact: list[Any] | None = None
+    files: tuple[File, ...] = ()
 
     def open(self, kind: Any = Any) -> Any:
         if self.problem is not None:
@@ -102,7 +109,7 @@ class Reply(msgspec.Struct):
 
 def reply_with(value: Any) -> bytes:
     stored = value if isinstance(value, Stored) else Stored(value)
-    return encode(Reply(msgspec.Raw(encode(stored.data)), exact=stored.exact))
+    return encode(Reply(msgspec.Raw(encode(stored.data)), exact=stored.exact, files=stored.files))
 
 
 class Order(msgspec.Struct):
@@ -114,6 +121,9 @@ class Order(msgspec.Struct):
     facts: dict[str, Any] | None
     allow_changed: bool
     origin: dict[str, str] | None
+    files: tuple[File, ...] | None = None
+    # As in `RunRequest`. The first release's clients did not send it.
+    version: int = 1
 
 
 class View(msgspec.Struct):
@@ -157,6 +167,7 @@ class TurnDetails(msgspec.Struct):
     own_tools: bool
     # `None` if it is too large to carry.
     history: list[Passage] | None
+    files: tuple[File, ...] = ()
 
 
 class TurnRef(msgspec.Struct):
@@ -221,6 +232,10 @@ class SentOperation(msgspec.Struct, rename={"workflow": "keeper"}):
 
     @classmethod
     def of(cls, workflow: str, operation: op.Operation[Any], id: str | None) -> "SentOperation":
+        if isinstance(operation, op.StoreFile):
+            if len(operation.data) > MAX_FILE_BYTES:
+                raise UsageError(f"On Temporal, a file has at most {MAX_FILE_BYTES:,} bytes.")
+            id = operation.sha256  # nothing is deleted there, so the first write is all it needs
         return cls(workflow, _NAMES[type(operation)], msgspec.Raw(encode(operation)), id)
 
     def apply(self, storage: MemoryStorage) -> bytes:

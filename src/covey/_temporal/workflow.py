@@ -18,6 +18,7 @@ from covey._runtime import (
     StoreError,
     entries,
     events,
+    history_note,
 )
 from covey._runtime import operations as op
 from covey._temporal import wire
@@ -71,17 +72,38 @@ class RunWorkflow:
             try:
                 await workflow.wait_condition(
                     lambda: self._order is not None or self._status() == "cancelled",
-                    timeout=_KEEP_FAILED if self._status() in ("failed", None) else None,
+                    timeout=self._longest_wait(),
                 )
             except TimeoutError:
-                break
+                record = self._record()
+                if record is None or record.status == "failed":
+                    break
+                # An approval has expired. The drive denies it, and goes on.
+                self._order = wire.Order(self._served.group.digest, None, None, None, False, None)
+                self._events, self._problem = [], None
             if self._order is not None:
                 await self._drive(self._order)
                 self._order = None
                 await workflow.wait_condition(workflow.all_handlers_finished)
                 if self._order is None and len(packed := self._pack()) <= wire.MAX_PAYLOAD:
                     workflow.continue_as_new(args=[run_id, packed])
+        await self._note_if_cancelled()
         return self._status()
+
+    async def _note_if_cancelled(self) -> None:
+        """A run that is cancelled as it waits has no drive to tell its conversation."""
+        stored = await self._service.read(self._run_id) if self._status() == "cancelled" else None
+        if stored and (note := history_note(*stored, "CANCELLED")):
+            with contextlib.suppress(StoreError):
+                await self._storage.apply(note)
+
+    def _longest_wait(self) -> timedelta | None:
+        record = self._record()
+        if record is None or record.status == "failed":
+            return _KEEP_FAILED
+        if record.expires is None or record.opening.definition != self._served.group.digest:
+            return None
+        return timedelta(seconds=max(record.expires - workflow.time(), 0.001))
 
     def _pack(self) -> bytes:
         carried = _Carried(wire.pack(self._storage), self._rows(), self._events, self._problem)
@@ -122,6 +144,9 @@ class RunWorkflow:
             deps=self._served.deps,
             allow_changed=order.allow_changed,
             origin=order.origin,
+            files=order.files,
+            files_are_stored=True,
+            version=order.version,
         )
 
     def _listen(self, event: events.GroupEvent) -> None:
@@ -156,7 +181,8 @@ class RunWorkflow:
     def answer(self, data: bytes) -> bytes:
         _clock.REPLAYED.set(True)
         given = wire.decode(data, entries.Resolved)
-        answer = Answer(given.key, ["approval", "question", "doubt"], given.yes, given.value)
+        kinds = ["approval", "question", "doubt"]
+        answer = Answer(given.key, kinds, given.yes, given.value, given.by, given.arguments)
         try:
             run_now(self._service.answer(self._run_id, answer))
         except UsageError as error:

@@ -4,9 +4,12 @@ A journal finds a reply by the message that it answered. So that stored runs rep
 version 1 keep their wording, and later versions add parts.
 """
 
+import contextlib
 from collections.abc import Iterable, Iterator
 
+from covey._errors import UsageError
 from covey._patterns.role_ports.pattern import State
+from covey._runtime import File
 from covey.notebook._cells import MAX_CELL_CHARACTERS, Cell, clip
 from covey.notebook._plan import default_plan, suggested_kind
 from covey.notebook._session import MAX_COLUMN_CHARACTERS
@@ -15,6 +18,7 @@ from covey.notebook._state import Analysis
 # A title, its text, and the most characters of it to show.
 _Part = tuple[str, str, int]
 _VARIABLE_CHARACTERS = 400
+_MOST_PLOTS, _MAX_PLOT_BYTES = 2, 500_000
 
 
 def features(state: State) -> list[str]:
@@ -74,6 +78,17 @@ def observe(state: State) -> str:
     if said := next((m for m in state.moves[-4:][::-1] if m.text and m.role not in own), None):
         parts.append((f"The {said.role} said", said.text, 800))
     return _joined(parts)
+
+
+def plots(state: State) -> list[File]:
+    """The pictures of the last cells that `observe` shows."""
+    analysis: Analysis = state.data
+    shown = [picture for cell in analysis.session.cells[2:][-6:] for picture in cell.plots]
+    files = []
+    for picture in shown[-_MOST_PLOTS:]:
+        with contextlib.suppress(UsageError):  # a cell may call any bytes a PNG
+            files.append(File(picture, "image/png", "plot.png"))
+    return [file for file in files if file.size <= _MAX_PLOT_BYTES]
 
 
 def _added_in_version_2(state: State, analysis: Analysis, so_far: str) -> list[_Part]:

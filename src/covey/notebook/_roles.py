@@ -15,7 +15,7 @@ from covey.notebook import _actions as actions
 from covey.notebook import _prose as prose
 from covey.notebook._document import files_folder
 from covey.notebook._job import VERSION_KEY, Job
-from covey.notebook._observation import features, observe
+from covey.notebook._observation import features, observe, plots
 from covey.notebook._opening import open_notebook
 from covey.notebook._session import Session, Spending
 from covey.notebook._state import Analysis
@@ -103,6 +103,7 @@ def make_pattern(more_roles: Mapping[str, Mapping[str, Any]], spending: Spending
         fail=["STOPPED"],
         setup=functools.partial(_open, spending),
         observe=observe,
+        attach=plots,
         features=features,
         answer=_report,
         max_steps=10_000,  # the plan's own bounds and max_turns come first

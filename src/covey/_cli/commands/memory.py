@@ -5,7 +5,7 @@ import msgspec
 import typer
 
 from covey._cli.commands.runs import local_time
-from covey._cli.locating import ConfigOption, StoreOption, open_runs
+from covey._cli.locating import ConfigOption, FactOption, StoreOption, open_runs, read_facts
 from covey._cli.output import JsonFlag, print_json, print_table, say, stdout_reserved
 from covey._config.project import Project, find_config
 from covey._report.captions import brief
@@ -32,6 +32,7 @@ def _memory(config: Path | None, store: Path | None, *, writing: bool = False) -
 @memory_app.command("list")
 def list_blocks(
     conversation: ConversationOption = None,
+    fact: FactOption = None,
     config: ConfigOption = None,
     store: StoreOption = None,
     as_json: JsonFlag = False,
@@ -40,7 +41,7 @@ def list_blocks(
     memory = _memory(config, store)
     listed = list(
         zip(
-            memory.blocks(conversation=conversation),
+            memory.blocks(conversation=conversation, facts=read_facts(fact)),
             memory.shares(conversation=conversation),
             strict=True,
         )
@@ -66,12 +67,15 @@ def show(
     label: LabelArgument,
     owner: OwnerOption = None,
     conversation: ConversationOption = None,
+    fact: FactOption = None,
     config: ConfigOption = None,
     store: StoreOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Print what a block holds."""
-    block = _memory(config, store).read(label, owner=owner, conversation=conversation)
+    block = _memory(config, store).read(
+        label, owner=owner, conversation=conversation, facts=read_facts(fact)
+    )
     if as_json:
         print_json(block)
     else:
@@ -102,12 +106,15 @@ def history(
     label: LabelArgument,
     owner: OwnerOption = None,
     conversation: ConversationOption = None,
+    fact: FactOption = None,
     config: ConfigOption = None,
     store: StoreOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List every write to a block: who made it, and in which run."""
-    writes = _memory(config, store).history(label, owner=owner, conversation=conversation)
+    writes = _memory(config, store).history(
+        label, owner=owner, conversation=conversation, facts=read_facts(fact)
+    )
     if as_json:
         print_json(writes)
         return

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,7 +17,7 @@ from covey._cli.locating import (
 )
 from covey._cli.output import JsonFlag, stdout_reserved
 from covey._cli.running import exit_for, watch_run
-from covey._runtime import RunRequest
+from covey._runtime import File, RunRequest
 
 
 def run(
@@ -25,6 +26,9 @@ def run(
     run_id: Annotated[str | None, typer.Option(help="The same id again resumes the run.")] = None,
     conversation: Annotated[str | None, typer.Option(help="Whose history this is.")] = None,
     fact: FactOption = None,
+    file: Annotated[
+        list[Path] | None, typer.Option(help="An image, a PDF or a text to go with the message.")
+    ] = None,
     deps: DepsOption = None,
     allow_changed: Annotated[
         bool, typer.Option("--allow-changed", help="Resume though the group has changed.")
@@ -44,6 +48,7 @@ def run(
         run_id=run_id,
         conversation=conversation,
         facts=read_facts(fact),
+        files=[File(path) for path in file] if file else None,
         deps=live,
         allow_changed=allow_changed,
         origin=found.origin,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 import typer
 
 from covey._cli.locating import (
@@ -45,6 +46,8 @@ AllowChangedFlag = Annotated[
 NoResumeFlag = Annotated[
     bool, typer.Option("--no-resume", help="Only record it, for a program to resume the run.")
 ]
+
+ByOption = Annotated[str | None, typer.Option(metavar="NAME", help="Who answers, for the record.")]
 
 _STATUSES = ("running", "interrupted", "waiting", "completed", "failed", "cancelled")
 
@@ -175,6 +178,7 @@ def _carry_on(
     request = RunRequest(run_id=run_id, deps=live, allow_changed=allow_changed)
     request.check_against(group_spec(found.group), record)
     if answer is not None:
+        answer.check_edit(group_spec(found.group), record)
         blocking(opened.answer(run_id, answer))
     raise exit_for(watch_run(found.group, request, as_json=as_json))
 
@@ -197,6 +201,11 @@ def resume(
 def approve(
     run_id: RunArgument,
     request: RequestArgument = None,
+    arguments: Annotated[
+        str | None,
+        typer.Option(metavar="JSON", help="Change some arguments, as in '{\"amount\": 50}'."),
+    ] = None,
+    by: ByOption = None,
     no_resume: NoResumeFlag = False,
     allow_changed: AllowChangedFlag = False,
     group: GroupOption = None,
@@ -206,7 +215,13 @@ def approve(
     as_json: JsonFlag = False,
 ) -> None:
     """Let a call go ahead, and resume the run."""
-    answer = Answer.approve(request)
+    try:
+        changes = None if arguments is None else msgspec.json.decode(arguments, type=dict)
+    except msgspec.DecodeError as error:
+        raise UsageError(
+            f'--arguments is a JSON object, such as {{"amount": 50}}: {error}'
+        ) from None
+    answer = Answer.approve(request, changes, by)
     _carry_on(run_id, answer, no_resume, allow_changed, group, deps, config, store, as_json)
 
 
@@ -215,6 +230,7 @@ def deny(
     run_id: RunArgument,
     request: RequestArgument = None,
     reason: Annotated[str, typer.Option(help="What the agent is told.")] = "",
+    by: ByOption = None,
     no_resume: NoResumeFlag = False,
     allow_changed: AllowChangedFlag = False,
     group: GroupOption = None,
@@ -224,7 +240,7 @@ def deny(
     as_json: JsonFlag = False,
 ) -> None:
     """Refuse a call or a question, and resume the run."""
-    answer = Answer.deny(request, reason)
+    answer = Answer.deny(request, reason, by)
     _carry_on(run_id, answer, no_resume, allow_changed, group, deps, config, store, as_json)
 
 
@@ -237,6 +253,7 @@ def resolve(
         bool | None, typer.Option("--done/--not-done", help="Whether a call in doubt happened.")
     ] = None,
     result: Annotated[str | None, typer.Option(help="What it returned: text, or JSON.")] = None,
+    by: ByOption = None,
     no_resume: NoResumeFlag = False,
     allow_changed: AllowChangedFlag = False,
     group: GroupOption = None,
@@ -246,7 +263,7 @@ def resolve(
     as_json: JsonFlag = False,
 ) -> None:
     """Answer a question or settle a call in doubt, and resume the run."""
-    answer = Answer.resolve(request, text, done, result)
+    answer = Answer.resolve(request, text, done, result, by)
     _carry_on(run_id, answer, no_resume, allow_changed, group, deps, config, store, as_json)
 
 

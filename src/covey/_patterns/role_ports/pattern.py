@@ -11,7 +11,7 @@ from covey._errors import Failure, UsageError, require_choice, require_names, re
 from covey._patterns.common import active, require_member
 from covey._patterns.role_ports.network import AUTOMATIC, VISIT_KEY, Network, Visit, walk_of
 from covey._patterns.role_ports.roles import Action, Choice, Role, as_table, odds_of, read_role
-from covey._runtime import Context, Member, Result
+from covey._runtime import Context, File, Member, Result
 from covey._stored_names import stored_as
 
 _MOVES_SHOWN = 8
@@ -49,6 +49,7 @@ class State:
         moves: The actions so far.
         reason: Why the run ends in failure. Set it before leading to a `fail` state.
         queued: The calls of the latest reply that have yet to run, in order.
+        text_only: The members whose models have turned out to take no files.
     """
 
     name: str
@@ -57,6 +58,7 @@ class State:
     moves: list[Move] = dataclasses.field(default_factory=list)
     reason: str = ""
     queued: list[QueuedCall] = dataclasses.field(default_factory=list)
+    text_only: set[str] = dataclasses.field(default_factory=set)
 
     def refuse(self, why: str) -> NoReturn:
         """In an action, before it changes anything: turn it down.
@@ -88,6 +90,8 @@ class RolePorts:
         answer: The role whose last `text` is the output, or a function of the state.
         setup: Gives `state.data`. An async context manager is held for the run.
         observe: From the state to the member's message.
+        attach: From the state to the files that go with it. A member whose model takes none is
+            asked without, from then on.
         features: From the state to a few labels, for `fit`.
         max_steps: The bound on steps.
 
@@ -105,13 +109,17 @@ class RolePorts:
     answer: str | Callable[[State], Any] | None = None
     setup: Callable[..., Any] | None = None
     observe: Callable[[State], str] | None = None
+    # No step depends on files, so this is no part of the definition's digest.
+    attach: Callable[[State], Sequence[File]] | None = dataclasses.field(
+        default=None, compare=False
+    )
     features: Callable[[State], Iterable[str]] | None = None
     max_steps: int = 200
 
     def __post_init__(self) -> None:
         self.end, self.fail = require_names("end", self.end), require_names("fail", self.fail)
         require_number("max_steps", self.max_steps, least=1, whole=True)
-        for name in ("setup", "observe", "features"):
+        for name in ("setup", "observe", "attach", "features"):
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise UsageError(f"{name} must be a function, so declare this pattern in Python.")
         self._roles = {n: read_role(n, each) for n, each in as_table("roles", self.roles).items()}
@@ -273,9 +281,10 @@ class RolePorts:
         offered = role.actions_in(state.name)
         rule = f"Reply by calling one of these tools: {', '.join(offered)}."
         observation = (self.observe or _recent_moves)(state)
-        attempts = max(len(able), ctx.limits.retries + 1)
-        for attempt in range(attempts):
+        attempt, attempts = -1, max(len(able), ctx.limits.retries + 1)
+        while (attempt := attempt + 1) < attempts:
             member = able[attempt % len(able)]
+            takes_files = member.name not in state.text_only
             try:
                 answer = await ctx.ask(
                     member,
@@ -283,9 +292,13 @@ class RolePorts:
                     task=f"step {len(state.moves)}",
                     instructions=f"You are the {role.name}. {role.instructions}\n{rule}",
                     tools=[action.tool for action in offered.values()],
+                    files=self.attach(state) if self.attach and takes_files else (),
                 )
             except Failure as error:
                 failure = error
+                if error.code == "UNSUPPORTED_FILE" and takes_files:
+                    state.text_only.add(member.name)
+                    attempt -= 1
                 continue
             if answer.action is not None and (action := offered.get(answer.action.name)):
                 arguments, later = action.tool.read(answer.action.arguments)

@@ -1,6 +1,7 @@
 """The timer. A check that fires nothing starts no run, so months of quiet take no room."""
 
 import asyncio
+import itertools
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
@@ -27,6 +28,7 @@ _log = logging.getLogger("covey")
 
 _BATCH = 1000
 _TRIES = 3
+_GUARDRAIL_SECONDS = 60
 _EVALUATOR_SECONDS = 60
 
 
@@ -108,13 +110,18 @@ class Watcher:
         """The runs since the last check. No intervention counts, or it could set off the next."""
         watched, found = self._pattern.watches, list[RunRecord]()
         while batch := await self._service.apply(op.ListRunsAfter(state.last_run, _BATCH)):
-            state.last_run = batch[-1].number
+            # A message counts once its guardrails have passed it, which the next check will see.
+            ready = list(itertools.takewhile(_is_past_guardrails, batch))
+            state.last_run = ready[-1].number if ready else state.last_run
             found += [
                 run
-                for run in batch
+                for run in ready
                 if FACT not in run.opening.facts
+                and not run.opening.unchecked
                 and (watched is None or run.group in (*watched, self._group.name))
             ]
+            if len(ready) < len(batch):
+                break
             await asyncio.sleep(0)
         return found
 
@@ -187,3 +194,9 @@ class Watcher:
             text = "".join(c if c.isprintable() or c == "\n" else " " for c in result.text)
             print(f"[{self._group.name}] {text}", flush=True)
         return result
+
+
+def _is_past_guardrails(run: RunRecord) -> bool:
+    """Or else it has been stopped by one, or has waited for them too long to hold up the rest."""
+    is_being_checked = run.opening.unchecked and run.status == "running"
+    return not is_being_checked or _clock.now() - run.created > _GUARDRAIL_SECONDS

@@ -20,11 +20,13 @@ import msgspec
 
 from covey._errors import UsageError
 from covey._runtime.definitions import plain
+from covey._runtime.definitions.files import File, files_in
 from covey._runtime.definitions.plain import TypeMismatch as TypeMismatch
 from covey._runtime.definitions.plain import as_text as as_text
 from covey._runtime.definitions.snapshots import NoSnapshot, Snapshots
 
 _PYDANTIC_MODULES = ("pydantic", "annotated_types")
+_FILE = b'"type":"file"'
 _STEADY_FACTORIES = (list, dict, set, frozenset, tuple, str, int, float)
 
 
@@ -34,10 +36,12 @@ class Stored(msgspec.Struct, frozen=True, gc=False):
     Attributes:
         data: It as plain data, which is what the record shows.
         exact: Its snapshot in a list, if reading `data` back might give something else.
+        files: The files in it, of which `data` has only the hashes.
     """
 
     data: Any
     exact: list[Any] | None = None
+    files: tuple[File, ...] = ()
 
 
 def _decode_other(kind: type, value: Any) -> Any:
@@ -139,7 +143,7 @@ class Codec:
             with contextlib.suppress(NoSnapshot, RecursionError):
                 exact = [self._snapshots.take(_as_json_gives(non_finite) if self is ANY else value)]
         with _as_mismatch():
-            return Stored(plain.decode(text), exact)
+            return Stored(plain.decode(text), exact, files_in(value) if _FILE in text else ())
 
     def dump(self, value: Any, *, in_order: bool = False) -> Any:
         """`value` as plain data in the annotation's own form: 10 for a float becomes 10.0."""
@@ -247,6 +251,8 @@ def _has_pydantic_hooks(kind: type) -> bool:
 
 
 def _has_post_init(kind: type) -> bool:
+    if kind is File:  # whose own only finds its bytes
+        return False
     return hasattr(kind, "__post_init__") or hasattr(kind, "__attrs_attrs__")
 
 

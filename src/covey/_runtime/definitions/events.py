@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from covey._runtime.definitions.result import Response, Result
 
@@ -107,3 +108,23 @@ GroupEvent = (
     | Error
 )
 Listener = Callable[[GroupEvent], None]
+
+
+def without_text(listener: Listener) -> Listener:
+    """Tells `listener` what is going on, and nothing that a model or a tool has written."""
+
+    def hear(event: GroupEvent) -> None:
+        match event:
+            case AgentStarted():
+                listener(event)
+            case AgentCompleted(response=answer):
+                blank = Response(answer.agent, "", event_id=answer.event_id)
+                listener(replace(event, response=blank))
+            case ToolCallStarted():
+                listener(replace(event, arguments={}))
+            case ToolCallCompleted():
+                listener(replace(event, result=None, error=event.error and "it failed"))
+            case Error():
+                listener(replace(event, message="it failed"))
+
+    return hear

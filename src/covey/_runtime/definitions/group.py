@@ -5,7 +5,7 @@ import hashlib
 import inspect
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,8 +18,9 @@ from covey._runtime.definitions.digests import describe_code
 from covey._runtime.definitions.limits import Limits
 from covey._runtime.definitions.member import Member, MemberSpec, Participant, spec_of
 from covey._runtime.definitions.memory import Grant, Memory, grant_for
+from covey._runtime.definitions.outline import outline_of
 from covey._runtime.definitions.result import Response
-from covey._runtime.definitions.signature import hints_of, is_async
+from covey._runtime.definitions.signature import hints_of, is_async, name_of
 from covey._stored_names import stored_name
 from covey._trace.graph import canonical
 
@@ -46,6 +47,8 @@ class GroupSpec(MemberSpec):
         limits: Limits | None = None,
         liveness: Liveness | bool | None = None,
         memory: Sequence[Memory] = (),
+        input_guardrails: Sequence[Callable[..., Any]] = (),
+        output_guardrails: Sequence[Callable[..., Any]] = (),
     ) -> None:
         super().__init__(
             name, None, description=description, capabilities=capabilities, memory=memory
@@ -66,6 +69,8 @@ class GroupSpec(MemberSpec):
                 raise UsageError("contract: a check only reads the trace. Write it without async.")
             if not isinstance(members, Sequence) or not members:
                 raise UsageError("members must be a list with at least one agent.")
+            self.input_guardrails = _as_guardrails("input_guardrails", input_guardrails)
+            self.output_guardrails = _as_guardrails("output_guardrails", output_guardrails)
             self.members = tuple(m if isinstance(m, Member) else Member(m) for m in members)
             self.by_name = self._index_members()
             self.everyone = self._index_everyone()
@@ -88,13 +93,24 @@ class GroupSpec(MemberSpec):
         """Of the whole definition. A run resumes under another only if that is allowed."""
         return hashlib.sha256(canonical(self.describe())).hexdigest()[:32]
 
+    @property
+    def history_window(self) -> int:
+        """How many of a conversation's latest public passages a run reads.
+
+        It is more than `max_messages`, so that an agent sees what it is about to leave out.
+        """
+        windows = [agent.max_messages or 0 for agent in self.everyone.values()]
+        window = max(*windows, *(inner.limits.max_messages for inner in self.groups()))
+        return window + 4 + len(self.members)
+
     @functools.cached_property
     def contracts(self) -> list[tuple[Contract, frozenset[str] | None]]:
-        """Each with the agents that it binds, if it is an inner group's."""
+        """Each with the agents that it binds, if it is an inner group's or one agent's own."""
         return [
-            (inner.contract, None if inner is self else frozenset([inner.name, *inner.everyone]))
-            for inner in self.groups()
-            if inner.contract
+            (spec.contract, None if spec is self else frozenset([spec.name, *inside]))
+            for spec in (self, *self.everyone.values())
+            for inside in [spec.everyone if isinstance(spec, GroupSpec) else ()]
+            if spec.contract
         ]
 
     def describe(self) -> list[Any]:
@@ -108,7 +124,27 @@ class GroupSpec(MemberSpec):
         ]
         settings = [describe_code(self.limits), describe_code(self.liveness)]
         settings += map(describe_code, self.memory)
+        if self.input_guardrails or self.output_guardrails:
+            settings.append(describe_code([self.input_guardrails, self.output_guardrails]))
         return [self.name, describe_code(self.pattern), members, rules, *settings]
+
+    def parts(self) -> dict[str, Any]:
+        _, pattern, members, rules, limits, liveness, *_ = self.describe()
+        return {
+            "pattern": pattern,
+            "members or their roles": [[own[0], *place] for own, *place in members],
+            "contract": rules,
+            "limits": limits,
+            "liveness": liveness,
+            "memory blocks": describe_code(self.memory),
+            "guardrails": describe_code([self.input_guardrails, self.output_guardrails]),
+        }
+
+    @functools.cached_property
+    def outline(self) -> str:
+        """Of the parts that `digest` covers, to tell a person which of them has changed."""
+        inside = {f'"{name}"': spec.parts() for name, spec in self.everyone.items()}
+        return outline_of({"the group": self.parts(), **inside})
 
     def groups(self) -> Iterator["GroupSpec"]:
         """This group and every group inside it."""
@@ -183,6 +219,18 @@ class GroupSpec(MemberSpec):
                 raise UsageError(
                     f"contract: at_most_once over a {rule.scope} needs {name} to be side_effecting."
                 )
+
+
+def _as_guardrails(option: str, given: Any) -> tuple[Callable[..., Any], ...]:
+    if not isinstance(given, list | tuple) or not all(map(callable, given)):
+        raise UsageError(f"{option} must be a list of functions.")
+    for guardrail in given:
+        try:
+            inspect.signature(guardrail).bind("ctx", "text")
+        except (TypeError, ValueError):
+            name = name_of(guardrail)
+            raise UsageError(f"{option}: write `def {name}(ctx, text)`.") from None
+    return tuple(given)
 
 
 def declared_blocks(owner: MemberSpec, everyone: Sequence[MemberSpec]) -> list[Grant]:

@@ -53,16 +53,26 @@ class Limits:
     breaker_cooldown: float = 30
     queue_timeout: float = 3600
     """How long a message may wait for the runs ahead of it in its conversation."""
+    approval_timeout: float | None = None
+    """How long a call may wait for approval. After that it is denied."""
+    max_context_tokens: int | None = None
+    """The most that an `Agent` sends in one request, if that is less than its model's window."""
+    max_result_tokens: int = 10_000
+    """The most that a model is shown of one tool's result. The record keeps all of it."""
 
     def __post_init__(self) -> None:
         for name in ("turn_timeout", "model_timeout", "breaker_cooldown", "queue_timeout"):
             require_seconds(name, getattr(self, name))
         counts = "max_turns max_depth max_repeats max_concurrency max_tokens max_steps"
-        for name in (*counts.split(), "max_messages", "breaker_failures"):
+        for name in (*counts.split(), "max_messages", "breaker_failures", "max_result_tokens"):
             require_number(name, getattr(self, name), least=1, whole=True)
         require_number("retries", self.retries, whole=True)
         require_number("max_cost", self.max_cost)
         require_number("grace", self.grace)
+        if self.approval_timeout is not None:
+            require_seconds("approval_timeout", self.approval_timeout)
+        if self.max_context_tokens is not None:
+            require_number("max_context_tokens", self.max_context_tokens, least=1, whole=True)
         if self.requests_per_minute is not None:
             require_number("requests_per_minute", self.requests_per_minute, least=0.001)
 

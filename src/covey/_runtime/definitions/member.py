@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, Literal, TypeVar, get_args
 
+from covey._checks.contract import Contract
 from covey._errors import UsageError, require_choice, require_flags, require_names
 from covey._runtime.definitions.codec import ANY, Codec
 from covey._runtime.definitions.digests import describe_code
@@ -40,6 +41,7 @@ class MemberSpec:
 
     Args:
         respond: Plays one turn. A group has none: the engine runs its pattern.
+        other_models: Those that it uses for something else than its replies.
         settings: Gives whatever else a recorded run relies on, as plain data for the digest.
     """
 
@@ -54,6 +56,7 @@ class MemberSpec:
         memory: Sequence[Memory] = (),
         output: Codec = ANY,
         models: Sequence[LanguageModel] = (),
+        other_models: Sequence[LanguageModel] = (),
         max_messages: int | None = None,
         remote: RemoteLink | None = None,
         settings: Callable[[], list[Any]] = list,
@@ -69,12 +72,19 @@ class MemberSpec:
         self.memory = as_memory(name, memory)
         self.output = output
         self.models = models
+        self.other_models = other_models
         self.max_messages = max_messages
         self.remote = remote
         self.is_remote = remote is not None
+        # The rules for its own calls, beside those of the groups that it is in.
+        self.contract: Contract | None = None
         self._settings = settings
         if respond is not None and any(block.access for block in self.memory):
             raise UsageError(f"{name}: access is for a group's block. Give this one to the group.")
+
+    @property
+    def all_models(self) -> list[LanguageModel]:
+        return [*self.models, *self.other_models]
 
     def describe(self) -> list[Any]:
         """Plain data that changes whenever a recorded run might no longer fit this member."""
@@ -87,6 +97,17 @@ class MemberSpec:
             *map(describe_code, self.memory),
             *self._settings(),
         ]
+
+    def parts(self) -> dict[str, Any]:
+        """What `describe` has, under the names by which a person is told what has changed."""
+        _, capabilities, tools, toolsets, output, *rest = MemberSpec.describe(self)
+        return {
+            "capabilities": capabilities,
+            "tools": [*tools, *toolsets],
+            "output type": output,
+            "memory blocks": rest[: len(self.memory)],
+            "instructions, model or code": rest[len(self.memory) :],
+        }
 
 
 class FromSpec(Generic[T]):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from covey._errors import UsageError, require_choice, require_number, suggest
+from covey._runtime.definitions.plain import as_text
 from covey._stored_names import stored_as
 
 Change = Literal["append", "replace", "delete"]
@@ -24,6 +25,7 @@ NEEDS_APPROVAL = ("partner", "human")
 MEMORY_TYPES = ("core", "working", "archival")
 
 _LABEL = re.compile(r"[\w-]{1,64}")
+_FACT_SCOPE = re.compile(r"fact:\S+")
 _PROMPT_CHARS, _ARCHIVE_CHARS = 5000, 10_000_000
 
 
@@ -52,7 +54,8 @@ class Memory:
         memory_type: "core" and "working" blocks stand in the prompt; "archival" ones are searched.
         description: What a model is told that it is for.
         char_limit: By default 5,000, or 10,000,000 if archival.
-        scope: With "conversation", each conversation has a copy of its own.
+        scope: With "conversation", each conversation has a copy of its own. With "fact:customer",
+            each value of the fact "customer" has, and a run without that fact sees nobody's.
         shared: All agents that declare this label as shared have one block between them.
         access: In a group's block, another permission for single members, by name.
 
@@ -82,7 +85,8 @@ class Memory:
             raise UsageError(f"{self.label}: content must be text.")
         self.permission = permission_named(self.permission)
         self.memory_type = _spelled("memory_type", self.memory_type, MEMORY_TYPES)
-        require_choice("scope", self.scope, ("owner", "conversation"))
+        if not _FACT_SCOPE.fullmatch(str(self.scope)):
+            require_choice("scope", self.scope, ("owner", "conversation", "fact:NAME"))
         if self.access is not None:
             self.access = {name: permission_named(given) for name, given in self.access.items()}
         if self.char_limit is not None:
@@ -103,7 +107,7 @@ def as_memory(owner: str, given: Sequence[Any]) -> tuple[Memory, ...]:
     return tuple(given)
 
 
-class Grant(msgspec.Struct, frozen=True):
+class Grant(msgspec.Struct, frozen=True, omit_defaults=True):
     """A block's definition, with the permission that one agent has on it. A stored format."""
 
     # With the label, the block's key: "agent:NAME", "group:NAME" or "shared".
@@ -116,6 +120,21 @@ class Grant(msgspec.Struct, frozen=True):
     char_limit: int
     per_conversation: bool
     initial: str
+    # If each value of a fact has a copy: that fact, and once it is known, the place of the copy.
+    fact: str = ""
+    place: str = ""
+
+    def place_for(self, conversation_place: str) -> str:
+        """Where the copy is. A block that has only one has no place."""
+        return self.place or (conversation_place if self.per_conversation else "")
+
+    def for_facts(self, facts: Mapping[str, Any], otherwise: str) -> "Grant":
+        """With the place of the copy that these facts have, or else with that place."""
+        if not self.fact:
+            return self
+        value = as_text(facts.get(self.fact))
+        place = f"fact:{as_text([self.fact, value])}" if value.strip() else otherwise
+        return msgspec.structs.replace(self, place=place)
 
 
 def grant_for(block: Memory, holder: str, owner: str) -> Grant:
@@ -130,6 +149,7 @@ def grant_for(block: Memory, holder: str, owner: str) -> Grant:
         char_limit=block.char_limit or max(usual, len(block.content)),
         per_conversation=block.scope == "conversation",
         initial=block.content,
+        fact=block.scope.partition(":")[2],
     )
 
 

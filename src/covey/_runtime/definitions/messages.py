@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import msgspec
 
 from covey._errors import CoveyError
+from covey._runtime.definitions.files import File
 from covey._runtime.definitions.limits import Usage
 from covey._runtime.definitions.tool import AnyTool
 
@@ -46,13 +47,42 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     """For a tool's result that `failed`, the code of the failure."""
     provider_data: dict[str, Any] | None = None
     """Of a model's reply: who wrote it and in what order, so that it goes back as it came."""
+    files: tuple[File, ...] = ()
+    """What came with a user's message or a tool's result."""
+
+    @property
+    def is_tool_use(self) -> bool:
+        """Whether it is a model's call or a tool's result."""
+        return self.role == "tool" or bool(self.calls)
 
 
-class Passage(msgspec.Struct, frozen=True):
-    """Messages of a conversation that belong together, which all members see or only one."""
+class Cut(msgspec.Struct, frozen=True):
+    """Where one member's view of a conversation begins, by the numbers of passages."""
+
+    start: int = 0
+    # Before this passage, tool use and files are left out.
+    details_from: int = 0
+    # The member's own data about what is left out, such as a summary.
+    note: Any = None
+
+
+class Passage(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Messages of a conversation that belong together. A stored format.
+
+    Attributes:
+        private_to: The one member that sees it, if not all do.
+        kind: An "aside" is a member's reply that was not the group's answer. A "joined" answer is
+            made of asides, so members are not shown it again. A "cut" has no messages.
+        tag: A run stores only the first passage that has this tag.
+        number: Once it is stored, its place among all passages.
+    """
 
     messages: tuple[Message, ...]
     private_to: str | None = None
+    kind: Literal["aside", "joined", "cut"] | None = None
+    tag: str | None = None
+    cut: Cut | None = None
+    number: int = 0
 
 
 class ModelRequest(msgspec.Struct, frozen=True):
@@ -78,7 +108,7 @@ class ModelReply(msgspec.Struct, frozen=True, omit_defaults=True):
     """Whether it came from the journal, so that the model was not asked."""
 
 
-ModelErrorKind = Literal["too_long", "no_credit", "bad_key", "refused"]
+ModelErrorKind = Literal["too_long", "no_credit", "bad_key", "refused", "unsupported_file"]
 
 
 class ModelError(CoveyError):
@@ -90,6 +120,7 @@ class ModelError(CoveyError):
         retry_after: The seconds that the provider asked to be left alone.
         kind: Why the same request can never succeed, whatever the status. "too_long" is for a
             request that does not fit the model's window, and gives the code CONTEXT_OVERFLOW.
+            "unsupported_file" gives UNSUPPORTED_FILE.
         usage: What the failed request cost. It counts towards the run's limits.
     """
 
@@ -122,7 +153,10 @@ OnChunk = Callable[[str, bool], None]
 
 @runtime_checkable
 class LanguageModel(Protocol):
-    """Any object with a `name` and this method can be an agent's model."""
+    """Any object with a `name` and this method can be an agent's model.
+
+    It may also have `context_window`, the most tokens that it takes, or `None` if that is unknown.
+    """
 
     @property
     def name(self) -> str:

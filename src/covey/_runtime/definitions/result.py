@@ -7,7 +7,7 @@ import msgspec
 
 from covey._checks.contract import Violation
 from covey._errors import Failure
-from covey._runtime.definitions.codec import as_text
+from covey._runtime.definitions.codec import Stored, as_text
 from covey._runtime.definitions.limits import Usage
 from covey._trace.graph import Trace
 
@@ -34,6 +34,15 @@ class Response(msgspec.Struct, frozen=True, gc=False):
         return self.text
 
 
+class Revised(msgspec.Struct, frozen=True):
+    """An answer as an output guardrail has changed it."""
+
+    stored: Stored
+    # Whose type it has, as in `Outcome`, and who had written it.
+    typed_by: str | None
+    agent: str | None
+
+
 class Pending(msgspec.Struct, frozen=True):
     """Something that only a person can settle. Give its `id` with the answer."""
 
@@ -43,6 +52,19 @@ class Pending(msgspec.Struct, frozen=True):
     text: str
     tool: str | None = None
     arguments: dict[str, Any] | None = None
+    expires: float | None = None
+    """With an `approval_timeout`: when it is denied, in seconds since 1970."""
+
+    def has_expired(self, now: float) -> bool:
+        """Tell whether it is too late to approve it.
+
+        Args:
+            now: Seconds since 1970.
+
+        Returns:
+            Whether `expires` has come.
+        """
+        return self.expires is not None and now >= self.expires
 
     def __str__(self) -> str:
         return f"{self.text} [request {self.id}]"
@@ -86,7 +108,8 @@ class Result:
         error: Why it failed, if it did.
         pending: What it waits for. A cancelled or unfinished run lists its calls in doubt.
         violations: The rules of the contract that it broke.
-        responses: Every answer by a member, in the order they came.
+        responses: Every answer by a member, in the order they came, but for private ones and
+            drafts that an output guardrail had yet to check.
         failures: Every turn that failed, also those that the pattern recovered from.
         usage: What each agent used.
         trace: The causal graph of all that happened.
@@ -160,7 +183,11 @@ class Result:
             "violations": self.violations,
             "usage": {name: msgspec.structs.asdict(used) for name, used in self.usage.items()},
         }
-        return dict(msgspec.to_builtins(plain))
+        data = dict(msgspec.to_builtins(plain))
+        for request in data["pending"]:
+            if request["expires"] is None:
+                del request["expires"]
+        return data
 
     def __repr__(self) -> str:
         detail = self.error or [str(request) for request in self.pending] or self._data

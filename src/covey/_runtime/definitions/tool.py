@@ -35,8 +35,9 @@ from covey._errors import (
     require_seconds,
     suggest,
 )
+from covey._runtime.definitions.digests import describe_code
 from covey._runtime.definitions.signature import BaseContext as BaseContext
-from covey._runtime.definitions.signature import ToolSignature, name_of, read_signature
+from covey._runtime.definitions.signature import ToolSignature, is_async, name_of, read_signature
 from covey._stored_names import stored_as
 from covey._threads import in_thread
 from covey._watchdog import interruptible
@@ -44,6 +45,9 @@ from covey._watchdog import interruptible
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
+
+# Whether a person must approve a call: always, never, or if a function of its arguments says so.
+Approval = bool | Callable[..., object]
 
 # False during a run, but for the body of a side effect, which is recorded and guarded as a whole.
 DIRECT_CALLS_ALLOWED = contextvars.ContextVar("direct_calls_allowed", default=True)
@@ -72,7 +76,7 @@ class ToolOptions(TypedDict, total=False):
     side_effecting: bool
     idempotent: bool
     key: Sequence[str] | None
-    approval: bool
+    approval: Approval
     pure: bool
     timeout: float | None
     ends_turn: bool
@@ -101,7 +105,7 @@ class Tool(Generic[P, R]):
     side_effecting: bool
     idempotent: bool
     key: tuple[str, ...] | None
-    approval: bool
+    approval: Approval
     pure: bool
     timeout: float | None
     ends_turn: bool
@@ -115,7 +119,7 @@ class Tool(Generic[P, R]):
         side_effecting: bool = False,
         idempotent: bool = False,
         key: Sequence[str] | None = None,
-        approval: bool = False,
+        approval: Approval = False,
         pure: bool = False,
         timeout: float | None = None,
         ends_turn: bool = False,
@@ -182,7 +186,11 @@ class Tool(Generic[P, R]):
         return self._signature.parameters.schema
 
     def _check_options(self) -> None:
-        require_flags(self, "side_effecting", "idempotent", "approval", "pure", "ends_turn")
+        require_flags(self, "side_effecting", "idempotent", "pure", "ends_turn")
+        if callable(self.approval):
+            self._check_approval(self.approval)
+        else:
+            require_flags(self, "approval")
         if not _TOOL_NAME.fullmatch(self.name):
             raise UsageError(
                 f'Models cannot call a tool named "{self.name}". Pass name=, with at most 64 '
@@ -202,8 +210,35 @@ class Tool(Generic[P, R]):
                     f"{suggest(name, arguments)}"
                 )
 
+    def _check_approval(self, rule: Callable[..., object]) -> None:
+        if is_async(rule):
+            raise UsageError(f"{self.name}: approval only reads the call. Write it without async.")
+        known = ["ctx", *self.schema.get("properties", {}), *self._signature.bound]
+        for name, parameter in inspect.signature(rule).parameters.items():
+            is_needed = parameter.default is parameter.empty
+            if is_needed and name not in known and parameter.kind is not parameter.VAR_KEYWORD:
+                raise UsageError(
+                    f'{self.name}: approval takes "{name}", which is not an argument. '
+                    f"{suggest(name, known)}"
+                )
+
 
 AnyTool = Tool[..., Any]
+
+
+def needs_approval(tool: AnyTool, ctx: BaseContext, arguments: Mapping[str, Any]) -> bool:
+    """What the tool's `approval` says of a call with these checked arguments."""
+    if not callable(tool.approval):
+        return tool.approval
+    signature, wanted = signature_of(tool), inspect.signature(tool.approval).parameters
+    values = {**signature.bound, **signature.parameters.load(arguments)}
+    if not any(each.kind is each.VAR_KEYWORD for each in wanted.values()):
+        # An MCP tool's optional argument may be left out.
+        needed = (name for name, each in wanted.items() if each.default is each.empty)
+        values = dict.fromkeys(needed) | {name: values[name] for name in wanted if name in values}
+    if "ctx" in wanted and "ctx" not in tool.schema.get("properties", {}):
+        values["ctx"] = ctx
+    return bool(tool.approval(**values))
 
 
 def _needs_instance(function: Callable[..., Any]) -> bool:
@@ -234,6 +269,14 @@ class MergingTool(Tool[..., Any], abc.ABC):
         """The calls to make in place of a reply's `calls`, given what the member may call."""
 
 
+class LeavingTool(Tool[..., Any]):
+    """An `ends_turn` tool by which a member gives up its work.
+
+    A group that is lent one passes it on to its own members, and whoever calls it ends the group's
+    turn with it.
+    """
+
+
 def signature_of(tool: AnyTool) -> ToolSignature:
     """How a tool's arguments and result are checked. It is no attribute, so it is not public."""
     return tool._signature  # noqa: SLF001
@@ -256,7 +299,8 @@ async def invoke(tool: AnyTool, ctx: BaseContext, arguments: Mapping[str, Any]) 
 
 def describe_tool(tool: AnyTool) -> list[Any]:
     """What a resumed run relies on. The body is not in it: bodies are never replayed."""
-    flags = [tool.side_effecting, tool.idempotent, tool.key, tool.approval, tool.ends_turn]
+    approval = describe_code(tool.approval)
+    flags = [tool.side_effecting, tool.idempotent, tool.key, approval, tool.ends_turn]
     return [tool.name, signature_of(tool).whole_schema or tool.schema, flags]
 
 
@@ -346,7 +390,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         side_effecting: It changes the world, so it is never repeated on a guess.
         idempotent: It honours `ctx.idempotency_key`, so a call in doubt may be repeated.
         key: The arguments that identify the effect. A later call with them gets the first result.
-        approval: A person must approve each call.
+        approval: A person must approve each call. A function that takes any of the arguments by
+            name, and `ctx`, says which calls: `lambda amount: amount > 50`.
         pure: It does no I/O, so a simulation may run its real body.
         timeout: Seconds that one call may take. By default, as long as the turn.
         ends_turn: Calling it is the agent's answer, and comes back as `Response.action`.

@@ -10,6 +10,7 @@ import msgspec
 
 from covey._detectors.monitor import Liveness
 from covey._runtime.definitions.codec import Codec
+from covey._runtime.definitions.files import File
 from covey._runtime.definitions.group import GroupSpec
 from covey._runtime.definitions.limits import Limits
 from covey._runtime.definitions.member import MemberSpec
@@ -46,6 +47,7 @@ class RunInfo(msgspec.Struct, frozen=True, eq=False):
     overrides: Overrides
     # The latest part of the conversation. `None` where it was too large to send to a tool.
     history: Sequence[Passage] | None
+    files: tuple[File, ...] = ()
 
     def tools_of(self, agent: MemberSpec) -> Mapping[str, AnyTool]:
         """The agent's own tools, with those of its toolsets."""
@@ -62,6 +64,8 @@ class TurnOptions(msgspec.Struct, frozen=True, eq=False):
     output: Codec | None = None
     own_tools: bool = True
     watch: bool = False
+    private: bool = False
+    files: tuple[File, ...] = ()
 
 
 class TurnInfo(msgspec.Struct, frozen=True, eq=False):
@@ -84,11 +88,18 @@ class TurnInfo(msgspec.Struct, frozen=True, eq=False):
     limits: Limits
     timeout: float
     liveness: Liveness | None = None
+    # Whether it was asked privately, or is under a turn that was.
+    private: bool = False
 
     @property
     def is_pattern(self) -> bool:
         """Whether this is a group's own turn, in which its pattern runs."""
         return self.agent is self.group
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        """The run's files, unless the turn is to see only what its asker gave it."""
+        return () if self.private else self.run.files
 
     @property
     def output(self) -> Codec:

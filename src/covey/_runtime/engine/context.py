@@ -11,6 +11,7 @@ from covey._runtime.definitions import events
 from covey._runtime.definitions.codec import ANY, TEXT, TypeMismatch, codec_for
 from covey._runtime.definitions.digests import digest
 from covey._runtime.definitions.extensions import extensions
+from covey._runtime.definitions.files import File, as_files
 from covey._runtime.definitions.limits import Limits
 from covey._runtime.definitions.member import Member, Participant
 from covey._runtime.definitions.messages import LanguageModel, Message, ModelReply, ModelRequest
@@ -20,7 +21,6 @@ from covey._runtime.definitions.turn import TurnInfo, TurnOptions
 from covey._runtime.engine import (
     concurrency,
     delegation,
-    history,
     model_calls,
     requested_calls,
     state,
@@ -29,6 +29,7 @@ from covey._runtime.engine import (
 from covey._runtime.engine.memory import TurnMemory
 from covey._runtime.engine.steps import Step
 from covey._runtime.engine.turn import Turn
+from covey._runtime.engine.window import HistoryWindow, prompt_messages, view
 from covey._runtime.journal.entries import Decided
 
 T = TypeVar("T")
@@ -104,12 +105,22 @@ class Context(BaseContext):
     @property
     def history(self) -> list[Message]:
         """What this member may see of what came before its message, oldest first."""
-        return history.view(self._info)
+        return view(self._info)
 
     @property
     def messages(self) -> list[Message]:
         """`history` and then this turn's message, ready for `complete`."""
-        return history.prompt_messages(self._info)
+        return prompt_messages(self._info)
+
+    @property
+    def window(self) -> HistoryWindow:
+        """The conversation since this member last cut it, and the means to cut it again."""
+        return HistoryWindow(self._live_turn())
+
+    @property
+    def files(self) -> list[File]:
+        """The files that came with the run's message, and any that the asker added."""
+        return list(dict.fromkeys([*self._info.files, *self._info.options.files]))
 
     @property
     def output_type(self) -> Any:
@@ -189,6 +200,8 @@ class Context(BaseContext):
         output: Any = None,
         own_tools: bool = True,
         watch: bool = False,
+        private: bool = False,
+        files: Sequence[File] = (),
     ) -> Response:
         """Give a member of this group a turn.
 
@@ -206,6 +219,9 @@ class Context(BaseContext):
             own_tools: If false, it has only the tools lent here, so it can talk but not act.
             watch: Fail with the code SUSPECTED if it shows no sign of life, even in a group that
                 has not asked for `liveness`.
+            private: It sees only this message and `seen`. Nothing of the turn is streamed, or
+                kept in the history or in `Result.responses`. For reviewers and classifiers.
+            files: To go with this message. The run's own go with the group's message.
 
         Returns:
             Its answer.
@@ -226,9 +242,12 @@ class Context(BaseContext):
         found = delegation.find_member(self._info, name)
         lent = as_tools(name, tools)[0] if tools else _NOTHING_LENT
         codec = None if output is None else codec_for(output)
-        window = turn.scope.group.everyone[name].max_messages or self._info.limits.max_messages
-        shown = seen[-window:] if seen else ()
-        options = TurnOptions(timeout, instructions, lent, shown, codec, own_tools, watch)
+        room = turn.scope.group.everyone[name].max_messages or self._info.limits.max_messages
+        shown, private = seen[-room:] if seen else (), private or turn.in_guardrail
+        given = as_files(files) if files else ()
+        options = TurnOptions(
+            timeout, instructions, lent, shown, codec, own_tools, watch, private, given
+        )
         return await delegation.ask(turn, found, message, task, options)
 
     @overload
@@ -256,7 +275,7 @@ class Context(BaseContext):
         if not isinstance(tool, str | Tool):
             listed = (known for known in self.tools if known.function == tool)
             tool = next(listed, None) or Tool(tool)
-        called, result = await tool_calls.call(turn, tool, arguments)
+        called, result, _ = await tool_calls.call(turn, tool, arguments)
         return signature_of(called).returns.load(result.data, result.exact)
 
     async def complete(
@@ -267,6 +286,7 @@ class Context(BaseContext):
         instructions: str = "",
         tools: Sequence[AnyTool | Callable[..., Any]] = (),
         output: Any = None,
+        stream: bool = True,
     ) -> ModelReply:
         """Get one reply from a model. It is journaled, streamed, retried and counted in the limits.
 
@@ -276,6 +296,7 @@ class Context(BaseContext):
             instructions: The system prompt.
             tools: What the model may ask to call. `call_tools` makes those calls.
             output: A type. The model is asked for JSON that fits it; the reply is not checked.
+            stream: If false, nobody who follows the run is shown the reply.
 
         Returns:
             The reply. Its `message` has the `text`, and any `calls`.
@@ -302,7 +323,7 @@ class Context(BaseContext):
         schema = None if codec in (TEXT, ANY) else codec.schema
         offered = list(as_tools(self.agent, tools)[0].values())
         request = ModelRequest(self.agent, instructions, list(messages), offered, schema)
-        return await model_calls.complete(turn, models, request)
+        return await model_calls.complete(turn, models, request, stream)
 
     async def call_tools(self, reply: Message, *, helpers: Sequence[AnyTool] = ()) -> list[Message]:
         """Make the calls that a model asked for, all at once, as `call` would.
@@ -509,8 +530,8 @@ class Context(BaseContext):
         soon = turn.run.clock.loop.call_soon_threadsafe
         if info.liveness is not None:
             soon(turn.beat)
-        if note and turn.run.listener:
-            soon(turn.run.listener, events.ReasoningChunk(info.actor, info.event_id, note, True))
+        if note and turn.listener:
+            soon(turn.listener, events.ReasoningChunk(info.actor, info.event_id, note, True))
 
     def abort(self, message: str, *, code: str = "FAILED") -> NoReturn:
         """Fail the group's work on this message, in a way that no member can catch.
@@ -525,6 +546,10 @@ class Context(BaseContext):
         turn = self._live_turn()
         turn.enter()
         raise turn.scope.abort(message, code)
+
+
+# Checks a group's message or its answer: gives the text to use, or `None` to leave it as it is.
+Guardrail = Callable[[Context, str], str | Awaitable[str | None] | None]
 
 
 class Pattern(Protocol):

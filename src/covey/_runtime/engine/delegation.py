@@ -7,16 +7,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from covey._errors import Failure, UsageError, suggest
 from covey._runtime.definitions import events
-from covey._runtime.definitions.codec import ANY, TEXT, Codec, Stored, TypeMismatch
+from covey._runtime.definitions.codec import ANY, TEXT, Codec, Stored, TypeMismatch, as_text
 from covey._runtime.definitions.member import Member, MemberSpec, Respond, spec_of
-from covey._runtime.definitions.result import Response
+from covey._runtime.definitions.result import Action, Response, Revised
 from covey._runtime.definitions.signature import exact_of
+from covey._runtime.definitions.tool import LeavingTool
 from covey._runtime.definitions.turn import TurnInfo, TurnOptions
-from covey._runtime.engine import history
+from covey._runtime.engine import guardrails, history
 from covey._runtime.engine.concurrency import gather
 from covey._runtime.engine.recorder import Suspended
 from covey._runtime.engine.run_state import RunState
@@ -66,8 +68,11 @@ async def ask(
     run, name = turn.run, member.name
     if not message.isascii():
         _require_unicode(message)
-    delegation = None
-    if turn.scope.turn is not turn:
+    delegation, ways_out = None, None
+    if turn.scope.turn is turn:
+        if turn.info.options.lent and options.own_tools and not options.private:
+            options, ways_out = _with_ways_out(turn, options)
+    else:
         delegation = _check_member_may_ask(turn, name, message, task)
         if delegation is not None:
             task = (turn.delegated or {}).get(delegation)
@@ -82,7 +87,9 @@ async def ask(
     if asked is None:
         if not observing:
             _check_limits(turn, name)
-        payload = {"task_id": task, "message": message}
+        payload: dict[str, Any] = {"task_id": task, "message": message}
+        if options.private or turn.info.private:
+            payload["private"] = True
         event = step.event("message" if observing else "delegation", payload, name)
         run.recorder.add(asked := Asked(step.key, event, turn.scope.budgets))
     task = asked.event.payload["task_id"]
@@ -91,7 +98,7 @@ async def ask(
         turn.delegated = {**(turn.delegated or {}), delegation: own_name}
 
     child, replayed = None, step.key in run.journal.ended
-    listener = None if observing else run.listener
+    listener = None if observing or options.private else turn.listener
     if listener:
         listener(events.AgentStarted(name, step.event_id, member.role, replayed))
     if replayed:
@@ -115,18 +122,42 @@ async def ask(
             listener(events.Error(name, step.event_id, failure.message, failure.code, True))
         raise failure from getattr(child and child.outcome, "__cause__", None)
     response = _response(run, answered, options.output)
-    if turn.scope.group.observers and not observing:
+    if turn.scope.group.observers and not (observing or options.private):
         turn.scope.replies.append(response)
     if listener:
         if not (child and _was_streamed(child, response)):
             listener(events.TextChunk(name, step.event_id, response.text, True))
         listener(events.AgentCompleted(name, step.event_id, response))
+    if ways_out and response.action and response.action.name in ways_out and not observing:
+        turn.action = Action(ways_out[response.action.name], response.action.arguments)
+        # Its words are for the next member. They would pass no guardrail, so they are left out.
+        turn.finish("" if turn.scope.group.output_guardrails else response.text)
+        turn.enter()
     return response
+
+
+def _with_ways_out(turn: Turn, options: TurnOptions) -> tuple[TurnOptions, dict[str, str]]:
+    """With the `LeavingTool`s that the group was lent, and for each name of one, the lender's."""
+    lent, names, notes = dict(options.lent), {}, []
+    for name, tool in turn.info.options.lent.items():
+        if isinstance(tool, LeavingTool):
+            tool = copy.copy(tool)
+            while tool.name in lent:  # its own pattern lends one of that name
+                tool.name += "_outside"
+            lent[tool.name], names[tool.name] = tool, name
+            if tool.name != name:
+                notes.append(f"For these colleagues, that tool is called {tool.name}.")
+    if not names:
+        return options, {}
+    parts = [options.instructions, turn.info.options.instructions, *notes]
+    return replace(options, lent=lent, instructions="\n\n".join(filter(None, parts))), names
 
 
 async def _attempt(child: Turn, branch: Branch, request: Event) -> Answered:
     run, info = child.run, child.info
     run.identity.entered.add(info.key)
+    if info.options.files:
+        await run.files.save(info.options.files)
     respond = info.agent.respond or pattern_of(child)
     if info.agent.toolsets and info.agent.name not in info.run.connected_tools:
         respond = functools.partial(_with_toolsets, child, respond)
@@ -139,10 +170,14 @@ async def _attempt(child: Turn, branch: Branch, request: Event) -> Answered:
 
     value, declared_by, exact = child.outcome, None, None
     payload: dict[str, Any] = {"request_id": request.event_id, "status": "ok"}
+    if info.private or branch.turn.withheld:
+        payload["withheld"] = True
     if not isinstance(value, Failure):
         try:
             stored, declared_by = stored_output(child, value)
             payload["output"], exact = stored.data, stored.exact
+            if stored.files:
+                await run.files.save(stored.files)
         except Failure as failure:
             value = failure
     if isinstance(value, Failure):
@@ -151,8 +186,8 @@ async def _attempt(child: Turn, branch: Branch, request: Event) -> Answered:
     owner, action = "" if info.options.output else declared_by, child.action
     action_exact = None if action is None else exact_of(action.arguments)
     answered = Answered(info.key, event, action, owner, exact, action_exact)
-    if info.run.conversation is not None:
-        await run.recorder.commit(history.after_turn(child, answered), lambda _: answered)
+    if info.run.conversation is not None and (added := history.after_turn(child, answered)):
+        await run.recorder.commit(added, lambda _: answered)
     return answered
 
 
@@ -174,6 +209,8 @@ def reply_to(request: Event, after: tuple[str, ...], payload: Any, now: float) -
 def stored_output(turn: Turn, value: Any) -> tuple[Stored, str | None]:
     """What a turn returned, as data, and whose type it has if not the member's own."""
     codec, declared_by = turn.info.output, None
+    if type(value) is Revised:
+        return value.stored, value.typed_by
     if isinstance(value, Response):
         source = turn.run.answers.get(value.event_id)
         if source is not None:
@@ -284,12 +321,42 @@ def pattern_of(turn: Turn) -> Respond:
 
 @interruptible
 async def _run_pattern(turn: Turn, ctx: Any, message: str) -> Any:
+    group = turn.scope.group
+    if group.input_guardrails:
+        turn.take_message(message := await guardrails.check(turn, "input", message))
+        ctx = turn.run.make_context(turn.info, turn)
+        if turn.parent is None:
+            await history.admit_message(turn)
     try:
-        answer = await turn.scope.group.pattern.run(ctx, message)
+        answer = await group.pattern.run(ctx, message)
     except Failure:
         await _show_observers(turn)
         raise
     await _show_observers(turn)
+    return await _checked(turn, answer) if group.output_guardrails else answer
+
+
+async def _checked(turn: Turn, answer: Any) -> Any:
+    """The answer as the output guardrails leave it. It is all that is streamed of the group."""
+    stored, owner = stored_output(turn, answer)
+    draft = as_text(stored.data)
+    text = await guardrails.check(turn, "output", draft)
+    if text != draft:
+        typed = turn.run.info.group.everyone.get(owner or "")
+        codec = typed.output if typed else turn.info.output
+        try:
+            data = text if isinstance(stored.data, str | None) else msgspec.json.decode(text)
+        except msgspec.DecodeError:
+            data = text
+        try:
+            author = answer.agent if isinstance(answer, Response) else None
+            answer = Revised(codec.store(data), owner, author)
+        except TypeMismatch as error:
+            reason = f"a guardrail changed its answer, which no longer fits its type: {error}"
+            raise Failure(reason, "BAD_OUTPUT", turn.info.actor) from None
+    listener = turn.parent.listener if turn.parent else turn.run.listener
+    if listener and not turn.info.private:
+        listener(events.TextChunk(turn.info.actor, turn.info.event_id, text, True))
     return answer
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from covey._runtime.engine.state import MAX_CONFLICTS
 from covey._runtime.engine.steps import Step
 from covey._runtime.engine.turn import Turn
 from covey._runtime.journal.effects import spell
-from covey._runtime.journal.entries import Decided, Noted
+from covey._runtime.journal.entries import Decided, Noted, Resolved
 from covey._runtime.storage.operations import ReadBlocks, SearchBlocks, WriteBlock, Written
 from covey._trace.graph import ToolCall
 
@@ -47,7 +48,7 @@ def visible_blocks(turn: Turn) -> dict[str, Grant]:
         label = grant.label
         while label in visible:
             label = re.sub(r"[^\w-]", "_", grant.owner) + f".{label}"
-        visible[label] = grant
+        visible[label] = grant.for_facts(run.facts, turn.run.holder("run"))
     return visible
 
 
@@ -214,7 +215,7 @@ class TurnMemory:
             raise self._refusal(label, "kept changing under it.", "STALE")
 
         grant = self._grant(label)
-        name = grant.holder, grant.label, self._place if grant.per_conversation else ""
+        name = grant.holder, grant.label, grant.place_for(self._place)
         return await self._turn.run.recorder.updating(name, until_written())
 
     def _refusal(self, label: str, reason: str, code: str) -> Failure:
@@ -259,10 +260,13 @@ class TurnMemory:
         return await self._commit(step, label, write, {"line": line, "attempt": attempt})
 
     async def _commit(
-        self, step: Step, label: str, write: WriteBlock, marks: dict[str, str]
+        self, step: Step, label: str, write: WriteBlock, marks: dict[str, Any]
     ) -> int:
         if write.grant.permission in NEEDS_APPROVAL:
-            self._require_approval(step, label, write)
+            answer = self._require_approval(step, label, write)
+            marks = {**marks, "approved": True, **answer.signed}
+            if (text := (answer.arguments or {}).get("text", write.text)) != write.text:
+                write, marks["edited"] = replace(write, text=text), {"text": text}
 
         def record(written: Written) -> Noted | Decided:
             if written.code:
@@ -281,7 +285,7 @@ class TurnMemory:
         step.returns(entry.event)
         return int(entry.event.payload["revision"])
 
-    def _require_approval(self, step: Step, label: str, write: WriteBlock) -> None:
+    def _require_approval(self, step: Step, label: str, write: WriteBlock) -> Resolved:
         tool = f"memory_{write.action}"
         arguments = {"label": label, "text": write.text} | ({"old": write.old} if write.old else {})
         text = f"{spell(ToolCall(tool, arguments))} needs approval."
@@ -290,5 +294,10 @@ class TurnMemory:
             Pending(request, "approval", write.agent, text, tool, arguments)
         )
         if not answer.yes:
-            why = f": {answer.value}" if answer.value else "."
-            raise self._refusal(label, f"is unchanged, as a person denied it{why}", "DENIED")
+            raise self._refusal(label, f"is unchanged, as {answer.denial_of('it')}", "DENIED")
+        changes = answer.arguments or {}
+        edited = {name for name, value in changes.items() if value != arguments.get(name)}
+        if edited - {"text"} or not isinstance(changes.get("text", ""), str):
+            reason = "is unchanged: a person edited the write, and only its text can be edited."
+            raise self._refusal(label, reason, "DENIED")
+        return answer

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from covey._errors import Failure, describe
 from covey._runtime.definitions import events
+from covey._runtime.definitions.events import Listener
 from covey._runtime.definitions.limits import Usage, backoff
 from covey._runtime.definitions.messages import (
     HostedModel,
@@ -19,20 +20,24 @@ from covey._runtime.definitions.messages import (
 from covey._runtime.engine.steps import Step
 from covey._runtime.engine.turn import Turn
 from covey._runtime.executor import ModelCall
-from covey._runtime.journal.entries import Replied, Spent
+from covey._runtime.journal.entries import Decided, Replied, Spent
 from covey._throttling import CIRCUIT_BREAKER_OPEN, RATE_LIMITED, CircuitBreaker, RateLimit
+
+_REFUSED = ".refused"
 
 
 async def complete(
-    turn: Turn, models: Sequence[LanguageModel], request: ModelRequest
+    turn: Turn, models: Sequence[LanguageModel], request: ModelRequest, stream: bool = True
 ) -> ModelReply:
     """The reply of the first of `models` to give one. Raises `Failure`."""
     step, info = Step(turn, "model"), turn.info
     replayed = step.recorded() is not None
-    reply = (await step.perform(_ask_models, step, models, request)).reply
-    turn.last_reply = reply.message.text
-    if replayed and turn.run.listener and reply.message.text:
-        turn.run.listener(events.TextChunk(info.actor, info.event_id, reply.message.text, True))
+    listener = turn.listener if stream else None
+    reply = (await step.perform(_ask_models, step, models, request, listener)).reply
+    if stream:
+        turn.last_reply = reply.message.text
+    if replayed and listener and reply.message.text:
+        listener(events.TextChunk(info.actor, info.event_id, reply.message.text, True))
     _check_budget(turn, more=False)
     return replace(reply, replayed=True) if replayed else reply
 
@@ -50,10 +55,15 @@ def _check_budget(turn: Turn, *, more: bool) -> None:
 
 
 async def _ask_models(
-    step: Step, models: Sequence[LanguageModel], request: ModelRequest
+    step: Step, models: Sequence[LanguageModel], request: ModelRequest, listener: Listener | None
 ) -> Replied:
     turn, actor = step.turn, step.turn.info.actor
+    if isinstance(refused := turn.run.journal.ended.get(step.key + _REFUSED), Decided):
+        reasons, code, status, kind = refused.value
+        raise Failure(reasons, code, actor) from ModelError(reasons, status=status, kind=kind)
     _check_budget(turn, more=True)
+    if files := [file for message in request.messages for file in message.files]:
+        await turn.run.files.load(files)
     silence = turn.info.limits.model_timeout if turn.run.executor.relays_progress else math.inf
     failures: list[Failure] = []
     with turn.waiting_for("its model", silence):
@@ -61,7 +71,7 @@ async def _ask_models(
             if failures:
                 _report(turn, f"{failures[-1].message}; falling back to {model.name}", failures[-1])
             try:
-                index, reply = await _with_retries(turn, model, request)
+                index, reply = await _with_retries(turn, model, request, listener)
             except Failure as failure:
                 turn.enter()  # a limit that was reached is no reason to try another model
                 failures.append(failure)
@@ -69,7 +79,14 @@ async def _ask_models(
                 budgets = turn.scope.budgets
                 return Replied(step.key, step.after, actor, model.name, index, reply, budgets)
     reasons = "; ".join(failure.message for failure in failures)
-    raise Failure(reasons, failures[-1].code, actor) from failures[-1].__cause__
+    code, cause = failures[-1].code, failures[-1].__cause__
+    if isinstance(cause, ModelError) and not cause.passing:
+        # The caller may go on with another request, and a replay must too. If its turn fails
+        # instead, the refusal is forgotten with that failure when the run is tried again.
+        after = (*step.after, "end" if turn.parent is None else f"{turn.info.event_id}r")
+        refusal = [reasons, code, cause.status, cause.kind]
+        turn.run.recorder.add(Decided(step.key + _REFUSED, after, refusal))
+    raise Failure(reasons, code, actor) from cause
 
 
 def _service_of(model: LanguageModel) -> Hashable:
@@ -83,7 +100,7 @@ def _service_of(model: LanguageModel) -> Hashable:
 
 
 async def _with_retries(
-    turn: Turn, model: LanguageModel, request: ModelRequest
+    turn: Turn, model: LanguageModel, request: ModelRequest, listener: Listener | None
 ) -> tuple[int, ModelReply]:
     limits, breakers, now = turn.info.limits, turn.run.executor.breakers, turn.run.clock.loop.time
     service = _service_of(model), limits
@@ -103,7 +120,7 @@ async def _with_retries(
             await _pace(turn, model, service, limits.requests_per_minute)
         tries += 1
         try:
-            answer = await _try_once(turn, model, request)
+            answer = await _try_once(turn, model, request, listener)
         except ModelError as error:
             if error.passing and error.status != 429:
                 breaker.failed(now())
@@ -146,6 +163,8 @@ async def _back_off(turn: Turn, model: LanguageModel, error: ModelError, tries: 
 def _code_of(error: ModelError) -> str:
     if error.kind == "too_long":
         return "CONTEXT_OVERFLOW"
+    if error.kind == "unsupported_file":
+        return "UNSUPPORTED_FILE"
     return RATE_LIMITED if error.status == 429 and error.passing else "MODEL_ERROR"
 
 
@@ -169,9 +188,9 @@ async def _pace(turn: Turn, model: LanguageModel, service: Hashable, per_minute:
 
 
 async def _try_once(
-    turn: Turn, model: LanguageModel, request: ModelRequest
+    turn: Turn, model: LanguageModel, request: ModelRequest, listener: Listener | None
 ) -> tuple[int, ModelReply]:
-    run, info, listener = turn.run, turn.info, turn.run.listener
+    run, info = turn.run, turn.info
     index = run.requests_made.get((info.actor, model.name), 0)
     run.requests_made[info.actor, model.name] = index + 1
     # The kinds of chunk that have begun and not ended: true for reasoning, false for text.
@@ -208,5 +227,5 @@ def _with_cut_calls_marked(reply: ModelReply) -> ModelReply:
 
 
 def _report(turn: Turn, message: str, failure: Failure) -> None:
-    if listener := turn.run.listener:
+    if listener := turn.listener:
         listener(events.Error(turn.info.actor, turn.info.event_id, message, failure.code, True))

@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from covey._errors import Failure
 from covey._runtime.definitions.codec import as_text
+from covey._runtime.definitions.files import MAX_FILES
 from covey._runtime.definitions.messages import Message, ToolRequest
 from covey._runtime.definitions.plain import read_json
+from covey._runtime.definitions.tokens import shortened
 from covey._runtime.definitions.tool import AnyTool, MergingTool
 from covey._runtime.engine import tool_calls
 from covey._runtime.engine.concurrency import gather
@@ -42,7 +44,7 @@ async def make_calls(turn: Turn, reply: Message, helpers: Mapping[str, AnyTool])
 async def _make_call(
     turn: Turn, call: ToolRequest, helpers: Mapping[str, AnyTool]
 ) -> tuple[ToolRequest, Message]:
-    name = call.name
+    name, most = call.name, turn.info.limits.max_result_tokens
     try:
         if call.cut_short:
             reason = f"{name} was not run: the token limit cut the call off. Make it shorter."
@@ -54,13 +56,21 @@ async def _make_call(
             reason = f"{name}: the arguments are not a JSON object ({error}): {call.arguments:.200}"
             call = replace(call, arguments="{}")  # strict servers refuse their own broken JSON
             raise tool_calls.refuse(turn, name, reason, "BAD_ARGUMENTS") from None
-        _, result = await tool_calls.call(turn, name, arguments, helpers)
+        result = await tool_calls.call(turn, name, arguments, helpers)
     except Failure as failure:
         turn.enter()  # the end of the turn is not for the model to read
         text = failure.message if failure.agent in (None, turn.info.actor) else str(failure)
         call = replace(call, name=re.sub(r"[^\w-]", "_", name)[:64] or "_")
-        return call, replace(_result(call, text), failed=True, error_code=failure.code)
-    return call, _result(call, as_text(result.data) or "Done.")
+        return call, replace(
+            _result(call, shortened(text, most)), failed=True, error_code=failure.code
+        )
+    text = as_text(result.value.data) or "Done."
+    if not result.tool.ends_turn:  # whose result is the answer, and is not for the model
+        text = shortened(text, most)
+    if result.edited:
+        changes = as_text(dict(result.edited))
+        text = f"[A person approved the call, but changed its arguments to {changes}.]\n{text}"
+    return call, replace(_result(call, text), files=result.value.files[:MAX_FILES])
 
 
 def _result(call: ToolRequest, text: str) -> Message:

@@ -9,22 +9,23 @@ import msgspec
 from covey import _clock
 from covey._checks.contract import Violation, violations
 from covey._errors import Failure
-from covey._runtime.definitions.codec import Stored, as_text
+from covey._runtime.definitions.codec import Stored
 from covey._runtime.definitions.events import Listener
 from covey._runtime.definitions.group import GroupSpec
 from covey._runtime.definitions.messages import Passage
-from covey._runtime.definitions.result import Outcome, Problem, Response
+from covey._runtime.definitions.result import Outcome, Problem
 from covey._runtime.definitions.tool import DIRECT_CALLS_ALLOWED
 from covey._runtime.definitions.turn import ConnectedTools, Overrides, RunInfo, TurnOptions
 from covey._runtime.engine import history
 from covey._runtime.engine.context import Context
 from covey._runtime.engine.deadlines import RunClock
 from covey._runtime.engine.delegation import pattern_of, reply_to, stored_output
+from covey._runtime.engine.files import RunFiles
 from covey._runtime.engine.recorder import Recorder, Suspended
 from covey._runtime.engine.run_state import RunState
 from covey._runtime.engine.turn import Turn
 from covey._runtime.executor import Executor, ToolCall
-from covey._runtime.journal.effects import Effect, spell
+from covey._runtime.journal.effects import Effect
 from covey._runtime.journal.entries import Answered, Asked, Decided, Noted, failure_payload
 from covey._runtime.journal.journal import Journal
 from covey._runtime.storage.base import Fenced, Storage, StoreError
@@ -58,6 +59,7 @@ class Drive:
         # The exception behind the run's failure, if it was raised in this drive.
         self.cause: BaseException | None = None
         self._group = group
+        self._files = RunFiles(self.recorder, record)
         self._executor = executor
         self._clock = clock
         self._listener = listener
@@ -97,10 +99,14 @@ class Drive:
         overrides = await self._read_overrides()
         passages: list[Passage] = []
         if record.conversation is not None:
-            windows = [agent.max_messages or 0 for agent in group.everyone.values()]
-            window = max(*windows, *(inner.limits.max_messages for inner in group.groups()))
-            query = ReadHistory(group.name, record.conversation, opening.history_until, window)
-            passages = await self.recorder.read(query)
+            reach = opening.history_until, group.history_window
+            passages = await self.recorder.read(
+                ReadHistory(group.name, record.conversation, *reach)
+            )
+        # Text is put into a prompt before any model is asked. Other files are read when one is.
+        texts = [f for p in passages for message in p.messages for f in message.files if f.is_text]
+        if opening.files or texts:
+            await self._files.load([*opening.files, *texts])
         return RunInfo(
             id=record.id,
             group=group,
@@ -111,6 +117,7 @@ class Drive:
             connected_tools=dict(tools),
             overrides=overrides,
             history=passages,
+            files=opening.files,
         )
 
     async def _read_overrides(self) -> Overrides:
@@ -126,10 +133,22 @@ class Drive:
 
     async def _play(self, info: RunInfo) -> Outcome | None:
         """Run the pattern once. Gives `None` if running it again would get further."""
-        run = RunState(info, self.recorder, self._executor, self._clock, self._listener, Context)
+        run = RunState(
+            info,
+            self.recorder,
+            self.record,
+            self._files,
+            self._executor,
+            self._clock,
+            self._listener,
+            Context,
+        )
         root = self._root = Turn(run, None, info.group, info.message, TurnOptions())
         if "start" not in self.journal.ended:
-            payload, now = {"message": info.message}, self._clock.wall_time()
+            payload, now = (
+                {"message": "" if info.group.input_guardrails else info.message},
+                self._clock.wall_time(),
+            )
             start = Event("start", "message", root.info.actor, payload=payload, started=now)
             self.recorder.add(Noted("start", start))
         if self.recorder.error is not None:
@@ -187,20 +206,24 @@ class Drive:
                 return None
         if suspended or doubts:
             pending = (*doubts, *(run.pending.values() if suspended else ()))
+            if self.record.conversation is not None:
+                if note := history.while_waiting(run, pending):
+                    await self.recorder.commit(note, closing=True)
             return Outcome("waiting", pending=pending, violations=self._violations(False))
 
         answer, stored, typed_by = root.outcome, Stored(None), None
         if not isinstance(answer, Failure):
             try:
                 stored, typed_by = stored_output(root, answer)
+                if stored.files:
+                    await self._files.save(stored.files)
             except Failure as failure:
                 answer = failure
         if isinstance(answer, Failure):
             self.cause = answer.__cause__
-            await self._end(root, failure_payload(answer, root.info.actor), None)
+            await self._end(root, failure_payload(answer, root.info.actor), answer)
             return Outcome("failed", error=Problem.of(answer), violations=self._violations(False))
-        own_words = None if isinstance(answer, Response) else as_text(stored.data)
-        await self._end(root, {"status": "ok", "output": stored.data}, own_words)
+        await self._end(root, {"status": "ok", "output": stored.data}, answer)
         broken = self._violations(True)
         return Outcome("completed", stored.data, typed_by, violations=broken, exact=stored.exact)
 
@@ -212,7 +235,7 @@ class Drive:
                 with contextlib.suppress(Failure):
                     info.connected_tools[agent.name] = await self._executor.list_tools(agent)
 
-    async def _end(self, root: Turn, payload: dict[str, Any], own_words: str | None) -> None:
+    async def _end(self, root: Turn, payload: dict[str, Any], answer: Any) -> None:
         """Close the graph: answer what was left open, and join every loose end."""
         journal, now = self.journal, self._clock.wall_time()
         if "end" in journal.ended:
@@ -225,11 +248,7 @@ class Drive:
         end = Event("end", "message", root.info.actor, None, ends, None, payload, None, now)
         last_word = None
         if self.record.conversation is not None:
-            replies = [as_text(a.event.payload["output"]) for a in root.run.answers.values()]
-            if own_words and replies and all(reply in own_words for reply in replies):
-                own_words = None
-            effects = journal.effects.by_key.values() if payload["status"] != "ok" else ()
-            last_word = history.after_run(root, own_words, [spell(e.call) for e in effects])
+            last_word = history.after_run(root, answer, payload)
         await self.recorder.commit(last_word, lambda _: Noted("end", end), closing=True)
 
     def _violations(self, completed: bool) -> tuple[Violation, ...]:

@@ -10,10 +10,12 @@ from covey._runtime.definitions.turn import RunInfo
 from covey._runtime.engine.deadlines import RunClock, RunningWork
 from covey._runtime.engine.eager import Starter
 from covey._runtime.engine.effect_identity import EffectIdentity
+from covey._runtime.engine.files import RunFiles
 from covey._runtime.engine.recorder import Recorder
 from covey._runtime.engine.side_effects import SideEffects
 from covey._runtime.executor import Executor
 from covey._runtime.journal.entries import Answered
+from covey._runtime.storage.records import RunRecord
 from covey._trace.graph import Event
 
 
@@ -28,6 +30,8 @@ class RunState:
         self,
         info: RunInfo,
         recorder: Recorder,
+        record: RunRecord,
+        files: RunFiles,
         executor: Executor,
         clock: RunClock,
         listener: Listener | None,
@@ -35,6 +39,8 @@ class RunState:
     ) -> None:
         self.info = info
         self.recorder = recorder
+        self.record = record
+        self.files = files
         self.journal = journal = recorder.journal
         self.executor = executor
         self.clock = clock
@@ -43,7 +49,7 @@ class RunState:
         self.start = Starter(clock.loop).start
         self.work = RunningWork(clock)
         self.identity = EffectIdentity(journal)
-        self.effects = SideEffects(recorder, executor, clock, self.work)
+        self.effects = SideEffects(recorder, files, executor, clock, self.work)
         self.enforcers = [
             Enforcer(contract, actors, journal.events.values())
             for contract, actors in info.group.contracts
@@ -59,9 +65,15 @@ class RunState:
         # By agent and model. Unlike the journal's count, this has the requests that failed.
         self.requests_made = dict(journal.requests_made)
         self.turns_played = 0
-        self.message_in_history = info.conversation is not None and any(
-            type(entry) is Answered and entry.event.status == "ok"
-            for entry in journal.ended.values()
+        # Whether input guardrails have yet to pass the message. Until then, nothing is kept of it.
+        self.is_unchecked = bool(info.group.input_guardrails)
+        self.message_in_history = record.opening.in_history or (
+            record.opening.version == 1
+            and info.conversation is not None
+            and any(
+                type(entry) is Answered and entry.event.status == "ok"
+                for entry in journal.ended.values()
+            )
         )
         # Whether the drive was stopped from outside, so that a resume will want its work again.
         self.interrupted = False

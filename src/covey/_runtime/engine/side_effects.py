@@ -20,6 +20,7 @@ from covey._runtime.definitions.result import Pending
 from covey._runtime.definitions.tool import DIRECT_CALLS_ALLOWED, ErrorResult, signature_of
 from covey._runtime.definitions.turn import TurnInfo
 from covey._runtime.engine.deadlines import Deadline, RunClock, RunningWork
+from covey._runtime.engine.files import RunFiles
 from covey._runtime.engine.recorder import Recorder, Suspended
 from covey._runtime.executor import Executor, ToolCall
 from covey._runtime.journal.effects import MAY_STILL_LAND, STOPPED, Effect, call_digest
@@ -54,9 +55,15 @@ class _Tries:
 
 class SideEffects:
     def __init__(
-        self, recorder: Recorder, executor: Executor, clock: RunClock, work: RunningWork
+        self,
+        recorder: Recorder,
+        files: RunFiles,
+        executor: Executor,
+        clock: RunClock,
+        work: RunningWork,
     ) -> None:
         self._recorder = recorder
+        self._files = files
         self._index = recorder.journal.effects
         self._executor = executor
         self._clock = clock
@@ -169,6 +176,8 @@ class SideEffects:
             await self._record_made(effect, output)
 
     async def _record_made(self, effect: Effect, output: Stored, **details: Any) -> None:
+        if output.files:
+            await self._files.save(output.files)
         if effect.state == "in_doubt":
             self._recorder.add(self._ending(effect, output, status="ok", **details))
             await self._recorder.flush(closing=True)
@@ -180,7 +189,7 @@ class SideEffects:
             payload={**effect.event.payload, **details},
             ended=self._clock.wall_time(),
         )
-        return Called(effect.step, event, effect.key, effect.lineage, output.exact)
+        return Called(effect.step, event, effect.key, effect.lineage, output.exact, output.files)
 
     async def _accept(self, effect: Effect, answer: Resolved) -> bool:
         """Act on what a person said of an effect in doubt. False if it does not settle it."""
@@ -203,7 +212,7 @@ class SideEffects:
                 reason = f"a person said that it did, but it needs a fitting result ({error})"
                 tries.reason_for_doubt = reason
             else:
-                await self._record_made(effect, output, resolved_by="person")
+                await self._record_made(effect, output, resolved_by="person", **answer.signed)
                 return True
         return False
 

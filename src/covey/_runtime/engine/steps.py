@@ -8,6 +8,8 @@ import copy
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, cast
 
+from msgspec.structs import replace
+
 from covey._runtime.definitions.digests import digest
 from covey._runtime.definitions.result import Pending
 from covey._runtime.engine.turn import POSITION, Turn
@@ -118,6 +120,8 @@ class Step:
     ) -> Resolved:
         """A person's answer to `request`. Until there is one, the branch is suspended.
 
+        An approval that has waited for its `approval_timeout` is denied.
+
         Args:
             request: Its id must be the same on every replay, and fit no other question.
             still_needed: Tells, once all other branches have stopped, whether their work has made
@@ -128,9 +132,20 @@ class Step:
         """
         run = self.turn.run
         answer = run.journal.answers.get(request.id)
+        timeout = self.turn.info.limits.approval_timeout
+        if answer is None and timeout is not None and request.kind == "approval":
+            request = replace(request, expires=self._first_asked(request) + timeout)
+            if request.has_expired(run.clock.wall_time()):
+                run.recorder.add(answer := Resolved(request.id, False, expired=True))
         if answer is None:
             run.pending[request.id] = request
             if still_needed is not None:
                 run.still_needed[request.id] = still_needed
             raise self.branch.suspend()
         return answer
+
+    def _first_asked(self, request: Pending) -> float:
+        """It is kept under the request, which several steps may come to."""
+        asked, now = self.part(""), self.turn.run.clock.wall_time()
+        asked.key = f"asked {request.id}"
+        return float(asked.remember(lambda: Decided(asked.key, self.after, now)).value)

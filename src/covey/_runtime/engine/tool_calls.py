@@ -6,18 +6,26 @@ import logging
 import math
 from collections import ChainMap
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from covey import _clock
 from covey._checks.contract import Once, repeat_of, use_of
 from covey._errors import Failure, describe, suggest
 from covey._runtime.definitions import events
-from covey._runtime.definitions.codec import ANY, Stored, TypeMismatch
+from covey._runtime.definitions.codec import ANY, Stored, TypeMismatch, as_text
 from covey._runtime.definitions.digests import digest
 from covey._runtime.definitions.result import Action, Pending
 from covey._runtime.definitions.signature import Arguments, exact_of
-from covey._runtime.definitions.tool import AnyTool, ErrorResult, Tool, invoke, signature_of
+from covey._runtime.definitions.tool import (
+    AnyTool,
+    ErrorResult,
+    Tool,
+    invoke,
+    needs_approval,
+    signature_of,
+)
 from covey._runtime.engine.steps import Step
 from covey._runtime.engine.turn import POSITION, Turn
 from covey._runtime.executor import ToolCall
@@ -30,7 +38,7 @@ from covey._runtime.journal.entries import (
     failure_of,
     failure_payload,
 )
-from covey._runtime.storage.operations import Claim
+from covey._runtime.storage.operations import Claim, FindEarlierUse
 from covey._trace import graph
 from covey._trace.graph import Event, canonical
 
@@ -40,13 +48,20 @@ _log = logging.getLogger("covey")
 _CATCH_UP_ROUNDS = 1000
 
 
+class CallResult(NamedTuple):
+    tool: AnyTool
+    value: Stored
+    # The arguments that a person changed as they approved the call.
+    edited: Mapping[str, Any] | None = None
+
+
 async def call(
     turn: Turn,
     wanted: AnyTool | str,
     arguments: Mapping[str, Any],
     helpers: Mapping[str, AnyTool] | None = None,
-) -> tuple[AnyTool, Stored]:
-    """The tool, and its result. `helpers` are pure tools of the agent's own code."""
+) -> CallResult:
+    """`helpers` are pure tools of the agent's own code. Raises `Failure`."""
     turn.enter()
     name = wanted if isinstance(wanted, str) else wanted.name
     allowed, lent = turn.info.tools, turn.info.options.lent
@@ -66,9 +81,12 @@ async def call(
         turn.action = Action(name, checked)
     try:
         if tool.pure and lent.get(name) is tool:
-            return tool, await _as_pattern_code(turn, tool, checked)
+            return CallResult(tool, await _as_pattern_code(turn, tool, checked))
         kind = _EffectCall if tool.side_effecting else _ReadCall
-        return tool, await kind(turn, tool, checked).result()
+        result = await kind(turn, tool, checked).result()
+        if tool.ends_turn and result.edited:
+            turn.action = Action(name, {**checked, **result.edited})
+        return result
     except BaseException:
         if tool.ends_turn:
             turn.action = None
@@ -119,21 +137,21 @@ def refuse(turn: Turn, tool: str, reason: str, code: str) -> Failure:
     event = step.remember(lambda: _refusal(step, tool, reason, code)).event
     step.returns(event)
     failure, info = failure_of(event), turn.info
-    if turn.run.listener:
-        turn.run.listener(events.Error(info.actor, info.event_id, failure.message, code, True))
+    if turn.listener:
+        turn.listener(events.Error(info.actor, info.event_id, failure.message, code, True))
     return failure
 
 
-def _refusal(step: Step, tool: str, reason: str, code: str) -> Called:
+def _refusal(step: Step, tool: str, reason: str, code: str, **details: Any) -> Called:
     payload = {"refused": tool, **failure_payload(Failure(reason, code), step.turn.info.actor)}
-    return Called(step.key, step.event("message", payload))
+    return Called(step.key, step.event("message", payload | details))
 
 
 async def _as_pattern_code(turn: Turn, tool: AnyTool, arguments: dict[str, Any]) -> Stored:
     """A pure tool that a pattern lent is part of the pattern, so it is replayed, not recorded."""
     info = turn.info
     # One that ends the turn is streamed as the member's answer.
-    listener = None if tool.ends_turn else turn.run.listener
+    listener = None if tool.ends_turn else turn.listener
     where = info.actor, info.event_id, f"{info.event_id}.{turn.branch.count('()')}", tool.name
     if listener:
         listener(events.ToolCallStarted(*where, arguments))
@@ -156,19 +174,24 @@ class _Call(abc.ABC):
         self.turn = turn
         self.run = turn.run
         self.tool = tool
-        self.arguments = arguments
-        self.request = graph.ToolCall(tool.name, dict(arguments))
-        # All that the function is called with, which is what tells this call from others.
-        self.identity = {**arguments, **signature_of(tool).bound}
+        self._take(arguments)
         self.spelled = canonical(self.identity).decode()
         self.step = Step(turn, f"call {tool.name}", self.spelled, True)
         self.cause: BaseException | None = None
+        # Once a person has approved the call: what its event records of that.
+        self.approval: dict[str, Any] = {}
+
+    def _take(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
+        self.request = graph.ToolCall(self.tool.name, dict(arguments))
+        # All that the function is called with, which is what tells this call from others.
+        self.identity = {**arguments, **signature_of(self.tool).bound}
 
     @abc.abstractmethod
     async def make(self) -> Called: ...
 
-    async def result(self) -> Stored:
-        turn, step, listener = self.turn, self.step, self.run.listener
+    async def result(self) -> CallResult:
+        turn, step, listener = self.turn, self.step, self.turn.listener
         where = turn.info.actor, turn.info.event_id, step.event_id, self.tool.name
         if listener:
             listener(events.ToolCallStarted(*where, self.request.input_parameters))
@@ -186,7 +209,10 @@ class _Call(abc.ABC):
             raise failure from self.cause
         if listener:
             listener(events.ToolCallCompleted(*where, event.tool_call.output, None, replayed))
-        return Stored(event.tool_call.output, called.exact)
+        if called.files:
+            await self.run.files.load(called.files)
+        value = Stored(event.tool_call.output, called.exact, called.files)
+        return CallResult(self.tool, value, event.payload.get("edited"))
 
     async def _make_while_watched(self) -> Called:
         is_seen = self.run.executor.relays_progress or self.tool.pure
@@ -199,15 +225,17 @@ class _Call(abc.ABC):
         return ToolCall(info, context, self.tool, self.arguments, idempotency_key)
 
     def started(self, **details: Any) -> Event:
-        event = self.step.event("tool_call", {"status": "in_doubt", **details})
+        event = self.step.event("tool_call", {"status": "in_doubt", **details, **self.approval})
         return replace(event, tool_call=self.request)
 
     def refused(self, violation: object) -> Called:
         reason = f"the call was refused, because it would break the contract ({violation})"
-        return _refusal(self.step, self.tool.name, reason, "CONTRACT")
+        if edited := self.approval.get("edited"):
+            reason = f"a person changed its arguments to {as_text(edited)}, and {reason}"
+        return _refusal(self.step, self.tool.name, reason, "CONTRACT", **self.approval)
 
-    def check_permission(self, event: Event, key: str) -> Called | None:
-        """The refusal, if the contract or a person is against the call.
+    def objection(self, event: Event) -> Called | None:
+        """The refusal, if the contract is against the call.
 
         Put the call among `calls_under_way` before anything is awaited, or a parallel one slips in.
         """
@@ -216,15 +244,51 @@ class _Call(abc.ABC):
             known = ChainMap(run.calls_under_way, run.journal.events)
             if violation := enforcer.objection(event, known):
                 return self.refused(violation)
-        if self.tool.approval:
-            text = f"{spell(self.request)} needs approval."
-            request = self.pending(f"approval|{key}|{self.spelled}", "approval", text)
-            answer = self.step.wait_for_person(request)
-            if not answer.yes:
-                why = f": {answer.value}" if answer.value else "."
-                reason = f"a person denied {spell(self.request)}{why}"
-                return _refusal(self.step, self.tool.name, reason, "DENIED")
-            event.payload["approved"] = True
+        return None
+
+    async def objection_of_store(self, key: str) -> Called | None:
+        """The refusal that a rule over several runs would give, as things stand."""
+        return None
+
+    async def get_approval(self, key: str) -> Called | None:
+        """The refusal, if the call needs approval and does not get it. It may edit the call.
+
+        Raises:
+            Suspended: A person has yet to answer.
+        """
+        if not self.tool.approval or self.approval:
+            return None
+        text = f"{spell(self.request)} needs approval."
+        request = self.pending(f"approval|{key}|{self.spelled}", "approval", text)
+        if request.id not in self.run.journal.answers:
+            if not self._needs_approval(key):
+                return None
+            # Nobody is asked about a call that will be refused whatever they say.
+            if refusal := self.objection(self.started()) or await self.objection_of_store(key):
+                return refusal
+        answer = self.step.wait_for_person(request)
+        if not answer.yes:
+            reason = answer.denial_of(spell(self.request))
+            return _refusal(self.step, self.tool.name, reason, "DENIED", **answer.signed)
+        self.approval = {"approved": True, **answer.signed}
+        return self._edit(answer.arguments) if answer.arguments else None
+
+    def _needs_approval(self, key: str) -> bool:
+        try:
+            return needs_approval(self.tool, self.for_executor(key).context, self.arguments)
+        except Exception as error:  # a rule that is broken must not wave a call through
+            _log.warning("%s: its approval function raised %s", self.tool.name, describe(error))
+            return True
+
+    def _edit(self, changes: Mapping[str, Any]) -> Called | None:
+        asked = self.arguments
+        try:
+            self._take(signature_of(self.tool).parameters.check({**asked, **changes}))
+        except TypeMismatch as error:
+            reason = f"{self.tool.name} was not run: a person changed its arguments, and {error}"
+            return _refusal(self.step, self.tool.name, reason, "DENIED", **self.approval)
+        if edited := {n: value for n, value in self.arguments.items() if value != asked.get(n)}:
+            self.approval |= {"edited": edited, "asked_with": dict(asked)}
         return None
 
     def pending(self, identity: str, kind: Any, text: str) -> Pending:
@@ -236,8 +300,10 @@ class _ReadCall(_Call):
     """A call that changes nothing, so it can be cancelled, or made again after a crash."""
 
     async def make(self) -> Called:
+        if refusal := await self.get_approval(self.step.key):
+            return refusal
         run, event = self.run, self.started()
-        if refusal := self.check_permission(event, self.step.key):
+        if refusal := self.objection(event):
             return refusal
         output = Stored(None)
         run.calls_under_way[event.event_id] = event
@@ -245,6 +311,8 @@ class _ReadCall(_Call):
             # Calls that were gathered together all start before any of them returns.
             await asyncio.sleep(0)
             output = await self._run_body()
+            if output.files:
+                await run.files.save(output.files)
             event.payload["status"] = "ok"
         except Failure as failure:
             event.payload.update(failure_payload(failure, event.actor_id))
@@ -252,7 +320,7 @@ class _ReadCall(_Call):
             del run.calls_under_way[event.event_id]
         finished = replace(self.request, output=output.data)
         event = replace(event, tool_call=finished, ended=run.clock.wall_time())
-        return Called(self.step.key, event, exact=output.exact)
+        return Called(self.step.key, event, exact=output.exact, files=output.files)
 
     async def _run_body(self) -> Stored:
         run, tool = self.run, self.tool
@@ -280,7 +348,7 @@ class _ReadCall(_Call):
 class _EffectCall(_Call):
     """A call that asks for a side effect: one that has begun already, or else a new one."""
 
-    async def result(self) -> Stored:
+    async def result(self) -> CallResult:
         turn, step = self.turn, self.step
         if scheduler := self.run.executor.scheduler:
             scheduler.asks_for_effect(turn.info, self.tool, self.request.input_parameters)
@@ -322,6 +390,14 @@ class _EffectCall(_Call):
         key = run.identity.key_for(info, self.tool, self.identity)
         effect = run.journal.effects.by_key.get(key) or self._confirmed_original(key)
         if effect is None:
+            if refusal := await self.get_approval(key):
+                return refusal
+            # An edit may make it another effect. Without `key`, it is known by what was asked for,
+            # so that another attempt which asks for that again finds it done.
+            if self.tool.key is not None and "edited" in self.approval:
+                key = run.identity.key_for(info, self.tool, self.identity)
+            effect = run.journal.effects.by_key.get(key)
+        if effect is None:
             return await self._begin(key)
         run.recorder.add(Joined(self.step.key, effect.key, info.lineage))
         run.identity.meet(effect, info.key)
@@ -359,7 +435,7 @@ class _EffectCall(_Call):
     async def _begin(self, key: str) -> Effect | Called:
         """Put the effect's start on disk, behind the store's fence, and only then run its body."""
         run, turn, event = self.run, self.turn, self.started(key=key)
-        if refusal := self.check_permission(event, key):
+        if refusal := self.objection(event):
             return refusal
         erred = run.journal.effects.erred
         if erred and not self.tool.idempotent and (error := erred.get(call_digest(self.request))):
@@ -393,6 +469,16 @@ class _EffectCall(_Call):
         run.effects.begin(effect, self.for_executor(key))
         return effect
 
+    async def objection_of_store(self, key: str) -> Called | None:
+        event = self.started(key=key)
+        claim, rule = self._claim(event, key)
+        # Temporal's histories of the first release have no such read.
+        is_replay_of_first = self.run.record.opening.version == 1 and _clock.REPLAYED.get()
+        if claim is None or rule is None or not claim.exclusive or is_replay_of_first:
+            return None
+        earlier_run = await self.run.recorder.read(FindEarlierUse(claim))
+        return None if earlier_run is None else self.refused(repeat_of(event, rule, earlier_run))
+
     def _claim(self, event: Event, key: str) -> tuple[Claim | None, Once | None]:
         """What to book with the store, if a rule allows this use once among several runs."""
         info, name = self.run.info, self.tool.name
@@ -408,9 +494,12 @@ class _EffectCall(_Call):
     def _reuse(self, effect: Effect) -> Called:
         first = effect.event
         assert first.tool_call is not None
+        edited = {"edited": first.payload["edited"]} if "edited" in first.payload else {}
         event = replace(
-            self.started(status="ok", key=effect.key, reused=True),
+            self.started(status="ok", key=effect.key, reused=True, **edited),
             depends_on=tuple(dict.fromkeys((*self.step.after, first.event_id))),
             tool_call=replace(self.request, output=first.tool_call.output),
         )
-        return Called(self.step.key, event, effect.key, self.turn.info.lineage, effect.exact)
+        return Called(
+            self.step.key, event, effect.key, self.turn.info.lineage, effect.exact, effect.files
+        )

@@ -11,12 +11,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from covey._detectors.monitor import Liveness
 from covey._errors import Failure, UsageError, describe
+from covey._runtime.definitions.events import Listener, without_text
 from covey._runtime.definitions.group import GroupSpec
 from covey._runtime.definitions.limits import Limits
 from covey._runtime.definitions.member import MemberSpec, Respond
-from covey._runtime.definitions.messages import Message
+from covey._runtime.definitions.messages import Cut, Message
 from covey._runtime.definitions.result import Action, Response
 from covey._runtime.definitions.turn import TurnInfo, TurnOptions
 from covey._runtime.engine.deadlines import TurnDeadline
@@ -130,10 +133,18 @@ class Turn:
         delegated: The task that each of its model's delegations became.
         occurrences: How often each step's key has come up.
         raced: While a race is open, the path and the key of each ask and side effect begun.
+        listener: Who hears what happens in it.
+        withheld: Whether what is said in it is kept from the customer: it is private, or a draft
+            that an output guardrail has yet to check.
+        in_guardrail: Whether its guardrails are at work, whose asks are all private.
+        cut: Where its member wants its history to begin from now on.
     """
 
     # Most turns set none of these, and a default on the class costs nothing to make.
     over = False
+    withheld = False
+    in_guardrail = False
+    cut: Cut | None = None
     outcome: Any = None
     action: Action | None = None
     transcript: tuple[Message, ...] = ()
@@ -174,6 +185,14 @@ class Turn:
                 scope = GroupScope(agent, message, self, outer)
             actor = agent.name
         self.scope: GroupScope = scope
+        self.listener: Listener | None = parent.listener if parent else run.listener
+        private = options.private or (parent is not None and parent.info.private)
+        if private:
+            self.listener, self.withheld = None, True
+        elif parent is not None and parent.withheld:
+            self.withheld = True
+        elif scope.turn is self and scope.group.output_guardrails:
+            self.listener, self.withheld = self.listener and without_text(self.listener), True
         self.info: TurnInfo = TurnInfo(
             run.info,
             agent,
@@ -187,13 +206,22 @@ class Turn:
             parent.info.actor if parent else None,
             parent is not None and outer.turn is not parent,
             scope.group,
-            scope.message,
+            message if private else scope.message,
             scope.limits,
             options.timeout or outer.limits.turn_timeout,
             outer.liveness_for(agent, options.watch),
+            private,
         )
         # The outermost pattern has no deadline: its time is that of all the turns under it.
         self.deadline = TurnDeadline(run.clock, self.info.timeout if parent else math.inf)
+
+    def take_message(self, text: str) -> None:
+        """In a group's own turn: all that follows is to see `text` as the group's message."""
+        run = self.info.run
+        if self.parent is None:
+            run = self.run.info = replace(run, message=text)
+        self.scope.message = text
+        self.info = replace(self.info, run=run, message=text, group_message=text)
 
     def enter(self) -> Branch:
         """The branch in which the caller works. Every call through a `Context` starts here.

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from covey._runtime.definitions.digests import digest
+from covey._runtime.definitions.files import File
 from covey._runtime.definitions.result import Pending
 from covey._runtime.definitions.signature import Arguments
 from covey._runtime.definitions.turn import Lineage
@@ -34,7 +35,7 @@ class Effect:
     Its key, its call and its first request never change. Later requests are only added.
     """
 
-    __slots__ = ("arguments", "call", "event", "exact", "key", "requests", "state")
+    __slots__ = ("arguments", "call", "event", "exact", "files", "key", "requests", "state")
 
     def __init__(self, began: Began) -> None:
         assert began.event.tool_call is not None
@@ -43,6 +44,7 @@ class Effect:
         self.arguments = Arguments(self.call.input_parameters, began.exact)
         # The snapshot of its result, if there is one that needs it.
         self.exact: list[Any] | None = None
+        self.files: tuple[File, ...] = ()
         # The event of the call that began it, with the result once there is one.
         self.event = began.event
         self.requests = [Request(began.key, began.lineage)]
@@ -128,7 +130,7 @@ class EffectIndex:
         if called.key != effect.step:
             self.join(key, called.key, called.lineage)
             return
-        effect.event, effect.exact = called.event, called.exact
+        effect.event, effect.exact, effect.files = called.event, called.exact, called.files
         if called.event.status == "ok":
             effect.state = "made"
             self.in_doubt.pop(key, None)

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from covey._errors import Failure
+from covey._runtime.definitions.files import File
 from covey._runtime.definitions.limits import Usage
 from covey._runtime.definitions.messages import ModelReply
 from covey._runtime.definitions.result import Action, Problem
@@ -59,8 +60,9 @@ class Called(_Entry, tag="called"):
     event: Event
     effect: str | None = None
     lineage: Lineage = ()
-    # The result's snapshot, if it needs one.
+    # The result's snapshot, if it needs one, and the files in it.
     exact: list[Any] | None = None
+    files: tuple[File, ...] = ()
 
 
 class Undone(_Entry, tag="undone"):
@@ -112,6 +114,23 @@ class Resolved(_Entry, tag="resolved"):
 
     yes: bool
     value: Any = None
+    # Who said so, and the arguments that they changed as they approved.
+    by: str | None = None
+    arguments: dict[str, Any] | None = None
+    # Whether nobody answered in time, which is a denial.
+    expired: bool = False
+
+    @property
+    def signed(self) -> dict[str, Any]:
+        """What the event that it led to records of it."""
+        if self.expired:
+            return {"expired": True}
+        return {} if self.by is None else {"by": self.by}
+
+    def denial_of(self, what: str) -> str:
+        if self.expired:
+            return f"{what} was denied, as nobody approved it in time (approval_timeout)."
+        return f"a person denied {what}" + (f": {self.value}" if self.value else ".")
 
 
 class Reopened(_Entry, tag="reopened"):

@@ -44,10 +44,10 @@ def result_of(record: RunRecord, journal: Journal, group: GroupSpec | None = Non
     responses, failures = [], []
     for entry in journal.ended.values():
         if type(entry) is Answered and entry.event.kind == "agent_result":
-            if entry.event.payload["status"] == "ok":
-                responses.append(response_of(entry, group))
-            else:
+            if entry.event.payload["status"] != "ok":
                 failures.append(failure_of(entry.event))
+            elif "withheld" not in entry.event.payload:
+                responses.append(response_of(entry, group))
     outcome = _outcome_of(record, journal)
     output = (
         typed(group, outcome.output, outcome.typed_by, outcome.exact)

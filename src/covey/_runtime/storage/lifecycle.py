@@ -51,6 +51,8 @@ class RunTable(Protocol):
 
     def end_of_history(self) -> int: ...
 
+    def add_to_history(self, new: op.AppendHistory) -> None: ...
+
 
 def refusal_of(found: tuple[int, str] | None, lease: Lease) -> str | None:
     """Why a write under this lease must be refused, given its run's epoch and status."""
@@ -105,6 +107,10 @@ def _create(runs: RunTable, new: op.CreateRun) -> RunRecord:
     opening = new.opening
     if new.conversation is not None and new.sees_all_history:
         opening = replace(opening, history_until=runs.end_of_history())
+    if new.conversation is not None and opening.in_history:
+        # In this transaction, so that no crash can put it after a later message.
+        message = op.AppendHistory(new.group, new.conversation, new.id, [opening.as_passage()])
+        runs.add_to_history(message)
     return runs.insert(
         RunRecord(
             number=0,
@@ -132,13 +138,18 @@ def _resume(runs: RunTable, resume: op.ResumeRun) -> tuple[RunRecord, list[bytes
         record,
         status="running",
         updated=resume.now,
-        opening=replace(record.opening, definition=resume.definition),
+        opening=replace(record.opening, definition=resume.definition, outline=resume.outline),
         outcome=None,
         epoch=record.epoch + 1,
         driven=True,
     )
     runs.update(record)
     return record, runs.read_journal(record.number)
+
+
+def _revise(runs: RunTable, revise: op.ReviseMessage) -> None:
+    if (record := runs.find(revise.id)) and record.opening.unchecked:
+        runs.update(replace(record, opening=record.opening.revised(revise.message)))
 
 
 def _finish(runs: RunTable, finish: op.FinishDrive) -> RunRecord:
@@ -167,6 +178,8 @@ def _cancel(runs: RunTable, cancel: op.CancelRun) -> RunRecord | None:
     record = runs.find(cancel.id)
     if record is not None and not record.is_final:
         runs.update(record := replace(record, status="cancelled", updated=cancel.now))
+        if cancel.note is not None:
+            runs.add_to_history(cancel.note)
     return record
 
 
@@ -203,6 +216,7 @@ HANDLERS: dict[type, Callable[[RunTable, Any], Any]] = {
     op.CheckLeases: _check_leases,
     op.CreateRun: _create,
     op.ResumeRun: _resume,
+    op.ReviseMessage: _revise,
     op.FinishDrive: _finish,
     op.AnswerRequest: _answer,
     op.MarkAnnounced: _mark_announced,

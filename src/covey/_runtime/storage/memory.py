@@ -16,13 +16,13 @@ from msgspec.structs import replace
 from covey._runtime.storage import lifecycle
 from covey._runtime.storage.base import PATIENCE, Storage
 from covey._runtime.storage.locks import Locks
-from covey._runtime.storage.operations import ListRuns, Operation
+from covey._runtime.storage.operations import AppendHistory, ListRuns, Operation
 from covey._runtime.storage.records import Lease, RunRecord
 from covey._runtime.storage.sqlite.connection import Connection
 from covey._runtime.storage.sqlite.schema import format_of, upgrade
 from covey._runtime.storage.tables.dispatch import apply_to
+from covey._runtime.storage.tables.history import drop_older_messages
 from covey._runtime.storage.tables.runs import SQLRuns
-from covey._runtime.storage.tables.shared import drop_older_messages
 
 T = TypeVar("T")
 
@@ -165,6 +165,9 @@ class _Runs:
 
     def end_of_history(self) -> int:
         return self._tables(writes=False).end_of_history() if self._database.is_written else 0
+
+    def add_to_history(self, new: AppendHistory) -> None:
+        self._tables(writes=True).add_to_history(new)
 
 
 def _is_unannounced(record: RunRecord) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import msgspec
 
 from covey._runtime.definitions.memory import Block, Change, Grant, Write
-from covey._runtime.definitions.messages import Passage
+from covey._runtime.definitions.messages import Message, Passage
 from covey._runtime.definitions.result import Outcome
 from covey._runtime.definitions.turn import Overrides
 from covey._runtime.storage.records import Lease, Opening, RunRecord
@@ -126,6 +126,14 @@ class ResumeRun(Operation[tuple[RunRecord, list[bytes]]], frozen=True):
     entries: bytes
     now: float
     displaces: Lease | None = None
+    outline: str = ""
+
+
+class ReviseMessage(Operation[None], frozen=True):
+    """Keep of a run's message only what its input guardrails have left."""
+
+    id: str
+    message: str
 
 
 class FinishDrive(Operation[RunRecord], frozen=True):
@@ -157,6 +165,8 @@ class CancelRun(Operation[RunRecord | None], frozen=True):
 
     id: str
     now: float
+    # What its conversation's history is told, if this does cancel it.
+    note: "AppendHistory | None" = None
 
 
 class DeleteRuns(Operation[None], frozen=True):
@@ -200,12 +210,41 @@ class AppendHistory(Operation[None], frozen=True):
 
 
 class ReadHistory(Query[list[Passage]], frozen=True):
-    """The last `window` public passages up to `until`, and the private ones among them."""
+    """The last `window` public passages up to `until`, and the private ones among them.
+
+    Before them comes each member's latest cut. Past `room` bytes, the older messages are shortened.
+    """
 
     group: str
     conversation: str
     until: int
     window: int
+    room: int | None = None
+
+
+class ReadTranscript(Query[list[Message]], frozen=True):
+    """What the customer said and was told, or the `latest` so many messages of that."""
+
+    group: str
+    conversation: str
+    latest: int | None = None
+
+
+class StoreFile(Operation[None], frozen=True):
+    """Store a file unless it is there. It is deleted with the last of all its `holders`."""
+
+    sha256: str
+    data: bytes
+    holders: list[str]
+
+
+def holders_of(run_id: str, conversation: str | None) -> list[str]:
+    """A history outlasts its runs, so a conversation holds their files too."""
+    return [f"run:{run_id}", *([] if conversation is None else [f"conversation:{conversation}"])]
+
+
+class ReadFile(Query[bytes | None], frozen=True):
+    sha256: str
 
 
 class EndOfHistory(Query[int], frozen=True):
@@ -255,6 +294,12 @@ class Claim(Operation[str | None], frozen=True):
     effect: str
     run: str
     exclusive: bool
+
+
+class FindEarlierUse(Query[str | None], frozen=True):
+    """What `claim` would give, without booking it."""
+
+    claim: Claim
 
 
 class FindClaim(Query[str | None], frozen=True):

@@ -3,7 +3,11 @@
 from typing import Any, Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
+from covey._runtime.definitions.digests import digest
+from covey._runtime.definitions.files import File
+from covey._runtime.definitions.messages import Message, Passage
 from covey._runtime.definitions.result import Outcome
 
 StoredStatus = Literal["running", "waiting", "completed", "failed", "cancelled"]
@@ -21,6 +25,28 @@ class Opening(msgspec.Struct, frozen=True, omit_defaults=True):
     named: bool = True
     # How the command found the group, so that another process can find it again.
     origin: dict[str, str] = {}
+    files: tuple[File, ...] = ()
+    # Of the rules by which it writes its history. Those of the first release are 1.
+    version: int = 1
+    # Whether its message was put in its conversation's history along with this.
+    in_history: bool = False
+    # Whether input guardrails have yet to pass the message, so that no model may be shown it.
+    unchecked: bool = False
+    # If they changed it, the digest of the original, by which a caller's repeat is known.
+    original: str = ""
+    # `GroupSpec.outline`, to tell what has changed if `definition` no longer fits.
+    outline: str = ""
+
+    def has_message(self, message: str) -> bool:
+        return message == self.message or bool(self.original and digest(message) == self.original)
+
+    def revised(self, message: str) -> "Opening":
+        """With the message as input guardrails have left it."""
+        original = "" if message == self.message else digest(self.message)
+        return replace(self, message=message, unchecked=False, original=original)
+
+    def as_passage(self) -> Passage:
+        return Passage((Message("user", self.message, files=self.files),), tag="message")
 
 
 class Lease(NamedTuple):
@@ -56,3 +82,9 @@ class RunRecord(msgspec.Struct, frozen=True, rename={"group": "team"}):
     def is_final(self) -> bool:
         """Whether it can never be driven again."""
         return self.status in ("completed", "cancelled")
+
+    @property
+    def expires(self) -> float | None:
+        """When the first approval that it waits for is denied, if any has a timeout."""
+        pending = self.outcome.pending if self.outcome and self.status == "waiting" else ()
+        return min((each.expires for each in pending if each.expires is not None), default=None)

@@ -18,7 +18,7 @@ def _turn(group: str, conversation: str | None) -> list[object]:
 
 
 def _blocks(place: str, grants: Iterable[Any]) -> list[object]:
-    return [("block", g.per_conversation and place, g.holder, g.label) for g in grants]
+    return [("block", g.place_for(place), g.holder, g.label) for g in grants]
 
 
 def _nothing(_: object) -> list[object]:
@@ -32,9 +32,12 @@ _NAMES: dict[type, Callable[[Any], list[object]]] = {
     op.WriteBlock: lambda write: _blocks(write.place, [write.grant]),
     op.SearchBlocks: lambda search: _blocks(search.place, search.grants),
     op.OfferItem: lambda offer: [("queue", offer.run.queue)],
+    # A file must not lose its last holder just as it gets another.
+    **dict.fromkeys((op.StoreFile, op.DeleteRuns), lambda _: ["files"]),
     # These read only runs' rows, or are one statement.
     **dict.fromkeys(
-        (op.FinishDrive, op.AnswerRequest, op.CancelRun, op.DeleteRuns, op.MarkAnnounced), _nothing
+        (op.FinishDrive, op.AnswerRequest, op.CancelRun, op.ReviseMessage, op.MarkAnnounced),
+        _nothing,
     ),
     **dict.fromkeys((op.AppendHistory, op.WriteState, op.ReleaseClaim), _nothing),
     **dict.fromkeys((op.Enqueue, op.Dequeue, op.WriteCursor, op.AppendEvents), _nothing),

@@ -132,6 +132,13 @@ CREATE INDEX runs_by_status ON runs (status, number);
 CREATE INDEX runs_unannounced ON runs (number) WHERE status = 'waiting' AND announced < epoch;
 CREATE INDEX runs_leases ON runs (number, epoch, status);
 CREATE INDEX runs_driven ON runs (team, conversation) WHERE driven;
+ALTER TABLE messages ADD COLUMN kind TEXT;
+ALTER TABLE messages ADD COLUMN tag TEXT;
+CREATE UNIQUE INDEX messages_by_tag ON messages (run, tag) WHERE tag IS NOT NULL;
+CREATE INDEX messages_cuts ON messages (team, conversation, private_to, number) WHERE kind = 'cut';
+CREATE TABLE files (sha256 TEXT PRIMARY KEY, data BLOB NOT NULL);
+CREATE TABLE file_uses (holder TEXT, sha256 TEXT, PRIMARY KEY (holder, sha256)) WITHOUT ROWID;
+CREATE INDEX file_uses_by_file ON file_uses (sha256);
 CREATE TRIGGER run_without_epoch BEFORE INSERT ON runs WHEN new.epoch = 0 BEGIN
     SELECT RAISE(ABORT, 'a newer covey has upgraded this store. Upgrade this one too'); END
 """

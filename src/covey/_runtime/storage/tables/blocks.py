@@ -1,6 +1,7 @@
 """Memory blocks. A block is kept as passages, so an append costs only its text."""
 
-import re
+import itertools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +11,16 @@ from covey._errors import UsageError
 from covey._runtime.definitions.memory import Block, Grant, Write
 from covey._runtime.storage import operations as op
 from covey._runtime.storage.operations import Written
-from covey._runtime.storage.tables.database import ALL, Database
+from covey._runtime.storage.tables.database import ALL, Database, marks
+from covey._words import folded, has_marks, is_unspaced, pieces_of, words_in
 
 _MAX_QUERY_WORDS = 32
 _decode_grant = msgspec.json.Decoder(Grant).decode
 
 
 def _key(grant: Grant, place: str) -> tuple[str, str, str]:
-    """A block that lasts has no place. One that each conversation has a copy of has that."""
-    return place if grant.per_conversation else "", grant.holder, grant.label
+    """A block that lasts has no place. One of several copies has."""
+    return grant.place_for(place), grant.holder, grant.label
 
 
 def _find(db: Database, grant: Grant, place: str) -> tuple[int, int, int] | None:
@@ -86,12 +88,37 @@ def _read_block(db: Database, grant: Grant, read: op.ReadBlocks) -> Block:
 
 def _search(db: Database, search: op.SearchBlocks) -> list[tuple[int, str]]:
     # Only words are passed on, so the query stays text whatever operators it seems to hold.
-    words = re.findall(r"[^\W_]+", search.query)[:_MAX_QUERY_WORDS]
+    words = list(dict.fromkeys(words_in(search.query)))[:_MAX_QUERY_WORDS]
     if not words:
         return []
     index = {_find_or_add(db, grant, search.place)[0]: n for n, grant in enumerate(search.grants)}
-    rows = db.search_passages(list(index), words, search.limit)
+    # The databases' own indexes take an unspaced run for one word, and break a word at its marks.
+    indexed = [word for word in words if not (is_unspaced(word) or has_marks(word))]
+    rows = db.search_passages(list(index), indexed, search.limit) if indexed else []
+    # They also differ on accents, and miss a Latin word that stands inside an unspaced run.
+    if not rows or not search.query.isascii():
+        found = _scan(db, list(index), words, search.limit)
+        both = [row for row in found if row in rows]
+        in_turn = (row for pair in itertools.zip_longest(found, rows) for row in pair if row)
+        rows = list(dict.fromkeys([*both, *in_turn]))[: search.limit]
     return [(index[block], text) for block, text in rows]
+
+
+def _scan(db: Database, blocks: list[int], words: list[str], limit: int) -> list[tuple[int, str]]:
+    """The passages that have any of the words, best first. A rare word counts for more."""
+    terms = {term for word in words for term in (pieces_of(word) if is_unspaced(word) else [word])}
+    newest_first = (
+        f"SELECT block, text FROM passages WHERE block IN {marks(blocks)} ORDER BY id DESC"
+    )
+    hits = []
+    for block, text in db.query(newest_first, *blocks):
+        plain = "" if text.isascii() else folded(text)  # the index has dealt with those
+        if held := [term for term in terms if term in plain]:
+            whole = words_in(text) if not all(map(is_unspaced, held)) else ()
+            hits += [((block, text), [t for t in held if is_unspaced(t) or t in whole])]
+    counts = Counter(term for _, held in hits for term in held)
+    ranked = sorted(hits, key=lambda hit: -sum(sorted(1 / counts[term] for term in hit[1])))
+    return [row for row, held in ranked if held][:limit]
 
 
 def _write(db: Database, write: op.WriteBlock) -> Written:

@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 from covey._runtime.storage import lifecycle
 from covey._runtime.storage.lifecycle import RunTable
 from covey._runtime.storage.operations import ForgetConversation, Forgotten, Operation
-from covey._runtime.storage.tables import blocks, queues, shared
+from covey._runtime.storage.tables import blocks, files, history, queues, shared
 from covey._runtime.storage.tables.database import Database
 
 T = TypeVar("T")
 
-_HANDLERS = {**shared.HANDLERS, **blocks.HANDLERS, **queues.HANDLERS}
+_HANDLERS = shared.HANDLERS | history.HANDLERS | files.HANDLERS | blocks.HANDLERS | queues.HANDLERS
 
 
 def apply_to(db: Database, runs: RunTable, operation: Operation[T]) -> T:
@@ -30,7 +30,8 @@ def _forget(db: Database, runs: RunTable, forget: ForgetConversation) -> Forgott
     records = runs.select_conversation(name)
     for record in records:
         runs.retire(record)
-    said = db.query("DELETE FROM messages WHERE conversation = ? RETURNING 1", name)
+    said = history.forget(db, name)
+    files.release(db, place)
     db.query("DELETE FROM inbox WHERE conversation = ?", name)
     db.query("DELETE FROM state WHERE holder = ?", place)
-    return Forgotten(len(records), len(said), blocks.forget_place(db, place, forget.now))
+    return Forgotten(len(records), said, blocks.forget_place(db, place, forget.now))

@@ -7,8 +7,9 @@ import msgspec
 
 from covey._runtime.definitions.result import Outcome
 from covey._runtime.storage.base import StoreError
-from covey._runtime.storage.operations import ListRuns
+from covey._runtime.storage.operations import AppendHistory, ListRuns
 from covey._runtime.storage.records import Opening, RunRecord
+from covey._runtime.storage.tables import files, history
 from covey._runtime.storage.tables.database import ALL, Database, marks
 
 _COLUMNS = (
@@ -98,10 +99,11 @@ class SQLRuns:
         self._db.query("INSERT INTO retired VALUES (?) ON CONFLICT DO NOTHING", _digest(record.id))
 
     def remove(self, record: RunRecord) -> None:
-        """Delete the run, its journal, and the state and blocks that were its alone."""
+        """Delete the run, its journal, and the state, blocks and files that were its alone."""
         self._db.query("DELETE FROM journal WHERE run = ?", record.number)
         self._db.query("DELETE FROM state WHERE holder = ?", f"run:{record.id}")
         self._db.query("DELETE FROM blocks WHERE place = ?", f"run:{record.id}")
+        files.release(self._db, f"run:{record.id}")
         self._db.query("DELETE FROM runs WHERE number = ?", record.number)
 
     def take_all(self) -> list[RunRecord]:
@@ -122,6 +124,9 @@ class SQLRuns:
 
     def end_of_history(self) -> int:
         return int(self._db.value("SELECT coalesce(max(number), 0) FROM messages"))
+
+    def add_to_history(self, new: AppendHistory) -> None:
+        history.append(self._db, new)
 
 
 def _changing(record: RunRecord) -> tuple[Any, ...]:

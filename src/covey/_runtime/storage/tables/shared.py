@@ -1,4 +1,4 @@
-"""Conversations, pattern state, at-most-once claims and operators' overrides."""
+"""Pattern state, at-most-once claims and operators' overrides."""
 
 import hashlib
 from collections.abc import Callable
@@ -7,42 +7,10 @@ from typing import Any
 import msgspec
 
 from covey._runtime.definitions.memory import Grant
-from covey._runtime.definitions.messages import Message, Passage
 from covey._runtime.definitions.turn import Overrides
 from covey._runtime.storage import operations as op
-from covey._runtime.storage.tables.database import ALL, Database
+from covey._runtime.storage.tables.database import Database
 from covey._runtime.storage.tables.runs import SQLRuns
-
-_decode_messages = msgspec.json.Decoder(tuple[Message, ...]).decode
-
-
-def _append_history(db: Database, new: op.AppendHistory) -> None:
-    for passage in new.passages:
-        db.query(
-            "INSERT INTO messages (team, conversation, private_to, run, messages) "
-            "VALUES (?, ?, ?, ?, ?)",
-            *(new.group, new.conversation, passage.private_to, new.run),
-            msgspec.json.encode(passage.messages),
-        )
-
-
-def _read_history(db: Database, read: op.ReadHistory) -> list[Passage]:
-    where = "team = ?1 AND conversation = ?2 AND number <= ?3"
-    rows = db.query(
-        f"SELECT messages, private_to FROM messages WHERE {where} AND number > coalesce("
-        f"(SELECT number FROM messages WHERE {where} AND private_to IS NULL "
-        "ORDER BY number DESC LIMIT 1 OFFSET ?4), 0) ORDER BY number",
-        *(read.group, read.conversation, read.until, min(read.window, ALL)),
-    )
-    return [Passage(_decode_messages(messages), owner) for messages, owner in rows]
-
-
-def drop_older_messages(db: Database) -> bool:
-    """Delete the older half of all messages. False if there were too few."""
-    count = db.value("SELECT count(*) FROM messages")
-    oldest = "SELECT number FROM messages ORDER BY number LIMIT ?"
-    db.query(f"DELETE FROM messages WHERE number IN ({oldest})", count // 2)
-    return bool(count >= 2)
 
 
 def _pass_turn(db: Database, turn: op.PassTurn) -> str:
@@ -78,16 +46,25 @@ def _write_state(db: Database, write: op.WriteState) -> int | None:
     return revision
 
 
-def _claim(db: Database, claim: op.Claim) -> str | None:
+def _row_of(claim: op.Claim) -> tuple[str, ...]:
     # Claims outlive their runs, so they keep a digest and not the customer's data.
-    row = claim.holder, claim.tool, hashlib.sha256(claim.use).hexdigest(), claim.effect, claim.run
+    return claim.holder, claim.tool, hashlib.sha256(claim.use).hexdigest(), claim.effect, claim.run
+
+
+def _earlier_use(db: Database, claim: op.Claim) -> str | None:
     other: str | None = db.value(
         "SELECT run FROM claims WHERE holder = ? AND tool = ? AND use = ? AND effect != ? "
         "AND run != ? LIMIT 1",
-        *row,
+        *_row_of(claim),
     )
+    return other
+
+
+def _claim(db: Database, claim: op.Claim) -> str | None:
+    other = _earlier_use(db, claim)
     if other is None or not claim.exclusive:
-        db.query("INSERT INTO claims VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", *row)
+        book = "INSERT INTO claims VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+        db.query(book, *_row_of(claim))
     return other
 
 
@@ -121,14 +98,13 @@ def _set_paused(db: Database, change: op.SetPaused) -> None:
 
 
 HANDLERS: dict[type, Callable[[Database, Any], Any]] = {
-    op.AppendHistory: _append_history,
-    op.ReadHistory: _read_history,
     op.EndOfHistory: lambda db, _: SQLRuns(db).end_of_history(),
     op.PassTurn: _pass_turn,
     op.ReadState: _read_state,
     op.ReadLastingState: _read_lasting_state,
     op.WriteState: _write_state,
     op.Claim: _claim,
+    op.FindEarlierUse: lambda db, find: _earlier_use(db, find.claim),
     op.FindClaim: _find_claim,
     op.ReleaseClaim: _release_claim,
     op.ReadOverrides: _read_overrides,

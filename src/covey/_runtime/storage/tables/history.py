@@ -1,0 +1,98 @@
+"""Conversations' histories. A row is one passage, and never changes once it is written."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from covey._runtime.definitions.messages import Cut, Message, Passage
+from covey._runtime.definitions.tokens import shortened
+from covey._runtime.storage import operations as op
+from covey._runtime.storage.tables.database import ALL, Database
+
+_OF_CONVERSATION = "team = ?1 AND conversation = ?2"
+_TOKENS_WITHOUT_ROOM = 500
+_decode_messages = msgspec.json.Decoder(tuple[Message, ...]).decode
+_decode_cut = msgspec.json.Decoder(Cut).decode
+
+
+def append(db: Database, new: op.AppendHistory) -> None:
+    for passage in new.passages:
+        db.query(
+            "INSERT INTO messages (team, conversation, private_to, run, kind, tag, messages) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            *(new.group, new.conversation, passage.private_to, new.run, passage.kind, passage.tag),
+            msgspec.json.encode(passage.cut or passage.messages),
+        )
+
+
+def _read(db: Database, read: op.ReadHistory) -> list[Passage]:
+    where = f"{_OF_CONVERSATION} AND number <= ?3"
+    rows = db.query(
+        f"SELECT messages, private_to, kind, number FROM messages WHERE {where} AND number > "
+        f"coalesce((SELECT number FROM messages WHERE {where} AND private_to IS NULL "
+        "ORDER BY number DESC LIMIT 1 OFFSET ?4), 0) ORDER BY number DESC",
+        *(read.group, read.conversation, read.until, min(read.window, ALL)),
+    )
+    passages, room = [], ALL if read.room is None else read.room
+    for data, owner, kind, number in rows:
+        if kind == "cut" or (len(data) > room and owner is not None):
+            continue
+        messages = _decode_messages(data)
+        if len(data) > room:
+            messages = tuple(
+                replace(each, text=shortened(each.text, _TOKENS_WITHOUT_ROOM)) for each in messages
+            )
+        else:
+            room -= len(data)
+        passages.append(Passage(messages, owner, kind, None, None, number))
+    return [*_latest_cuts(db, read), *reversed(passages)] if rows else []
+
+
+def _latest_cuts(db: Database, read: op.ReadHistory) -> list[Passage]:
+    """From member to member down the index, so that it takes no longer as cuts add up."""
+    where, cuts = f"kind = 'cut' AND {_OF_CONVERSATION}", list[Passage]()
+    member = ""
+    while member := db.value(
+        f"SELECT private_to FROM messages WHERE {where} AND private_to > ?3 "
+        "ORDER BY private_to LIMIT 1",
+        *(read.group, read.conversation, member),
+    ):
+        if data := db.value(
+            f"SELECT messages FROM messages WHERE {where} AND private_to = ?3 AND number <= ?4 "
+            "ORDER BY number DESC LIMIT 1",
+            *(read.group, read.conversation, member, read.until),
+        ):
+            cuts.append(Passage((), member, "cut", cut=_decode_cut(data)))
+    return cuts
+
+
+def _read_transcript(db: Database, read: op.ReadTranscript) -> list[Message]:
+    rows = db.query(
+        f"SELECT messages FROM messages WHERE {_OF_CONVERSATION} AND private_to IS NULL "
+        "AND coalesce(kind, '') != 'aside' ORDER BY number DESC LIMIT ?3",
+        *(read.group, read.conversation, ALL if read.latest is None else min(read.latest, ALL)),
+    )
+    return [message for (data,) in reversed(rows) for message in _decode_messages(data)]
+
+
+def forget(db: Database, conversation: str) -> int:
+    """Gives how many passages of messages there were."""
+    kinds = db.query("DELETE FROM messages WHERE conversation = ? RETURNING kind", conversation)
+    return sum(kind != "cut" for (kind,) in kinds)
+
+
+def drop_older_messages(db: Database) -> bool:
+    """Delete the older half of all messages. False if there were too few."""
+    count = db.value("SELECT count(*) FROM messages")
+    oldest = "SELECT number FROM messages ORDER BY number LIMIT ?"
+    db.query(f"DELETE FROM messages WHERE number IN ({oldest})", count // 2)
+    return bool(count >= 2)
+
+
+HANDLERS: dict[type, Callable[[Database, Any], Any]] = {
+    op.AppendHistory: append,
+    op.ReadHistory: _read,
+    op.ReadTranscript: _read_transcript,
+}
