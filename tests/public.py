@@ -15,7 +15,14 @@ MADE_BY_COVEY = {
     "covey.Result",
     *(
         f"covey.types.{name}"
-        for name in ["GroupMemory", "Network", "Participant", "Replica", "TurnMemory"]
+        for name in [
+            "GroupMemory",
+            "HistoryWindow",
+            "Network",
+            "Participant",
+            "Replica",
+            "TurnMemory",
+        ]
     ),
 }
 # The parts of these are the parts of a documented JSON or YAML file.
