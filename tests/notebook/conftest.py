@@ -1,11 +1,12 @@
 import asyncio
+import collections
 
 import nbformat
 import pytest
 from support import skip_without_sandbox
 
 import covey
-from covey.testing import ScriptedModel, call
+from covey.testing import ModelError, ScriptedModel, call
 
 
 class Analysis:
@@ -18,6 +19,7 @@ class Analysis:
         self.data = folder / "sales.csv"
         self.data.write_text("shop,amount\na,1.5\nb,2.5\n")
         self.seen = {}
+        self.takes_images, self.pictures, self.refused = True, [], collections.Counter()
 
     def start(self, *, data=None, goal="What is the total?", planner=None, **options):
         scripts = {role: options.pop(role, []) for role in ("worker", "reflector", "reviewer")}
@@ -29,8 +31,13 @@ class Analysis:
 
         def reply(request):
             self.seen.setdefault(request.agent, []).append(request.messages[-1].text)
-            script = scripts[request.agent]
-            said = script[request.index] if request.index < len(script) else "I have no idea."
+            if pictures := [file.data for file in request.messages[-1].files]:
+                self.pictures.append(pictures)
+                if not self.takes_images:
+                    self.refused[request.agent] += 1
+                    return ModelError(kind="unsupported_file")
+            script, index = scripts[request.agent], request.index - self.refused[request.agent]
+            said = script[index] if index < len(script) else "I have no idea."
             return said() if callable(said) else said
 
         data = self.data if data is None else data

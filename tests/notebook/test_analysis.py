@@ -194,3 +194,12 @@ def test_bad_input_is_refused_before_a_model_is_asked(analysis, options, message
     with pytest.raises(covey.UsageError, match=message):
         analysis.run(**options)
     assert not analysis.seen
+
+
+@pytest.mark.parametrize("takes_images", [True, False])
+def test_plots_are_shown_to_a_model_that_takes_images(analysis, takes_images):
+    analysis.takes_images = takes_images
+    worker = [code("answer = df.amount.sum()\nplt.plot([1, 2])\nprint(answer)"), said("It is 4.")]
+    assert analysis.run(worker=worker, reflector=[DONE]).status == "completed"
+    assert {picture[:4] for shown in analysis.pictures for picture in shown} == {b"\x89PNG"}
+    assert set(analysis.refused.values()) <= ({0} if takes_images else {1})

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from covey._agents.mcp.session import expanded
-from covey._agents.prompt import as_one_message
+from covey._agents.prompt import as_one_message, with_text_files
 from covey._errors import Failure, NotDone, UsageError, missing_extra
 from covey._runtime import (
     ANY,
@@ -31,6 +31,7 @@ from covey._runtime import (
     as_text,
     backoff,
     codec_for,
+    without_files,
 )
 from covey._stored_names import stored_as
 
@@ -144,7 +145,8 @@ class Remote(Participant):
         return headers
 
     async def _respond(self, ctx: Context, message: str) -> Any:
-        output, (*earlier, last) = codec_for(ctx.output_type), ctx.messages
+        output = codec_for(ctx.output_type)
+        *earlier, last = map(without_files, with_text_files(ctx.messages))
         told = [ctx.instructions]
         if any(tool is not self._tool for tool in ctx.tools):
             told.append("You cannot call the tools that are named here, so reply in text.")

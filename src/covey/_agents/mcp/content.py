@@ -1,4 +1,4 @@
-"""A tool's result, as text for a model."""
+"""A tool's result, as text and files for a model."""
 
 import base64
 import contextlib
@@ -6,20 +6,40 @@ from typing import Any
 
 import msgspec
 
-from covey._runtime import as_text
+from covey._errors import UsageError
+from covey._runtime import File, as_text
 
 _TEXT_TYPES = ("text/", "application/json", "application/xml")
 
 
 def read_result(result: Any) -> Any:
-    """All of its parts in order, and then its structured content unless they say the same."""
-    texts = [_read_part(part) for part in result.content]
+    """All of its parts in order, and then its structured content unless they say the same.
+
+    With images or PDFs among them, it is a list: that text, and then each as a `File`.
+    """
+    files = [_file_in(part) for part in result.content]
+    texts = [
+        f"[{file}]" if file else _read_part(part)
+        for part, file in zip(result.content, files, strict=True)
+    ]
     structured = result.structured_content
     if not any(texts):
         return structured
     if structured is not None and not _says_the_same(texts, structured):
         texts.append(as_text(structured))
-    return "\n".join(texts)
+    text = "\n".join(texts)
+    return [text, *filter(None, files)] if any(files) else text
+
+
+def _file_in(part: Any) -> File | None:
+    """One that covey cannot carry, such as audio or one that is too large, is only named."""
+    resource = getattr(part, "resource", None)
+    encoded = part.data if part.type == "image" else getattr(resource, "blob", None)
+    with contextlib.suppress(UsageError, ValueError):
+        name = str(resource.uri).rpartition("/")[2] if resource else None
+        if encoded and not (file := File(base64.b64decode(encoded), name=name)).is_text:
+            return file
+    return None
 
 
 def _read_part(part: Any) -> str:

@@ -1,5 +1,7 @@
 """Whatever a provider's client raises, as a `ModelError` that says what to do."""
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import httpx2
@@ -7,12 +9,13 @@ from pydantic_ai import exceptions as errors
 from pydantic_ai.messages import ModelResponse
 
 from covey._errors import describe
-from covey._runtime import ModelError, ModelErrorKind
+from covey._runtime import File, ModelError, ModelErrorKind
 
 _ADVICE: dict[ModelErrorKind, str] = {
-    "too_long": "Send less: lower max_messages or shorten what tools return.",
+    "too_long": "Send less: shorten its instructions, its tools or the message.",
     "no_credit": "The account is out of credit or quota. Add some, or use another model.",
     "bad_key": "Check the API key, and that it may use this model.",
+    "unsupported_file": "Use a model that takes such files, or send its content as text.",
     "refused": "The same request would be refused again. Reword it, or use another model.",
 }
 _KINDS: dict[type[Exception], ModelErrorKind] = {
@@ -23,6 +26,12 @@ _KINDS: dict[type[Exception], ModelErrorKind] = {
 }
 # How llama.cpp, LM Studio and Ollama say it, with no code that pydantic-ai knows.
 _TOO_LONG = ("exceeds the available context", "context length", "context window")
+# No provider has a code for a file that its model cannot take. A refusal that uses one of these
+# words, of a request that has a file, is taken to be about that.
+_ABOUT_FILES = re.compile(
+    r"(?i)image|vision|multi-?modal|\bpdf|document|\bfiles?\b|file_data|media.type|mime"
+    r"|content.{0,30}(must be|expected).{0,12}string"
+)
 _REASONS = ("refusal", "block_reason", "finish_reason")
 
 
@@ -63,6 +72,18 @@ def explain(error: Exception, address: str, key: str | None, timeout: float) -> 
     if isinstance(error, errors.ModelRateLimitError):
         return ModelError(f"{address}: {said}", status=429, retry_after=error.retry_after)
     return ModelError(f"the reply from {address} was broken: {said}")
+
+
+def blaming_files(error: ModelError, files: Sequence[File]) -> ModelError:
+    """The same error, or one that names the files if it is about them."""
+    if files and error.kind is None and error.status in (400, 404, 415, 422, 500):
+        if _ABOUT_FILES.search(str(error).rpartition("://")[2].partition(": ")[2] or str(error)):
+            return unsupported(files, f": {error}")
+    return error
+
+
+def unsupported(files: Sequence[File], why: str = "") -> ModelError:
+    return final_error("unsupported_file", f"it cannot take {', '.join(map(str, files))}{why}")
 
 
 def _message_in(body: Any) -> str:

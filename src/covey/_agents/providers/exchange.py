@@ -10,12 +10,18 @@ from pydantic_ai.settings import ModelSettings
 
 from covey._agents.providers.access import provider_named
 from covey._agents.providers.chat_stream import MendedStream
-from covey._agents.providers.errors import explain, final_error, refusal_in
+from covey._agents.providers.errors import (
+    blaming_files,
+    explain,
+    final_error,
+    refusal_in,
+    unsupported,
+)
 from covey._agents.providers.messages import from_wire, to_wire
 from covey._agents.providers.offers import Offer
 from covey._agents.providers.prices import OwnPrices, usage_of
 from covey._errors import UsageError, suggest
-from covey._runtime import ModelError, ModelReply, ModelRequest, OnChunk
+from covey._runtime import File, ModelError, ModelReply, ModelRequest, OnChunk
 
 
 def check_settings(name: str, settings: Mapping[str, Any]) -> None:
@@ -47,7 +53,8 @@ class Exchange:
         self._on_chunk = on_chunk
         # The runtime retries, so that it can be seen and simulated.
         own = {"timeout": request.timeout, "max_retries": 0}
-        self._settings = cast(ModelSettings, {**settings, **own})
+        cache = {"cache": True} if _wants_cache_points(model, request) else {}
+        self._settings = cast(ModelSettings, {**cache, **settings, **own})
         self._prices = prices
         self._key = key
         self._stream: StreamedResponse | None = None
@@ -60,10 +67,14 @@ class Exchange:
     async def reply(self) -> ModelReply:
         """Raises `ModelError`, with the usage if the provider had begun to answer."""
         offer = Offer(self._request, self._model)
+        files = [f for message in self._request.messages for f in message.files if not f.is_text]
+        if refused := [file for file in files if not _may_take(self._model, file)]:
+            raise unsupported(refused)
         try:
             response = await self._ask(offer)
         except Exception as cause:  # each provider's client has errors of its own
             error = explain(cause, self._address, self._key, self._request.timeout)
+            error = blaming_files(error, files)
             if self._stream is not None:
                 error.usage = usage_of(self._stream.get(), self._model.model_name, self._prices)
             raise error from cause
@@ -131,6 +142,25 @@ class Exchange:
         if over_http and reason is None and response.usage.output_tokens <= 1:
             return ModelError(f"the reply from {self._address} broke off before its end")
         return None
+
+
+def _may_take(model: Model, file: File) -> bool:
+    """False only if its profile says so. Most profiles do not know."""
+    kind = "image" if file.media_type.startswith("image/") else "document"
+    profile: Mapping[str, Any] = model.profile
+    listed = profile.get(f"supported_{kind}_media_types")
+    is_listed = listed is None or file.media_type in listed
+    return is_listed and bool(profile.get(f"supports_{kind}_input", True))
+
+
+def _wants_cache_points(model: Model, request: ModelRequest) -> bool:
+    """Writing to a cache costs extra, so it is asked for only if another request may follow.
+
+    OpenAI caches by itself. A model object's own setting stays its owner's.
+    """
+    if not (request.tools or len(request.messages) > 1) or "cache" in (model.settings or {}):
+        return False
+    return model.system not in ("openai", "azure")
 
 
 def _can_stream(model: Model) -> bool:

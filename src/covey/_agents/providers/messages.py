@@ -19,7 +19,8 @@ import pydantic_core
 from pydantic_ai import messages as wire
 from pydantic_ai.models import Model
 
-from covey._runtime import Message, Reasoning, ToolRequest, as_text
+from covey._agents.prompt import with_text_files
+from covey._runtime import File, Message, Reasoning, ToolRequest, as_text
 
 _PART_FIELDS = ("id", "signature", "provider_name", "provider_details")
 _ORIGIN_FIELDS = (
@@ -95,7 +96,7 @@ def to_wire(
             sent.append(wire.ModelRequest(unsent.copy(), instructions=instructions or None))
             unsent.clear()
 
-    for message in messages:
+    for message in with_text_files(messages):
         text = message.text if message.text.strip() else "(nothing)"
         if message.role == "assistant":
             send()
@@ -103,11 +104,20 @@ def to_wire(
         elif message.role == "tool":
             text = f"Error: {text}" if message.failed else text
             call_id = ids.of_result(message.call_id or "")
-            unsent.append(wire.ToolReturnPart(message.tool or "", text, call_id))
+            content = _with_files(text, message.files)
+            unsent.append(wire.ToolReturnPart(message.tool or "", content, call_id))
         else:
-            unsent.append(wire.UserPromptPart(text))
+            unsent.append(wire.UserPromptPart(_with_files(text, message.files)))
     send()
     return sent
+
+
+def _with_files(text: str, files: Sequence[File]) -> Any:
+    return (
+        [text, *(wire.BinaryContent(f.data, media_type=f.media_type) for f in files)]
+        if files
+        else text
+    )
 
 
 class _CallIds:
