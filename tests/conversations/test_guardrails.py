@@ -1,3 +1,4 @@
+import asyncio
 import dataclasses
 import re
 
@@ -176,3 +177,26 @@ def test_a_private_ask_sees_and_leaves_nothing(on):
     assert not re.search("VERDICT|reviewer", repr([seen, seen[0][-1].result.responses, drafts]))
     assert texts(history[:4]) == ["first", "a draft", "2", "Held back. 7"]
     assert repr(drafts[2].messages).count("a draft") == 1
+
+
+def test_a_guardrail_that_hangs_passes_nothing():
+    async def stuck(ctx, text):
+        await asyncio.Event().wait()
+
+    result = run(Group("g", Pipeline(["a"]), [says("a")], output_guardrails=[stuck]).run("hi"))
+    assert (result.error.code, decisions(result)) == ("TIMEOUT", ["blocked"])
+
+
+def test_guardrails_hold_under_faults():
+    async def screen(ctx, text):
+        if (await ctx.ask("judge", text)).text == "bad":
+            ctx.abort("off topic", code="OFF_TOPIC")
+
+    def is_masked(trace):
+        return "4242" not in repr([e for e in trace.events if not e.detail("private")])
+
+    members = [scripted("a", "SECRET"), scripted("judge", "fine")]
+    options = {"input_guardrails": [screen, mask], "output_guardrails": [no_promises]}
+    rules = covey.Contract(checks=[is_masked])
+    group = Group("g", Pipeline(["a"]), members, contract=rules, **options)
+    assert covey.sim.simulate(group, [CARD, CARD], seeds=100).findings == []

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
 
+from covey._clock import now
 from covey._errors import UsageError
 from covey._runtime import Answer, Pending, RunService
 from covey.sim._ledger import Act, Ledger
@@ -46,6 +47,8 @@ class Person:
         await asyncio.sleep(seconds or _USUAL_SECONDS)
         allowed: list[Act] = []
         for request, mood in zip(requests, moods, strict=True):
+            if request.has_expired(now()):  # the run denies it by itself
+                continue
             if request.kind == "doubt":
                 answer = self._truth_about(run_id, request, allowed)
             elif mood == "person.deny":

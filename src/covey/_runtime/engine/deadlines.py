@@ -1,6 +1,7 @@
 """The clock that members' time is measured on, and deadlines on it."""
 
 import asyncio
+import inspect
 import math
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
@@ -136,6 +137,8 @@ class RunningWork:
         finally:
             deadline.over = True
             task.cancel()
+            if inspect.getcoroutinestate(body) == inspect.CORO_CREATED:  # and now it never starts
+                body.close()
         if not task.done() or deadline.seconds_left() < 0:
             raise Failure(f"{what} timed out after {seconds:g} s", "TIMEOUT")
         value: T

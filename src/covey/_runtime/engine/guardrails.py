@@ -82,8 +82,13 @@ async def _run_one(turn: Turn, guardrail: Callable[..., Any], side: Side, text: 
         record("passed" if verdict in (None, text) else "changed")
         return text if verdict is None else verdict
 
-    with turn.waiting_for(what, None):
-        return await run.work.within(turn.info.timeout, decide(), what)
+    try:
+        with turn.waiting_for(what, None):
+            return await run.work.within(turn.info.timeout, decide(), what)
+    except Failure as failure:
+        if failure.code == "TIMEOUT" and not turn.over:
+            record("blocked", **failure_payload(failure, turn.info.actor))
+        raise
 
 
 @interruptible
