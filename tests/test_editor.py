@@ -87,6 +87,10 @@ def codes_in_the_source():
             elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
                 if node.targets[0].id in ("code", getattr(node.value, "value", None)):
                     given = [] if path.name == "_error_codes.py" else [node.value]
+            elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]).endswith(" code)"):
+                given = [node.value]
+            elif isinstance(node, ast.FunctionDef) and node.name == "_code_of":
+                given = node.body
             for value in (inner for each in given for inner in ast.walk(each)):
                 if isinstance(value, ast.Constant) and re.fullmatch("[A-Z_]{3,}", str(value.value)):
                     yield value.value

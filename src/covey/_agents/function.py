@@ -42,6 +42,13 @@ class FunctionAgent(Participant, Generic[P, R]):
     """An agent that is a function. `@covey.agent` makes it, and describes the options.
 
     Calling it calls the function, as a part of the caller's own turn. `ctx.ask` gives it a turn.
+
+    Args:
+        function: A function of the context and the message.
+        name, description, tools, capabilities, memory: As for `covey.agent`.
+
+    Raises:
+        UsageError: The function does not take those two, or is an agent already.
     """
 
     def __init__(
@@ -83,6 +90,15 @@ class FunctionAgent(Participant, Generic[P, R]):
         )
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call the function itself.
+
+        Args:
+            *args: The function's own.
+            **kwargs: Likewise.
+
+        Returns:
+            What it returns.
+        """
         return self.function(*args, **kwargs)
 
     @interruptible

@@ -98,6 +98,14 @@ class Tool(Generic[P, R]):
     """A function that agents may call. `@covey.tool` makes it, and describes the options.
 
     Outside a run it can be called like the function itself.
+
+    Args:
+        function: Any typed callable.
+        name, description, side_effecting, idempotent, key: As for `covey.tool`.
+        approval, pure, timeout, ends_turn: Likewise.
+
+    Raises:
+        UsageError: The callable cannot be a tool, or the options do not fit together.
     """
 
     function: Callable[P, R]
@@ -155,6 +163,18 @@ class Tool(Generic[P, R]):
         self._check_options()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call the function itself.
+
+        Args:
+            *args: The function's own.
+            **kwargs: Likewise.
+
+        Returns:
+            What it returns.
+
+        Raises:
+            UsageError: It has a side effect or needs approval, and a run would not record it.
+        """
         if (self.side_effecting or self.approval) and not DIRECT_CALLS_ALLOWED.get():
             raise UsageError(
                 f"{self.name} was called directly, where nothing would record or guard it. "
