@@ -68,7 +68,7 @@ _extensions.timer_of = _timer_of
 
 logging.getLogger("covey").addHandler(logging.NullHandler())
 
-_SUBMODULES = ("audit", "events", "lab", "liveness", "notebook", "sim", "testing", "types")
+_SUBMODULES = ("audit", "events", "lab", "liveness", "notebook", "serve", "sim", "testing", "types")
 
 if not TYPE_CHECKING:
 

@@ -10,6 +10,7 @@ class ErrorCode(StrEnum):
     the same test. Your own code may use any other string.
     """
 
+    AUTH_ERROR = "AUTH_ERROR"
     BAD_ARGUMENTS = "BAD_ARGUMENTS"
     BAD_DATA = "BAD_DATA"
     BAD_HOST = "BAD_HOST"
@@ -26,6 +27,7 @@ class ErrorCode(StrEnum):
     FAILED = "FAILED"
     FENCED = "FENCED"
     FORBIDDEN = "FORBIDDEN"
+    FIXED_FACT = "FIXED_FACT"
     FROM_A_PAGE = "FROM_A_PAGE"
     GUARDRAIL_ERROR = "GUARDRAIL_ERROR"
     INTERRUPTED = "INTERRUPTED"
@@ -38,6 +40,7 @@ class ErrorCode(StrEnum):
     MAX_TURNS = "MAX_TURNS"
     MEMBER_ERROR = "MEMBER_ERROR"
     MODEL_ERROR = "MODEL_ERROR"
+    NOT_AN_OPERATOR = "NOT_AN_OPERATOR"
     NOT_DONE = "NOT_DONE"
     NOT_REPRODUCIBLE = "NOT_REPRODUCIBLE"
     NO_GROUP = "NO_GROUP"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import json
 import logging
 import os
@@ -182,7 +183,9 @@ def locate_group(
     base_url: str | None = None,
     *,
     folder: Path | None = None,
+    among: str | None = None,
 ) -> Located:
+    """If `name` is that of a list of groups in Python, `among` is the name of the one meant."""
     override = Override(model, base_url)
     if name == NOTEBOOK:
         from covey._cli.notebook_group import configured_group
@@ -195,14 +198,34 @@ def locate_group(
         group.store = store_path(config, store)
     elif ":" in name and " " not in name:
         folder = folder or Path.cwd()
-        group = _with_model(_python_group(name, folder), override)
-        if store is not None or not (group.store or temporal_address(group)):
-            group.store = store_path(config, store)
-        source = {"folder": folder}
+        return locate_in_python(
+            _python_group(name, folder, among), name, folder, config, store, override
+        )
     else:
         project = Project.read(config, override=override, store=store)
         group, source = project.group(name), {"config": project.file}
         folder = project.file.parent
+    return _located(group, name, source, folder, override)
+
+
+def locate_in_python(
+    group: Group,
+    reference: str,
+    folder: Path,
+    config: Path | None,
+    store: StorePlace | None,
+    override: Override,
+) -> Located:
+    """For a group that `reference` has led to. It gets the command's store, unless it has one."""
+    if store is not None or not (group.store or temporal_address(group)):
+        group.store = store_path(config, store)
+    return _located(_with_model(group, override), reference, {"folder": folder}, folder, override)
+
+
+def _located(
+    group: Group, name: str, source: dict[str, Path], folder: Path, override: Override
+) -> Located:
+    model, base_url = override.model, override.base_url
     models = (each for agent in group_spec(group).everyone.values() for each in agent.models)
     if (model or base_url) and not any(isinstance(each, Model) for each in models):
         flag = "--model" if model else "--base-url"
@@ -215,13 +238,24 @@ def locate_group(
     return Located(group, origin | {key: value for key, value in chosen.items() if value}, folder)
 
 
-def _python_group(reference: str, folder: Path) -> Group:
-    group = import_object(reference, folder)
-    if callable(group):
-        group = group()
-    if not isinstance(group, Group):
-        raise UsageError(f"{reference} is {group!r:.80}, not a covey.Group.")
-    return group
+def python_groups(reference: str, folder: Path) -> list[Group]:
+    """It may name a group, a list of groups, or a function that makes either."""
+    found = import_object(reference, folder)
+    found = (
+        found() if callable(found) and not inspect.iscoroutinefunction(found.__call__) else found
+    )
+    groups = list(found) if isinstance(found, list | tuple) and found else [found]
+    if not all(isinstance(group, Group) for group in groups):
+        raise UsageError(f"{reference} is {found!r:.80}, not a covey.Group.")
+    return groups
+
+
+def _python_group(reference: str, folder: Path, among: str | None) -> Group:
+    groups = python_groups(reference, folder)
+    meant = groups if len(groups) == 1 else [group for group in groups if group.name == among]
+    if not meant:
+        raise UsageError(f"{reference} is a list of groups. Name just one.")
+    return meant[0]
 
 
 def _with_model(group: Group, override: Override) -> Group:
@@ -251,7 +285,7 @@ def locate_run(
         home = runs.place.parent.resolve()
     else:  # a run that was copied from a file names paths relative to that
         origin = {key: value for key, value in origin.items() if key not in ("config", "folder")}
-    if not (group or origin or find_config(config)):
+    if not (group or "group" in origin or find_config(config)):
         raise UsageError(
             f'Run "{record.id}" began in a program. Resume it there, or pass --group module:name.'
         )
@@ -264,4 +298,5 @@ def locate_run(
         origin.get("model"),
         origin.get("base_url"),
         folder=home / origin["folder"] if "folder" in origin and not group else None,
+        among=record.group,
     )

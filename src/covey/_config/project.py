@@ -16,6 +16,7 @@ from covey._config.agents import (
 from covey._config.memory import block_tables, make_block
 from covey._config.models import Override, model_table
 from covey._config.patterns import make_contract, make_limits, make_liveness, make_pattern
+from covey._config.serving import serve_settings
 from covey._config.sources import Source, make_sources
 from covey._config.table import Table
 from covey._errors import UsageError, suggest
@@ -38,7 +39,7 @@ from covey._runtime import (
 FILE_NAME = "covey.toml"
 DEFAULT_STORE = Path(".covey", "state.db")
 
-_TOP_KEYS = ("model", "limits", "store", "runtime", "agents", "agent", "groups")
+_TOP_KEYS = ("model", "limits", "store", "runtime", "serve", "agents", "agent", "groups")
 _UNUSED_TOP_KEYS = dict.fromkeys(["user", "database", "context", "bluesky", "discord"], NOT_USED)
 _UNUSED_TOP_KEYS["files"] = "is unpacked only by `covey group create --from`"
 _GROUP_KEYS = (
@@ -108,6 +109,7 @@ class Project:
         self._override = override or Override()
         self.default_model = model_table(top, top.data.get("model"), None)
         self.store = store or store_of(top)
+        self.serve = serve_settings(top)
         # A store that is named, as with --store, is used in Temporal's place.
         self.temporal = None if store else temporal_of(top)
         self._home: dict[str, Any] = (

@@ -98,7 +98,7 @@ from covey._runtime.journal.effects import MAY_STILL_LAND, spell
 from covey._runtime.journal.journal import Journal
 from covey._runtime.journal.notes import history_note
 from covey._runtime.journal.reading import response_of
-from covey._runtime.local_service import LocalRunService
+from covey._runtime.local_service import LocalRunService, copy_to_postgres
 from covey._runtime.service import (
     Answer,
     RunRequest,
@@ -226,6 +226,7 @@ __all__ = [
     "as_text",
     "backoff",
     "codec_for",
+    "copy_to_postgres",
     "current_step",
     "current_turn",
     "describe_code",

@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from covey import _clock
@@ -424,8 +425,7 @@ class LocalRunService(RunService):
 def _storage_at(place: StorePlace | None) -> Storage:
     if not isinstance(place, PostgresAddress):
         return MemoryStorage() if place is None else SQLiteStorage(place)
-    if importlib.util.find_spec("psycopg") is None:
-        raise missing_extra("postgres", "A store in PostgreSQL")
+    _require_psycopg()
     from covey._runtime.storage.postgres.storage import PostgresStorage
 
     return PostgresStorage(place)
@@ -435,6 +435,19 @@ def _note_on(run: StoredRun) -> op.AppendHistory | None:
     """For the history of a run whose driver has gone, and whose conversation goes on."""
     code = "CANCELLED" if run.record.status == "cancelled" else "INTERRUPTED"
     return history_note(run.record, run.journal, code)
+
+
+def copy_to_postgres(source: Path, target: PostgresAddress) -> int:
+    """Copy a whole SQLite store into an empty database. Gives the number of its runs."""
+    _require_psycopg()
+    from covey._runtime.storage.postgres.copying import copy_store
+
+    return copy_store(source, target)
+
+
+def _require_psycopg() -> None:
+    if importlib.util.find_spec("psycopg") is None:
+        raise missing_extra("postgres", "A store in PostgreSQL")
 
 
 def _run_lock(run_id: str) -> str:

@@ -18,7 +18,9 @@ from google.protobuf.json_format import ParseDict
 from covey._agents.a2a_client import REQUEST_KEY, request_named_in, text_of
 from covey._errors import CoveyError, UsageError
 from covey._runtime import Answer, Group, RunRequest, StoreError, as_text, digest
-from covey._serve.runs import Refusal, Run, Runs
+from covey._serve.access import Access
+from covey._serve.refusal import Refusal
+from covey._serve.runs import Run
 
 # It would print every mistake of a client, who has been told already.
 logging.getLogger("a2a").addHandler(logging.NullHandler())
@@ -64,9 +66,9 @@ def card_of(group: Group, url: str, *, has_token: bool) -> dict[str, Any]:
     return agent_card_to_dict(ParseDict(card, a2a.AgentCard()))
 
 
-def dispatcher_for(runs: Runs, name: str, *, grace: float) -> JsonRpcDispatcher:
+def dispatcher_for(access: Access, name: str, *, grace: float) -> JsonRpcDispatcher:
     return JsonRpcDispatcher(
-        _Handler(runs, name), enable_v0_3_compat=True, shutdown_grace_period=grace
+        _Handler(access, name), enable_v0_3_compat=True, shutdown_grace_period=grace
     )
 
 
@@ -115,12 +117,12 @@ def _as_task(run: Run) -> a2a.Task:
 
 
 class _Handler(RequestHandler):
-    def __init__(self, runs: Runs, name: str) -> None:
-        self._runs = runs
+    def __init__(self, access: Access, name: str) -> None:
+        self._access = access
         self._name = name
 
     async def _read(self, run_id: str) -> Run:
-        run = await self._runs.read(run_id)
+        run = await self._access.read(run_id)
         if run.group != self._name:
             raise errors.TaskNotFoundError(f'No run "{run_id}".')
         return run
@@ -138,7 +140,7 @@ class _Handler(RequestHandler):
             asked = RunRequest(
                 message=text, run_id=run_id, conversation=message.context_id or run_id
             )
-            return await self._runs.submit(self._name, asked)
+            return await self._access.submit(self._name, asked)
         run = await self._read(message.task_id)
         question = next((each.id for each in run.pending if each.kind == "question"), None)
         if run.status != "waiting" or question is None:
@@ -148,21 +150,21 @@ class _Handler(RequestHandler):
             )
         # An answer that names its question cannot slip on to the next one.
         answer = Answer.resolve(request_named_in(message) or question, text)
-        await self._runs.carry_on(run.run_id, answer)
+        await self._access.carry_on(run.run_id, answer)
         return run.run_id
 
     async def _updates(self, run: Run) -> AsyncGenerator[Any]:
         first = _as_task(run)
-        seen, _ = await self._runs.events.last(run.run_id)
+        seen, _ = await self._access.last_event(run.run_id)
         yield first
         if not run.under_way:
             return
         place: dict[str, Any] = {"task_id": first.id, "context_id": first.context_id}
-        async for stored in self._runs.follow(run.run_id, seen):
+        async for stored in self._access.follow(run.run_id, seen):
             if stored and (event := json.loads(stored[1]))["type"] == "agent_started":
                 status = _status(run, _STATES["running"], f"{event['agent']} is at work.")
                 yield a2a.TaskStatusUpdateEvent(**place, status=status)
-        last = _as_task(await self._runs.stopped(run.run_id))
+        last = _as_task(await self._access.stopped(run.run_id))
         for artifact in last.artifacts:
             yield a2a.TaskArtifactUpdateEvent(**place, artifact=artifact, last_chunk=True)
         yield a2a.TaskStatusUpdateEvent(**place, status=last.status)
@@ -173,7 +175,9 @@ class _Handler(RequestHandler):
     ) -> a2a.Task:
         with _as_a2a_errors():
             look = (
-                self._runs.read if params.configuration.return_immediately else self._runs.stopped
+                self._access.read
+                if params.configuration.return_immediately
+                else self._access.stopped
             )
             return _as_task(await look(await self._take(params)))
 
@@ -204,7 +208,7 @@ class _Handler(RequestHandler):
         with _as_a2a_errors():
             if (run := await self._read(params.id)).status in ("completed", "failed"):
                 raise errors.TaskNotCancelableError(f"This task has {run.status}.")
-            await self._runs.cancel(run.run_id)
+            await self._access.cancel(run.run_id)
             return _as_task(await self._read(run.run_id))
 
     async def on_list_tasks(self, params: Any, context: ServerCallContext) -> NoReturn:

@@ -1,8 +1,9 @@
 """covey's own routes: runs, their events, people's answers, and webhooks."""
 
+import dataclasses
 import json
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any, Literal
 from urllib.parse import quote
 
@@ -13,11 +14,21 @@ from starlette.responses import Response
 from covey._config.sources import WebhookFeed
 from covey._errors import UsageError, require_choice, suggest
 from covey._runtime import Answer, RunRequest
-from covey._serve.inbox import Item
-from covey._serve.runs import Refusal, Run, Runs
-from covey._serve.server import CLIENT_PATIENCE
+from covey._serve.access import Access
+from covey._serve.drives import CLIENT_PATIENCE
+from covey._serve.inbox import Inbox, Item
+from covey._serve.refusal import Refusal
+from covey._serve.runs import Run
 from covey._serve.status import list_groups
-from covey._serve.wire import KEEP_ALIVE, Endpoint, as_events, as_json, read_json, read_text
+from covey._serve.wire import (
+    KEEP_ALIVE,
+    Endpoint,
+    as_events,
+    as_json,
+    base_path,
+    read_json,
+    read_text,
+)
 
 _WAIT = {"?wait": "With true, the answer comes when the run has stopped."}
 _AFTER = "The id of the last event that was received."
@@ -66,8 +77,8 @@ class GroupSummary(msgspec.Struct):
 
 
 class Api:
-    def __init__(self, runs: Runs) -> None:
-        self._runs = runs
+    def __init__(self, inboxes: Mapping[str, Inbox]) -> None:
+        self._inboxes = inboxes
 
     def endpoints(self) -> list[Endpoint]:
         acts = [
@@ -79,7 +90,7 @@ class Api:
         ]
         resuming = {"Last-Event-ID": _AFTER, "?after": _AFTER}
         item = {"Idempotency-Key": "The item's identity.", "?conversation": "Whose history it is."}
-        return [
+        for_callers = [
             Endpoint("GET", "/groups", self.groups, "List the groups", None, list[GroupSummary]),
             Endpoint("POST", "/runs", self.start, "Start a run", NewRun, Run, _WAIT),
             Endpoint(
@@ -92,42 +103,43 @@ class Api:
                 Endpoint("POST", f"/runs/{{run_id}}/{act.__name__}", act, does, takes, Run, _WAIT)
                 for act, does, takes in acts
             ),
+        ]
+        return [
+            *(dataclasses.replace(each, open_to="callers") for each in for_callers),
             Endpoint(
                 "POST", "/sources/{source}", self.post_item, "Post to a webhook", str, Receipt, item
             ),
         ]
 
-    async def groups(self, request: Request) -> Response:
-        return as_json(list_groups(self._runs.server.project))
+    async def groups(self, request: Request, access: Access) -> Response:
+        return as_json(list_groups(access.groups))
 
-    async def start(self, request: Request) -> Response:
+    async def start(self, request: Request, access: Access) -> Response:
         waits, new = _waits(request), await read_json(request, NewRun)
         asked = RunRequest(
             message=new.message, run_id=new.run_id, conversation=new.conversation, facts=new.facts
         )
-        return await self._show(await self._runs.submit(new.group, asked), waits)
+        return await self._show(request, access, await access.submit(new.group, asked), waits)
 
-    async def _show(self, run_id: str, waits: bool) -> Response:
-        run = await (self._runs.stopped if waits else self._runs.read)(run_id)
-        place = {"Location": f"/runs/{quote(run_id, safe='')}"}
+    async def _show(self, request: Request, access: Access, run_id: str, waits: bool) -> Response:
+        run = await (access.stopped if waits else access.read)(run_id)
+        place = {"Location": f"{base_path(request)}/runs/{quote(run.run_id, safe='')}"}
         return as_json(run, 202 if run.under_way else 200, place)
 
-    async def read(self, request: Request) -> Response:
-        look = self._runs.stopped if _waits(request) else self._runs.read
+    async def read(self, request: Request, access: Access) -> Response:
+        look = access.stopped if _waits(request) else access.read
         return as_json(await look(request.path_params["run_id"]))
 
-    async def events(self, request: Request) -> Response:
-        runs, run_id = self._runs, request.path_params["run_id"]
+    async def events(self, request: Request, access: Access) -> Response:
+        run_id = request.path_params["run_id"]
         given = request.headers.get("Last-Event-ID") or request.query_params.get("after", "0")
         if not (given.isdecimal() and len(given) < 19):
             raise UsageError(f'An event\'s id is a number, not "{given:.40}".')
-        await runs.read(run_id)
-        if not (await runs.has_more_to_come(run_id) or await runs.events.after(run_id, int(given))):
-            if (await runs.read(run_id)).status != "interrupted":
-                return Response(status_code=204)  # which tells an EventSource not to come back
+        if not await access.has_events_after(run_id, int(given)):
+            return Response(status_code=204)  # which tells an EventSource not to come back
 
         async def frames() -> AsyncIterator[str]:
-            async for event in runs.follow(run_id, int(given)):
+            async for event in access.follow(run_id, int(given)):
                 if event is None:
                     yield KEEP_ALIVE
                 else:
@@ -137,38 +149,38 @@ class Api:
         return as_events(frames())
 
     async def _carry_on(
-        self, request: Request, body: Resumption, answer: Answer | None
+        self, request: Request, access: Access, body: Resumption, answer: Answer | None
     ) -> Response:
         waits, run_id = _waits(request), request.path_params["run_id"]
-        await self._runs.carry_on(run_id, answer, allow_changed=body.allow_changed)
-        return await self._show(run_id, waits)
+        await access.carry_on(run_id, answer, allow_changed=body.allow_changed)
+        return await self._show(request, access, run_id, waits)
 
-    async def approve(self, request: Request) -> Response:
+    async def approve(self, request: Request, access: Access) -> Response:
         body = await read_json(request, Approval)
-        return await self._carry_on(request, body, Answer.approve(body.request))
+        return await self._carry_on(request, access, body, Answer.approve(body.request))
 
-    async def deny(self, request: Request) -> Response:
+    async def deny(self, request: Request, access: Access) -> Response:
         body = await read_json(request, Denial)
-        return await self._carry_on(request, body, Answer.deny(body.request, body.reason))
+        return await self._carry_on(request, access, body, Answer.deny(body.request, body.reason))
 
-    async def resolve(self, request: Request) -> Response:
+    async def resolve(self, request: Request, access: Access) -> Response:
         body = await read_json(request, Resolution)
         try:
             answer = Answer.resolve(body.request, body.answer, body.done, body.result)
         except UsageError as error:
             raise Refusal(409, "CONFLICT", str(error)) from None
-        return await self._carry_on(request, body, answer)
+        return await self._carry_on(request, access, body, answer)
 
-    async def resume(self, request: Request) -> Response:
-        return await self._carry_on(request, await read_json(request, Resumption), None)
+    async def resume(self, request: Request, access: Access) -> Response:
+        return await self._carry_on(request, access, await read_json(request, Resumption), None)
 
-    async def cancel(self, request: Request) -> Response:
+    async def cancel(self, request: Request, access: Access) -> Response:
         waits, run_id = _waits(request), request.path_params["run_id"]
-        await self._runs.cancel(run_id)
-        return await self._show(run_id, waits)
+        await access.cancel(run_id)
+        return await self._show(request, access, run_id, waits)
 
-    async def post_item(self, request: Request) -> Response:
-        name, inboxes = request.path_params["source"], self._runs.server.inboxes
+    async def post_item(self, request: Request, access: Access) -> Response:
+        name, inboxes = request.path_params["source"], self._inboxes
         inbox = inboxes.get(name)
         if inbox is None or not isinstance(feed := inbox.source.feed, WebhookFeed):
             hooks = [key for key in inboxes if isinstance(inboxes[key].source.feed, WebhookFeed)]

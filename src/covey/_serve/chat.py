@@ -1,5 +1,6 @@
 """Each group as a model that speaks OpenAI's chat protocol."""
 
+import dataclasses
 import json
 import time
 from collections.abc import AsyncIterator
@@ -13,7 +14,9 @@ from starlette.responses import Response
 from covey._agents.prompt import as_one_message
 from covey._errors import CoveyError, UsageError
 from covey._runtime import RunRequest, as_text, digest
-from covey._serve.runs import Refusal, Run, Runs
+from covey._serve.access import Access
+from covey._serve.refusal import Refusal
+from covey._serve.runs import Run
 from covey._serve.wire import (
     KEEP_ALIVE,
     Endpoint,
@@ -58,8 +61,7 @@ class ChatRequest(msgspec.Struct):
 
 
 class Chat:
-    def __init__(self, runs: Runs) -> None:
-        self._runs = runs
+    def __init__(self) -> None:
         self._since = int(time.time())
 
     def endpoints(self) -> list[Endpoint]:
@@ -67,7 +69,7 @@ class Chat:
             "Covey-Conversation": "Whose history this is. Only the last message is then read.",
             "Idempotency-Key": "The same key again gives the same run.",
         }
-        return [
+        endpoints = [
             Endpoint("GET", "/v1/models", self.models, "The groups, as OpenAI models", None, dict),
             Endpoint("GET", "/v1/models/{group}", self.model, "One of them", None, dict),
             Endpoint(
@@ -76,26 +78,26 @@ class Chat:
                 streams=True,
             ),
         ]
+        return [dataclasses.replace(each, open_to="callers") for each in endpoints]
 
     def _as_model(self, name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": self._since, "owned_by": "covey"}
 
-    async def models(self, request: Request) -> Response:
-        groups = self._runs.server.project.groups
-        return as_json({"object": "list", "data": [self._as_model(name) for name in groups]})
+    async def models(self, request: Request, access: Access) -> Response:
+        return as_json({"object": "list", "data": list(map(self._as_model, access.groups))})
 
-    async def model(self, request: Request) -> Response:
-        return as_json(self._as_model(self._runs.group(request.path_params["group"]).name))
+    async def model(self, request: Request, access: Access) -> Response:
+        return as_json(self._as_model(access.group(request.path_params["group"]).name))
 
-    async def chat(self, request: Request) -> Response:
+    async def chat(self, request: Request, access: Access) -> Response:
         chat = await read_json(request, ChatRequest)
-        run_id = await self._runs.submit(chat.model, _as_run(chat, request))
+        run_id = await access.submit(chat.model, _as_run(chat, request))
         head = {"id": run_id, "created": int(time.time()), "model": chat.model}
         headers = {"Covey-Run-Id": quote(run_id)}
         if chat.stream:
-            return as_events(self._chunks(chat, run_id, head), headers)
+            return as_events(self._chunks(access, chat, run_id, head), headers)
         try:
-            run = await self._answered(run_id)
+            run = await self._answered(access, run_id)
         except Refusal as refusal:
             response = as_refusal(refusal)
             response.headers.update(headers)
@@ -105,9 +107,9 @@ class Chat:
         body = {**head, "object": "chat.completion", "choices": choices, "usage": _usage(run)}
         return as_json(body, headers=headers)
 
-    async def _answered(self, run_id: str) -> Run:
+    async def _answered(self, access: Access, run_id: str) -> Run:
         """Anything but a completed run is an error, so that no program takes it for an answer."""
-        run = await self._runs.stopped(run_id)
+        run = await access.stopped(run_id)
         if run.status == "waiting":
             reasons = " ".join(map(str, run.pending))
             raise Refusal(409, "WAITING", f'Run "{run_id}" is waiting for a person. {reasons}')
@@ -116,7 +118,7 @@ class Chat:
         return run
 
     async def _chunks(
-        self, chat: ChatRequest, run_id: str, head: dict[str, Any]
+        self, access: Access, chat: ChatRequest, run_id: str, head: dict[str, Any]
     ) -> AsyncIterator[str]:
         """Whose words are the answer is known only at the end, so until then they are reasoning."""
 
@@ -129,7 +131,7 @@ class Chat:
         yield delta(role="assistant", content="")
         speaking = None
         try:
-            async for stored in self._runs.follow(run_id):
+            async for stored in access.follow(run_id):
                 if stored is None:
                     yield KEEP_ALIVE
                 elif (event := json.loads(stored[1]))["type"].endswith("_chunk") and event["text"]:
@@ -137,7 +139,7 @@ class Chat:
                     label = "" if event["turn"] == speaking else f"{gap}[{event['agent']}] "
                     speaking = event["turn"]
                     yield delta(reasoning_content=label + event["text"])
-            run = await self._answered(run_id)
+            run = await self._answered(access, run_id)
         except CoveyError as error:
             yield f"data: {bytes(as_refusal(error).body).decode()}\n\n"
             return

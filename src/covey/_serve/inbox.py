@@ -4,6 +4,7 @@ An item's run id comes from its identity, so one that is met again finds its run
 """
 
 import asyncio
+import contextlib
 import logging
 import re
 from collections.abc import Awaitable, Callable
@@ -38,6 +39,7 @@ _WHEN_FULL = {
 }
 _WARN_EVERY_SECONDS = 60
 _LONGEST_PAUSE = 2
+_LOOK_SECONDS = 0.5
 
 
 class Item(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -56,6 +58,11 @@ def request_for(run: op.QueuedRun) -> RunRequest:
     )
 
 
+def queued_run(queue: str, request: RunRequest) -> op.QueuedRun:
+    run_id, message = request.run_id or "", request.message or ""
+    return op.QueuedRun(queue, run_id, request.conversation, message, dict(request.facts or {}))
+
+
 async def patiently(call: Callable[[], Awaitable[T]]) -> T:
     """For work that no client waits for: try again for as long as the store is unavailable."""
     failures = 0
@@ -69,7 +76,7 @@ async def patiently(call: Callable[[], Awaitable[T]]) -> T:
 
 
 class Inbox:
-    """Only one server uses a store, so what this remembers of it stays true."""
+    """Any server may offer items. One at a time reads the source and takes them, after `load`."""
 
     def __init__(self, store: RunService, source: Source) -> None:
         self.source = source
@@ -83,6 +90,7 @@ class Inbox:
         self._warned_at: float | None = None
 
     async def load(self) -> None:
+        self._taken.clear()
         self.cursor = await self._store.apply(op.ReadCursor(self.source.name))
 
     async def advance(self, cursor: Any) -> None:
@@ -156,7 +164,8 @@ class Inbox:
                 self._room.set()
                 if run is not None:
                     return run
-                await self._arrived.wait()
+                with contextlib.suppress(TimeoutError):  # another server may have queued one
+                    await asyncio.wait_for(self._arrived.wait(), _LOOK_SECONDS)
 
     async def _take_next(self) -> op.QueuedRun | None:
         async with self._changing:

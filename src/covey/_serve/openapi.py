@@ -12,7 +12,7 @@ from covey._serve.wire import Endpoint, Refused
 _TEXT = {"type": "string"}
 
 
-def describe(endpoints: Sequence[Endpoint], *, has_token: bool) -> dict[str, Any]:
+def describe(endpoints: Sequence[Endpoint], base_path: str, asks_who: bool) -> dict[str, Any]:
     types = [Refused, *dict.fromkeys(t for e in endpoints for t in (e.takes, e.gives) if t)]
     listed, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
@@ -35,17 +35,22 @@ def describe(endpoints: Sequence[Endpoint], *, has_token: bool) -> dict[str, Any
                 "default": {"description": "Refused", "content": content[Refused]},
             },
         }
+        if endpoint.open_to == "anyone":
+            operation["security"] = []
+        if endpoint.open_to == "operators":
+            operation["description"] = "For operators only."
         if endpoint.takes:
             operation["requestBody"] = {"content": content[endpoint.takes]}
     return {
         "openapi": "3.1.0",
         "info": {"title": "covey", "version": importlib.metadata.version("covey")},
+        "servers": [{"url": base_path or "/"}],
         "paths": paths,
         "components": {
             "schemas": components,
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
-        "security": [{"token": []}] if has_token else [],
+        "security": [{"token": []}] if asks_who else [],
     }
 
 

@@ -1,16 +1,17 @@
-"""What a client may do with runs, whichever protocol it speaks."""
+"""What can be done with runs over HTTP, by their full ids. `Access` says who may."""
 
 import asyncio
 import contextlib
+import dataclasses
 import json
-import secrets
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, Literal
 
 import msgspec
 
+from covey import _clock
 from covey._checks.contract import Violation
-from covey._errors import CoveyError, UsageError, suggest
+from covey._errors import CoveyError, UsageError
 from covey._runtime import (
     Answer,
     Group,
@@ -18,27 +19,27 @@ from covey._runtime import (
     RunRecord,
     RunRequest,
     StoredRun,
+    StoreUnavailable,
+    Taken,
     Usage,
     events,
     group_spec,
 )
 from covey._runtime import operations as op
+from covey._serve.callers import owner_of
+from covey._serve.drives import CLIENT_PATIENCE, SERVED, Live
 from covey._serve.events import EventLog
 from covey._serve.inbox import ASKED, request_for
-from covey._serve.server import CLIENT_PATIENCE, Live, Server
+from covey._serve.refusal import Refusal
+from covey._serve.server import Server
 
 # How often to look at a run that something else drives.
-_LOOK_SECONDS = 1
+_LOOK_SECONDS = 0.25
+# The server that drove a run has this long to store its last events.
+_LAST_EVENT_SECONDS = 2
+# A driver may hold its lock for a moment after its run has stopped.
+_LET_GO_SECONDS = 0.05
 _KEEP_ALIVE_SECONDS = 15
-
-
-class Refusal(CoveyError):
-    """A request that is not carried out, with the HTTP status that says why."""
-
-    def __init__(self, status: int, code: str, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-        self.code = code
 
 
 class Reply(msgspec.Struct):
@@ -73,27 +74,20 @@ class Run(msgspec.Struct):
 
 
 class Runs:
-    def __init__(self, server: Server, *, max_runs: int) -> None:
-        self.server = server
-        self._service = server.runs
-        elsewhere = server.runs is not server.store
-        self.events = server.events = EventLog(server.store, runs_are_elsewhere=elsewhere)
-        self._max_runs = max_runs
-
-    def group(self, name: str) -> Group:
-        """Only groups are offered. An agent may be safe only under its group's contract."""
-        groups = self.server.project.groups
-        if name not in groups:
-            raise Refusal(404, "NO_GROUP", f'No group "{name}". {suggest(name, groups)}')
-        return groups[name]
+    def __init__(self, server: Server, *, max_runs_per_caller: int) -> None:
+        self.server, self._drives = server, server.drives
+        self._service, self._store = server.served.runs, server.served.store
+        elsewhere = self._service.place is None  # on Temporal, or outside a memory store's tables
+        self.events = self._drives.events = EventLog(self._store, runs_are_elsewhere=elsewhere)
+        self._max_runs_per_caller = max_runs_per_caller
 
     async def _not_begun(self, run_id: str) -> tuple[str, RunRequest] | None:
         """The target and the request of a run that is accepted and may have no record yet."""
-        if live := self.server.live.get(run_id):
+        if live := self._drives.live.get(run_id):
             return live.target, live.request
-        if (queued := await self.server.store.apply(op.FindQueued(run_id))) is None:
+        if (queued := await self._store.apply(op.FindQueued(run_id))) is None:
             return None
-        source = self.server.project.sources.get(queued.queue)
+        source = self.server.served.sources.get(queued.queue)
         return source.target if source else queued.queue.removeprefix(ASKED), request_for(queued)
 
     async def read(self, run_id: str) -> Run:
@@ -108,51 +102,84 @@ class Runs:
     async def _view(self, stored: StoredRun) -> Run:
         record, data = stored.record, stored.result().to_dict()
         # One that is in hand is about to be taken up again, or has not quite let go.
-        in_hand = record.id in self.server.live and not record.is_final
+        in_hand = record.id in self._drives.live and not record.is_final
         status = "running" if in_hand else await self._service.status_of(record)
         if status in ("running", "interrupted"):
             data.update(error=None, error_code=None, pending=[])
         data.update(group=record.group, conversation=record.conversation, status=status)
         return msgspec.convert(data, Run)
 
-    def _require_room(self) -> None:
-        if self.server.stopping:
+    def _require_room(self, run_id: str) -> None:
+        live, owner = self._drives.live, owner_of(run_id)
+        if self._drives.stopping:
             raise Refusal(503, "STOPPING", "The server is stopping, and starts no more runs.")
-        if len(self.server.live) >= self._max_runs:
-            message = f"{self._max_runs} runs are under way, which is the limit (--max-runs)."
-            raise Refusal(429, "TOO_MANY_RUNS", f"{message} Nothing was started. Try again soon.")
+        if len(live) >= self.server.max_runs:
+            message = f"{self.server.max_runs} runs are under way, which is the limit (--max-runs)."
+        elif owner and sum(owner_of(each) == owner for each in live) >= self._max_runs_per_caller:
+            message = f"{self._max_runs_per_caller} of your runs are under way, the limit for one."
+        else:
+            return
+        raise Refusal(429, "TOO_MANY_RUNS", f"{message} Nothing was started. Try again soon.")
 
-    async def submit(self, name: str, request: RunRequest) -> str:
-        """Gives the run's id once the run would survive this process. A repeat starts nothing."""
-        group = self.group(name)
-        request.check()
+    async def submit(
+        self, name: str, request: RunRequest, facts: Mapping[str, Any], *, is_new: bool
+    ) -> None:
+        """Returns once the run would survive this process. A repeat starts nothing.
+
+        Args:
+            name: The group.
+            request: It names its run.
+            facts: More facts for a new run. They may have changed by the time of a repeat.
+            is_new: The run's id was made just now.
+        """
         if not (request.message or "").strip():
             raise UsageError("The message is empty.")
-        record = None
-        if (run_id := request.run_id) is None:
-            run_id = request.run_id = f"run-{secrets.token_hex(8)}"
+        give_up = _clock.now() + CLIENT_PATIENCE
+        while True:
+            try:
+                return await self._submit(name, dataclasses.replace(request), facts, is_new)
+            except Taken:  # another server has the same request, and is about to store it
+                if _clock.now() > give_up:
+                    message = "Another server is starting this run. Send the request again."
+                    raise Refusal(503, "INTERRUPTED", message) from None
+            await asyncio.sleep(_LET_GO_SECONDS)
+
+    async def _submit(
+        self, name: str, request: RunRequest, facts: Mapping[str, Any], is_new: bool
+    ) -> None:
+        run_id, record = request.run_id or "", None
+        if is_new:
+            pass
         elif record := await self._service.find(run_id):
-            self._check(group, record, request)
-            if record.is_final or record.status == "waiting":
-                return run_id
+            if request.facts is not None:
+                request.facts = {**request.facts, **_only(record.opening.facts, facts)}
+            self._check(self.server.served.target(name), record, request)
+            if record.is_final or record.status == "waiting" or await self._is_driven(record):
+                return
         elif await self._service.is_retired(run_id):
             raise Refusal(409, "CONFLICT", f'Run "{run_id}" was deleted. Use a new run id.')
-        elif run_id not in self.server.live and (queued := await self._not_begun(run_id)):
-            _require_same(queued, name, request)
-            return run_id
-        if record is None:
-            request.check_size()
+        elif run_id not in self._drives.live and (queued := await self._not_begun(run_id)):
+            _require_same(queued, name, request, facts)
+            return
         # Nothing is awaited from here to the launch, so that a twin request cannot come between.
-        if (live := self.server.live.get(run_id)) is None:
-            self._require_room()
-            live = self.server.launch(name, request, accepted=False)
+        if (live := self._drives.live.get(run_id)) is None:
+            if record is None:
+                request.facts = {**(request.facts or {}), **facts} if facts else request.facts
+                request.check_size()
+            self._require_room(run_id)
+            live = self._drives.launch(name, request, accepted=False, is_new=record is None)
         elif record is None:
-            _require_same((live.target, live.request), name, request)
+            _require_same((live.target, live.request), name, request, facts)
         await self._until_begun_or_delayed(live)
         if record is None and not live.accepted:
-            await self.server.keep_queued(live)
+            await self._drives.keep_queued(live)
         live.accepted = True
-        return run_id
+
+    async def _is_driven(self, record: RunRecord) -> bool:
+        """By another process, which this one need not follow."""
+        if self._service.runs_outlive_caller or record.id in self._drives.live:
+            return False
+        return await self._service.status_of(record) == "running"
 
     def _check(self, group: Group, record: RunRecord, request: RunRequest) -> None:
         with _as_conflict():
@@ -171,28 +198,49 @@ class Runs:
     ) -> None:
         """Record a person's answer, if there is one, and take the run up again."""
         run, record = await self.read(run_id), await self._service.find(run_id)
-        if record is None or run_id in self.server.live:
+        live = self._drives.live.get(run_id)
+        if live and live.begun.done() and record and record.status == "waiting":
+            await asyncio.wait([live.task])  # it has all but let go
+        if record is None or run_id in self._drives.live:
             if answer is None:
                 return
             raise Refusal(409, "CONFLICT", f'Run "{run_id}" is not waiting: it is {run.status}.')
         request = RunRequest(
             run_id=run_id, conversation=record.conversation, allow_changed=allow_changed
         )
-        self._check(self.server.project.group(record.group), record, request)
-        if answer is None and record.is_final:
+        self._check(self.server.served.target(record.group), record, request)
+        if answer is None and (record.is_final or await self._is_driven(record)):
             return
-        self._require_room()
+        self._require_room(run_id)
         if answer is not None:
             with _as_conflict():
                 await self._service.answer(run_id, answer, patience=CLIENT_PATIENCE)
-        live = self.server.launch(record.group, request, accepted=answer is not None)
-        await self._until_begun_or_delayed(live)
-        live.accepted = True
+        await self._owe(record)
+        await self._resume(record.group, request, accepted=answer is not None)
+
+    async def _owe(self, record: RunRecord) -> None:
+        """A run that began outside a server is taken over too, once a server has accepted it."""
+        if SERVED not in record.opening.origin and self._service is self._store:
+            opening = record.opening
+            asked = record.id, record.conversation, opening.message, opening.facts
+            run = op.QueuedRun(ASKED + record.group, *asked)
+            with contextlib.suppress(StoreUnavailable):
+                await self._store.apply(op.Enqueue(run), patience=CLIENT_PATIENCE)
+
+    async def _resume(self, target: str, request: RunRequest, *, accepted: bool) -> None:
+        """If its lock stays taken, another process drives it, or it will be taken over."""
+        for _ in range(3):
+            live = self._drives.launch(target, request, accepted=accepted)
+            with contextlib.suppress(Taken):
+                await self._until_begun_or_delayed(live)
+                live.accepted = True
+                return
+            await asyncio.sleep(_LET_GO_SECONDS)
 
     async def cancel(self, run_id: str) -> None:
         is_queued = (await self.read(run_id)).status == "queued"
         if is_queued and (early := await self._not_begun(run_id)):
-            await self.server.withdraw(*early)
+            await self._drives.withdraw(*early)
             return
         with _as_conflict():
             await self._service.cancel(run_id, patience=CLIENT_PATIENCE)
@@ -200,17 +248,28 @@ class Runs:
     async def stopped(self, run_id: str) -> Run:
         """Wait until the run ends, or waits for a person."""
         while True:
-            if live := self.server.live.get(run_id):
+            if live := self._drives.live.get(run_id):
                 await asyncio.wait([live.task])
-            run = await self.read(run_id)
-            if run_id in self.server.live:
+            elif (record := await self._service.find(run_id)) and await self._goes_on(record):
+                await asyncio.sleep(_LOOK_SECONDS)
                 continue
-            if run.status == "interrupted" or (run.under_way and self.server.stopping):
-                message = f'Run "{run_id}" was cut short. It goes on when the server next starts.'
-                raise Refusal(503, "INTERRUPTED", message)
-            if not run.under_way:
+            run = await self.read(run_id)
+            if run_id in self._drives.live:
+                continue
+            if not (run.under_way or run.status == "interrupted"):
                 return run
+            if self._drives.stopping or (live is None and run.status == "interrupted"):
+                message = f'Run "{run_id}" was cut short. It goes on when a server takes it up.'
+                raise Refusal(503, "INTERRUPTED", message)
             await asyncio.sleep(_LOOK_SECONDS)
+
+    async def _goes_on(self, record: RunRecord) -> bool:
+        """Whether a run that this process does not have in hand is worth waiting for."""
+        if record.status != "running" or self._drives.stopping:
+            return False
+        if self._service is self._store and self.server.takeover.will_take_up(record):
+            return True
+        return await self._service.status_of(record) == "running"
 
     async def follow(self, run_id: str, after: int = 0) -> AsyncIterator[tuple[int, str] | None]:
         """Numbered events as JSON, until the run stops. `None` marks a long silence."""
@@ -228,7 +287,7 @@ class Runs:
                     continue
                 if not more:
                     return
-                longest = _KEEP_ALIVE_SECONDS if run_id in self.server.live else _LOOK_SECONDS
+                longest = _KEEP_ALIVE_SECONDS if run_id in self._drives.live else _LOOK_SECONDS
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(news.wait(), longest)
                 if clock() - heard >= _KEEP_ALIVE_SECONDS:
@@ -237,42 +296,55 @@ class Runs:
 
     async def _listen_to(self, run_id: str) -> None:
         """The events of a run that goes on without this process come only if it is followed."""
-        if self._service.runs_outlive_caller and run_id not in self.server.live:
+        if self._service.runs_outlive_caller and run_id not in self._drives.live:
             if (record := await self._service.find(run_id)) and record.status == "running":
                 with contextlib.suppress(CoveyError):
-                    self.server.launch(record.group, RunRequest(run_id=run_id), accepted=False)
+                    self._drives.launch(record.group, RunRequest(run_id=run_id), accepted=False)
 
     def _is_in_hand(self, run_id: str) -> bool:
-        return run_id in self.server.live or self.events.has_unwritten(run_id)
+        return run_id in self._drives.live or self.events.has_unwritten(run_id)
 
     async def has_more_to_come(self, run_id: str) -> bool:
         """A run that stopped elsewhere, or just before a crash, gets its last event here."""
         if self._is_in_hand(run_id):
             return True
-        stored = await self._service.read(run_id)
-        if stored is None:
+        record = await self._service.find(run_id)
+        if record is None:
             expected = await self._not_begun(run_id) or await self._service.find(run_id)
-            return bool(expected) and not self.server.stopping
-        record = stored.record
+            return bool(expected) and not self._drives.stopping
         if record.status == "running":
-            driven = await self._service.status_of(record) == "running"
-            return self._is_in_hand(run_id) or (driven and not self.server.stopping)
+            return await self._goes_on(record) or self._is_in_hand(run_id)
+        if (stored := await self._service.read(run_id)) is None:
+            return False
         last, result = await self.events.last(run_id), stored.result()
         if last[1].get("result") == json.loads(json.dumps(result.to_dict())):
             return self._is_in_hand(run_id)
+        if (
+            SERVED in record.opening.origin
+            and 0 <= _clock.now() - record.updated < _LAST_EVENT_SECONDS
+        ):
+            return True
         # The run may have been taken up, or another reader may have done this, meanwhile.
-        is_same = await self._service.find(run_id) == record
+        is_same = await self._service.find(run_id) == stored.record == record
         if is_same and await self.events.last(run_id) == last and not self._is_in_hand(run_id):
-            group = self.server.project.groups.get(record.group)
+            group = self.server.served.groups.get(record.group)
             about = record.group, group_spec(group).pattern_name if group else ""
             took = record.updated - record.created
             self.events.add(run_id, events.Complete(*about, took, result, {}))
         return True
 
 
-def _require_same(earlier: tuple[str, RunRequest], name: str, request: RunRequest) -> None:
-    asked = [(r.message, r.conversation, r.facts or {}) for r in (earlier[1], request)]
-    if earlier[0] != name or asked[0] != asked[1]:
+def _only(facts: Mapping[str, Any], names: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in facts.items() if name in names}
+
+
+def _require_same(
+    earlier: tuple[str, RunRequest], name: str, request: RunRequest, added: Mapping[str, Any]
+) -> None:
+    target, first = earlier
+    facts = {**(request.facts or {}), **_only(first.facts or {}, added)}
+    was = target, first.message, first.conversation, first.facts or {}
+    if was != (name, request.message, request.conversation, facts):
         raise Refusal(409, "CONFLICT", f'Run "{request.run_id}" was started by another request.')
 
 

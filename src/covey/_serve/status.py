@@ -1,6 +1,7 @@
 """How a project's groups and agents stand, as plain data."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -24,7 +25,7 @@ async def _states(service: RunService, group: Group) -> dict[str, str]:
     }
 
 
-def list_groups(project: Project) -> list[dict[str, Any]]:
+def list_groups(groups: Mapping[str, Group]) -> list[dict[str, Any]]:
     return [
         {
             "name": group.name,
@@ -32,7 +33,7 @@ def list_groups(project: Project) -> list[dict[str, Any]]:
             "members": [member.name for member in group.members],
             "description": group.description,
         }
-        for group in project.groups.values()
+        for group in groups.values()
     ]
 
 

@@ -3,7 +3,8 @@
 import codecs
 import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
+from urllib.parse import quote
 
 import msgspec
 from starlette.requests import Request
@@ -11,7 +12,8 @@ from starlette.responses import Response, StreamingResponse
 
 from covey._errors import CoveyError, UsageError
 from covey._runtime import StoreUnavailable
-from covey._serve.runs import Refusal
+from covey._serve.access import Access
+from covey._serve.refusal import Refusal
 
 T = TypeVar("T")
 
@@ -31,16 +33,20 @@ class Refused(msgspec.Struct):
 
 @dataclasses.dataclass(frozen=True)
 class Endpoint:
-    """`takes` and `gives` are the bodies' types. `options` describes "?query" names and headers."""
+    """`takes` and `gives` are the bodies' types. `options` describes "?query" names and headers.
+
+    `open_to` is who gets as far as `handle`.
+    """
 
     method: str
     path: str
-    handle: Callable[[Request], Awaitable[Response]]
+    handle: Callable[[Request, Access], Awaitable[Response]]
     summary: str
     takes: Any = None
     gives: Any = None
     options: Mapping[str, str] = dataclasses.field(default_factory=dict)
     streams: bool = False
+    open_to: Literal["anyone", "callers", "operators"] = "operators"
 
 
 async def read_json(request: Request, kind: type[T]) -> T:
@@ -49,6 +55,11 @@ async def read_json(request: Request, kind: type[T]) -> T:
         return msgspec.json.decode(body or b"{}", type=kind)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"The body does not fit: {error}. See /openapi.json.") from None
+
+
+def base_path(request: Request) -> str:
+    """The path under which the app is mounted, with no slash at its end."""
+    return quote(request.scope.get("root_path", "").rstrip("/"))
 
 
 def read_text(data: bytes, what: str) -> str:

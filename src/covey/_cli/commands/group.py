@@ -75,7 +75,7 @@ def list_groups(config: ConfigOption = None, as_json: JsonFlag = False) -> None:
     from covey._serve import status
 
     with stdout_reserved(as_json):
-        groups = status.list_groups(Project.read(config))
+        groups = status.list_groups(Project.read(config).groups)
     if as_json:
         print_json(groups)
         return

@@ -14,10 +14,12 @@ from covey._errors import UsageError, describe
 from covey._patterns.sleeptime.pattern import FACT, Sleeptime, triggers_of
 from covey._patterns.sleeptime.triggers import Check, Firing, Trigger
 from covey._runtime import (
+    Conflict,
     Group,
     Result,
     RunRecord,
     RunRequest,
+    RunService,
     StoreUnavailable,
     group_spec,
     service_of,
@@ -58,7 +60,7 @@ class Timer:
         triggers_of(self._pattern).require_metric(name)
 
     async def watch(self, group: Group, deps: Any) -> None:
-        await Watcher(self._pattern, group, deps).watch()
+        await Watcher(self._pattern, group, deps, service_of(group)).watch()
 
 
 def timer_of(pattern: object) -> Timer | None:
@@ -66,45 +68,54 @@ def timer_of(pattern: object) -> Timer | None:
 
 
 class Watcher:
-    def __init__(self, pattern: Sleeptime, group: Group, deps: Any) -> None:
+    def __init__(self, pattern: Sleeptime, group: Group, deps: Any, service: RunService) -> None:
+        self.job = f"watch:{group.name}"
         self._pattern = pattern
         self._triggers = triggers_of(pattern)
         self._group = group
         self._deps = deps
-        self._service = service_of(group)
+        self._service = service
+        self._revision = 0
         self._triggers.require_registered()
 
-    async def watch(self, start: Callable[[RunRequest], Awaitable[Result]] | None = None) -> None:
-        """`start` drives a run, and shows its result."""
-        name = self._group.name
-        refusal = f'"{name}" is already being watched, here or in another process.'
-        async with self._service.alone(f"watch:{name}", refusal):
-            state = await self._load()
-            while True:
+    async def watch(self) -> None:
+        refusal = f'"{self._group.name}" is already being watched, here or in another process.'
+        async with self._service.alone(self.job, refusal):
+            await self.keep_time(self._run_and_print)
+
+    async def keep_time(self, start: Callable[[RunRequest], Awaitable[Result]]) -> None:
+        """For whoever is alone to do `job`. `start` drives a run, and shows its result."""
+        state = await self._load()
+        while True:
+            try:
                 try:
                     await self._check(state)
                     for due in list(state.due):
-                        if await self._intervene(due, start or self._run_and_print):
+                        if await self._intervene(due, start):
                             state.due.remove(due)
                         await self._save(state)
-                except StoreUnavailable as error:  # what is due stays so, and is saved next time
-                    _log.warning("%s: %s; trying again at the next check.", name, error)
-                    state.last_check = _clock.now()
-                spent = _clock.now() - state.last_check
-                await asyncio.sleep(max(0, self._pattern.check_interval - max(0, spent)))
+                except Conflict:  # this process was paused, and another made the checks meanwhile
+                    state = await self._load()
+            except StoreUnavailable as error:  # what is due stays so, and is saved next time
+                _log.warning("%s: %s; trying again at the next check.", self._group.name, error)
+                state.last_check = _clock.now()
+            spent = _clock.now() - state.last_check
+            await asyncio.sleep(max(0, self._pattern.check_interval - max(0, spent)))
 
     async def _load(self) -> _State:
-        revision, saved = await self._service.apply(
-            op.ReadState(self._group.name, "store", "watch")
-        )
-        if revision:
+        read = op.ReadState(self._group.name, "store", "watch")
+        self._revision, saved = await self._service.apply(read)
+        if self._revision:
             return msgspec.convert(saved, _State)
         latest = await self._service.list_runs(limit=1)
         return _State(_clock.now(), _clock.now(), latest[0].number if latest else 0)
 
     async def _save(self, state: _State) -> None:
         saved = msgspec.to_builtins(state)
-        await self._service.apply(op.WriteState(self._group.name, "store", "watch", saved))
+        write = op.WriteState(self._group.name, "store", "watch", saved, self._revision)
+        if (revision := await self._service.apply(write)) is None:
+            raise Conflict
+        self._revision = revision
 
     async def _activity(self, state: _State) -> list[RunRecord]:
         """The runs since the last check. No intervention counts, or it could set off the next."""

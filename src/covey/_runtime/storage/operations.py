@@ -443,6 +443,20 @@ class ReadQueue(Query[list[QueuedRun]], frozen=True):
     limit: int | None = None
 
 
+class FindQueuedAhead(Query[str | None], frozen=True):
+    """The latest run of a conversation that was queued before the run `id` and has not begun."""
+
+    queue: str
+    conversation: str
+    id: str
+
+
+class ListNextQueued(Query[list[str]], frozen=True):
+    """The ids in these queues, oldest first, but for those that have another queued ahead."""
+
+    queues: list[str]
+
+
 class ListQueues(Query[list[str]], frozen=True):
     """Those that hold something."""
 

@@ -55,4 +55,8 @@ def store_place(given: str | os.PathLike[str] | PostgresAddress) -> StorePlace:
     # As SQLAlchemy's users have it, a scheme may name a driver after a plus.
     if url[1].casefold().partition("+")[0] not in ("postgresql", "postgres"):
         raise UsageError(f'A store is a file\'s path or "postgresql://...", not "{url[0]}...".')
-    return PostgresAddress(f"postgresql://{given[url.end() :].strip()}")
+    rest = given[url.end() :].strip()
+    # libpq would take a part of such a password for the host, and ask the network for it.
+    if re.match(r"[^/@]*@[^?]*@|[^:/@]*:(?!\d+[/?,])[^@]*[/?][^@]*@", rest):
+        raise UsageError('The store\'s password has "@", "/" or "?". Write them as %40, %2F, %3F.')
+    return PostgresAddress(f"postgresql://{rest}")

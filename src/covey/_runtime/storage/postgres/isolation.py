@@ -11,6 +11,7 @@ from typing import Any
 from covey._runtime.storage import operations as op
 
 _WHOLE_STORE = int.from_bytes(b"covey db")
+LOCK_WHOLE_STORE = f"BEGIN; SELECT pg_advisory_xact_lock({_WHOLE_STORE})"
 
 
 def _turn(group: str, conversation: str | None) -> list[object]:
@@ -50,7 +51,7 @@ def beginning_of(operation: op.Operation[Any]) -> str:
     if not operation.writes and not isinstance(operation, op.ListRunsAfter):
         return "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
     if (names := _NAMES.get(type(operation))) is None:
-        return f"BEGIN; SELECT pg_advisory_xact_lock({_WHOLE_STORE})"
+        return LOCK_WHOLE_STORE
     # In one order everywhere, so that no two transactions wait for each other.
     keys = sorted(map(_key, names(operation)))
     locks = "".join(f"; SELECT pg_advisory_xact_lock({key})" for key in keys)

@@ -11,6 +11,7 @@ from covey._runtime.storage.tables.database import ALL, Database, marks
 from covey._runtime.storage.tables.runs import SQLRuns
 
 _COLUMNS = "source, run, conversation, message, facts"
+_NOT_BEGUN = "NOT EXISTS (SELECT 1 FROM runs WHERE id = inbox.run)"
 _EVENTS_A_STATEMENT = 400
 
 
@@ -44,8 +45,7 @@ def _offer(db: Database, offer: op.OfferItem) -> op.OfferResult:
 def _make_room(db: Database, offer: op.OfferItem) -> op.OfferResult:
     taken = f"AND run NOT IN {marks(offer.taken)}" if offer.taken else ""
     [(waiting, oldest)] = db.query(
-        f"SELECT count(*), min(number) FROM inbox WHERE source = ? {taken} "
-        "AND NOT EXISTS (SELECT 1 FROM runs WHERE id = inbox.run)",
+        f"SELECT count(*), min(number) FROM inbox WHERE source = ? {taken} AND {_NOT_BEGUN}",
         *(offer.run.queue, *offer.taken),
     )
     if waiting < offer.size:
@@ -70,6 +70,28 @@ def _dequeue(db: Database, run: op.Dequeue) -> None:
 def _read_queue(db: Database, read: op.ReadQueue) -> list[op.QueuedRun]:
     limit = ALL if read.limit is None else read.limit
     return _select(db, "source = ? ORDER BY number LIMIT ?", read.queue, limit)
+
+
+def _find_ahead(db: Database, find: op.FindQueuedAhead) -> str | None:
+    found: str | None = db.value(
+        f"SELECT run FROM inbox WHERE source = ? AND conversation = ? AND {_NOT_BEGUN} "
+        "AND number < coalesce((SELECT number FROM inbox WHERE run = ?), ?) "
+        "ORDER BY number DESC LIMIT 1",
+        *(find.queue, find.conversation, find.id, ALL),
+    )
+    return found
+
+
+def _list_next(db: Database, wanted: op.ListNextQueued) -> list[str]:
+    rows = db.query(
+        f"SELECT run, source, conversation, {_NOT_BEGUN} FROM inbox "
+        f"WHERE source IN {marks(wanted.queues)} ORDER BY number",
+        *wanted.queues,
+    )
+    first: dict[object, str] = {}
+    for run, queue, conversation, waits in rows:
+        first.setdefault((queue, conversation) if waits and conversation else run, run)
+    return list(first.values())
 
 
 def _read_backlog(db: Database, read: op.ReadBacklog) -> tuple[int, int]:
@@ -125,6 +147,8 @@ HANDLERS: dict[type, Callable[[Database, Any], Any]] = {
     op.Dequeue: _dequeue,
     op.FindQueued: lambda db, find: next(iter(_select(db, "run = ?", find.id)), None),
     op.ReadQueue: _read_queue,
+    op.FindQueuedAhead: _find_ahead,
+    op.ListNextQueued: _list_next,
     op.ListQueues: lambda db, _: [
         name for (name,) in db.query("SELECT DISTINCT source FROM inbox")
     ],

@@ -1,0 +1,122 @@
+"""What one caller may do with runs. Every route goes through this, whichever protocol it speaks."""
+
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any
+
+from covey._errors import suggest
+from covey._runtime import Answer, Group, RunRequest, StoreError, StoreUnavailable
+from covey._serve.callers import NAMELESS, Caller, prefix_of
+from covey._serve.refusal import Refusal
+from covey._serve.runs import Run, Runs
+
+
+class Access:
+    """A run may be named in full, or as its caller named it. Another's then names no run at all."""
+
+    def __init__(self, runs: Runs, caller: Caller) -> None:
+        self.caller = caller
+        self._runs = runs
+        self._prefix = prefix_of(caller)
+
+    def own(self, name: str) -> str:
+        """What the store calls a run or a conversation that this caller has named."""
+        return self._prefix + name.removeprefix(self._prefix)
+
+    def require_operator(self, what: str) -> None:
+        if not self.caller.operator:
+            raise Refusal(403, "NOT_AN_OPERATOR", f"Only an operator may {what}.")
+
+    @property
+    def groups(self) -> Mapping[str, Group]:
+        """Only groups are offered. An agent may be safe only under its group's contract."""
+        return self._runs.server.served.groups
+
+    def group(self, name: str) -> Group:
+        if name not in self.groups:
+            raise Refusal(404, "NO_GROUP", f'No group "{name:.200}". {suggest(name, self.groups)}')
+        return self.groups[name]
+
+    @contextlib.contextmanager
+    def _discreetly(self) -> Iterator[None]:
+        """A store's error says where the store is, which is not for customers to know."""
+        try:
+            yield
+        except StoreError as error:
+            if self.caller.operator:
+                raise
+            kind = StoreUnavailable if isinstance(error, StoreUnavailable) else StoreError
+            raise kind("The server cannot use its store. Try again later.") from None
+
+    async def submit(self, name: str, request: RunRequest) -> str:
+        """Gives the run's full id. Raises `Refusal` if the request has facts that it may not."""
+        self.group(name)
+        request.check()
+        if request.facts:
+            self.require_operator("give facts")
+        if fixed := sorted(self.caller.facts.keys() & (request.facts or {}).keys()):
+            raise Refusal(403, "FIXED_FACT", f'The fact "{fixed[0]}" comes from your login.')
+        if request.conversation is not None:
+            request.conversation = self.own(request.conversation)
+        is_new = request.run_id is None
+        request.run_id = self.own(request.run_id or f"run-{secrets.token_hex(8)}")
+        with self._discreetly():
+            await self._runs.submit(name, request, self.caller.facts, is_new=is_new)
+        return request.run_id
+
+    def _shown(self, run: Run) -> Run:
+        """A2A wants a conversation to keep the name that its client gave it."""
+        run.conversation = run.conversation and run.conversation.removeprefix(self._prefix)
+        return run
+
+    async def read(self, run_id: str) -> Run:
+        with self._discreetly():
+            return self._shown(await self._runs.read(self.own(run_id)))
+
+    async def stopped(self, run_id: str) -> Run:
+        with self._discreetly():
+            return self._shown(await self._runs.stopped(self.own(run_id)))
+
+    async def cancel(self, run_id: str) -> None:
+        with self._discreetly():
+            await self._runs.cancel(self.own(run_id))
+
+    async def carry_on(
+        self, run_id: str, answer: Answer | None, *, allow_changed: bool = False
+    ) -> None:
+        """A caller who is no operator may answer questions, and try a failed run again."""
+        if not self.caller.operator:
+            run = await self.read(run_id)
+            answer = answer and self._to_a_question(run, answer)
+        if allow_changed:
+            self.require_operator("resume a run whose group has changed")
+        if answer is not None and self.caller is not NAMELESS:
+            answer = answer._replace(by=self.caller.name)
+        with self._discreetly():
+            await self._runs.carry_on(self.own(run_id), answer, allow_changed=allow_changed)
+
+    def _to_a_question(self, run: Run, answer: Answer) -> Answer:
+        meant = {each.kind for each in run.pending if answer.request in (None, each.id)}
+        if "question" not in answer.kinds or (meant and "question" not in meant):
+            self.require_operator("approve or deny a call, or settle one in doubt")
+        # By the time that it is stored, the run may wait for something else.
+        return answer._replace(kinds=["question"])
+
+    async def has_events_after(self, run_id: str, number: int) -> bool:
+        """Or may yet have."""
+        runs, own = self._runs, self.own(run_id)
+        await self.read(run_id)
+        with self._discreetly():
+            if await runs.has_more_to_come(own) or await runs.events.after(own, number):
+                return True
+        return (await self.read(run_id)).status == "interrupted"
+
+    async def last_event(self, run_id: str) -> tuple[int, dict[str, Any]]:
+        with self._discreetly():
+            return await self._runs.events.last(self.own(run_id))
+
+    async def follow(self, run_id: str, after: int = 0) -> AsyncIterator[tuple[int, str] | None]:
+        with self._discreetly():
+            async for event in self._runs.follow(self.own(run_id), after):
+                yield event
