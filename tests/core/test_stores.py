@@ -37,7 +37,7 @@ async def wire(charge: str) -> str:
     return "wired"
 
 
-@covey.agent(tools=[refund, wire], memory=[covey.Memory("notes", type="archival")])
+@covey.agent(tools=[refund, wire], memory=[covey.Memory("notes", memory_type="archival")])
 async def clerk(ctx, message):
     verb, _, rest = message.partition(" ")
     if verb in ("refund", "wire"):
