@@ -199,4 +199,4 @@ def test_guardrails_hold_under_faults():
     options = {"input_guardrails": [screen, mask], "output_guardrails": [no_promises]}
     rules = covey.Contract(checks=[is_masked])
     group = Group("g", Pipeline(["a"]), members, contract=rules, **options)
-    assert covey.sim.simulate(group, [CARD, CARD], seeds=100).findings == []
+    assert covey.sim.simulate(group, [CARD, CARD], seeds=100).failures == []

@@ -4,6 +4,8 @@ Between two cuts, each request begins with the whole of the one before, so provi
 cut frees half of the room, so that cuts are rare.
 """
 
+import bisect
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -28,7 +30,7 @@ from covey._runtime import (
 _SHARE_OF_WINDOW = 0.8
 # Of a request that was refused as too long, the share that the next may have.
 _SHARE_OF_REFUSED = 0.75
-# No model's window is smaller, so below this none is looked up, and none is remembered.
+# No model's window is smaller, so a budget below this is not remembered.
 _SMALL = 1000
 # Of any message, and of the one to answer, this much is shown or the request fails.
 _LEAST_SHOWN, _LEAST_ANSWERED = 16, 250
@@ -76,10 +78,12 @@ class BudgetedMessages:
         self._learned: int | None = note.get("budgets", {}).get(model.name)
         self._remembered = self._learned
         self._budget: int | None = None
-        self._fixed = 0
+        self._instructions, self._fixed = "", 0
+        self._tools: Sequence[AnyTool] = ()
         # What a single message may have is divided by this, when nothing else is left to go.
         self._squeeze = 1
         self._shows_files = True
+        self._is_long = False
         self._sent: list[Message] = []
 
     def add(self, *messages: Message) -> None:
@@ -87,21 +91,35 @@ class BudgetedMessages:
 
     async def to_send(self, instructions: str, tools: Sequence[AnyTool]) -> list[Message]:
         """The messages for the next request, after a cut if one is due."""
-        self._fixed, self._budget, self._squeeze = tokens_in(instructions), None, 1
+        self._instructions, self._tools, self._squeeze = instructions, tools, 1
+        self._budget = self._find_budget()
+        if self._budget is not None:
+            self._fixed = self._size_beside_messages()
         messages = self._messages()
-        given = [n for n in (self._limits.max_context_tokens, self._learned) if n is not None]
-        if given or self._fixed + sum(len(m.text) for m in messages) > _SMALL:
-            if known := getattr(self._model, "context_window", None):
-                given.append(int(known * _SHARE_OF_WINDOW))
-            self._fixed += sum(tokens_in(t.description + as_text(t.schema)) for t in tools)
-            if given:
-                self._budget = min(given)
-                messages = self._messages()
-        if self._is_over(messages) or (not self._steps and len(self._history()) > self._room):
+        is_too_many = not self._steps and len(self._earlier) > self._room
+        if self._is_over(messages) or (is_too_many and len(self._history()) > self._room):
             await self._cut()
             messages = self._messages()
         self._sent = messages
         return messages
+
+    def _find_budget(self) -> int | None:
+        given = [n for n in (self._limits.max_context_tokens, self._learned) if n is not None]
+        # A short request fits any window, and the list of windows takes a second to load.
+        self._is_long = self._is_long or self._is_longer_than(_SMALL)
+        if self._is_long and (known := getattr(self._model, "context_window", None)):
+            given.append(int(known * _SHARE_OF_WINDOW))
+        return min(given, default=None)
+
+    def _is_longer_than(self, characters: int) -> bool:
+        for message in itertools.chain(self._current, self._steps, self._earlier):
+            if (characters := characters - len(message.text)) < 0 or message.files:
+                return True
+        return False
+
+    def _size_beside_messages(self) -> int:
+        described = (tokens_in(tool.description + as_text(tool.schema)) for tool in self._tools)
+        return tokens_in(self._instructions) + sum(described)
 
     @property
     def _room(self) -> int:
@@ -112,7 +130,7 @@ class BudgetedMessages:
 
     def learn_from_overflow(self) -> None:
         """The last request was too long, so the next gets a smaller budget."""
-        learned = int((self._fixed + _total(self._sent)) * _SHARE_OF_REFUSED)
+        learned = int((self._size_beside_messages() + _total(self._sent)) * _SHARE_OF_REFUSED)
         self._learned = learned
         # A file's tokens are only a guess, so a request with one says little about the window.
         if learned >= _SMALL and not any(message.files for message in self._sent):
@@ -134,18 +152,18 @@ class BudgetedMessages:
     # What is shown
 
     def _messages(self) -> list[Message]:
-        summary = [Message("user", f"[Summary of the earlier conversation]\n{self._summary}")]
-        return [
-            *(summary if self._summary else ()),
-            *self._history(),
-            *self._bounded_current(),
-            *self._shown_steps(),
-        ]
+        messages = self._history() + self._bounded_current()
+        if self._summary:
+            heading = "[Summary of the earlier conversation]"
+            messages.insert(0, Message("user", f"{heading}\n{self._summary}"))
+        return messages + self._shown_steps() if self._steps else messages
 
     def _history(self) -> list[Message]:
-        split = max(self._start, self._details_from)
-        bare = (without_files(m) for m in self._earlier[self._start : split] if not m.is_tool_use)
-        return self._bounded([*bare, *self._earlier[split:]])
+        if not (split := max(self._start, self._details_from)):
+            return self._bounded(self._earlier)
+        older = self._earlier[self._start : split]
+        bare = [without_files(m) if m.files else m for m in older if not m.is_tool_use]
+        return self._bounded(bare + self._earlier[split:])
 
     def _shown_steps(self) -> list[Message]:
         return self._bounded(
@@ -199,10 +217,13 @@ class BudgetedMessages:
         for index in replies:
             if not is_half_free():
                 self._results_from = max(self._results_from, index)
-        for index in turns:
-            if is_half_free():
-                break
+
+        def is_enough(index: int) -> bool:
             self._start = index
+            return is_half_free()
+
+        starts = [start, *turns]
+        self._start = starts[bisect.bisect_left(starts[:-1], True, key=is_enough)]
         if not fits():
             self._start = len(earlier)
         if self._summarizer is not None and self._start > start:

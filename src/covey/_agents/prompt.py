@@ -32,7 +32,11 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
             message = replace(message, text="(nothing)")
         last = shaped[-1] if shaped else None
         if last is not None and last.role == message.role != "tool":
-            text = "\n\n".join(filter(None, [last.text, message.text]))
+            text = (
+                f"{last.text}\n\n{message.text}"
+                if last.text and message.text
+                else last.text or message.text
+            )
             shaped[-1] = replace(message, text=text, files=last.files + message.files)
             continue
         if last is not None and last.role == "tool" and message.role == "user":

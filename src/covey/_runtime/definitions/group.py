@@ -93,7 +93,7 @@ class GroupSpec(MemberSpec):
         """Of the whole definition. A run resumes under another only if that is allowed."""
         return hashlib.sha256(canonical(self.describe())).hexdigest()[:32]
 
-    @property
+    @functools.cached_property
     def history_window(self) -> int:
         """How many of a conversation's latest public passages a run reads.
 

@@ -19,6 +19,7 @@ from covey._runtime.engine.turn import Turn
 
 # A message this long that stands inside another is a quotation, and no coincidence.
 _SURELY_QUOTED = 200
+_NO_CUT = Cut()
 
 
 class HistoryWindow:
@@ -77,7 +78,7 @@ class HistoryWindow:
 
 def view(turn: TurnInfo) -> list[Message]:
     """What came before the turn's own message, within `max_messages`. Tool use gives way first."""
-    current, (earlier, _) = _so_far(turn), _earlier(turn, Cut())
+    current, (earlier, _) = _so_far(turn), _earlier(turn, _NO_CUT)
     room = _room(turn) - len(current)
     if len(earlier) > room:
         # Whole exchanges go, from the oldest, which keeps every call together with its result.
@@ -103,8 +104,12 @@ def _room(turn: TurnInfo) -> int:
 
 
 def _latest_cut(turn: TurnInfo) -> Cut:
-    passages = () if turn.private else turn.run.history or ()
-    return next((p.cut for p in passages if p.cut and p.private_to == turn.actor), Cut())
+    for passage in () if turn.private else turn.run.history or ():
+        if passage.cut is None:  # cuts come first
+            break
+        if passage.private_to == turn.actor:
+            return passage.cut
+    return _NO_CUT
 
 
 def _earlier(turn: TurnInfo, cut: Cut) -> tuple[list[Message], list[int]]:
@@ -113,17 +118,17 @@ def _earlier(turn: TurnInfo, cut: Cut) -> tuple[list[Message], list[int]]:
         raise UsageError("The history is too large for Temporal to carry to a tool.")
     messages: list[Message] = []
     numbers: list[int] = []
+    actor, start, details_from = turn.actor, cut.start, cut.details_from
     for passage in () if turn.private else turn.run.history:
-        if passage.number < cut.start or passage.kind == "joined":
-            continue
-        if passage.private_to is not None and passage.private_to != turn.actor:
+        number, owner = passage.number, passage.private_to
+        if number < start or (owner is not None and owner != actor) or passage.kind == "joined":
             continue
         for message in passage.messages:
-            if passage.number < cut.details_from:
-                if message.is_tool_use:
-                    continue
+            if owner is not None and number < details_from and message.is_tool_use:
+                continue
+            if message.files and number < details_from:
                 message = without_files(message)
-            if message.role == "assistant" and message.agent != turn.actor:
+            if message.role == "assistant" and message.agent != actor:
                 if (own := _same_reply(turn, message, messages)) is None:
                     message = replace(message, role="user")
                 else:
@@ -131,7 +136,7 @@ def _earlier(turn: TurnInfo, cut: Cut) -> tuple[list[Message], list[int]]:
                     del numbers[own]
             if messages or message.role == "user":
                 messages.append(message)
-                numbers.append(passage.number)
+                numbers.append(number)
     return messages, numbers
 
 
@@ -190,9 +195,11 @@ def _with_message(turn: TurnInfo, messages: list[Message]) -> list[Message]:
 
 def _attributed(messages: Sequence[Message]) -> list[Message]:
     """Providers know only the user and the assistant, so other agents are named in the text."""
-    return [
-        replace(each, text=f"[{each.agent}] {each.text}", agent=None)
-        if each.role == "user" and each.agent
-        else each
-        for each in messages
-    ]
+    return [_with_name(each) if each.role == "user" and each.agent else each for each in messages]
+
+
+def _with_name(message: Message) -> Message:
+    text = f"[{message.agent}] {message.text}"
+    if message.failed or message.files:
+        return replace(message, text=text, agent=None)
+    return Message("user", text)

@@ -14,6 +14,7 @@ from covey._runtime.storage.tables.database import ALL, Database
 _OF_CONVERSATION = "team = ?1 AND conversation = ?2"
 _TOKENS_WITHOUT_ROOM = 500
 _decode_messages = msgspec.json.Decoder(tuple[Message, ...]).decode
+_decode_rows = msgspec.json.Decoder(list[tuple[Message, ...]]).decode
 _decode_cut = msgspec.json.Decoder(Cut).decode
 
 
@@ -32,22 +33,34 @@ def _read(db: Database, read: op.ReadHistory) -> list[Passage]:
     rows = db.query(
         f"SELECT messages, private_to, kind, number FROM messages WHERE {where} AND number > "
         f"coalesce((SELECT number FROM messages WHERE {where} AND private_to IS NULL "
-        "ORDER BY number DESC LIMIT 1 OFFSET ?4), 0) ORDER BY number DESC",
+        "ORDER BY number DESC LIMIT 1 OFFSET ?4), 0) "
+        "AND (kind IS NULL OR kind != 'cut') ORDER BY number",
         *(read.group, read.conversation, read.until, min(read.window, ALL)),
     )
-    passages, room = [], ALL if read.room is None else read.room
-    for data, owner, kind, number in rows:
-        if kind == "cut" or (len(data) > room and owner is not None):
-            continue
-        messages = _decode_messages(data)
-        if len(data) > room:
-            messages = tuple(
-                replace(each, text=shortened(each.text, _TOKENS_WITHOUT_ROOM)) for each in messages
-            )
-        else:
+    if not rows:
+        return []
+    if read.room is not None:
+        rows = _within(rows, read.room)
+    # One call to decode them all takes half the time of a call for each.
+    decoded = _decode_rows(b"[%b]" % b",".join([row[0] for row in rows]))
+    return _latest_cuts(db, read) + [
+        Passage(messages, row[1], row[2], None, None, row[3])
+        for messages, row in zip(decoded, rows, strict=True)
+    ]
+
+
+def _within(rows: list[Any], room: int) -> list[Any]:
+    """The newest stay whole. Of the rest, private ones are dropped and public ones shortened."""
+    kept = []
+    for data, owner, *rest in reversed(rows):
+        if len(data) <= room:
             room -= len(data)
-        passages.append(Passage(messages, owner, kind, None, None, number))
-    return [*_latest_cuts(db, read), *reversed(passages)] if rows else []
+            kept.append((data, owner, *rest))
+        elif owner is None:
+            messages = _decode_messages(data)
+            short = [replace(m, text=shortened(m.text, _TOKENS_WITHOUT_ROOM)) for m in messages]
+            kept.append((msgspec.json.encode(short), owner, *rest))
+    return kept[::-1]
 
 
 def _latest_cuts(db: Database, read: op.ReadHistory) -> list[Passage]:
