@@ -71,7 +71,7 @@ def test_what_is_no_answer_is_an_error(server, client):
         chat(client, "x", "gpt-5")
     with pytest.raises(openai.BadRequestError, match="Leave out n"):
         chat(client, "x", n=2)
-    with pytest.raises(openai.BadRequestError, match="only text"):
+    with pytest.raises(openai.BadRequestError, match="must hold its bytes"):
         chat(client, [{"type": "image_url", "image_url": {"url": "data:,"}}])
 
 
@@ -118,7 +118,7 @@ def test_a_group_is_an_a2a_agent(server):
         with pytest.raises(errors.TaskNotCancelableError):
             await agent.cancel_task(a2a.CancelTaskRequest(id=first.id))
         with pytest.raises(errors.ContentTypeNotSupportedError):
-            await task("", parts=[a2a.Part(raw=b"x")])
+            await task("", parts=[a2a.Part(url="http://127.0.0.1:1/a.png")])
 
     with_agent(server, use, streaming=False)
     assert server.noted("over a2a") == 1

@@ -1,6 +1,7 @@
 """`covey.serve.app` inside FastAPI, under uvicorn: callers, operators, and what on-call sees."""
 
 import asyncio
+import base64
 import contextlib
 import contextvars
 import json
@@ -22,6 +23,7 @@ from support import scripted, wait_until
 
 import covey
 from covey.serve import Caller, app
+from covey.testing import call
 
 PREFIX = "/api/é agents"
 released = set()
@@ -48,6 +50,8 @@ async def clerk(ctx, message):
         return await ctx.call(message)
     if message == "recall":
         return "|".join(each.text for each in ctx.history)
+    if message in ("look", ""):
+        return " ".join(f"{file.name}:{len(file.data)}" for file in ctx.files)
     if message == "spend":
         return await ctx.ask("writer", "Write") and await ctx.call("pay")
     if message == "flood":
@@ -114,6 +118,8 @@ def a2a_message(text, message_id, **more):
     return {"messageId": message_id, "role": "ROLE_USER", "parts": [{"text": text}], **more}
 
 
+PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
+UPLOAD, SHA256 = {"data": base64.b64encode(PNG).decode(), "name": "a.png"}, covey.File(PNG).sha256
 CHAT = {"model": "desk", "messages": [{"role": "user", "content": "hi"}]}
 # For each route: what the owner's run is asked, the body, and the status for its owner, a stranger,
 # an operator and nobody. A 2 stands for any success.
@@ -125,6 +131,8 @@ ROUTES = {
     "get /groups": (None, None, EVERYONE),
     "post /runs": (None, {"group": "desk", "message": "hi"}, EVERYONE),
     "get /runs/{run_id}": ("hi", None, OWNER),
+    "get /groups/{group}/history/{conversation}": (None, None, EVERYONE),
+    "get /runs/{run_id}/files/{sha256}": ("hi", None, OWNER),
     "get /runs/{run_id}/events": ("hi", None, OWNER),
     "post /runs/{run_id}/approve": ("pay", {}, (403, 404, 2, 401)),
     "post /runs/{run_id}/deny": ("pay", {}, (403, 404, 2, 401)),
@@ -147,8 +155,9 @@ def test_every_route_as_owner_stranger_operator_and_nobody(site):
     for route, (message, body, wanted) in ROUTES.items():
         verb, path = route.split()
         for name, status in zip(("ann", "bob", "dana", None), wanted, strict=True):
-            run_id = message and start(owner, message).json()["run_id"]
-            filled = path.format(run_id=run_id, group="desk", source="hook")
+            run_id = message and start(owner, message, files=[UPLOAD]).json()["run_id"]
+            names = {"group": "desk", "source": "hook", "conversation": "none", "sha256": SHA256}
+            filled = path.format(run_id=run_id, **names)
             reply = site(name).request(verb, filled, json=body)
             assert (2 if reply.is_success else reply.status_code) == status, (route, name)
             if message and not reply.is_success:
@@ -364,3 +373,77 @@ def test_a_client_that_stops_reading_holds_little_memory(site):
     finally:
         tracemalloc.stop()
     assert size > 40_000_000 > 8 * peak
+
+
+def test_files_come_by_every_protocol_and_each_caller_gets_only_their_own(site):
+    eve, seen = site("eve"), f"a.png:{len(PNG)}"
+    start(eve, "hold files", wait="false", conversation="f")
+    queued = start(eve, "look", wait="false", conversation="f", files=[UPLOAD]).json()
+    assert queued["status"] == "queued"
+    released.add("hold files")
+    assert eve.get(f"/runs/{queued['run_id']}?wait=true").json()["output"] == seen
+
+    got = eve.get(f"/runs/{queued['run_id']}/files/{SHA256}")
+    assert (got.content, got.headers["content-type"]) == (PNG, "image/png")
+    own_run = start(site("fay"), "hi").json()["run_id"]
+    assert site("fay").get(f"/runs/{own_run}/files/{SHA256}").status_code == 404
+    history = eve.get("/groups/desk/history/f?latest=2").json()
+    assert [(each["text"], len(each["files"])) for each in history] == [("look", 1), (seen, 0)]
+    assert site("dana").get("/groups/desk/history/@eve:f?latest=2").json() == history
+    for name in ("f", "@eve:f"):
+        assert site("fay").get(f"/groups/desk/history/{name}").json() == []
+
+    url = f"data:image/png;base64,{UPLOAD['data']}"
+    parts = [
+        {"type": "image_url", "image_url": {"url": url}},
+        {"type": "file", "file": {"file_data": url, "filename": "a.png"}},
+    ]
+    with openai.OpenAI(base_url=f"{eve.base_url}v1", api_key="eve") as client:
+        messages = [{"role": "user", "content": parts}]
+        answer = client.chat.completions.create(model="desk", messages=messages)
+    assert answer.choices[0].message.content == f":{len(PNG)} {seen}"
+    parts = [{"text": "look"}, {"raw": UPLOAD["data"], "filename": "a.png"}]
+    sent = rpc(eve, "SendMessage", message=a2a_message("", "with a file", parts=parts)).json()
+    assert sent["result"]["task"]["artifacts"][0]["parts"][0]["text"] == seen
+    assert start(eve, "look", files=[{"data": "AAAA"}]).status_code == 400
+
+
+def guarded_desk(store, **limits):
+    @covey.tool(side_effecting=True, approval=True)
+    async def refund(amount: int, note: str) -> int:
+        return amount
+
+    asks = ["SECRET", call("refund", amount=80, note="SECRET")]
+    clerk = scripted("clerk", asks, "SECRET draft", tools=[refund])
+    options = {"limits": covey.Limits(**limits), "store": store}
+    checks = [lambda ctx, text: "Checked."]
+    return covey.Group("desk", covey.RoundRobin(), [clerk], output_guardrails=checks, **options)
+
+
+def test_an_operator_edits_a_call_and_its_customer_sees_no_unchecked_text(tmp_path):
+    group = guarded_desk(tmp_path / "s.db")
+    with mounted(group) as site:
+        ann, dana = site("ann"), site("dana")
+        waiting = start(ann, "hi", conversation="c")
+        path = f"/runs/{waiting.json()['run_id']}"
+        assert dana.get(path).json()["pending"][0]["arguments"]["note"] == "SECRET"
+        assert dana.post(f"{path}/approve", json={"arguments": {"amount": "x"}}).status_code == 400
+        edit = {"arguments": {"amount": 50}, "by": "someone else"}
+        assert dana.post(f"{path}/approve?wait=true", json=edit).json()["output"] == "Checked."
+        replies = [
+            waiting,
+            *(ann.get(each) for each in (path, f"{path}/events", "/groups/desk/history/c")),
+            ann.post("/v1/chat/completions", json={**CHAT, "stream": True}),
+            rpc(ann, "SendStreamingMessage", message=a2a_message("hi", "m")),
+        ]
+    assert all(each.is_success and each.text and "SECRET" not in each.text for each in replies)
+    [made] = asyncio.run(group.result(waiting.json()["run_id"])).trace.calls("refund")
+    assert (made.tool_call.output, made.detail("by")) == (50, "dana")
+
+
+def test_the_server_carries_on_a_run_whose_approval_expires(store):
+    with mounted(guarded_desk(store, approval_timeout=0.5)) as site:
+        path = f"/runs/{start(site('ann'), 'hi').json()['run_id']}"
+        ann = site("ann")
+        wait_until(lambda: ann.get(path).json()["output"] == "Checked.")
+        assert site("dana").post(f"{path}/approve").status_code == 409

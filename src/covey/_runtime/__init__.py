@@ -27,7 +27,7 @@ from covey._runtime.definitions.events import (
     ToolCallStarted,
 )
 from covey._runtime.definitions.extensions import extensions
-from covey._runtime.definitions.files import MAX_FILE_BYTES, MAX_FILES, File, hold
+from covey._runtime.definitions.files import BINARY_TYPES, MAX_FILE_BYTES, MAX_FILES, File, hold
 from covey._runtime.definitions.group import GroupSpec
 from covey._runtime.definitions.limits import MAX_TEXT_CHARS, Limits, Usage, backoff
 from covey._runtime.definitions.member import (
@@ -123,6 +123,7 @@ from covey._runtime.storage.sqlite.schema import FORMAT_VERSION
 __all__ = [
     "ALLOWS",
     "ANY",
+    "BINARY_TYPES",
     "FORMAT_VERSION",
     "MAX_FILES",
     "MAX_FILE_BYTES",

@@ -20,7 +20,7 @@ from covey._runtime.definitions.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS, re
 from covey._runtime.definitions.outline import changes_between
 from covey._runtime.definitions.result import Pending, Result
 from covey._runtime.definitions.tool import signature_of
-from covey._runtime.journal.entries import Resolved
+from covey._runtime.journal.entries import Called, Resolved
 from covey._runtime.journal.journal import Journal
 from covey._runtime.journal.reading import result_of
 from covey._runtime.storage.base import PATIENCE
@@ -252,6 +252,13 @@ class StoredRun(NamedTuple):
         """With `group`, outputs have the types that it declares."""
         return result_of(self.record, self.journal, group)
 
+    def file(self, sha256: str, *, of_tools: bool) -> File | None:
+        """One that came with its message or is in its answer; or with `of_tools`, in a result."""
+        record, ended = self.record, self.journal.ended.values() if of_tools else ()
+        files = [*record.opening.files, *(record.outcome.files if record.outcome else ())]
+        files += (file for entry in ended if isinstance(entry, Called) for file in entry.files)
+        return next((file for file in files if file.sha256 == sha256), None)
+
 
 class RunService(abc.ABC):
     """Runs, and the data that they share. Any method may raise `StoreError`."""
@@ -399,10 +406,11 @@ def announce_end(
     group: GroupSpec, result: Result, seconds: float, listener: events.Listener
 ) -> None:
     if error := result.error:
-        listener(events.Error(error.agent, None, error.message, error.code, False))
-    is_guarded = any(inner.output_guardrails for inner in group.groups())
+        # A member's failure may quote what its model wrote.
+        message = "it failed" if group.has_drafts and error.agent else error.message
+        listener(events.Error(error.agent, None, message, error.code, False))
     changes = {
-        event.payload["key"]: None if is_guarded else event.payload.get("value")
+        event.payload["key"]: None if group.has_drafts else event.payload.get("value")
         for event in result.trace.events
         if event.kind == "state_update"
     }

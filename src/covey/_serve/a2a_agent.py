@@ -17,7 +17,16 @@ from google.protobuf.json_format import ParseDict
 
 from covey._agents.a2a_client import REQUEST_KEY, request_named_in, text_of
 from covey._errors import CoveyError, UsageError
-from covey._runtime import Answer, Group, RunRequest, StoreError, as_text, digest
+from covey._runtime import (
+    BINARY_TYPES,
+    Answer,
+    File,
+    Group,
+    RunRequest,
+    StoreError,
+    as_text,
+    digest,
+)
 from covey._serve.access import Access
 from covey._serve.refusal import Refusal
 from covey._serve.runs import Run
@@ -49,7 +58,7 @@ def card_of(group: Group, url: str, *, has_token: bool) -> dict[str, Any]:
             for version in ("1.0", "0.3")
         ],
         "capabilities": {"streaming": True},
-        "defaultInputModes": ["text/plain", "application/json"],
+        "defaultInputModes": ["text/plain", "application/json", *BINARY_TYPES],
         "defaultOutputModes": ["text/plain"],
         "skills": [
             {
@@ -116,6 +125,15 @@ def _as_task(run: Run) -> a2a.Task:
     return task
 
 
+def _files_in(message: a2a.Message) -> list[File]:
+    if any(part.WhichOneof("content") not in ("text", "data", "raw") for part in message.parts):
+        raise errors.ContentTypeNotSupportedError("Send a file's bytes. No address is fetched.")
+    try:
+        return [File(p.raw, p.media_type, p.filename) for p in message.parts if p.HasField("raw")]
+    except UsageError as error:
+        raise errors.ContentTypeNotSupportedError(str(error)) from None
+
+
 class _Handler(RequestHandler):
     def __init__(self, access: Access, name: str) -> None:
         self._access = access
@@ -132,15 +150,19 @@ class _Handler(RequestHandler):
         message = params.message
         if params.configuration.HasField("task_push_notification_config"):
             raise errors.PushNotificationNotSupportedError
-        if any(part.WhichOneof("content") not in ("text", "data") for part in message.parts):
-            raise errors.ContentTypeNotSupportedError("A group reads text and data, not files.")
-        text = text_of(message.parts)
+        files = _files_in(message)
+        text = text_of(part for part in message.parts if not part.HasField("raw"))
         if not message.task_id:
             run_id = f"a2a-{digest(repr([self._name, message.message_id]), 12)}"
             asked = RunRequest(
-                message=text, run_id=run_id, conversation=message.context_id or run_id
+                message=text,
+                run_id=run_id,
+                conversation=message.context_id or run_id,
+                files=files or None,
             )
             return await self._access.submit(self._name, asked)
+        if files:
+            raise errors.ContentTypeNotSupportedError("An answer to a question is text alone.")
         run = await self._read(message.task_id)
         question = next((each.id for each in run.pending if each.kind == "question"), None)
         if run.status != "waiting" or question is None:

@@ -1,15 +1,31 @@
 """What one caller may do with runs. Every route goes through this, whichever protocol it speaks."""
 
 import contextlib
+import json
 import secrets
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any
 
+import msgspec
+from msgspec.structs import replace
+
+from covey._error_codes import ErrorCode
 from covey._errors import suggest
-from covey._runtime import Answer, Group, RunRequest, StoreError, StoreUnavailable
+from covey._runtime import (
+    Answer,
+    File,
+    Group,
+    Message,
+    RunRequest,
+    StoreError,
+    StoreUnavailable,
+    group_spec,
+)
 from covey._serve.callers import NAMELESS, Caller, prefix_of
 from covey._serve.refusal import Refusal
 from covey._serve.runs import Run, Runs
+
+_MAY_QUOTE = frozenset(ErrorCode) - {"FAILED", "CANCELLED"}
 
 
 class Access:
@@ -68,7 +84,27 @@ class Access:
     def _shown(self, run: Run) -> Run:
         """A2A wants a conversation to keep the name that its client gave it."""
         run.conversation = run.conversation and run.conversation.removeprefix(self._prefix)
+        if self._hides_drafts(run.group):
+            return msgspec.convert(_without_drafts(msgspec.to_builtins(run)), Run)
         return run
+
+    def _hides_drafts(self, name: str) -> bool:
+        group = None if self.caller.operator else self.groups.get(name)
+        return group is not None and group_spec(group).has_drafts
+
+    async def file(self, run_id: str, sha256: str) -> tuple[File, bytes]:
+        with self._discreetly():
+            return await self._runs.file(self.own(run_id), sha256, of_tools=self.caller.operator)
+
+    async def history(self, name: str, conversation: str, latest: int) -> list[Message]:
+        """A note lists a run's calls for its agents. A customer gets only its code."""
+        self.group(name)
+        RunRequest(conversation=conversation).check()
+        with self._discreetly():
+            messages = await self._runs.history(name, self.own(conversation), latest)
+        if self.caller.operator:
+            return messages
+        return [replace(each, text="") if each.failed else each for each in messages]
 
     async def read(self, run_id: str) -> Run:
         with self._discreetly():
@@ -119,4 +155,21 @@ class Access:
     async def follow(self, run_id: str, after: int = 0) -> AsyncIterator[tuple[int, str] | None]:
         with self._discreetly():
             async for event in self._runs.follow(self.own(run_id), after):
-                yield event
+                yield event and (event[0], self._shown_event(event[1]))
+
+    def _shown_event(self, data: str) -> str:
+        """The last event has the whole result. The engine has left drafts out of the others."""
+        if not self.caller.operator and '"execution_time"' in data:
+            event = json.loads(data)
+            if event["type"] == "complete" and self._hides_drafts(event["group"]):
+                return json.dumps({**event, "result": _without_drafts(event["result"])})
+        return data
+
+
+def _without_drafts(run: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments, a violation and a member's error may all quote what a model wrote."""
+    blank = {"text": "A call waits for an operator.", "arguments": None}
+    pending = [each if each["kind"] == "question" else each | blank for each in run["pending"]]
+    # Any other failure is in the user's own words, as a guardrail's abort is.
+    error = "it failed" if run["error_code"] in _MAY_QUOTE else run["error"]
+    return {**run, "pending": pending, "violations": [], "error": error}

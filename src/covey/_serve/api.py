@@ -13,7 +13,7 @@ from starlette.responses import Response
 
 from covey._config.sources import WebhookFeed
 from covey._errors import UsageError, require_choice, suggest
-from covey._runtime import Answer, RunRequest
+from covey._runtime import Answer, File, RunRequest
 from covey._serve.access import Access
 from covey._serve.drives import CLIENT_PATIENCE
 from covey._serve.inbox import Inbox, Item
@@ -31,7 +31,33 @@ from covey._serve.wire import (
 )
 
 _WAIT = {"?wait": "With true, the answer comes when the run has stopped."}
+_LATEST = 100
 _AFTER = "The id of the last event that was received."
+
+
+class Upload(msgspec.Struct, forbid_unknown_fields=True):
+    """An image, a PDF or a text."""
+
+    data: bytes
+    name: str | None = None
+    media_type: str | None = None
+
+
+class StoredFile(msgspec.Struct):
+    name: str
+    media_type: str
+    size: int
+    sha256: str
+
+
+class Said(msgspec.Struct):
+    """A message or an answer; or with a `note`, the code of how a run stopped short of one."""
+
+    role: str
+    text: str
+    agent: str | None
+    files: list[StoredFile]
+    note: str | None
 
 
 class NewRun(msgspec.Struct, forbid_unknown_fields=True):
@@ -40,23 +66,34 @@ class NewRun(msgspec.Struct, forbid_unknown_fields=True):
     run_id: str | None = None
     conversation: str | None = None
     facts: dict[str, Any] | None = None
+    files: list[Upload] | None = None
 
 
 class Resumption(msgspec.Struct, forbid_unknown_fields=True):
     allow_changed: bool = False
 
 
-class Approval(Resumption):
-    """`request` is the id of one of the run's `pending`. With it, a late answer is refused."""
+class Reaction(Resumption):
+    """`request` is the id of one of the run's `pending`. With it, a late answer is refused.
+
+    `by` is who answers, for the record. A caller's own name takes its place.
+    """
 
     request: str | None = None
+    by: str | None = None
 
 
-class Denial(Approval):
+class Approval(Reaction):
+    """`arguments` has new values for some of the call's. Give `request`, the id from `pending`."""
+
+    arguments: dict[str, Any] | None = None
+
+
+class Denial(Reaction):
     reason: str = ""
 
 
-class Resolution(Approval):
+class Resolution(Reaction):
     """The `answer` to a question; or whether a call in doubt was `done`, with its `result`."""
 
     answer: str | None = None
@@ -90,14 +127,18 @@ class Api:
         ]
         resuming = {"Last-Event-ID": _AFTER, "?after": _AFTER}
         item = {"Idempotency-Key": "The item's identity.", "?conversation": "Whose history it is."}
+        history = "/groups/{group}/history/{conversation}"
+        latest = {"?latest": f"How many of the last messages. By default {_LATEST}."}
         for_callers = [
             Endpoint("GET", "/groups", self.groups, "List the groups", None, list[GroupSummary]),
+            Endpoint("GET", history, self.history, "Read a conversation", None, list[Said], latest),
             Endpoint("POST", "/runs", self.start, "Start a run", NewRun, Run, _WAIT),
             Endpoint(
                 *("GET", "/runs/{run_id}/events", self.events, "Stream a run's events"),
                 options=resuming,
                 streams=True,
             ),
+            Endpoint("GET", "/runs/{run_id}/files/{sha256}", self.file, "Get one of a run's files"),
             Endpoint("GET", "/runs/{run_id}", self.read, "Read a run", None, Run, _WAIT),
             *(
                 Endpoint("POST", f"/runs/{{run_id}}/{act.__name__}", act, does, takes, Run, _WAIT)
@@ -119,6 +160,8 @@ class Api:
         asked = RunRequest(
             message=new.message, run_id=new.run_id, conversation=new.conversation, facts=new.facts
         )
+        if new.files:
+            asked.files = [File(each.data, each.media_type, each.name) for each in new.files]
         return await self._show(request, access, await access.submit(new.group, asked), waits)
 
     async def _show(self, request: Request, access: Access, run_id: str, waits: bool) -> Response:
@@ -129,6 +172,34 @@ class Api:
     async def read(self, request: Request, access: Access) -> Response:
         look = access.stopped if _waits(request) else access.read
         return as_json(await look(request.path_params["run_id"]))
+
+    async def history(self, request: Request, access: Access) -> Response:
+        latest, names = request.query_params.get("latest", str(_LATEST)), request.path_params
+        if not (latest.isdecimal() and len(latest) < 19):
+            raise UsageError(f'latest is a number, not "{latest:.40}".')
+        return as_json(
+            [
+                Said(
+                    each.role,
+                    each.text,
+                    each.agent,
+                    [StoredFile(f.name, f.media_type, f.size, f.sha256) for f in each.files],
+                    each.error_code,
+                )
+                for each in await access.history(names["group"], names["conversation"], int(latest))
+            ]
+        )
+
+    async def file(self, request: Request, access: Access) -> Response:
+        """Customers upload these, so a browser must never run one as a page of this site."""
+        file, data = await access.file(request.path_params["run_id"], request.path_params["sha256"])
+        name = quote(file.name or "file", safe="")
+        headers = {
+            "Content-Disposition": f"attachment; filename*=UTF-8''{name}",
+            "X-Content-Type-Options": "nosniff",
+            "Cache-Control": "private",
+        }
+        return Response(data, 200, headers, "text/plain" if file.is_text else file.media_type)
 
     async def events(self, request: Request, access: Access) -> Response:
         run_id = request.path_params["run_id"]
@@ -157,16 +228,18 @@ class Api:
 
     async def approve(self, request: Request, access: Access) -> Response:
         body = await read_json(request, Approval)
-        return await self._carry_on(request, access, body, Answer.approve(body.request))
+        answer = Answer.approve(body.request, body.arguments, body.by)
+        return await self._carry_on(request, access, body, answer)
 
     async def deny(self, request: Request, access: Access) -> Response:
         body = await read_json(request, Denial)
-        return await self._carry_on(request, access, body, Answer.deny(body.request, body.reason))
+        answer = Answer.deny(body.request, body.reason, body.by)
+        return await self._carry_on(request, access, body, answer)
 
     async def resolve(self, request: Request, access: Access) -> Response:
         body = await read_json(request, Resolution)
         try:
-            answer = Answer.resolve(body.request, body.answer, body.done, body.result)
+            answer = Answer.resolve(body.request, body.answer, body.done, body.result, body.by)
         except UsageError as error:
             raise Refusal(409, "CONFLICT", str(error)) from None
         return await self._carry_on(request, access, body, answer)

@@ -1,5 +1,6 @@
 """Each group as a model that speaks OpenAI's chat protocol."""
 
+import base64
 import dataclasses
 import json
 import time
@@ -13,7 +14,7 @@ from starlette.responses import Response
 
 from covey._agents.prompt import as_one_message
 from covey._errors import CoveyError, UsageError
-from covey._runtime import RunRequest, as_text, digest
+from covey._runtime import MAX_FILES, File, RunRequest, as_text, digest
 from covey._serve.access import Access
 from covey._serve.refusal import Refusal
 from covey._serve.runs import Run
@@ -28,9 +29,40 @@ from covey._serve.wire import (
 )
 
 
+class ChatImage(msgspec.Struct):
+    url: str
+
+
+class ChatFile(msgspec.Struct):
+    file_data: str = ""
+    filename: str | None = None
+
+
 class ChatPart(msgspec.Struct):
     type: str
     text: str = ""
+    image_url: ChatImage | None = None
+    file: ChatFile | None = None
+
+    def as_file(self) -> File:
+        """The server fetches nothing, so a part must hold its data."""
+        if self.type == "image_url" and self.image_url:
+            given, name = self.image_url.url, None
+        elif self.type == "file" and self.file:
+            given, name = self.file.file_data, self.file.filename
+        else:
+            raise UsageError(f'A group reads text, images and files, not a part "{self.type:.40}".')
+        header, comma, encoded = given.rpartition(",")
+        try:
+            if not encoded or (comma and not header.startswith("data:")):
+                raise ValueError
+            data = base64.b64decode("".join(encoded.split()), validate=True)
+        except ValueError:
+            raise UsageError(
+                f'A part "{self.type}" must hold its bytes, as "data:TYPE;base64,...". '
+                "No address or file id is fetched."
+            ) from None
+        return File(data, header.removeprefix("data:"), name)
 
 
 class ChatMessage(msgspec.Struct):
@@ -41,10 +73,12 @@ class ChatMessage(msgspec.Struct):
     def text(self) -> str:
         if not isinstance(self.content, list):
             return self.content or ""
-        for part in self.content:
-            if part.type != "text":
-                raise UsageError(f'A group reads only text, and this has a part "{part.type}".')
-        return "\n".join(part.text for part in self.content)
+        return "\n".join(part.text for part in self.content if part.type == "text")
+
+    @property
+    def files(self) -> list[File]:
+        parts = self.content if isinstance(self.content, list) else ()
+        return [part.as_file() for part in parts if part.type != "text"]
 
 
 class ChatRequest(msgspec.Struct):
@@ -161,17 +195,22 @@ def _as_run(chat: ChatRequest, request: Request) -> RunRequest:
     if not chat.messages or chat.messages[-1].role != "user":
         raise UsageError('The last of the messages must have the role "user".')
     *earlier, last = chat.messages
-    if not last.text.strip():
+    files = last.files
+    if not (last.text.strip() or files):
         raise UsageError("The message is empty.")
     conversation = (chat.metadata or {}).get("conversation")
     if (header := request.headers.get("Covey-Conversation")) is not None:
         conversation = read_text(header.encode("latin-1"), "Covey-Conversation")
     said = [] if conversation else [(each.role, each.text) for each in earlier]
+    if not conversation:  # the client sends them all again, and the latest are kept
+        older = dict.fromkeys(f for each in earlier for f in each.files if f not in files)
+        files = [*list(older)[max(0, len(older) + len(files) - MAX_FILES) :], *files]
     key = request.headers.get("Idempotency-Key")
     return RunRequest(
         message=as_one_message(said, last.text),
         run_id=f"chat-{digest(repr([chat.model, key]), 12)}" if key else None,
         conversation=conversation,
+        files=files or None,
     )
 
 

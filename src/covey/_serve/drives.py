@@ -184,6 +184,7 @@ class Drives:
         """Keep the request of a new run that must wait in the store, until the run has begun."""
         run = queued_run(ASKED + live.target, live.request)
         try:
+            await self.served.runs.store_files(run.id, live.request)
             await self._store.apply(op.Enqueue(run), patience=CLIENT_PATIENCE)
         except StoreError:
             if live.accepted:

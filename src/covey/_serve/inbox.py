@@ -54,13 +54,19 @@ class Item(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def request_for(run: op.QueuedRun) -> RunRequest:
     return RunRequest(
-        message=run.message, run_id=run.id, conversation=run.conversation, facts=run.facts
+        message=run.message,
+        run_id=run.id,
+        conversation=run.conversation,
+        facts=run.facts,
+        files=run.files or None,
+        files_are_stored=True,
     )
 
 
 def queued_run(queue: str, request: RunRequest) -> op.QueuedRun:
     run_id, message = request.run_id or "", request.message or ""
-    return op.QueuedRun(queue, run_id, request.conversation, message, dict(request.facts or {}))
+    given = dict(request.facts or {}), tuple(request.files or ())
+    return op.QueuedRun(queue, run_id, request.conversation, message, *given)
 
 
 async def patiently(call: Callable[[], Awaitable[T]]) -> T:

@@ -14,7 +14,9 @@ from covey._checks.contract import Violation
 from covey._errors import CoveyError, UsageError
 from covey._runtime import (
     Answer,
+    File,
     Group,
+    Message,
     Pending,
     RunRecord,
     RunRequest,
@@ -132,7 +134,7 @@ class Runs:
             facts: More facts for a new run. They may have changed by the time of a repeat.
             is_new: The run's id was made just now.
         """
-        if not (request.message or "").strip():
+        if not ((request.message or "").strip() or request.files):
             raise UsageError("The message is empty.")
         give_up = _clock.now() + CLIENT_PATIENCE
         while True:
@@ -208,7 +210,11 @@ class Runs:
         request = RunRequest(
             run_id=run_id, conversation=record.conversation, allow_changed=allow_changed
         )
-        self._check(self.server.served.target(record.group), record, request)
+        self._check(group := self.server.served.target(record.group), record, request)
+        if answer is not None and answer.arguments:
+            with _as_conflict():
+                answer.entry_for(record)
+            answer.check_edit(group_spec(group), record)
         if answer is None and (record.is_final or await self._is_driven(record)):
             return
         self._require_room(run_id)
@@ -222,7 +228,7 @@ class Runs:
         """A run that began outside a server is taken over too, once a server has accepted it."""
         if SERVED not in record.opening.origin and self._service is self._store:
             opening = record.opening
-            asked = record.id, record.conversation, opening.message, opening.facts
+            asked = record.id, record.conversation, opening.message, opening.facts, opening.files
             run = op.QueuedRun(ASKED + record.group, *asked)
             with contextlib.suppress(StoreUnavailable):
                 await self._store.apply(op.Enqueue(run), patience=CLIENT_PATIENCE)
@@ -236,6 +242,17 @@ class Runs:
                 live.accepted = True
                 return
             await asyncio.sleep(_LET_GO_SECONDS)
+
+    async def file(self, run_id: str, sha256: str, *, of_tools: bool) -> tuple[File, bytes]:
+        """Only a file that the run names is given. To know a hash is not enough."""
+        stored = await self._service.read(run_id)
+        file = stored and stored.file(sha256, of_tools=of_tools)
+        if file is None or (data := await self._service.apply(op.ReadFile(sha256))) is None:
+            raise Refusal(404, "NO_FILE", f'No run "{run_id:.200}" has the file "{sha256:.64}".')
+        return file, data
+
+    async def history(self, group: str, conversation: str, latest: int) -> list[Message]:
+        return await self._service.apply(op.ReadTranscript(group, conversation, latest))
 
     async def cancel(self, run_id: str) -> None:
         is_queued = (await self.read(run_id)).status == "queued"
@@ -343,8 +360,8 @@ def _require_same(
 ) -> None:
     target, first = earlier
     facts = {**(request.facts or {}), **_only(first.facts or {}, added)}
-    was = target, first.message, first.conversation, first.facts or {}
-    if was != (name, request.message, request.conversation, facts):
+    was = target, first.message, first.conversation, first.facts or {}, first.files or ()
+    if was != (name, request.message, request.conversation, facts, request.files or ()):
         raise Refusal(409, "CONFLICT", f'Run "{request.run_id}" was started by another request.')
 
 

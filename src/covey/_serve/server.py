@@ -18,6 +18,7 @@ from covey._runtime import StoreError, StoreUnavailable, Taken
 from covey._serve.announcing import Announcer, Deliver
 from covey._serve.bluesky import read_bluesky
 from covey._serve.drives import Drives, Stop, wait_after, wait_for_all
+from covey._serve.expiry import Expiry, shortest_timeout
 from covey._serve.following import read_file
 from covey._serve.generators import read_generator
 from covey._serve.inbox import Inbox
@@ -97,6 +98,9 @@ class Server:
             yield f"source:{name}", functools.partial(self._run_source, inbox)
         for name, announcer in self._announcers.items():
             yield f"announce:{name}", announcer.watch
+        if self._store is self.served.runs:  # on Temporal, each run's workflow keeps its own time
+            for group in filter(shortest_timeout, map(self.served.target, self.served.targets)):
+                yield f"expire:{group.name}", Expiry(self.drives, group, self.max_runs).watch
 
     async def _in_turn(self, name: str, job: Job) -> None:
         """Do a job whenever no other live process does."""

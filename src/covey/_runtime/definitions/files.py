@@ -26,6 +26,7 @@ _SIGNATURES = {
     "image/webp": re.compile(rb"RIFF.{4}WEBP", re.DOTALL),
     "application/pdf": re.compile(rb"(\xef\xbb\xbf)?\s*%PDF-\d"),
 }
+BINARY_TYPES = tuple(_SIGNATURES)
 _TEXT_TYPE = re.compile(r"text/[\w.+-]+|application/(json|xml|yaml|toml)")
 _MAX_NAME_CHARS = 200
 

@@ -81,6 +81,8 @@ class GroupSpec(MemberSpec):
             raise UsageError(f'group "{name}": {error}') from None
         self.observers = [m for m in self.members if m.role == "observer"]
         self.has_memory = any(each.memory for each in (self, *self.everyone.values()))
+        # Whether anything that is said in a run may be a draft that an output guardrail withholds.
+        self.has_drafts = any(inner.output_guardrails for inner in self.groups())
 
     @functools.cached_property
     def pattern_name(self) -> str:

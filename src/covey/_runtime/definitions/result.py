@@ -8,6 +8,7 @@ import msgspec
 from covey._checks.contract import Violation
 from covey._errors import Failure
 from covey._runtime.definitions.codec import Stored, as_text
+from covey._runtime.definitions.files import File
 from covey._runtime.definitions.limits import Usage
 from covey._trace.graph import Trace
 
@@ -95,8 +96,9 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     error: Problem | None = None
     pending: tuple[Pending, ...] = ()
     violations: tuple[Violation, ...] = ()
-    # The output's snapshot, if it needs one.
+    # The output's snapshot, if it needs one, and the files in it.
     exact: list[Any] | None = None
+    files: tuple[File, ...] = ()
 
 
 class Result:

@@ -31,6 +31,7 @@ from covey._watchdog import interruptible
 
 # Members that answer without waiting would otherwise keep the loop from everything else.
 _TURNS_AT_A_STRETCH = 64
+_NOTHING = Stored(None)
 
 
 def members_of(turn: TurnInfo) -> Sequence[Member]:
@@ -168,14 +169,14 @@ async def _attempt(child: Turn, branch: Branch, request: Event) -> Answered:
         raise branch.suspend()
     branch.turn.enter()
 
-    value, declared_by, exact = child.outcome, None, None
+    value, declared_by, stored = child.outcome, None, _NOTHING
     payload: dict[str, Any] = {"request_id": request.event_id, "status": "ok"}
     if info.private or branch.turn.withheld:
         payload["withheld"] = True
     if not isinstance(value, Failure):
         try:
             stored, declared_by = stored_output(child, value)
-            payload["output"], exact = stored.data, stored.exact
+            payload["output"] = stored.data
             if stored.files:
                 await run.files.save(stored.files)
         except Failure as failure:
@@ -185,7 +186,7 @@ async def _attempt(child: Turn, branch: Branch, request: Event) -> Answered:
     event = reply_to(request, child.branch.frontier, payload, run.clock.wall_time())
     owner, action = "" if info.options.output else declared_by, child.action
     action_exact = None if action is None else exact_of(action.arguments)
-    answered = Answered(info.key, event, action, owner, exact, action_exact)
+    answered = Answered(info.key, event, action, owner, stored.exact, action_exact, stored.files)
     if info.run.conversation is not None and (added := history.after_turn(child, answered)):
         await run.recorder.commit(added, lambda _: answered)
     return answered
@@ -214,7 +215,7 @@ def stored_output(turn: Turn, value: Any) -> tuple[Stored, str | None]:
     if isinstance(value, Response):
         source = turn.run.answers.get(value.event_id)
         if source is not None:
-            stored = Stored(source.event.payload["output"], source.exact)
+            stored = Stored(source.event.payload["output"], source.exact, source.files)
             if codec is ANY:
                 return stored, typed_by(source)
             owner = turn.run.info.group.everyone.get(typed_by(source))

@@ -225,7 +225,14 @@ class Drive:
             return Outcome("failed", error=Problem.of(answer), violations=self._violations(False))
         await self._end(root, {"status": "ok", "output": stored.data}, answer)
         broken = self._violations(True)
-        return Outcome("completed", stored.data, typed_by, violations=broken, exact=stored.exact)
+        return Outcome(
+            "completed",
+            stored.data,
+            typed_by,
+            violations=broken,
+            exact=stored.exact,
+            files=stored.files,
+        )
 
     async def _connect_for_doubts(self, info: RunInfo) -> None:
         """An effect in doubt may be repeatable, though the replay skipped its agent's turn."""

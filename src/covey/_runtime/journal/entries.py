@@ -35,6 +35,8 @@ class Answered(_Entry, tag="answered"):
     # The snapshots of the output and of the action's arguments, where they need them.
     exact: list[Any] | None = None
     action_exact: dict[str, Any] | None = None
+    # The files in the output.
+    files: tuple[File, ...] = ()
 
 
 class Began(_Entry, tag="began"):

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
 
+from covey._runtime.definitions.files import File
 from covey._runtime.definitions.memory import Block, Change, Grant, Write
 from covey._runtime.definitions.messages import Message, Passage
 from covey._runtime.definitions.result import Outcome
@@ -406,6 +407,8 @@ class QueuedRun(msgspec.Struct, frozen=True):
     conversation: str | None
     message: str
     facts: dict[str, Any]
+    # Their bytes are stored already.
+    files: tuple[File, ...] = ()
 
 
 class Enqueue(Operation[None], frozen=True):

@@ -121,7 +121,8 @@ CREATE TABLE inbox (
     run TEXT NOT NULL UNIQUE,
     conversation TEXT,
     message TEXT NOT NULL,
-    facts BYTEA NOT NULL
+    facts BYTEA NOT NULL,
+    files BYTEA
 );
 CREATE INDEX inbox_by_source ON inbox (source, number);
 CREATE TABLE events (

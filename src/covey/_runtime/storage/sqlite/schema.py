@@ -134,6 +134,7 @@ CREATE INDEX runs_leases ON runs (number, epoch, status);
 CREATE INDEX runs_driven ON runs (team, conversation) WHERE driven;
 ALTER TABLE messages ADD COLUMN kind TEXT;
 ALTER TABLE messages ADD COLUMN tag TEXT;
+ALTER TABLE inbox ADD COLUMN files BLOB;
 CREATE UNIQUE INDEX messages_by_tag ON messages (run, tag) WHERE tag IS NOT NULL;
 CREATE INDEX messages_cuts ON messages (team, conversation, private_to, number) WHERE kind = 'cut';
 CREATE TABLE files (sha256 TEXT PRIMARY KEY, data BLOB NOT NULL);

@@ -6,27 +6,37 @@ from typing import Any
 
 import msgspec
 
+from covey._runtime.definitions.files import File
 from covey._runtime.storage import operations as op
 from covey._runtime.storage.tables.database import ALL, Database, marks
 from covey._runtime.storage.tables.runs import SQLRuns
 
-_COLUMNS = "source, run, conversation, message, facts"
+_COLUMNS = "source, run, conversation, message, facts, files"
 _NOT_BEGUN = "NOT EXISTS (SELECT 1 FROM runs WHERE id = inbox.run)"
 _EVENTS_A_STATEMENT = 400
+_decode_files = msgspec.json.Decoder(tuple[File, ...]).decode
 
 
 def _select(db: Database, condition: str, *values: Any) -> list[op.QueuedRun]:
     rows = db.query(f"SELECT {_COLUMNS} FROM inbox WHERE {condition}", *values)
     return [
-        op.QueuedRun(queue, run_id, conversation, message, msgspec.json.decode(facts))
-        for queue, run_id, conversation, message, facts in rows
+        op.QueuedRun(
+            queue,
+            run_id,
+            conversation,
+            message,
+            msgspec.json.decode(facts),
+            _decode_files(files or b"[]"),
+        )
+        for queue, run_id, conversation, message, facts, files in rows
     ]
 
 
 def _enqueue(db: Database, run: op.QueuedRun) -> None:
     db.query(
-        f"INSERT INTO inbox ({_COLUMNS}) VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+        f"INSERT INTO inbox ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
         *(run.queue, run.id, run.conversation, run.message, msgspec.json.encode(run.facts)),
+        msgspec.json.encode(run.files),
     )
 
 
