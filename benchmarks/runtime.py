@@ -128,8 +128,8 @@ async def timed(graph, count):
     return time.process_time() - started
 
 
-async def langgraph_turns(turns, store=None):
-    builder = StateGraph(Delta if store else Plain)
+def round_robin(turns, saver=None):
+    builder = StateGraph(Delta if saver else Plain)
     for name, following in zip(NAMES, NAMES[1:] + NAMES[:1], strict=True):
 
         async def route(state, following=following):
@@ -138,10 +138,14 @@ async def langgraph_turns(turns, store=None):
         builder.add_node(name, node)
         builder.add_conditional_edges(name, route)
     builder.add_edge(START, NAMES[0])
+    return builder.compile(checkpointer=saver)
+
+
+async def langgraph_turns(turns, store=None):
     if store is None:
-        return await timed(builder.compile(), turns)
+        return await timed(round_robin(turns), turns)
     async with AsyncSqliteSaver.from_conn_string(str(store)) as saver:
-        return await timed(builder.compile(checkpointer=saver), turns)
+        return await timed(round_robin(turns, saver), turns)
 
 
 async def langgraph_fan_out(width):

@@ -60,6 +60,7 @@ class PostgresServer:
         command += ["-h", "127.0.0.1", "-k", "", *(f"--{each}" for each in self._settings)]
         with (self._folder / "log").open("a") as log:
             self._process = subprocess.Popen(command, stdout=log, stderr=log, **self._as)
+        self.pid = self._process.pid
         while self._process.poll() is None:
             with contextlib.suppress(psycopg.OperationalError):
                 return self.sql("SELECT 1")

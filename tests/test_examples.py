@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from starlette.testclient import TestClient
 from support import covey_command
 
 import covey
@@ -63,3 +64,20 @@ def test_two_customers_of_the_support_desk_never_see_each_others_data(tmp_path, 
     assert not re.search("4242|ch_3", sent["ada"])
     assert not re.search("1881|ch_2|screenshot", sent["bo"])
     assert b"4242-" not in b"".join(path.read_bytes() for path in tmp_path.glob(".covey/*.db"))
+
+
+def test_in_the_shop_only_staff_can_approve_a_customer_s_refund(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shop = runpy.run_path(str(EXAMPLES / "fastapi_shop" / "shop.py"))
+    approve = "/agents/runs/@customer-1:1/approve?wait=true"
+    with TestClient(shop["app"]) as client:
+
+        def as_account(account, password="example"):
+            client.post("/login", json={"account": account, "password": password})
+            return client
+
+        assert as_account("staff-1", "wrong").post(approve).status_code == 401
+        asked = {"group": "desk", "message": "Refund it", "run_id": "1"}
+        assert as_account("customer-1").post("/agents/runs?wait=true", json=asked).is_success
+        statuses = [as_account(name).post(approve).status_code for name in shop["ACCOUNTS"]]
+    assert (statuses, shop["REFUNDS"]) == ([403, 404, 200], ["customer-1"])

@@ -230,7 +230,7 @@ def test_a_command_names_the_store_without_its_password(postgres, tmp_path):
     options = {"cwd": tmp_path, "env": {"PYTHONPATH": str(Path(__file__).parents[1])}}
     url = postgres.empty_store()
     waits = covey_command(
-        "-v", "run", "one:group", "wire 1", "--run-id", "r", "--store", url, **options
+        "--verbose", "run", "one:group", "wire 1", "--run-id", "r", "--store", url, **options
     )
     assert waits.returncode == 3 and "--store 'postgresql://covey@127" in waits.stdout
     done = covey_command("runs", "approve", "r", "--store", url, **options)

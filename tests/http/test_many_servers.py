@@ -119,6 +119,7 @@ def test_any_server_follows_answers_and_cancels_any_run(servers, postgres):
     assert [text for text in said if text.startswith("done")] == [f"done m{n}" for n in "0134"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accident", [signal.SIGKILL, signal.SIGSTOP])
 def test_another_server_takes_over_runs_queues_and_sources(servers, postgres, tmp_path, accident):
     options = "--store", postgres.empty_store()
@@ -148,6 +149,7 @@ def test_another_server_takes_over_runs_queues_and_sources(servers, postgres, tm
     assert (new.noted("hold on"), old.noted("next"), new.noted("next")) == (0, 0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300 + RUNS)
 def test_kills_pauses_and_restarts_double_no_effect_and_lose_no_run(
     servers, own_postgres, tmp_path

@@ -88,7 +88,7 @@ def temporal_of(top: Table) -> str | None:
     runtime.allow(["temporal", "namespace", "task_queue"])
     if "store" in top:
         raise runtime.error('on Temporal there is no store file. Remove "store", or this table.')
-    namespace = runtime.get("namespace", str, TemporalAddress.namespace)
+    namespace = runtime.text("namespace") if "namespace" in runtime else ""
     queue = runtime.get("task_queue", str, TemporalAddress.task_queue)
     with runtime.blaming():
         TemporalAddress.parse(address := runtime.text("temporal"))

@@ -16,7 +16,16 @@ class Selector(Protocol):
     async def __call__(
         self, ctx: Context, message: str, members: Sequence[Member], /
     ) -> str | Sequence[str] | None:
-        """The names of those among the active `members` who should answer."""
+        """Choose who answers.
+
+        Args:
+            ctx: The pattern's context.
+            message: What is to be answered.
+            members: The active members.
+
+        Returns:
+            The name or names of those who should answer, or `None` for nobody.
+        """
 
 
 @dataclasses.dataclass

@@ -53,7 +53,15 @@ from covey._runtime.definitions.messages import (
     ToolRequest,
 )
 from covey._runtime.definitions.plain import read_json
-from covey._runtime.definitions.result import Action, Pending, Response, Result, Status
+from covey._runtime.definitions.result import (
+    Action,
+    Outcome,
+    Pending,
+    Problem,
+    Response,
+    Result,
+    Status,
+)
 from covey._runtime.definitions.signature import (
     Arguments,
     Parameters,
@@ -179,6 +187,7 @@ __all__ = [
     "ModelReply",
     "ModelRequest",
     "OnChunk",
+    "Outcome",
     "Overrides",
     "Parameters",
     "Participant",
@@ -186,6 +195,7 @@ __all__ = [
     "Pattern",
     "Pending",
     "PostgresAddress",
+    "Problem",
     "Reasoning",
     "ReasoningChunk",
     "RemoteLink",

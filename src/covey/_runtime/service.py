@@ -46,7 +46,8 @@ class TemporalAddress:
     """Where a Temporal service is. Groups on one `task_queue` share data as in one store."""
 
     address: str
-    namespace: str = "default"
+    # If empty, TEMPORAL_NAMESPACE or Temporal's profile says, and else it is "default".
+    namespace: str = ""
     task_queue: str = "covey"
 
     @classmethod
@@ -54,7 +55,7 @@ class TemporalAddress:
         """From "host:port", which may go on with "/namespace" and then "/task queue"."""
         address, *rest = text.split("/") if isinstance(text, str) else [""]
         host, _, port = address.rpartition(":")
-        if not (host and port.isdecimal() and all(rest) and len(rest) <= 2):
+        if not (host and port.isdecimal() and all(rest[-1:]) and len(rest) <= 2):
             raise UsageError(
                 f'temporal must look like "127.0.0.1:7233" or "host:port/namespace/task_queue", '
                 f"not {text!r}."

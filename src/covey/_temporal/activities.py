@@ -38,7 +38,6 @@ from covey._temporal.turns import as_listed, described_tool, turn_from
 _POLL_SECONDS = 0.1
 # How long a run's write is waited for. It may have gone to another worker.
 _WRITE_SECONDS = 2
-_MAX_RESULT = wire.MAX_PAYLOAD // 2
 
 
 class Activities:
@@ -225,7 +224,7 @@ class Activities:
 async def _as_reply(call: Awaitable[Any]) -> bytes:
     try:
         reply = wire.reply_with(await call)
-        if len(reply) <= _MAX_RESULT:
+        if len(reply) <= wire.MAX_RESULT:
             return reply
         problem = wire.Problem("raised", "a result too large for Temporal to carry")
     except NotDone as error:

@@ -18,6 +18,7 @@ from temporalio.exceptions import ActivityError, CancelledError
 from covey._agents.model import Model
 from covey._errors import CoveyError, Failure, NotDone, describe
 from covey._runtime import (
+    MAY_STILL_LAND,
     AnyTool,
     ConnectedTools,
     ErrorResult,
@@ -36,6 +37,7 @@ from covey._runtime import (
     signature_of,
 )
 from covey._temporal import wire
+from covey._temporal.budget import Budget, applies
 from covey._temporal.turns import describe_tool, listed_tool, reference_to
 
 # A worker that is silent for this long is taken to be dead, and its activities to be lost.
@@ -60,17 +62,29 @@ class _WorkerLost(CoveyError):
     """An activity ended with no word from covey's own code."""
 
 
-async def run_activity(name: str, job: Any, *, tries: int) -> bytes:
-    """Activities return their errors, so Temporal retries one only when its worker has died."""
+async def run_activity(
+    budget: Budget, name: str, job: Any, *, tries: int, is_call: bool = False
+) -> bytes:
+    """Activities return their errors, so Temporal retries one only when its worker has died.
+
+    Raises:
+        NotDone: It is a call to a tool or a model, and there is no room for it.
+        Failure: It is anything else, and too large.
+    """
+    if len(data := wire.encode(job)) > wire.MAX_PAYLOAD and applies():
+        failure = wire.too_large("The call" if is_call else "What is to be stored", len(data))
+        raise NotDone(failure.message) if is_call else failure
+    retries = RetryPolicy(maximum_attempts=tries, maximum_interval=timedelta(seconds=5))
     try:
-        reply: bytes = await workflow.execute_activity(
-            name,
-            wire.encode(job),
-            result_type=bytes,
-            start_to_close_timeout=_LONG,
-            heartbeat_timeout=WORKER_SILENCE,
-            retry_policy=RetryPolicy(maximum_attempts=tries, maximum_interval=timedelta(seconds=5)),
-        )
+        async with budget.spending(len(data), is_call=is_call):
+            reply: bytes = await workflow.execute_activity(
+                name,
+                data,
+                result_type=bytes,
+                start_to_close_timeout=_LONG,
+                heartbeat_timeout=WORKER_SILENCE,
+                retry_policy=retries,
+            )
     except ActivityError as error:
         if isinstance(error.cause, CancelledError):
             raise asyncio.CancelledError from None
@@ -81,8 +95,10 @@ async def run_activity(name: str, job: Any, *, tries: int) -> bytes:
 class TemporalExecutor(Executor):
     relays_progress = False
 
-    def __init__(self, served: Served) -> None:
+    def __init__(self, served: Served, budget: Budget) -> None:
         super().__init__()
+        self._run_activity = functools.partial(run_activity, budget)
+        self._budget = budget
         self._served = served
         self._callers: dict[asyncio.Task[Any] | None, None] = {}
 
@@ -107,7 +123,9 @@ class TemporalExecutor(Executor):
 
     async def list_tools(self, agent: MemberSpec) -> Mapping[str, AnyTool]:
         try:
-            data = await run_activity("covey.list_tools", agent.name, tries=_TRIES_IF_A_WORKER_DIES)
+            data = await self._run_activity(
+                "covey.list_tools", agent.name, tries=_TRIES_IF_A_WORKER_DIES
+            )
         except _WorkerLost as error:
             raise Failure(str(error), "UNAVAILABLE", agent.name) from None
         listed = wire.decode(data, wire.Reply).open(list[wire.ListedTool])
@@ -116,7 +134,7 @@ class TemporalExecutor(Executor):
     async def probe(self, turn: TurnInfo) -> bool:
         with contextlib.suppress(_WorkerLost):
             job = reference_to(turn, turn.key, with_details=False)
-            reply = await run_activity("covey.probe", job, tries=1)
+            reply = await self._run_activity("covey.probe", job, tries=1)
             return bool(wire.decode(reply, wire.Reply).open())
         return False
 
@@ -138,9 +156,16 @@ class TemporalExecutor(Executor):
         tries = 1 if tool.side_effecting else _TRIES_IF_A_WORKER_DIES
         self._callers[caller := asyncio.current_task()] = None
         try:
-            reply = wire.decode(await run_activity("covey.tool", job, tries=tries), wire.Reply)
+            if not tool.side_effecting:
+                await self._budget.before_a_step()
+            data = await self._run_activity("covey.tool", job, tries=tries, is_call=True)
+        except _WorkerLost as error:
+            raise (
+                _WorkerLost(f"{error}. {MAY_STILL_LAND}") if tool.side_effecting else error
+            ) from None
         finally:
             self._callers.pop(caller, None)
+        reply = wire.decode(data, wire.Reply)
         if (problem := reply.problem) and problem.kind in _TOOL_ERRORS:
             raise _TOOL_ERRORS[problem.kind](problem.message)
         return Stored(reply.open(), reply.exact, reply.files)
@@ -162,8 +187,12 @@ class TemporalExecutor(Executor):
             raise ModelError(
                 "the request is too large for Temporal to carry", status=413, kind="too_long"
             )
+        await self._budget.before_a_step()
         try:
-            data = await run_activity("covey.model", job, tries=_TRIES_IF_A_WORKER_DIES)
+            tries = _TRIES_IF_A_WORKER_DIES
+            data = await self._run_activity("covey.model", job, tries=tries, is_call=True)
+        except NotDone as error:
+            raise ModelError(str(error), status=400) from None
         except _WorkerLost as error:
             raise ModelError(str(error)) from None
         outcome = wire.decode(data, wire.ModelOutcome)

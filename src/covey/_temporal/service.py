@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -79,9 +80,10 @@ _Midstream = (
 
 
 async def connect(place: TemporalAddress) -> Client:
-    """TLS and API keys come from Temporal's own environment variables and profile."""
+    """TLS, API keys and a namespace left out come from Temporal's own variables and profile."""
     options: Any = ClientConfig.load_client_connect_config()
-    options.update(target_host=place.address, namespace=place.namespace)
+    namespace = place.namespace or options.get("namespace") or "default"
+    options.update(target_host=place.address, namespace=namespace)
     try:
         return await Client.connect(**options)
     except RuntimeError:
@@ -154,7 +156,7 @@ class TemporalRunService(RunService):
 
     async def _require_worker(self, client: Client, group: GroupSpec) -> None:
         question = DescribeTaskQueueRequest(
-            namespace=self._place.namespace,
+            namespace=client.namespace,
             task_queue=TaskQueue(name=wire.queue_of(self._place, group.name)),
             task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
         )
@@ -208,7 +210,7 @@ class TemporalRunService(RunService):
                 await asyncio.sleep(_SLOW_POLL)  # a worker died, and another will take over
                 continue
             rows += map(bytes, view.rows)
-            events_read += len(view.events)
+            events_read = (view.first_event or events_read) + len(view.events)
             if listener:
                 _pass_on(view.events, rows, group, listener)
             if view.problem is not None and not (view.record and view.record.is_final):
@@ -226,25 +228,24 @@ class TemporalRunService(RunService):
         self, client: Client, run_id: str, rows_read: int, events_read: int | None
     ) -> wire.View:
         """All that is new of a run, in as many queries as that takes."""
+        handle = self._handle(client, run_id)
         rows: list[msgspec.Raw] = []
         new_events: list[msgspec.Raw] = []
         while True:
-            events_from = None if events_read is None else events_read + len(new_events)
             try:
-                data = await self._handle(client, run_id).query(
-                    RunWorkflow.view,
-                    args=[rows_read + len(rows), events_from],
-                    rpc_timeout=_QUERY_TIMEOUT,
-                )
+                view = await _page(handle, rows_read + len(rows), events_read)
             except RPCError as error:
                 if error.status == RPCStatusCode.NOT_FOUND and not _is_about_namespace(error):
                     return wire.View()
                 raise
-            view = wire.decode(data, wire.View)
             rows += view.rows
             new_events += view.events
+            if events_read is not None:
+                events_read = (view.first_event or events_read) + len(view.events)
             if not view.more:
-                return msgspec.structs.replace(view, rows=rows, events=new_events)
+                view.rows, view.events = rows, new_events
+                view.first_event = events_read and events_read - len(new_events)
+                return view
 
     async def find(self, run_id: str) -> RunRecord | None:
         async with self._calling() as client:
@@ -327,6 +328,24 @@ class TemporalRunService(RunService):
 
     def alone(self, job: str, refusal: str) -> NoReturn:
         _refuse("Sleeptime's timer")
+
+
+async def _page(
+    handle: WorkflowHandle[Any, Any], rows_read: int, events_read: int | None
+) -> wire.View:
+    ask = functools.partial(handle.query, result_type=bytes, rpc_timeout=_QUERY_TIMEOUT)
+    view = wire.decode(await ask("view", args=[rows_read, events_read]), wire.View)
+    data, digest = b"", ""
+    while view.in_parts:
+        sent = await ask("view_part", args=[rows_read, events_read, len(data)])
+        part = wire.decode(sent, wire.ViewPart)
+        if data and part.digest != digest:  # the run has moved on meanwhile
+            data = b""
+            continue
+        data, digest = data + part.data, part.digest
+        if part.is_last:
+            view = wire.decode(data, wire.View)
+    return view
 
 
 def _refuse(feature: str) -> NoReturn:

@@ -4,6 +4,7 @@ Each holds an ordinary store in memory, which its history rebuilds on any worker
 """
 
 import hashlib
+import math
 from typing import Any
 
 from temporalio import workflow
@@ -14,9 +15,11 @@ from temporalio.service import RPCError, RPCStatusCode
 from covey._runtime import MemoryStorage
 from covey._runtime import operations as op
 from covey._temporal import wire
+from covey._temporal.budget import applies
 
-# A history must stay short, so after this many writes a workflow starts anew from its data.
+# A history must stay short, so after so many writes or bytes a workflow starts anew.
 WRITES_IN_A_HISTORY = 500
+_BYTES_IN_A_HISTORY = 5_000_000
 _REPLIES_KEPT = 200
 
 
@@ -48,19 +51,26 @@ class SharedStateWorkflow:
         self._storage = MemoryStorage()
         wire.unpack(packed, self._storage)
         self._replies = dict(replies)
-        self._writes = 0
+        self._writes = self._bytes = 0
+        self._most_bytes: float = _BYTES_IN_A_HISTORY
         self._full = False
 
     @workflow.run
     async def run(self, packed: bytes, replies: dict[str, str]) -> None:
         while True:
             await workflow.wait_condition(
-                lambda: self._writes >= WRITES_IN_A_HISTORY and workflow.all_handlers_finished()
+                lambda: self._is_long() and workflow.all_handlers_finished()
             )
+            if self._writes < WRITES_IN_A_HISTORY and not applies():
+                self._most_bytes = math.inf
+                continue
             packed = self._pack()
             if len(packed) <= wire.MAX_PAYLOAD:
                 workflow.continue_as_new(args=[packed, self._replies])
-            self._writes, self._full = 0, True
+            self._writes, self._bytes, self._full = 0, 0, True
+
+    def _is_long(self) -> bool:
+        return self._writes >= WRITES_IN_A_HISTORY or self._bytes >= self._most_bytes
 
     def _pack(self) -> bytes:
         """A conversation's oldest messages make room. Agents see only the latest anyway."""
@@ -76,6 +86,7 @@ class SharedStateWorkflow:
             return known.encode()
         reply = sent.apply(self._storage)
         self._writes += 1
+        self._bytes += len(data) + len(reply)
         self._replies[sent.id or ""] = reply.decode()
         while len(self._replies) > _REPLIES_KEPT:
             del self._replies[next(iter(self._replies))]

@@ -10,6 +10,7 @@ from temporalio import workflow
 from covey._runtime import PATIENCE, Lease, MemoryStorage, StoreError
 from covey._runtime import operations as op
 from covey._temporal import wire
+from covey._temporal.budget import Budget
 from covey._temporal.executor import run_activity
 from covey._temporal.shared_state import workflow_for
 
@@ -19,8 +20,9 @@ T = TypeVar("T")
 class WorkflowStorage(MemoryStorage):
     """A sent operation and its entry need no transaction: the history replays both or neither."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget) -> None:
         super().__init__()
+        self._budget = budget
         self._lost_a_race = False
         self._in_order = asyncio.Lock()
         self._stored_files: set[str] = set()
@@ -28,6 +30,8 @@ class WorkflowStorage(MemoryStorage):
     async def apply(self, operation: op.Operation[T], *, patience: float = PATIENCE) -> T:
         if (target := workflow_for(operation)) is None:
             return await super().apply(operation)
+        if isinstance(operation, op.ReadState | op.ReadBlocks):
+            await self._budget.before_a_step()
         if isinstance(operation, op.ReadHistory):
             bounded: Any = replace(operation, room=wire.MAX_PAYLOAD // 2)
             operation = bounded
@@ -46,6 +50,10 @@ class WorkflowStorage(MemoryStorage):
         closing: bool = False,
         patience: float = PATIENCE,
     ) -> Any:
+        # What records the end of a call must never wait, or the call would be left in doubt.
+        is_step = isinstance(operation, op.WriteState | op.WriteBlock | op.SearchBlocks)
+        if synced or is_step:
+            await self._budget.before_a_step()
         if isinstance(operation, op.StoreFile) and operation.sha256 in self._stored_files:
             operation = None
         if operation is None:
@@ -78,7 +86,8 @@ class WorkflowStorage(MemoryStorage):
                 target, operation, str(workflow.uuid4()) if writes else None
             )
             sent.to_write, self._lost_a_race = self._lost_a_race and not writes, False
-            reply = wire.decode(await run_activity("covey.keep", sent, tries=0), wire.Reply)
+            data = await run_activity(self._budget, "covey.keep", sent, tries=0)
+        reply = wire.decode(data, wire.Reply)
         if reply.problem and reply.problem.kind == "store":
             raise StoreError(reply.problem.message)
         value: T = reply.open(wire.result_type(type(operation)))

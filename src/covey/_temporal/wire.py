@@ -28,6 +28,7 @@ T = TypeVar("T")
 RUN, SHARED_STATE = "covey.run", "covey.keeper"
 # Temporal refuses a payload of 2 MB.
 MAX_PAYLOAD = 1_500_000
+MAX_RESULT = MAX_PAYLOAD // 2
 MAX_FILE_BYTES = 1_000_000
 
 # What can be sent to a shared-state workflow, by the names that histories know each under. They
@@ -64,6 +65,22 @@ encode = msgspec.json.encode
 
 def decode(data: bytes, kind: type[T]) -> T:
     return msgspec.json.decode(data, type=kind)
+
+
+def too_large(what: str, size: int) -> Failure:
+    said = f"{what} has {size:,} bytes, and Temporal carries at most {MAX_PAYLOAD:,} at once"
+    return Failure(said, "TOO_LARGE")
+
+
+def compressed(data: bytes) -> bytes | None:
+    """`None` as soon as it is too large to carry, since a workflow may not compute for long."""
+    packer, packed = zlib.compressobj(), bytearray()
+    for start in range(0, len(data), MAX_PAYLOAD):
+        packed += packer.compress(data[start : start + MAX_PAYLOAD])
+        if len(packed) > MAX_PAYLOAD:
+            return None
+    packed += packer.flush()
+    return bytes(packed) if len(packed) <= MAX_PAYLOAD else None
 
 
 def run_workflow_id(place: TemporalAddress, run_id: str) -> str:
@@ -127,7 +144,11 @@ class Order(msgspec.Struct):
 
 
 class View(msgspec.Struct):
-    """A run's record, and its journal and stream from where the reader had got to."""
+    """A run's record, and its journal and stream from where the reader had got to.
+
+    With `more`, ask again from where this ends. With `in_parts`, it was too large for one answer:
+    ask the query `view_part` for it.
+    """
 
     record: RunRecord | None = None
     rows: list[msgspec.Raw] = []
@@ -135,6 +156,17 @@ class View(msgspec.Struct):
     busy: bool = False
     more: bool = False
     problem: Problem | None = None
+    in_parts: bool = False
+    # The number of the first of `events`, where those before it were left in an earlier execution.
+    first_event: int | None = None
+
+
+class ViewPart(msgspec.Struct):
+    """Some of an encoded `View`. The parts belong together only if `digest` is the same."""
+
+    digest: str
+    data: bytes
+    is_last: bool
 
 
 class ToolSpec(msgspec.Struct):
@@ -243,7 +275,10 @@ class SentOperation(msgspec.Struct, rename={"workflow": "keeper"}):
             if self.kind not in _OPERATIONS:
                 raise UsageError(f"{self.kind} is not one of covey's operations.")
             operation = decode(bytes(self.operation), _OPERATIONS[self.kind])
-            return reply_with(run_now(storage.apply(operation)))
+            reply = reply_with(run_now(storage.apply(operation)))
+            if len(reply) > MAX_PAYLOAD:
+                raise too_large("What was asked of the shared data", len(reply))
+            return reply
         except (UsageError, Failure) as error:
             return encode(Reply(problem=Problem.of(error)))
 

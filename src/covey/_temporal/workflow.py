@@ -1,6 +1,8 @@
 """One run as a workflow. It drives the same runtime, over a journal that its history rebuilds."""
 
+import asyncio
 import contextlib
+import hashlib
 import zlib
 from datetime import timedelta
 
@@ -9,10 +11,12 @@ from temporalio import workflow
 
 from covey import _clock
 from covey._clock import run_now
-from covey._errors import UsageError
+from covey._errors import Failure, UsageError
 from covey._runtime import (
     Answer,
     LocalRunService,
+    Outcome,
+    Problem,
     RunRecord,
     RunRequest,
     StoreError,
@@ -22,12 +26,17 @@ from covey._runtime import (
 )
 from covey._runtime import operations as op
 from covey._temporal import wire
+from covey._temporal.budget import Budget, applies
 from covey._temporal.executor import Served, TemporalExecutor, run_activity
 from covey._temporal.shared_state import conversation_workflow
 from covey._temporal.storage import WorkflowStorage
 
 # A failed run stays open this long, so that it can be resumed. One that waits stays for good.
 _KEEP_FAILED = timedelta(days=30)
+_TOO_LONG = (
+    "its history is near Temporal's limit, and its journal is too large to hand to a new "
+    "execution. Keep large data outside, and let tools return a reference to it"
+)
 
 # By task queue. The worker fills this in before it polls.
 SERVED: dict[str, Served] = {}
@@ -40,6 +49,9 @@ class _Carried(msgspec.Struct):
     rows: list[msgspec.Raw] = []
     events: list[msgspec.Raw] = []
     problem: wire.Problem | None = None
+    # If the run was handed on in mid-drive: what drives it, and how many events were left behind.
+    order: wire.Order | None = None
+    events_before: int = 0
 
 
 @workflow.defn(name=wire.RUN, sandboxed=False)
@@ -51,12 +63,13 @@ class RunWorkflow:
         carried = wire.decode(zlib.decompress(packed), _Carried) if packed else _Carried()
         self._run_id = run_id
         self._served = SERVED[workflow.info().task_queue]
-        self._storage = WorkflowStorage()
+        self._budget = Budget()
+        self._storage = WorkflowStorage(self._budget)
         wire.unpack(carried.store, self._storage, map(bytes, carried.rows))
-        self._executor = TemporalExecutor(self._served)
+        self._executor = TemporalExecutor(self._served, self._budget)
         self._service = LocalRunService(self._storage, self._executor)
         self._events, self._problem = carried.events, carried.problem
-        self._order: wire.Order | None = None
+        self._order, self._events_before = carried.order, carried.events_before
 
     def _record(self) -> RunRecord | None:
         return run_now(self._service.find(self._run_id))
@@ -79,14 +92,13 @@ class RunWorkflow:
                 if record is None or record.status == "failed":
                     break
                 # An approval has expired. The drive denies it, and goes on.
-                self._order = wire.Order(self._served.group.digest, None, None, None, False, None)
-                self._events, self._problem = [], None
+                self._take(wire.Order(self._served.group.digest, None, None, None, False, None))
             if self._order is not None:
-                await self._drive(self._order)
+                await self._drive_within_limits(self._order)
                 self._order = None
                 await workflow.wait_condition(workflow.all_handlers_finished)
-                if self._order is None and len(packed := self._pack()) <= wire.MAX_PAYLOAD:
-                    workflow.continue_as_new(args=[run_id, packed])
+                if self._order is None:
+                    self._hand_on(self._events, None)
         await self._note_if_cancelled()
         return self._status()
 
@@ -105,13 +117,57 @@ class RunWorkflow:
             return None
         return timedelta(seconds=max(record.expires - workflow.time(), 0.001))
 
-    def _pack(self) -> bytes:
-        carried = _Carried(wire.pack(self._storage), self._rows(), self._events, self._problem)
-        return zlib.compress(wire.encode(carried))
+    def _take(self, order: wire.Order) -> None:
+        self._order, self._events, self._events_before, self._problem = order, [], 0, None
+
+    def _hand_on(self, events: list[msgspec.Raw], order: wire.Order | None) -> None:
+        """Go on in a new execution. This returns only if the run is too large for that."""
+        rows = self._rows()
+        # Each query of a finished run replays this, so what is hopeless is given up early.
+        if sum(map(len, rows)) > wire.MAX_PAYLOAD and not wire.compressed(b"".join(rows)):
+            return
+        left = self._events_before + len(self._events) - len(events)
+        carried = _Carried(wire.pack(self._storage), rows, events, self._problem, order, left)
+        if packed := wire.compressed(wire.encode(carried)):
+            workflow.continue_as_new(args=[self._run_id, packed])
 
     def _rows(self) -> list[msgspec.Raw]:
         found = run_now(self._storage.apply(op.ReadRun(self._run_id)))
         return list(map(msgspec.Raw, found[1])) if found else []
+
+    async def _drive_within_limits(self, order: wire.Order) -> None:
+        budget, drive = self._budget, asyncio.create_task(self._drive(order))
+        try:
+            while True:
+                await workflow.wait_condition(lambda: drive.done() or budget.needs_new_execution())
+                if drive.done():
+                    return drive.result()
+                if applies() and self._status() == "running":
+                    # The events are left behind: the next drive gives them again, as replayed.
+                    self._hand_on([], wire.Order(order.definition, None, None, None, False, None))
+                if budget.is_spent and applies():
+                    drive.cancel()
+                    await workflow.wait_condition(drive.done)
+                    await self._fail(Failure(_TOO_LONG, "TOO_LARGE"))
+                    return await self._let_go()
+                budget.stay()
+        except asyncio.CancelledError:
+            drive.cancel()
+            raise
+
+    async def _fail(self, failure: Failure) -> None:
+        """End a run whose drive broke off. Nothing else would, and its effects must stay known."""
+        stored = await self._service.read(self._run_id)
+        if stored is None or stored.record.status != "running":
+            return
+        record, journal = stored
+        doubts = tuple(map(journal.effects.doubt_about, journal.effects.in_doubt.values()))
+        outcome = Outcome("failed", error=Problem.of(failure), pending=doubts)
+        await self._storage.apply(op.FinishDrive(record.id, outcome, workflow.time()))
+        self._problem = None
+        if note := history_note(record, journal, failure.code):
+            with contextlib.suppress(StoreError, Failure):
+                await self._storage.apply(note)
 
     async def _drive(self, order: wire.Order) -> None:
         group, storage = self._served.group, self._storage
@@ -125,15 +181,23 @@ class RunWorkflow:
         shared = None if conversation is None else conversation_workflow(conversation)
         try:
             if shared:
-                await run_activity("covey.take_turn", [shared, self._run_id], tries=0)
+                await run_activity(self._budget, "covey.take_turn", [shared, self._run_id], tries=0)
                 request.history_until = await storage.send(shared, op.EndOfHistory())
             await self._service.start(group, request, self._listen)
-        except (UsageError, StoreError) as error:
+        except (UsageError, StoreError, Failure) as error:
             self._problem = wire.Problem("usage", str(error))
+            if self._status() == "running" and applies():
+                as_failure = Failure(str(error), "STORE_ERROR")
+                await self._fail(error if isinstance(error, Failure) else as_failure)
+        await self._let_go()
+
+    async def _let_go(self) -> None:
         self._executor.withdraw_calls()
-        if shared:
+        run = self._record() or self._order
+        if run and run.conversation is not None:
             with contextlib.suppress(StoreError):
-                await storage.send(shared, op.PassTurn(self._run_id, ""))
+                turn = op.PassTurn(self._run_id, "")
+                await self._storage.send(conversation_workflow(run.conversation), turn)
 
     def _request(self, order: wire.Order) -> RunRequest:
         return RunRequest(
@@ -163,7 +227,7 @@ class RunWorkflow:
         """Start or resume the run. If it is under way, the caller just follows it."""
         order = wire.decode(data, wire.Order)
         if self._order is None:
-            self._order, self._events, self._problem = order, [], None
+            self._take(order)
         return b""
 
     @order.validator
@@ -176,6 +240,8 @@ class RunWorkflow:
             )
         if record := self._record():
             self._request(order).check_against(group, record)
+            if record.status == "failed" and self._budget.is_spent:
+                raise UsageError(f'Run "{record.id}" cannot go on: {_TOO_LONG}.')
 
     @workflow.update(name="answer")
     def answer(self, data: bytes) -> bytes:
@@ -197,13 +263,32 @@ class RunWorkflow:
 
     @workflow.query(name="view")
     def view(self, rows_read: int, events_read: int | None) -> bytes:
-        view = wire.View(self._record(), [], [], self._order is not None, problem=self._problem)
-        room = wire.MAX_PAYLOAD
-        unread = [] if events_read is None else self._events[events_read:]
+        data = self._page(rows_read, events_read)
+        return data if len(data) <= wire.MAX_PAYLOAD else wire.encode(wire.View(in_parts=True))
+
+    @workflow.query(name="view_part")
+    def view_part(self, rows_read: int, events_read: int | None, start: int) -> bytes:
+        data, end = self._page(rows_read, events_read), start + wire.MAX_PAYLOAD * 3 // 4
+        part = wire.ViewPart(hashlib.sha256(data).hexdigest(), data[start:end], end >= len(data))
+        return wire.encode(part)
+
+    def _page(self, rows_read: int, events_read: int | None) -> bytes:
+        """It has at least one row or event, however large. Only the last page has the record."""
+        view, room = wire.View(), wire.MAX_PAYLOAD * 19 // 20
+        unread: list[msgspec.Raw] = []
+        if events_read is not None:
+            view.first_event = max(events_read, self._events_before)
+            unread = self._events[view.first_event - self._events_before :]
         for new, sent in ((self._rows()[rows_read:], view.rows), (unread, view.events)):
             for piece in new:
-                view.more = view.more or room <= 0
-                if not view.more:
-                    sent.append(piece)
-                    room -= len(piece)
+                if len(piece) > room and (view.rows or view.events):
+                    view.more = True
+                    return wire.encode(view)
+                sent.append(piece)
+                room -= len(piece) + 1
+        view.record, view.busy, view.problem = (
+            self._record(),
+            self._order is not None,
+            self._problem,
+        )
         return wire.encode(view)

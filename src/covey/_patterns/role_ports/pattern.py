@@ -63,10 +63,11 @@ class State:
     def refuse(self, why: str) -> NoReturn:
         """In an action, before it changes anything: turn it down.
 
-        It does not return. The state stays as it is, and the role acts again.
-
         Args:
             why: What the member is told.
+
+        Raises:
+            Exception: Always. Let it pass: the state stays as it is, and the role acts again.
         """
         raise _Refused(why)
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from covey._errors import UsageError
 
 _URL = re.compile(r"([a-z][\w+.-]*)://", re.IGNORECASE)
-# Up to the last "@", since people leave one in a password unescaped.
-_SECRETS = re.compile(r"(?<=://)[^:/@]*:(.*)@|password=([^&]*)", re.DOTALL)
+# As libpq reads a URL: the user and password end at an "@" before any "/".
+_BEFORE_THE_HOST = r"(?<=://)([^:/@]*):([^/@]*)@"
+_IN_THE_QUERY = r"(?<=[?&])\w*password=([^&]*)&?"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +24,8 @@ class PostgresAddress:
     url: str
 
     def __str__(self) -> str:
-        without_user = re.sub(r"(://[^:/@]*):.*@", r"\1@", self.url, flags=re.DOTALL)
-        return re.sub(r"\w*password=[^&]*&?", "", without_user).rstrip("?&")
+        without_password = re.sub(_BEFORE_THE_HOST, r"\1@", self.url, count=1)
+        return re.sub(_IN_THE_QUERY, "", without_password).rstrip("?&")
 
     def __repr__(self) -> str:
         return f"PostgresAddress({str(self)!r})"
@@ -34,11 +35,10 @@ StorePlace = Path | PostgresAddress
 
 
 def without_secrets(text: str, address: PostgresAddress) -> str:
-    """libpq quotes the parts of a URL that it cannot read, and takes some passwords for hosts."""
-    for found in _SECRETS.finditer(address.url):
-        secret = found[1] or found[2] or ""
-        for part in sorted({secret, *re.split(r"[@/:?#,]", secret)}, key=len, reverse=True):
-            text = re.sub(rf"(?<!\w){re.escape(part)}(?!\w)", "***", text) if part else text
+    """libpq quotes the parts of a URL that it cannot read."""
+    secrets = [password for _, password in re.findall(_BEFORE_THE_HOST, address.url)]
+    for secret in filter(None, [*secrets, *re.findall(_IN_THE_QUERY, address.url)]):
+        text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
     return text
 
 
@@ -57,6 +57,8 @@ def store_place(given: str | os.PathLike[str] | PostgresAddress) -> StorePlace:
         raise UsageError(f'A store is a file\'s path or "postgresql://...", not "{url[0]}...".')
     rest = given[url.end() :].strip()
     # libpq would take a part of such a password for the host, and ask the network for it.
-    if re.match(r"[^/@]*@[^?]*@|[^:/@]*:(?!\d+[/?,])[^@]*[/?][^@]*@", rest):
-        raise UsageError('The store\'s password has "@", "/" or "?". Write them as %40, %2F, %3F.')
+    if "@" in re.sub(r"\A[^/?@]*@", "", rest):
+        raise UsageError(
+            'In a store\'s URL, write a password\'s "@", "/" and "?" as %40, %2F, %3F.'
+        )
     return PostgresAddress(f"postgresql://{rest}")
