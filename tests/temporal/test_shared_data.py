@@ -165,12 +165,21 @@ def test_a_finished_run_is_read_again_and_not_run_again(on):
     assert [each.output for each in on.run(group, in_turn())] == ["a(one)", "a(two)", "a(one)"]
 
 
-def test_runs_that_race_for_one_value_try_again_in_turn(on):
-    tries = []
+def test_runs_that_race_for_one_value_try_again_in_turn(on, monkeypatch):
+    from covey._temporal import activities, shared_state
+
+    writes, send = set(), shared_state.send
+
+    def counting(client, task_queue, sent):
+        writes.update([sent.id] if sent.kind.endswith("WriteState") else [])
+        return send(client, task_queue, sent)
+
+    monkeypatch.setattr(shared_state, "send", counting)
+    monkeypatch.setattr(activities, "_WRITE_SECONDS", 3600)  # so no turn is lost to a slow machine
 
     @covey.agent
     async def a(ctx, message):
-        return await ctx.update_state("count", lambda old: tries.append(old) or old + 1, 0)
+        return await ctx.update_state("count", lambda old: old + 1, 0)
 
     group = on.group(ALONE, [a])
 
@@ -178,4 +187,5 @@ def test_runs_that_race_for_one_value_try_again_in_turn(on):
         return await asyncio.gather(*(group.run("go") for _ in range(8)))
 
     assert sorted(each.output for each in on.run(group, together())) == list(range(1, 9))
-    assert len(tries) <= 20  # a round for each winner would be 36
+    # A second try can lose only to another's first. A round for each winner would be 36.
+    assert 8 <= len(writes) <= 15

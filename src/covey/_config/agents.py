@@ -1,5 +1,6 @@
 """An agent's keys, wherever they stand: in `[[agents]]`, in a member, or in a file of their own."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -151,7 +152,9 @@ class AgentSource:
         with table.blaming():
             # Modules are beside the file that names them, or else beside the main one.
             top = reference.partition(":")[0].partition(".")[0]
-            beside = any((table.file.parent / name).exists() for name in (f"{top}.py", top))
+            # Unlike a Path's method, this says no to a name that no file could have.
+            places = (table.file.parent / name for name in (f"{top}.py", top))
+            beside = any(map(os.path.exists, places))
             return import_object(reference, (table if beside else self.layers[-1]).file.parent)
 
     def _refuse(self, keys: Sequence[str], kind: str) -> None:

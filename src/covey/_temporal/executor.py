@@ -160,9 +160,8 @@ class TemporalExecutor(Executor):
                 await self._budget.before_a_step()
             data = await self._run_activity("covey.tool", job, tries=tries, is_call=True)
         except _WorkerLost as error:
-            raise (
-                _WorkerLost(f"{error}. {MAY_STILL_LAND}") if tool.side_effecting else error
-            ) from None
+            warning = f". {MAY_STILL_LAND}" if tool.side_effecting else ""
+            raise _WorkerLost(f"an error, as {error}{warning}") from None
         finally:
             self._callers.pop(caller, None)
         reply = wire.decode(data, wire.Reply)

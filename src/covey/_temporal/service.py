@@ -5,9 +5,10 @@ import contextlib
 import functools
 import secrets
 import time
+import zlib
 from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import msgspec
 from temporalio.api.enums.v1 import TaskQueueType
@@ -18,6 +19,7 @@ from temporalio.client import (
     Client,
     WithStartWorkflowOperation,
     WorkflowHandle,
+    WorkflowQueryFailedError,
     WorkflowUpdateFailedError,
 )
 from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
@@ -54,6 +56,7 @@ T = TypeVar("T")
 
 _WORKER_PATIENCE = 10
 _QUERY_TIMEOUT = timedelta(seconds=20)
+_QUERY_TRIES = 5
 _QUICK_POLL, _SLOW_POLL = 0.02, 0.25
 # For all of a caller's runs together. Each poll takes a worker's time from the runs themselves.
 _POLLS_A_SECOND = 20
@@ -231,15 +234,17 @@ class TemporalRunService(RunService):
         handle = self._handle(client, run_id)
         rows: list[msgspec.Raw] = []
         new_events: list[msgspec.Raw] = []
+        is_large = False
         while True:
             try:
-                view = await _page(handle, rows_read + len(rows), events_read)
+                view = await _page(handle, rows_read + len(rows), events_read, is_large=is_large)
             except RPCError as error:
                 if error.status == RPCStatusCode.NOT_FOUND and not _is_about_namespace(error):
                     return wire.View()
                 raise
             rows += view.rows
             new_events += view.events
+            is_large = view.in_parts
             if events_read is not None:
                 events_read = (view.first_event or events_read) + len(view.events)
             if not view.more:
@@ -331,21 +336,36 @@ class TemporalRunService(RunService):
 
 
 async def _page(
-    handle: WorkflowHandle[Any, Any], rows_read: int, events_read: int | None
+    handle: WorkflowHandle[Any, Any], rows_read: int, events_read: int | None, *, is_large: bool
 ) -> wire.View:
-    ask = functools.partial(handle.query, result_type=bytes, rpc_timeout=_QUERY_TIMEOUT)
-    view = wire.decode(await ask("view", args=[rows_read, events_read]), wire.View)
+    if not is_large:
+        view = wire.decode(await _ask(handle, "view", rows_read, events_read), wire.View)
+        if not view.in_parts:
+            return view
     data, digest = b"", ""
-    while view.in_parts:
-        sent = await ask("view_part", args=[rows_read, events_read, len(data)])
+    while True:
+        sent = await _ask(handle, "view_part", rows_read, events_read, len(data))
         part = wire.decode(sent, wire.ViewPart)
         if data and part.digest != digest:  # the run has moved on meanwhile
             data = b""
             continue
         data, digest = data + part.data, part.digest
         if part.is_last:
-            view = wire.decode(data, wire.View)
-    return view
+            view = wire.decode(zlib.decompress(data), wire.View)
+            return msgspec.structs.replace(view, in_parts=True)
+
+
+async def _ask(handle: WorkflowHandle[Any, Any], query: str, *arguments: Any) -> bytes:
+    """A busy worker may run out of time as it replays a large run, and succeed the next time."""
+    ask = functools.partial(
+        handle.query, query, args=arguments, result_type=bytes, rpc_timeout=_QUERY_TIMEOUT
+    )
+    for _ in range(_QUERY_TRIES):
+        try:
+            return cast(bytes, await ask())
+        except WorkflowQueryFailedError as error:
+            reason = str(error)
+    raise StoreError(f'The workers cannot read the workflow "{handle.id}": {reason}')
 
 
 def _refuse(feature: str) -> NoReturn:

@@ -72,13 +72,14 @@ def too_large(what: str, size: int) -> Failure:
     return Failure(said, "TOO_LARGE")
 
 
-def compressed(data: bytes) -> bytes | None:
+def compressed(pieces: Iterable[bytes | msgspec.Raw]) -> bytes | None:
     """`None` as soon as it is too large to carry, since a workflow may not compute for long."""
     packer, packed = zlib.compressobj(), bytearray()
-    for start in range(0, len(data), MAX_PAYLOAD):
-        packed += packer.compress(data[start : start + MAX_PAYLOAD])
-        if len(packed) > MAX_PAYLOAD:
-            return None
+    for piece in pieces:
+        for start in range(0, len(piece), MAX_PAYLOAD):
+            packed += packer.compress(memoryview(piece)[start : start + MAX_PAYLOAD])
+            if len(packed) > MAX_PAYLOAD:
+                return None
     packed += packer.flush()
     return bytes(packed) if len(packed) <= MAX_PAYLOAD else None
 
@@ -146,8 +147,8 @@ class Order(msgspec.Struct):
 class View(msgspec.Struct):
     """A run's record, and its journal and stream from where the reader had got to.
 
-    With `more`, ask again from where this ends. With `in_parts`, it was too large for one answer:
-    ask the query `view_part` for it.
+    With `more`, ask again from where this ends. With `in_parts`, it is large, and is better
+    or only to be had from the query `view_part`.
     """
 
     record: RunRecord | None = None
@@ -162,7 +163,7 @@ class View(msgspec.Struct):
 
 
 class ViewPart(msgspec.Struct):
-    """Some of an encoded `View`. The parts belong together only if `digest` is the same."""
+    """Some of a compressed `View`. The parts belong together only if `digest` is the same."""
 
     digest: str
     data: bytes

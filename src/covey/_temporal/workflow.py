@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import hashlib
 import zlib
+from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import msgspec
 from temporalio import workflow
@@ -37,6 +39,13 @@ _TOO_LONG = (
     "its history is near Temporal's limit, and its journal is too large to hand to a new "
     "execution. Keep large data outside, and let tools return a reference to it"
 )
+# In Base64, this fits a payload.
+_PART_BYTES = wire.MAX_PAYLOAD * 3 // 4
+# Past this, a run that stops hands on only its latest events.
+_LARGE_JOURNAL = 10_000_000
+
+# A replayed result is in the journal already, so it is encoded only for a reader.
+_Event = msgspec.Raw | events.GroupEvent
 
 # By task queue. The worker fills this in before it polls.
 SERVED: dict[str, Served] = {}
@@ -68,7 +77,8 @@ class RunWorkflow:
         wire.unpack(carried.store, self._storage, map(bytes, carried.rows))
         self._executor = TemporalExecutor(self._served, self._budget)
         self._service = LocalRunService(self._storage, self._executor)
-        self._events, self._problem = carried.events, carried.problem
+        self._events: list[_Event] = [*carried.events]
+        self._problem = carried.problem
         self._order, self._events_before = carried.order, carried.events_before
 
     def _record(self) -> RunRecord | None:
@@ -98,7 +108,7 @@ class RunWorkflow:
                 self._order = None
                 await workflow.wait_condition(workflow.all_handlers_finished)
                 if self._order is None:
-                    self._hand_on(self._events, None)
+                    self._hand_on(None)
         await self._note_if_cancelled()
         return self._status()
 
@@ -120,15 +130,22 @@ class RunWorkflow:
     def _take(self, order: wire.Order) -> None:
         self._order, self._events, self._events_before, self._problem = order, [], 0, None
 
-    def _hand_on(self, events: list[msgspec.Raw], order: wire.Order | None) -> None:
+    def _hand_on(self, order: wire.Order | None) -> None:
         """Go on in a new execution. This returns only if the run is too large for that."""
         rows = self._rows()
+        size = sum(map(len, rows))
         # Each query of a finished run replays this, so what is hopeless is given up early.
-        if sum(map(len, rows)) > wire.MAX_PAYLOAD and not wire.compressed(b"".join(rows)):
+        if size > wire.MAX_PAYLOAD and not wire.compressed(rows):
             return
-        left = self._events_before + len(self._events) - len(events)
-        carried = _Carried(wire.pack(self._storage), rows, events, self._problem, order, left)
-        if packed := wire.compressed(wire.encode(carried)):
+        if order is not None:  # the next drive gives the events again, as replayed
+            kept = []
+        elif size > _LARGE_JOURNAL and applies():
+            kept = _latest(self._events)
+        else:
+            kept = list(map(_encoded, self._events))
+        left = self._events_before + len(self._events) - len(kept)
+        carried = _Carried(wire.pack(self._storage), rows, kept, self._problem, order, left)
+        if packed := wire.compressed([wire.encode(carried)]):
             workflow.continue_as_new(args=[self._run_id, packed])
 
     def _rows(self) -> list[msgspec.Raw]:
@@ -143,8 +160,7 @@ class RunWorkflow:
                 if drive.done():
                     return drive.result()
                 if applies() and self._status() == "running":
-                    # The events are left behind: the next drive gives them again, as replayed.
-                    self._hand_on([], wire.Order(order.definition, None, None, None, False, None))
+                    self._hand_on(wire.Order(order.definition, None, None, None, False, None))
                 if budget.is_spent and applies():
                     drive.cancel()
                     await workflow.wait_condition(drive.done)
@@ -220,7 +236,8 @@ class RunWorkflow:
             if isinstance(event, events.AgentCompleted):
                 untyped = msgspec.structs.replace(event.response, output=None)
                 event = msgspec.structs.replace(event, response=untyped)
-            self._events.append(msgspec.Raw(wire.encode(event)))
+            is_old = isinstance(event, events.ToolCallCompleted) and event.replayed
+            self._events.append(event if is_old else _encoded(event))
 
     @workflow.update(name="order")
     def order(self, data: bytes) -> bytes:
@@ -263,32 +280,53 @@ class RunWorkflow:
 
     @workflow.query(name="view")
     def view(self, rows_read: int, events_read: int | None) -> bytes:
-        data = self._page(rows_read, events_read)
+        page = self._page(rows_read, events_read, len)
+        page.in_parts = page.more
+        data = wire.encode(page)
         return data if len(data) <= wire.MAX_PAYLOAD else wire.encode(wire.View(in_parts=True))
 
     @workflow.query(name="view_part")
     def view_part(self, rows_read: int, events_read: int | None, start: int) -> bytes:
-        data, end = self._page(rows_read, events_read), start + wire.MAX_PAYLOAD * 3 // 4
+        """Compressed, since a finished run is replayed for each query, and so needs few."""
+        data = zlib.compress(wire.encode(self._page(rows_read, events_read, _packed_size)), 1)
+        end = start + _PART_BYTES
         part = wire.ViewPart(hashlib.sha256(data).hexdigest(), data[start:end], end >= len(data))
         return wire.encode(part)
 
-    def _page(self, rows_read: int, events_read: int | None) -> bytes:
+    def _page(
+        self, rows_read: int, events_read: int | None, size_of: Callable[[Any], int]
+    ) -> wire.View:
         """It has at least one row or event, however large. Only the last page has the record."""
-        view, room = wire.View(), wire.MAX_PAYLOAD * 19 // 20
-        unread: list[msgspec.Raw] = []
+        view, room = wire.View(), _PART_BYTES
+        unread: list[_Event] = []
         if events_read is not None:
             view.first_event = max(events_read, self._events_before)
             unread = self._events[view.first_event - self._events_before :]
         for new, sent in ((self._rows()[rows_read:], view.rows), (unread, view.events)):
-            for piece in new:
-                if len(piece) > room and (view.rows or view.events):
+            for piece in map(_encoded, new):
+                if (room := room - size_of(piece) - 1) < 0 and (view.rows or view.events):
                     view.more = True
-                    return wire.encode(view)
+                    return view
                 sent.append(piece)
-                room -= len(piece) + 1
-        view.record, view.busy, view.problem = (
-            self._record(),
-            self._order is not None,
-            self._problem,
-        )
-        return wire.encode(view)
+        view.record, view.problem = self._record(), self._problem
+        view.busy = self._order is not None
+        return view
+
+
+def _encoded(piece: _Event) -> msgspec.Raw:
+    return piece if isinstance(piece, msgspec.Raw) else msgspec.Raw(wire.encode(piece))
+
+
+def _packed_size(piece: msgspec.Raw) -> int:
+    """The floor bounds the work of one query, which Temporal ends after two seconds."""
+    return max(len(zlib.compress(piece, 1)), len(piece) // 16)
+
+
+def _latest(every: list[_Event]) -> list[msgspec.Raw]:
+    """What a reader who keeps up may not have read yet."""
+    kept, room = list[msgspec.Raw](), wire.MAX_PAYLOAD
+    for piece in map(_encoded, reversed(every)):
+        if (room := room - len(piece)) < 0:
+            break
+        kept.append(piece)
+    return kept[::-1]

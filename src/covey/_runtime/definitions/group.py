@@ -91,9 +91,13 @@ class GroupSpec(MemberSpec):
         return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
     @functools.cached_property
+    def _described(self) -> list[Any]:
+        return self.describe()
+
+    @functools.cached_property
     def digest(self) -> str:
         """Of the whole definition. A run resumes under another only if that is allowed."""
-        return hashlib.sha256(canonical(self.describe())).hexdigest()[:32]
+        return hashlib.sha256(canonical(self._described)).hexdigest()[:32]
 
     @functools.cached_property
     def history_window(self) -> int:
@@ -130,8 +134,8 @@ class GroupSpec(MemberSpec):
             settings.append(describe_code([self.input_guardrails, self.output_guardrails]))
         return [self.name, describe_code(self.pattern), members, rules, *settings]
 
-    def parts(self) -> dict[str, Any]:
-        _, pattern, members, rules, limits, liveness, *_ = self.describe()
+    def parts(self, described: list[Any]) -> dict[str, Any]:
+        _, pattern, members, rules, limits, liveness, *_ = described
         return {
             "pattern": pattern,
             "members or their roles": [[own[0], *place] for own, *place in members],
@@ -145,8 +149,12 @@ class GroupSpec(MemberSpec):
     @functools.cached_property
     def outline(self) -> str:
         """Of the parts that `digest` covers, to tell a person which of them has changed."""
-        inside = {f'"{name}"': spec.parts() for name, spec in self.everyone.items()}
-        return outline_of({"the group": self.parts(), **inside})
+        known = {own[0]: own for own, *_ in self._described[2]}
+        inside = {
+            f'"{name}"': spec.parts(known.get(name) or spec.describe())
+            for name, spec in self.everyone.items()
+        }
+        return outline_of({"the group": self.parts(self._described), **inside})
 
     def groups(self) -> Iterator["GroupSpec"]:
         """This group and every group inside it."""

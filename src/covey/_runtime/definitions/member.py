@@ -98,9 +98,9 @@ class MemberSpec:
             *self._settings(),
         ]
 
-    def parts(self) -> dict[str, Any]:
-        """What `describe` has, under the names by which a person is told what has changed."""
-        _, capabilities, tools, toolsets, output, *rest = MemberSpec.describe(self)
+    def parts(self, described: list[Any]) -> dict[str, Any]:
+        """What `describe` gave, under the names by which a person is told what has changed."""
+        _, capabilities, tools, toolsets, output, *rest = described
         return {
             "capabilities": capabilities,
             "tools": [*tools, *toolsets],

@@ -3,7 +3,7 @@
 An outline has a line for each member and group: its name, and a short digest of each of its parts.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from covey._runtime.definitions.digests import digest
@@ -30,12 +30,12 @@ _LETTERS = {part: letter for letter, part in _PARTS.items()}
 def outline_of(parts: Mapping[str, Mapping[str, Any]]) -> str:
     """`parts` has plain data for each member's name and part. One that is empty is left out."""
 
-    def marks(own: Mapping[str, Any]) -> Iterator[str]:
-        for part, data in own.items():
-            if data:
-                yield _LETTERS[part] + digest(canonical(data).decode(), 2)
+    def marks(own: Mapping[str, Any]) -> str:
+        return " ".join(
+            [_LETTERS[p] + digest(canonical(d).decode(), 2) for p, d in own.items() if d]
+        )
 
-    return "\n".join(f"{name}\t{' '.join(marks(own))}" for name, own in parts.items())
+    return "\n".join(f"{name}\t{marks(own)}" for name, own in parts.items())
 
 
 def _read(outline: str) -> dict[str, dict[str, str]]:
