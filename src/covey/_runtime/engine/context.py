@@ -14,7 +14,13 @@ from covey._runtime.definitions.extensions import extensions
 from covey._runtime.definitions.files import File, as_files
 from covey._runtime.definitions.limits import Limits
 from covey._runtime.definitions.member import Member, Participant
-from covey._runtime.definitions.messages import LanguageModel, Message, ModelReply, ModelRequest
+from covey._runtime.definitions.messages import (
+    LanguageModel,
+    Message,
+    ModelReply,
+    ModelRequest,
+    ToolRequest,
+)
 from covey._runtime.definitions.result import Action, Pending, Response
 from covey._runtime.definitions.tool import AnyTool, BaseContext, Tool, as_tools, signature_of
 from covey._runtime.definitions.turn import TurnInfo, TurnOptions
@@ -287,6 +293,7 @@ class Context(BaseContext):
         tools: Sequence[AnyTool | Callable[..., Any]] = (),
         output: Any = None,
         stream: bool = True,
+        label: str = "",
     ) -> ModelReply:
         """Get one reply from a model. It is journaled, streamed, retried and counted in the limits.
 
@@ -295,8 +302,11 @@ class Context(BaseContext):
             messages: The conversation so far, such as `ctx.messages`.
             instructions: The system prompt.
             tools: What the model may ask to call. `call_tools` makes those calls.
-            output: A type. The model is asked for JSON that fits it; the reply is not checked.
+            output: A type or a JSON Schema. The model is asked for JSON that fits it; the reply
+                is not checked.
             stream: If false, nobody who follows the run is shown the reply.
+            label: Tells this request from others on resume. It is needed only in parallel tasks
+                that `gather` and `race` did not start, such as another framework's.
 
         Returns:
             The reply. Its `message` has the `text`, and any `calls`.
@@ -319,13 +329,21 @@ class Context(BaseContext):
             raise UsageError("complete needs a model, but the list is empty.")
         if isinstance(messages, str) or not all(isinstance(each, Message) for each in messages):
             raise UsageError('messages is a list, such as [covey.types.Message("user", "Hello")].')
-        codec = ANY if output is None else codec_for(output)
-        schema = None if codec in (TEXT, ANY) else codec.schema
+        schema = output
+        if output is not None and not isinstance(output, dict):
+            codec = codec_for(output)
+            schema = None if codec in (TEXT, ANY) else codec.schema
         offered = list(as_tools(self.agent, tools)[0].values())
         request = ModelRequest(self.agent, instructions, list(messages), offered, schema)
-        return await model_calls.complete(turn, models, request, stream)
+        return await model_calls.complete(turn, models, request, stream, label)
 
-    async def call_tools(self, reply: Message, *, helpers: Sequence[AnyTool] = ()) -> list[Message]:
+    async def call_tools(
+        self,
+        reply: Message,
+        *,
+        helpers: Sequence[AnyTool] = (),
+        around: Callable[[ToolRequest, Callable[..., Any]], Awaitable[Message]] | None = None,
+    ) -> list[Message]:
         """Make the calls that a model asked for, all at once, as `call` would.
 
         A call that fails raises nothing: its result has `failed` and an `error_code`, and says why
@@ -335,6 +353,9 @@ class Context(BaseContext):
             reply: The `message` of a reply from `complete`.
             helpers: `pure` tools that the model may call beside `ctx.tools`. They are the agent's
                 own code: they are replayed, and may use their `Context` in full.
+            around: For a loop that runs its tools itself. It is given each call and `make`, in
+                that call's branch, and gives the result. `await make(call)` makes the call, and
+                gives its result and the tool's whole value.
 
         Returns:
             What to add to the messages: the reply, mended where a provider would refuse it back,
@@ -349,7 +370,8 @@ class Context(BaseContext):
                 raise UsageError(f"{helper.name} is not pure, so list it in the member's tools.")
         if not reply.calls:
             return [reply]
-        return await requested_calls.make_calls(turn, reply, {each.name: each for each in helpers})
+        by_name = {each.name: each for each in helpers}
+        return await requested_calls.make_calls(turn, reply, by_name, around)
 
     @overload
     async def gather(self, *branches: Awaitable[T]) -> list[T]: ...

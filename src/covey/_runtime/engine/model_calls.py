@@ -27,10 +27,14 @@ _REFUSED = ".refused"
 
 
 async def complete(
-    turn: Turn, models: Sequence[LanguageModel], request: ModelRequest, stream: bool = True
+    turn: Turn,
+    models: Sequence[LanguageModel],
+    request: ModelRequest,
+    stream: bool = True,
+    label: str = "",
 ) -> ModelReply:
     """The reply of the first of `models` to give one. Raises `Failure`."""
-    step, info = Step(turn, "model"), turn.info
+    step, info = Step(turn, "model", label), turn.info
     replayed = step.recorded() is not None
     listener = turn.listener if stream else None
     reply = (await step.perform(_ask_models, step, models, request, listener)).reply

@@ -1,7 +1,7 @@
 """Making the tool calls that a model asked for, and wording the results for it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -19,9 +19,14 @@ from covey._runtime.engine.concurrency import gather
 from covey._runtime.engine.turn import Turn
 
 _MAX_CALLS_IN_A_REPLY = 128
+_Around = Callable[[ToolRequest, Callable[..., Any]], Awaitable[Message]]
+# The call as it may be sent back, its result in words, and the tool's value if it gave one.
+_Outcome = tuple[ToolRequest, Message, Any]
 
 
-async def make_calls(turn: Turn, reply: Message, helpers: Mapping[str, AnyTool]) -> list[Message]:
+async def make_calls(
+    turn: Turn, reply: Message, helpers: Mapping[str, AnyTool], around: _Around | None = None
+) -> list[Message]:
     """The model's message, fit to be sent back to it, and then a result for each of its calls."""
     calls = reply.calls[:_MAX_CALLS_IN_A_REPLY]
     offered = [*turn.info.tools.values(), *helpers.values()]
@@ -31,19 +36,36 @@ async def make_calls(turn: Turn, reply: Message, helpers: Mapping[str, AnyTool])
     if len({call.id for call in calls if call.id}) < len(calls):
         prefix = f"call_{turn.info.event_id}_{turn.branch.count('call ids') - 1}"
         calls = tuple(replace(call, id=f"{prefix}_{n}") for n, call in enumerate(calls))
-    if len(calls) == 1:
-        outcomes = [await _make_call(turn, calls[0], helpers)]
-    else:
-        outcomes = await gather(turn, [_make_call(turn, c, helpers) for c in calls], keep=False)
-    said = replace(reply, agent=turn.info.agent.name, calls=tuple(call for call, _ in outcomes))
-    results = [result for _, result in outcomes]
+    branches = [
+        _make_call(turn, call, helpers) if around is None else _through(around, turn, call, helpers)
+        for call in calls
+    ]
+    outcomes = [await branches[0]] if len(calls) == 1 else await gather(turn, branches, keep=False)
+    said = replace(reply, agent=turn.info.agent.name, calls=tuple(call for call, _, _ in outcomes))
+    results = [result for _, result, _ in outcomes]
     turn.transcript += (said, *results)
     return [said, *results]
 
 
-async def _make_call(
-    turn: Turn, call: ToolRequest, helpers: Mapping[str, AnyTool]
-) -> tuple[ToolRequest, Message]:
+async def _through(
+    around: _Around, turn: Turn, call: ToolRequest, helpers: Mapping[str, AnyTool]
+) -> _Outcome:
+    async def make(wanted: ToolRequest) -> tuple[Message, Any]:
+        return (await _make_call(turn, wanted, helpers))[1:]
+
+    result = await around(call, make)
+    try:
+        _arguments_of(call)
+    except (msgspec.DecodeError, RecursionError):
+        call = replace(call, arguments="{}")
+    return call, result, None
+
+
+def _arguments_of(call: ToolRequest) -> dict[str, Any]:
+    return msgspec.convert(read_json(call.arguments or "{}"), dict[str, Any])
+
+
+async def _make_call(turn: Turn, call: ToolRequest, helpers: Mapping[str, AnyTool]) -> _Outcome:
     name, most = call.name, turn.info.limits.max_result_tokens
     try:
         if call.cut_short:
@@ -51,7 +73,7 @@ async def _make_call(
             call = replace(call, arguments="{}")
             raise tool_calls.refuse(turn, name, reason, "BAD_ARGUMENTS")
         try:
-            arguments = msgspec.convert(read_json(call.arguments or "{}"), dict[str, Any])
+            arguments = _arguments_of(call)
         except (msgspec.DecodeError, RecursionError) as error:
             reason = f"{name}: the arguments are not a JSON object ({error}): {call.arguments:.200}"
             call = replace(call, arguments="{}")  # strict servers refuse their own broken JSON
@@ -61,16 +83,19 @@ async def _make_call(
         turn.enter()  # the end of the turn is not for the model to read
         text = failure.message if failure.agent in (None, turn.info.actor) else str(failure)
         call = replace(call, name=re.sub(r"[^\w-]", "_", name)[:64] or "_")
-        return call, replace(
-            _result(call, shortened(text, most)), failed=True, error_code=failure.code
-        )
+        told = _result(call, shortened(text, most))
+        return call, replace(told, failed=True, error_code=failure.code), None
     text = as_text(result.value.data) or "Done."
     if not result.tool.ends_turn:  # whose result is the answer, and is not for the model
         text = shortened(text, most)
     if result.edited:
         changes = as_text(dict(result.edited))
         text = f"[A person approved the call, but changed its arguments to {changes}.]\n{text}"
-    return call, replace(_result(call, text), files=result.value.files[:MAX_FILES])
+    return (
+        call,
+        replace(_result(call, text), files=result.value.files[:MAX_FILES]),
+        result.value.data,
+    )
 
 
 def _result(call: ToolRequest, text: str) -> Message:
