@@ -81,6 +81,9 @@ def after_run(root: Turn, answer: Any, payload: dict[str, Any]) -> AppendHistory
 
 def _told(root: Turn, answer: Any, text: str) -> list[Passage]:
     """The answer, after the replies that led to it. An answer in other words withholds those."""
+    if isinstance(answer, Response) and len(root.run.answers) == 1:  # as in most runs
+        if answer.event_id in root.run.answers:
+            return [Passage((Message("assistant", text, answer.agent),))]
     replies = {
         event.event_id: Message("assistant", as_text(event.payload["output"]), event.actor_id)
         for event in root.run.journal.events.values()

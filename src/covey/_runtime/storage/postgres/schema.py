@@ -48,7 +48,8 @@ CREATE TABLE messages (
 );
 CREATE INDEX messages_by_conversation ON messages (team, conversation, number);
 CREATE UNIQUE INDEX messages_by_tag ON messages (run, tag) WHERE tag IS NOT NULL;
-CREATE INDEX messages_cuts ON messages (team, conversation, private_to, number) WHERE kind = 'cut';
+CREATE INDEX messages_cuts ON messages (team, conversation, private_to, number DESC)
+    WHERE kind = 'cut';
 CREATE TABLE files (sha256 TEXT PRIMARY KEY, data BYTEA NOT NULL);
 CREATE TABLE file_uses (holder TEXT, sha256 TEXT, PRIMARY KEY (holder, sha256));
 CREATE INDEX file_uses_by_file ON file_uses (sha256);

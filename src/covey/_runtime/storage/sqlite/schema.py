@@ -136,7 +136,8 @@ ALTER TABLE messages ADD COLUMN kind TEXT;
 ALTER TABLE messages ADD COLUMN tag TEXT;
 ALTER TABLE inbox ADD COLUMN files BLOB;
 CREATE UNIQUE INDEX messages_by_tag ON messages (run, tag) WHERE tag IS NOT NULL;
-CREATE INDEX messages_cuts ON messages (team, conversation, private_to, number) WHERE kind = 'cut';
+CREATE INDEX messages_cuts ON messages (team, conversation, private_to, number DESC)
+    WHERE kind = 'cut';
 CREATE TABLE files (sha256 TEXT PRIMARY KEY, data BLOB NOT NULL);
 CREATE TABLE file_uses (holder TEXT, sha256 TEXT, PRIMARY KEY (holder, sha256)) WITHOUT ROWID;
 CREATE INDEX file_uses_by_file ON file_uses (sha256);

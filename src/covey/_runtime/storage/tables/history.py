@@ -39,11 +39,12 @@ def _read(db: Database, read: op.ReadHistory) -> list[Passage]:
     )
     if not rows:
         return []
+    cuts = _latest_cuts(db, read)
     if read.room is not None:
         rows = _within(rows, read.room)
     # One call to decode them all takes half the time of a call for each.
     decoded = _decode_rows(b"[%b]" % b",".join([row[0] for row in rows]))
-    return _latest_cuts(db, read) + [
+    return cuts + [
         Passage(messages, row[1], row[2], None, None, row[3])
         for messages, row in zip(decoded, rows, strict=True)
     ]
@@ -65,19 +66,14 @@ def _within(rows: list[Any], room: int) -> list[Any]:
 
 def _latest_cuts(db: Database, read: op.ReadHistory) -> list[Passage]:
     """From member to member down the index, so that it takes no longer as cuts add up."""
-    where, cuts = f"kind = 'cut' AND {_OF_CONVERSATION}", list[Passage]()
-    member = ""
-    while member := db.value(
-        f"SELECT private_to FROM messages WHERE {where} AND private_to > ?3 "
-        "ORDER BY private_to LIMIT 1",
-        *(read.group, read.conversation, member),
+    cuts: list[Passage] = []
+    # With a bare `number`, SQLite may choose the index of all the conversation's messages.
+    while rows := db.query(
+        f"SELECT private_to, messages FROM messages WHERE kind = 'cut' AND {_OF_CONVERSATION} "
+        "AND number + 0 <= ?3 AND private_to > ?4 ORDER BY private_to, number DESC LIMIT 1",
+        *(read.group, read.conversation, read.until, cuts[-1].private_to if cuts else ""),
     ):
-        if data := db.value(
-            f"SELECT messages FROM messages WHERE {where} AND private_to = ?3 AND number <= ?4 "
-            "ORDER BY number DESC LIMIT 1",
-            *(read.group, read.conversation, member, read.until),
-        ):
-            cuts.append(Passage((), member, "cut", cut=_decode_cut(data)))
+        cuts.append(Passage((), rows[0][0], "cut", None, _decode_cut(rows[0][1])))
     return cuts
 
 
