@@ -168,3 +168,4 @@ def test_the_command_edits_and_signs(tmp_path):
     command("runs", "approve", "r", "--arguments", '{"amount": 60}', "--by", "dana")
     shown = command("runs", "show", "r", "--json").stdout
     assert (json.loads(shown)["output"], '"dana"' in shown) == (60, True)
+    assert 'edited to {"amount":60} by dana' in command("runs", "show", "r").stdout

@@ -201,3 +201,13 @@ def test_the_command_takes_files(tmp_path):
     )
     ran = covey_command("run", "desk:group", "See", "--file", "a.png", "--json", cwd=tmp_path)
     assert json.loads(ran.stdout)["output"] == [len(PNG)]
+
+
+def test_the_simulator_stands_in_for_a_tools_file():
+    @covey.tool(side_effecting=True)
+    def scan() -> list[File]:
+        raise AssertionError("a simulation runs no tool")
+
+    agent = covey.Agent("a", model="openai:gpt-4o", tools=[screenshot, scan])
+    report = covey.sim.simulate(Group("g", Pipeline(["a"]), [agent]), ["one", "two"], seeds=60)
+    assert (report.failures, report.unreached_tools) == ([], [])

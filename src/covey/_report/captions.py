@@ -11,14 +11,24 @@ def brief(value: object) -> str:
     return text if len(text) <= _BRIEF else f"{text[: _BRIEF - 3]}..."
 
 
+def _signature(event: Event) -> str:
+    edited = event.detail("edited") and f"edited to {brief(event.detail('edited'))}"
+    who = event.detail("by") and f"by {brief(event.detail('by'))}"
+    what = edited or (event.detail("approved") and who and "approved")
+    return f" ({' '.join(filter(None, [what, who]))})" if what or who else ""
+
+
 def caption(event: Event) -> str:
     if event.tool_call is not None:
         outcome = brief(event.detail("error") or event.tool_call.output)
         again = " (recorded, not run again)" if event.detail("reused") else ""
         outcome = "in doubt" if event.status == "in_doubt" else outcome
-        return f"{brief(spell(event.tool_call))} -> {outcome}{again}"
+        return f"{brief(spell(event.tool_call))} -> {outcome}{again}{_signature(event)}"
+    if name := event.detail("guardrail"):
+        said = f": {brief(event.detail('error'))}" if event.status == "failed" else ""
+        return f"the {event.detail('on')} guardrail {name} {event.detail('decision')} it{said}"
     if event.status == "failed":
-        return f"{event.detail('code')}: {brief(event.detail('error'))}"
+        return f"{event.detail('code')}: {brief(event.detail('error'))}{_signature(event)}"
     if event.kind == "state_update":
         return f"sets {event.detail('key')} to {brief(event.detail('value'))}"
     if event.kind == "delegation":

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from covey._runtime import AnyTool, as_text
+from covey._runtime import ANY, AnyTool, File, as_text
 from covey.sim._faults import unit
 
 _MAX_DEPTH = 6
@@ -20,6 +20,8 @@ _FORMATS = {
     "uri": "https://example.com/",
     "ipv4": "192.0.2.1",
 }
+# A file is known by its hash, which cannot be made up. This one stays in memory.
+_FILE = File(b"A stand-in for a file.", name="stand-in.txt")
 
 
 class Values:
@@ -51,6 +53,8 @@ class Values:
         if "$ref" in schema:
             inner = definitions.get(schema["$ref"].rpartition("/")[2], {})
             return self._make(inner, name, definitions, depth + 1)
+        if schema.get("title") == "File" and "sha256" in schema.get("properties", ()):
+            return ANY.dump(_FILE)
         if "const" in schema:
             return schema["const"]
         draw = unit(self._seed, self._salt, name)

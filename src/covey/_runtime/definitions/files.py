@@ -99,6 +99,8 @@ class File(msgspec.Struct, frozen=True, dict=True, omit_defaults=True, tag="file
             name = name or Path(given).name
         elif isinstance(given, bytes | bytearray | memoryview):
             data = bytes(given)
+        elif given is None:  # which msgspec, as it decodes, reports as a value that does not fit
+            raise TypeError("a File needs a path or bytes")
         else:
             raise UsageError(f"A File is made from a path or from bytes, not {given!r:.80}.")
         name = "".join(filter(str.isprintable, name))[:_MAX_NAME_CHARS]

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from covey._clock import until_done
-from covey._errors import NotDone, describe
+from covey._errors import Failure, NotDone, describe
 from covey._runtime.definitions.codec import ANY, Stored, TypeMismatch
 from covey._runtime.definitions.limits import backoff
 from covey._runtime.definitions.result import Pending
@@ -177,7 +177,10 @@ class SideEffects:
 
     async def _record_made(self, effect: Effect, output: Stored, **details: Any) -> None:
         if output.files:
-            await self._files.save(output.files)
+            try:
+                await self._files.save(output.files)
+            except Failure:  # it names a file that is gone, but the effect was made all the same
+                output = Stored(output.data, output.exact)
         if effect.state == "in_doubt":
             self._recorder.add(self._ending(effect, output, status="ok", **details))
             await self._recorder.flush(closing=True)
