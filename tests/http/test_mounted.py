@@ -203,6 +203,15 @@ def test_openai_and_a2a_keep_callers_apart_too(site):
     assert "hello Cy" in rpc(site("cy"), "SendMessage", **answer).text
 
 
+def test_a_refused_repeat_does_not_name_another_caller_s_run():
+    once = covey.Contract(at_most_once={"wire": {"arguments": [], "scope": "store"}}, enforce=True)
+    with mounted(covey.Group("desk", covey.RoundRobin(), [clerk], contract=once)) as site:
+        start(site("ann"), "wire", run_id="private")
+        refused = start(site("bob"), "wire")
+        said = refused.text + site("bob").get(f"/runs/{refused.json()['run_id']}/events").text
+    assert "more than once" in said and "private" not in said and "@ann" not in said
+
+
 def test_facts_come_from_the_login_alone(site):
     for name, facts in (("ann", {"customer": "bob"}), ("ann", {"x": 1}), ("dana", {"customer": 1})):
         assert start(site(name), "hi", facts=facts).status_code == 403

@@ -27,7 +27,7 @@ def prepare(rows, clip=0.0):
     return np.c_[np.ones(len(rows)), rows[features.columns].clip(low, high, axis=1)]"""
 MODEL = """\
 def fit(clip=0.0):
-    return np.linalg.lstsq(prepare(train, clip), train["target"])[0]
+    return np.linalg.lstsq(prepare(train, clip), train["target"], rcond=None)[0]
 
 baseline, model = train["target"].mean(), fit()"""
 SCORE = """\

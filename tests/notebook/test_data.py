@@ -20,10 +20,12 @@ def test_three_kinds_of_file_reach_the_model_correctly_described(analysis, tmp_p
     files.append(tmp_path / "typed.csv")
     files[3].write_text("day,net\n01.02.2024,1.5\n02.02.2024,(17.75)\n")
     analysis.run(data=files, planner=["Nothing."])
-    described = "DataFrame, 2 rows, 3 columns: 'city' str, 'price' float64, 'units' int64"
+    text = TABLE.city.dtype  # "object" in pandas 2
+    described = f"DataFrame, 2 rows, 3 columns: 'city' {text}, 'price' float64, 'units' int64"
     for name in ("it_s_2024", "book", "lake"):
         assert f"\n{name}: {described}\n{TABLE!r}\n" in analysis.seen["planner"][0]
-    warned = "'day' str, 'net' str (looks like numbers, but is text because of cells such as '(17"
+    warned = f"'day' {text}, 'net' {text} (looks like numbers, but is text because of "
+    warned += "cells such as '(17"
     assert warned in analysis.seen["planner"][0]
 
 

@@ -242,6 +242,8 @@ def repeat_of(call: Event, rule: Once, earlier_run: str | None) -> Violation:
     """The violation that `call` is, as a second use under `rule`."""
     same = f" for {_spell(call, rule.arguments)}" if rule.arguments else ""
     first = f' (first in run "{earlier_run}")' if earlier_run else ""
+    if earlier_run and earlier_run.startswith("@"):  # a caller's, and another caller may read this
+        first = " (first in another run)"
     message = f"{_name(call)} was called more than once{same}{first}"
     return Violation("at_most_once", message, call.event_id)
 

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import keyword
 import os
+import importlib.metadata
 import re
 import unicodedata
 import zipfile
@@ -27,6 +28,7 @@ _JSON = (".json", ".jsonl", ".ndjson")
 DATA_SUFFIXES = (*_CSV, *_JSON, ".xlsx", ".parquet")
 # Left to itself, pandas makes 7 of "007", and dates of the numbers in a column named "..._at".
 _AS_WRITTEN = {"dtype": False, "precise_float": True}
+_AS_WRITTEN_BEFORE_PANDAS_3_1 = {**_AS_WRITTEN, "convert_dates": False}
 
 
 def read_sources(
@@ -173,7 +175,9 @@ def _spell(function: str, relative: str, options: dict[str, Any]) -> str:
 
 
 def _json_call(file: TextFile, relative: str) -> str:
-    options: dict[str, Any] = {"encoding": file.encoding, **_AS_WRITTEN}
+    is_old = importlib.metadata.version("pandas").startswith(("2.", "3.0."))
+    as_written = _AS_WRITTEN_BEFORE_PANDAS_3_1 if is_old else _AS_WRITTEN
+    options: dict[str, Any] = {"encoding": file.encoding, **as_written}
     by_lines = unpacked_name(file.path).suffix.lower() != ".json"
     for _ in file.pieces():  # refuses one that is too large unpacked, or in another encoding
         pass

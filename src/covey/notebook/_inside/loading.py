@@ -67,7 +67,7 @@ def tidying(name: str, table: Any) -> list[str]:
     untidy = [
         label
         for label, (_, column) in zip(labels, table.items(), strict=True)
-        if column.dtype == "str" and any(cell != _tidy(cell) for cell in _text_cells(column))
+        if any(cell != _tidy(cell) for cell in _text_cells(column)) and _is_text(column)
     ]
     if untidy:
         lines += [
@@ -106,6 +106,13 @@ def doubts(table: Any) -> list[str]:
     if at_the_top and all(at_the_top) and not has_numbers:
         found.insert(0, "its first row may be units or a second row of the header, not data.")
     return found
+
+
+def _is_text(column: Any) -> bool:
+    """Before pandas 3, text has the type of any object."""
+    from pandas.api.types import infer_dtype
+
+    return bool(infer_dtype(column) == "string")
 
 
 def _text_cells(column: Any) -> list[str]:
