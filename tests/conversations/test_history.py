@@ -8,6 +8,7 @@ from support import Own, run, says, scripted
 
 import covey
 from covey import Dynamic, Group, Handoff, Limits, Pipeline, Supervisor
+from covey._runtime import service_of
 from covey.testing import ModelError, ScriptedModel, call
 
 
@@ -50,14 +51,29 @@ def troubled(heard, paid):
     )
 
 
+def killing(group, writes):
+    """As after a kill, the next drive gets only this many more writes into the store."""
+    storage, leases = service_of(group)._storage, []
+    commit = storage.commit
+
+    def until_killed(lease, *arguments, **options):
+        leases.append(lease)
+        if lease == leases[0] and len(leases) > writes:
+            raise covey.types.StoreError("killed")
+        return commit(lease, *arguments, **options)
+
+    storage.commit = until_killed
+
+
+KILLS = [f"killed after {writes}" for writes in range(9)]
 SENDS = st.tuples(
     st.sampled_from(["no", "now", "I know", "no", "answer r0"]),
-    st.sampled_from(["plain", "waits", "fails", "killed", "cancelled"]),
+    st.sampled_from(["plain", "waits", "fails", "stopped", "cancelled", *KILLS]),
 )
 ACTS = st.tuples(st.sampled_from(["approve", "deny", "cancel", "resume"]), st.integers(0, 5))
 
 
-@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(steps=st.lists(SENDS | ACTS, min_size=2, max_size=10), guarded=st.booleans())
 def test_no_message_is_dropped_doubled_or_reordered(steps, guarded):
     heard, paid, sent, expected = [], [], [], []
@@ -72,29 +88,32 @@ def test_no_message_is_dropped_doubled_or_reordered(steps, guarded):
     )
 
     async def send(text, fate):
-        run_id, stops = f"r{len(sent)}", fate in ("killed", "cancelled")
+        run_id, stops = f"r{len(sent)}", fate in ("stopped", "cancelled")
         sent.append(text)
         expected.append(text)
-        facts = {"fate": "hangs" if stops else fate}
+        facts = {"fate": "hangs" if stops else fate.split()[0]}
+        if fate in KILLS:  # a message that no guardrail has passed yet is in no history
+            killing(group, int(fate.split()[-1]) + 2 * guarded)
         task = asyncio.ensure_future(group.run(text, run_id=run_id, conversation="c", facts=facts))
         await asyncio.sleep(1)
         if fate == "cancelled":
             await group.cancel(run_id)
-        elif fate == "killed":
+        elif fate == "stopped":
             task.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            return await task
+        with contextlib.suppress(asyncio.CancelledError, covey.types.StoreError):
+            await task
 
     async def story():
         for first, second in [*steps, ("last", "plain")]:
-            result = None
+            run_id = f"r{len(sent) if isinstance(second, str) else second}"
             if isinstance(second, str):
-                result = await send(first, second)
-            else:
-                with contextlib.suppress(covey.UsageError):
-                    result = await getattr(group, first)(f"r{second}")
-            if result and result.status == "completed" and (result.text,) not in expected:
-                expected.append((result.text,))
+                await send(first, second)
+            with contextlib.suppress(covey.UsageError):
+                if isinstance(second, int):
+                    await getattr(group, first)(run_id)
+                last = (await group.result(run_id)).trace.events[-1:]
+                if last and last[0].event_id == "end" and last[0].status == "ok":
+                    expected.extend({(last[0].payload["output"],)} - set(expected))
         return await group.history("c")
 
     history = run(story())
