@@ -1,57 +1,52 @@
-"""A compiled LangGraph graph as one member of a group.
+"""A LangGraph agent as it was written before covey, and the lines that put covey under it.
 
-    covey run desk:group "Refund ch_104"
-    covey sim desk:group "Refund ch_104" --fakes desk:FAKES
+    covey sim desk:graph "Refund ch_104" --side-effecting refund --unprotected
+    covey sim desk:group "Refund ch_104"
 
-The graph is behind a tool, so covey records its answer and never runs it again on resume.
+A simulation needs no key. With OPENAI_API_KEY and langchain-openai, `covey run` takes it too.
 """
 
-from typing import TypedDict
+from pathlib import Path
 
-from langgraph.graph import END, START, StateGraph
+from langchain_core.tools import tool
+from langchain_openai import ChatOpenAI
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode, tools_condition
 
 import covey
 
 
-class Ticket(TypedDict, total=False):
-    text: str
-    charge_id: str
+@tool
+def look_up(charge_id: str) -> str:
+    """Find a charge."""
+    return f"{charge_id}: $80, paid on Monday."
 
 
-def find_charge(ticket: Ticket) -> Ticket:
-    return {"charge_id": next(word for word in ticket["text"].split() if word.startswith("ch_"))}
-
-
-builder = StateGraph(Ticket).add_node(find_charge)
-graph = builder.add_edge(START, "find_charge").add_edge("find_charge", END).compile()
-
-
-# A graph that changes the world must be marked side_effecting=True.
-@covey.tool
-async def run_graph(text: str) -> Ticket:
-    return await graph.ainvoke({"text": text})
-
-
-@covey.tool(side_effecting=True, key=["charge_id"])
+@tool
 def refund(charge_id: str) -> str:
+    """Pay a charge back."""
+    with Path("refunds.txt").open("a") as ledger:
+        print(charge_id, file=ledger)
     return f"Refunded {charge_id}."
 
 
-@covey.agent(tools=[run_graph])
-async def triage(ctx: covey.Context, message: str) -> str:
-    return (await ctx.call(run_graph, text=message))["charge_id"]
+model = ChatOpenAI(model="gpt-5.5").bind_tools([look_up, refund])
 
 
-@covey.agent(tools=[refund])
-async def billing(ctx: covey.Context, message: str) -> str:
-    return await ctx.call(refund, charge_id=message)
+def think(state: MessagesState) -> MessagesState:
+    return {"messages": [model.invoke(state["messages"])]}
 
 
-group = covey.Group(
-    "desk",
-    covey.Pipeline(["triage", "billing"], on_failure="retry"),
-    [triage, billing],
-    contract=covey.Contract(order=[("run_graph", "refund")]),
+builder = StateGraph(MessagesState).add_node(think).add_node(ToolNode([look_up, refund]))
+builder.add_edge(START, "think").add_conditional_edges("think", tools_condition)
+graph = builder.add_edge("tools", "think").compile()
+
+desk = covey.adopt(
+    graph, name="desk", side_effecting=["refund"], options={"refund": {"key": ["charge_id"]}}
 )
-
-FAKES = {run_graph: lambda text: {"text": text, "charge_id": "ch_104"}}
+group = covey.Group(
+    "support",
+    covey.Pipeline(["desk"], on_failure="retry"),
+    [desk],
+    contract=covey.Contract(order=[("look_up", "refund")], enforce=True),
+)

@@ -5,6 +5,7 @@ import logging
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from covey._adopt.member import adopt
 from covey._agents.function import agent
 from covey._agents.llm import Agent
 from covey._agents.mcp.server import MCPServer
@@ -57,6 +58,7 @@ __all__ = [
     "Trace",
     "UsageError",
     "Voting",
+    "adopt",
     "agent",
     "load",
     "tool",

@@ -26,6 +26,10 @@ EPOCH = 1_893_456_000.0
 _CANCEL_ROUNDS = 4
 _STEPS_PER_ROUND = 100_000
 
+# Set under another framework's loop, which sends every plain function to an executor. Such a job
+# then runs on the loop, where any I/O of its own is refused like the rest.
+THREADS_IN_PLACE = contextvars.ContextVar("threads_in_place", default=False)
+
 _log = logging.getLogger("covey")
 
 
@@ -269,8 +273,14 @@ class VirtualLoop(_LoopBase):
     def refuse(self, what: str) -> NoReturn:
         raise RealIO(f"{what} cannot run on virtual time. Move it into a tool, and fake that.")
 
-    def run_in_executor(self, *_: Any) -> NoReturn:
-        self.refuse("A thread")
+    def run_in_executor(self, _: object, job: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+        if not THREADS_IN_PLACE.get():
+            self.refuse("A thread")
+
+        async def in_place() -> T:
+            return job(*args)
+
+        return self.create_task(in_place())
 
     def _socket(self, *_: Any, **__: Any) -> NoReturn:
         self.refuse("A socket")

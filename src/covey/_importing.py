@@ -2,15 +2,38 @@
 
 import importlib
 import os
+import site
 import sys
+import sysconfig
 import traceback
 from pathlib import Path
 from typing import Any
 
 from covey._errors import UsageError, describe, suggest
 
+LIBRARY_FOLDERS = tuple(
+    folder + os.sep
+    for folder in (
+        *map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    )
+)
+
 # Two projects in one process may each have a "tools" module.
 _folder_of: dict[str, Path] = {}
+
+
+def is_users_module(space: dict[str, Any]) -> bool:
+    """Whether these are the globals of a notebook, or of a file that is no library's or covey's."""
+    name, file = space.get("__name__", ""), space.get("__file__")
+    if name.partition(".")[0] == __name__.partition(".")[0]:
+        return False
+    return (
+        not file.startswith(LIBRARY_FOLDERS)
+        if file
+        else name not in ("", *sys.builtin_module_names)
+    )
 
 
 def import_object(reference: str, folder: Path) -> Any:

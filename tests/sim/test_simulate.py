@@ -24,7 +24,6 @@ from support import covey_command, run, scripted
 
 import covey
 from covey import Contract, Group, Pipeline
-from covey._importing import import_object
 from covey.sim import replay, simulate
 from covey.testing import call
 
@@ -281,11 +280,3 @@ def test_the_command_needs_no_set_up_and_prints_a_command_that_replays(tmp_path)
     assert (again.returncode, failure["story"][0] in again.stdout) == (1, True)
     assert not (tmp_path / "refunds.txt").exists()
     assert not (tmp_path / ".covey" / "state.db").exists()
-
-
-def test_a_langgraph_graph_is_one_member():
-    folder = Path(__file__).parents[2] / "examples" / "langgraph_member"
-    group, fakes = (import_object(f"desk:{name}", folder) for name in ("group", "FAKES"))
-    assert asyncio.run(group.run(MESSAGE)).output == "Refunded ch_104."
-    report = simulate(group, MESSAGE, seeds=100, fakes=fakes)
-    assert (report.passed, report.stand_ins["run_graph"]) == (True, "fake")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import json
@@ -9,17 +10,21 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from covey._adopt.member import Adopted, adopt, can_adopt, own_name
+from covey._adopt.models import TheirModel
 from covey._agents.model import Model
 from covey._config.models import Override, overridden
 from covey._config.project import DEFAULT_STORE, Project, find_config, store_of, temporal_of
 from covey._config.table import Table, shown
 from covey._errors import UsageError, describe
 from covey._importing import import_object
+from covey._patterns.pipeline import Pipeline
 from covey._runtime import (
     MAX_TEXT_CHARS,
     Group,
@@ -39,8 +44,16 @@ _log = logging.getLogger("covey")
 # What the runs of `covey notebook` store as their group.
 NOTEBOOK = "covey:notebook"
 
+_KEYS_OF_FRAMEWORKS = tuple(
+    f"{provider}_API_KEY"
+    for provider in ("OPENAI", "ANTHROPIC", "GOOGLE", "GROQ", "MISTRAL", "OPENROUTER", "DEEPSEEK")
+)
+
 GroupArgument = Annotated[
-    str, typer.Argument(metavar="GROUP", help="A group's name, or module:name for one in Python.")
+    str,
+    typer.Argument(
+        metavar="GROUP", help="A group's name, or module:name for a group or an agent in Python."
+    ),
 ]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN_ID")]
 ConfigOption = Annotated[
@@ -70,6 +83,14 @@ FactOption = Annotated[
 ParamOption = Annotated[
     list[str] | None,
     typer.Option("--param", metavar="NAME=VALUE", help="A setting. Repeat for more."),
+]
+SideEffectingOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--side-effecting",
+        metavar="TOOL",
+        help="Of another framework's agent: a tool that changes the world. Repeat for more.",
+    ),
 ]
 GroupOption = Annotated[
     str | None,
@@ -184,6 +205,7 @@ def locate_group(
     *,
     folder: Path | None = None,
     among: str | None = None,
+    side_effecting: Sequence[str] = (),
 ) -> Located:
     """If `name` is that of a list of groups in Python, `among` is the name of the one meant."""
     override = Override(model, base_url)
@@ -198,10 +220,10 @@ def locate_group(
         group.store = store_path(config, store)
     elif ":" in name and " " not in name:
         folder = folder or Path.cwd()
-        return locate_in_python(
-            _python_group(name, folder, among), name, folder, config, store, override
-        )
+        group = _python_group(name, folder, among, side_effecting)
+        return locate_in_python(group, name, folder, config, store, override, side_effecting)
     else:
+        refuse_side_effecting(side_effecting)
         project = Project.read(config, override=override, store=store)
         group, source = project.group(name), {"config": project.file}
         folder = project.file.parent
@@ -215,11 +237,35 @@ def locate_in_python(
     config: Path | None,
     store: StorePlace | None,
     override: Override,
+    side_effecting: Sequence[str] = (),
 ) -> Located:
     """For a group that `reference` has led to. It gets the command's store, unless it has one."""
     if store is not None or not (group.store or temporal_address(group)):
         group.store = store_path(config, store)
-    return _located(_with_model(group, override), reference, {"folder": folder}, folder, override)
+    found = _located(_with_model(group, override), reference, {"folder": folder}, folder, override)
+    if side_effecting:  # so that whoever resumes the run guards the same tools
+        found.origin["side_effecting"] = ",".join(side_effecting)
+    return found
+
+
+def refuse_side_effecting(names: Sequence[str]) -> None:
+    if names:
+        raise UsageError(
+            "--side-effecting is for another framework's agent, named as module:name. For a "
+            "group, say it where the tool or the adopted agent is defined."
+        )
+
+
+@contextlib.contextmanager
+def without_needing_keys() -> Iterator[None]:
+    """For a simulation. Frameworks want a key as soon as an agent is made, and it is never sent."""
+    missing = [name for name in _KEYS_OF_FRAMEWORKS if not os.environ.get(name)]
+    os.environ.update(dict.fromkeys(missing, "simulated"))
+    try:
+        yield
+    finally:
+        for name in missing:
+            os.environ.pop(name, None)
 
 
 def _located(
@@ -238,20 +284,29 @@ def _located(
     return Located(group, origin | {key: value for key, value in chosen.items() if value}, folder)
 
 
-def python_groups(reference: str, folder: Path) -> list[Group]:
-    """It may name a group, a list of groups, or a function that makes either."""
+def python_groups(reference: str, folder: Path, side_effecting: Sequence[str] = ()) -> list[Group]:
+    """It may name a group, a list of groups, an agent, or a function that makes one of those."""
     found = import_object(reference, folder)
     found = (
         found() if callable(found) and not inspect.iscoroutinefunction(found.__call__) else found
     )
+    if can_adopt(found):
+        name = own_name(found) or reference.rpartition(":")[2]
+        found = adopt(found, name=name, side_effecting=side_effecting)
+    else:
+        refuse_side_effecting(side_effecting)
+    if isinstance(found, Adopted):
+        found = Group(found.name, Pipeline([found.name]), [found])
     groups = list(found) if isinstance(found, list | tuple) and found else [found]
     if not all(isinstance(group, Group) for group in groups):
-        raise UsageError(f"{reference} is {found!r:.80}, not a covey.Group.")
+        raise UsageError(f"{reference} is {found!r:.80}, not a covey.Group or an agent to adopt.")
     return groups
 
 
-def _python_group(reference: str, folder: Path, among: str | None) -> Group:
-    groups = python_groups(reference, folder)
+def _python_group(
+    reference: str, folder: Path, among: str | None, side_effecting: Sequence[str]
+) -> Group:
+    groups = python_groups(reference, folder, side_effecting)
     meant = groups if len(groups) == 1 else [group for group in groups if group.name == among]
     if not meant:
         raise UsageError(f"{reference} is a list of groups. Name just one.")
@@ -260,7 +315,7 @@ def _python_group(reference: str, folder: Path, among: str | None) -> Group:
 
 def _with_model(group: Group, override: Override) -> Group:
     for agent in group_spec(group).everyone.values():
-        if agent.models:
+        if agent.models and not isinstance(agent.models[0], TheirModel):
             first, *fallbacks = agent.models
             agent.models = (overridden(first, override) or first, *fallbacks)
     return group
@@ -299,4 +354,5 @@ def locate_run(
         origin.get("base_url"),
         folder=home / origin["folder"] if "folder" in origin and not group else None,
         among=record.group,
+        side_effecting=origin["side_effecting"].split(",") if "side_effecting" in origin else (),
     )

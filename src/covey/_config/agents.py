@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from covey._adopt.member import adopt
 from covey._agents.function import FunctionAgent
 from covey._agents.llm import Agent
 from covey._agents.mcp.server import MCPServer
@@ -34,7 +35,7 @@ AGENT_KEYS: tuple[str, ...] = (
     *_MODEL_KEYS,
 )
 _REMOTE_KEYS = ("url", "headers", "side_effecting", "idempotent")
-AGENT_KEYS += ("memory", "data_sources", *_REMOTE_KEYS)
+AGENT_KEYS += ("memory", "data_sources", "adopt", "options", *_REMOTE_KEYS)
 
 NOT_USED = "is not used by covey"
 UNUSED_AGENT_KEYS = {
@@ -99,6 +100,9 @@ class AgentSource:
             "description": self._with("description").get("description", str, ""),
             "capabilities": self._with("capabilities").texts("capabilities"),
         }
+        if "adopt" in self._with("adopt"):
+            return self._adopted(options)
+        self._refuse(["options"], "an agent without adopt")
         if "url" in self._with("url"):
             self._not_enforced("a url")
             return self._remote(options)
@@ -175,6 +179,28 @@ class AgentSource:
                 options[key] = holder.get(key, kind, None)
         with (table := self._with("url")).blaming():
             return Remote(self.name, url=table.text("url"), **options)
+
+    def _adopted(self, about: dict[str, Any]) -> Participant:
+        others = [
+            "function",
+            "tools",
+            "tool_rules",
+            "mcp",
+            "memory",
+            "url",
+            "headers",
+            "idempotent",
+        ]
+        self._refuse([*_MODEL_KEYS, *others], "an adopted agent")
+        table = self._with("adopt")
+        found = self._import(table, table.text("adopt"))
+        effects = self._with("side_effecting").texts("side_effecting")
+        options = self._with("options").get("options", dict, {})
+        with table.blaming():
+            agent = adopt(found, name=self.name, side_effecting=effects, options=options)
+        agent.description = about["description"] or agent.description
+        agent.capabilities = tuple(about["capabilities"])
+        return agent
 
     def _function_agent(self, options: dict[str, Any]) -> Participant:
         self._refuse(_MODEL_KEYS, "an agent that is a function")

@@ -114,6 +114,9 @@ class Group(Participant):
         self._service: RunService | None = None
         if self.store and self._temporal:
             raise UsageError(f'group "{name}": give store or temporal, not both.')
+        for member in group_spec(self).everyone.values() if self._temporal else ():
+            if reason := member.not_on_temporal:
+                raise UsageError(f"{member.name} cannot run on Temporal: {reason}.")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_service": None}

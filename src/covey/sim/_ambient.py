@@ -15,9 +15,7 @@ import inspect
 import os
 import random
 import secrets
-import site
 import sys
-import sysconfig
 import threading
 import time
 import uuid
@@ -28,19 +26,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from covey._checks.contract import Violation
 from covey._clock import VirtualLoop, now
+from covey._importing import LIBRARY_FOLDERS
 from covey._runtime import Context, GroupSpec
 from covey.sim._guard import Guard, current_guard, who
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_LIBRARIES = tuple(
-    folder + os.sep
-    for folder in (
-        *map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-    )
-)
 _CLOCK, _CHANCE = "ctx.now()", "ctx.random() or ctx.choice(options)"
 _ID = "ctx.decide(lambda: uuid.uuid4().hex), or ctx.idempotency_key in a tool"
 
@@ -63,7 +54,7 @@ def is_coveys_own(module: str) -> bool:
 def _is_users(module: str, file: str) -> bool:
     if is_coveys_own(module) or file.startswith("<frozen"):
         return False
-    return not file.startswith(_LIBRARIES) or module.partition(".")[0] in _own_packages
+    return not file.startswith(LIBRARY_FOLDERS) or module.partition(".")[0] in _own_packages
 
 
 class _Source(NamedTuple):

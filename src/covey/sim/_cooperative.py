@@ -175,7 +175,9 @@ class Cooperative:
     def _last_call(self, tried: Mapping[ToolRequest, list[bool]]) -> list[ToolRequest]:
         """One of the calls that end the turn: a vote, a choice, a hand-off."""
         turn, world = self._turn, self._world
-        endings = [tool for tool in self._request.tools if tool.ends_turn]
+        # Only another framework's hand-off succeeds and leaves the turn going. It is taken once.
+        taken = {call.name for call, tries in tried.items() if True in tries}
+        endings = [t for t in self._request.tools if t.ends_turn and t.name not in taken]
         if not endings or sum(call.name in (t.name for t in endings) for call in tried) >= _TRIES:
             return []
         # Every attempt at a task chooses alike, so that a fault does not change the run's course.

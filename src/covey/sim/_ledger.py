@@ -88,6 +88,9 @@ class Handover(NamedTuple):
 
 
 class Ledger:
+    # Whether a run starts afresh after a crash, so that its effects get their keys again.
+    unprotected = False
+
     def __init__(self) -> None:
         # By tool, and by piece of state, in the order in which they happened.
         self.acts: dict[str, list[Act]] = {}
@@ -119,7 +122,8 @@ class Ledger:
     ) -> None:
         act = self.asked(run_id, tool.name, arguments)
         if key in self.outputs:
-            message = f"{spell(act.call)} was applied twice, under one key"
+            how = "before and after a restart" if self.unprotected else "under one key"
+            message = f"{spell(act.call)} was applied twice, {how}"
             self.violations.append(Violation("double_effect", message))
         else:
             self.add(act)

@@ -156,7 +156,8 @@ def _without_faults(messages: Sequence[Message]) -> list[Message]:
     """A script did not write the bad replies, and would be confused by them."""
     kept: list[Message] = []
     for message in messages:
-        if message.call_id == FAULTY or any(call.id == FAULTY for call in message.calls):
+        ids = [message.call_id or "", *(call.id for call in message.calls)]
+        if any(each.partition("_")[0] == FAULTY for each in ids):  # an adapter adds to an id
             continue
         if kept and kept[-1].role == "assistant" and kept[-1].failed:
             kept.pop()  # an empty reply, and this is the complaint about it

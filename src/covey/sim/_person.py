@@ -23,7 +23,7 @@ class Person:
     ) -> None:
         self.settled_a_doubt = False
         self._world = world
-        self._service = service
+        self.service = service
         self._answer = answer
         self._twin = twin
         # By run, the answers that they will send a second time, once the run has moved on.
@@ -34,7 +34,7 @@ class Person:
         faults = self._world.faults
         if fault := faults.roll("person.cancel", run_id):
             faults.fire(fault)
-            await self._service.cancel(run_id)
+            await self.service.cancel(run_id)
             return
         moods, seconds = [], 0.0
         for request in requests:
@@ -57,7 +57,7 @@ class Person:
                 answer = Answer.approve(request.id)
             else:
                 answer = Answer.resolve(request.id, answer=self._answer)
-            await self._service.answer(run_id, answer)
+            await self.service.answer(run_id, answer)
             if mood == "person.twice":
                 self._echoes.setdefault(run_id, []).append(answer)
 
@@ -67,7 +67,7 @@ class Person:
             if any(request.id == answer.request for request in requests):
                 continue  # it is the same question still, and is about to be answered anyway
             try:
-                await self._service.answer(run_id, answer)
+                await self.service.answer(run_id, answer)
             except UsageError:
                 continue
             return True

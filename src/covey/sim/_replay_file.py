@@ -27,6 +27,7 @@ class ReplayFile(msgspec.Struct, kw_only=True):
     conversation: str | None = None
     answer: str = "yes"
     may_repeat: list[str] = []
+    unprotected: bool = False
     fakes: list[str] = []
     recording: Recording | None = None
     seed: int

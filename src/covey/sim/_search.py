@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 
+from covey._adopt.models import TheirModel
 from covey._checks.contract import Violation
 from covey._trace.graph import Event
 from covey.sim._ambient import watching_ambient
@@ -194,6 +195,7 @@ class Search:
             conversation=first.conversation,
             answer=setup.answer,
             may_repeat=sorted(setup.may_repeat),
+            unprotected=setup.unprotected,
             fakes=setup.fakes.faked,
             recording=self._recording,
             seed=trial.seed,
@@ -236,6 +238,15 @@ class Search:
             n for n in stand_ins.faked if n not in tally.answered and n not in stand_ins.tools
         ]:
             notes.append(f"Fakes never used: {', '.join(unused)}")
+        if self.setup.unprotected:
+            notes.append("Unprotected: after each crash, the run started again from the top.")
+        adopted = any(isinstance(model, TheirModel) for a in everyone for model in a.models)
+        has_effects = any(tool.side_effecting for tool in stand_ins.tools.values())
+        if (self.setup.unprotected or adopted) and not has_effects:
+            notes.append(
+                "No tool is named as side-effecting, so no doubled effect could be found. "
+                "Name those that change the world, as with --side-effecting TOOL."
+            )
         if self.setup.may_repeat:
             notes.append(f"Not checked for repeats: {', '.join(sorted(self.setup.may_repeat))}")
         return Report(

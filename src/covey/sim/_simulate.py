@@ -33,6 +33,7 @@ def simulate(
     budget: int | None = None,
     min_completed: float | None = None,
     may_repeat: Sequence[str] = (),
+    unprotected: bool = False,
     fakes: Mapping[Any, Any] | None = None,
     from_run: str | None = None,
     faults: Sequence[str] | None = None,
@@ -58,6 +59,8 @@ def simulate(
             person denied or cancelled do not count. It also tries every single fault.
         may_repeat: The names of tools, state and memory blocks that a retry may rightly use again,
             such as a booking that is undone between the tries, or a count of attempts.
+        unprotected: Run it as it would run without covey. The only faults are crashes, and after
+            each the run starts again from the top, with nothing stored.
         fakes: Maps a tool to a function of its arguments or to a result; an agent to a script, as
             for `ScriptedModel`; and any other member to a function of `message`. A name may
             stand for its tool or member.
@@ -97,6 +100,10 @@ def simulate(
         if min_completed > 1:
             raise UsageError(f"min_completed is a share, such as 0.5, not {min_completed}.")
     names, allowed = select(faults), frozenset(require_names("may_repeat", may_repeat))
+    if unprotected:
+        if faults and not set(names) <= set(select(["process"])):
+            raise UsageError("unprotected tries only crashes. Leave faults out, or give process.")
+        names = select(faults or ["process"])
     _require_group(group)
     recording = None
     if from_run is not None:
@@ -110,7 +117,15 @@ def simulate(
     spec = group_spec(group)
     stand_ins = Fakes(spec, fakes or {}, recording or Recording())
     setup = Setup(
-        spec, requests_for(asked), together, stand_ins, facts or {}, deps, answer, allowed
+        spec,
+        requests_for(asked),
+        together,
+        stand_ins,
+        facts or {},
+        deps,
+        answer,
+        allowed,
+        unprotected,
     )
     workers = functools.partial(spread, jobs=jobs, scheduler=scheduler)
     search = Search(setup, recording)
@@ -193,6 +208,7 @@ def replay(
         deps,
         file.answer,
         frozenset(file.may_repeat),
+        file.unprotected,
     )
     stand_ins.chooses_by_attempt = not file.twin
     search = Search(setup, file.recording)

@@ -61,6 +61,12 @@ class SimStorage(MemoryStorage):
     def restart(self) -> None:
         self._locked.clear()
 
+    def emptied(self) -> "SimStorage":
+        """A store with nothing in it, whose digest goes on from this one's."""
+        empty = SimStorage(self._world, self._take_over)
+        empty._written = self._written
+        return empty
+
     async def try_lock(self, name: str) -> bool:
         # A stalled driver has lost its lock. Nothing else here ever wants one that is taken.
         self._locked.add(name)

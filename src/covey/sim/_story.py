@@ -1,5 +1,7 @@
 """A failure in a few plain lines: the fault, what followed, and the rule that was broken."""
 
+import json
+
 from covey._checks.contract import Violation
 from covey._runtime import spell
 from covey._trace.graph import Event
@@ -47,7 +49,10 @@ def tell(trial: Trial, violation: Violation) -> list[str]:
     lines.append(f"broke: {violation}")
     if violation.check != "nondeterminism" and any(f.name in MISBEHAVIOUR for f in trial.faults):
         lines.append("       A model that does this breaks your rule, and nothing stops it.")
-    if fix := _FIXES.get(violation.check):
+    if trial.setup.unprotected and violation.check == "double_effect":
+        adoption = f"covey.adopt(agent, side_effecting={json.dumps([*trial.world.ledger.acts])})"
+        lines.append(f"fix:   Run {adoption} in a group with a store.")
+    elif fix := _FIXES.get(violation.check):
         lines.append(f"fix:   {fix}")
     return lines
 

@@ -58,6 +58,8 @@ class Setup:
     answer: str
     # The tools, state and memory that the user says may rightly be used again.
     may_repeat: frozenset[str] = frozenset()
+    # Whether a crash loses the store, as it loses all that a program without covey knows.
+    unprotected: bool = False
 
 
 class Run:
@@ -119,6 +121,7 @@ class Trial:
         self.world = world = SimWorld(
             setup.fakes, setup.facts, seed, schedule, plain=plain, luck=luck
         )
+        world.ledger.unprotected = setup.unprotected
         self._storage, self._executor = SimStorage(world, self._take_over), SimExecutor(world)
         self._service = LocalRunService(self._storage, self._executor)
         self.person = Person(world, self._service, setup.answer, twin)
@@ -181,6 +184,10 @@ class Trial:
                 self._now += _RESTART_SECONDS
                 world.process_is_dead = False
                 self._storage.restart()
+                if self.setup.unprotected:
+                    self._storage = self._storage.emptied()
+                    self._service = LocalRunService(self._storage, self._executor)
+                    self.person.service = self._service
                 self._executor.restart()
             if world.standstill is not None:
                 raise _Unfinished("deadlock", f"{world.standstill}. Only a deadline ended it")

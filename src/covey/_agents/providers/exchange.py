@@ -94,7 +94,7 @@ class Exchange:
             "model_request_parameters": offer.parameters,
             "instrument": False,
         }
-        if not _can_stream(model):
+        if not can_stream(model):
             response = await model_request(model, messages, **options)
             for part in response.parts:
                 self._pass_on(wire.PartStartEvent(index=0, part=part))
@@ -113,15 +113,7 @@ class Exchange:
             return stream.get()
 
     def _pass_on(self, event: wire.ModelResponseStreamEvent) -> None:
-        text, reasoning = "", False
-        if isinstance(event, wire.PartStartEvent):
-            if isinstance(event.part, wire.TextPart | wire.ThinkingPart):
-                text, reasoning = event.part.content, isinstance(event.part, wire.ThinkingPart)
-        elif isinstance(event, wire.PartDeltaEvent):
-            if isinstance(event.delta, wire.TextPartDelta | wire.ThinkingPartDelta):
-                text = event.delta.content_delta or ""
-                reasoning = isinstance(event.delta, wire.ThinkingPartDelta)
-        self._on_chunk(text, reasoning)  # even with no text, it shows that the model is at work
+        self._on_chunk(*chunk_of(event))  # even with no text, it shows that the model is at work
 
     def _own_reason(self, response: wire.ModelResponse) -> str | None:
         """Why the reply ended, in the provider's word for it."""
@@ -144,6 +136,19 @@ class Exchange:
         return None
 
 
+def chunk_of(event: wire.ModelResponseStreamEvent) -> tuple[str, bool]:
+    """The text that an event adds, if any, and whether that is reasoning."""
+    text, reasoning = "", False
+    if isinstance(event, wire.PartStartEvent):
+        if isinstance(event.part, wire.TextPart | wire.ThinkingPart):
+            text, reasoning = event.part.content, isinstance(event.part, wire.ThinkingPart)
+    elif isinstance(event, wire.PartDeltaEvent):
+        if isinstance(event.delta, wire.TextPartDelta | wire.ThinkingPartDelta):
+            text = event.delta.content_delta or ""
+            reasoning = isinstance(event.delta, wire.ThinkingPartDelta)
+    return text, reasoning
+
+
 def _may_take(model: Model, file: File) -> bool:
     """False only if its profile says so. Most profiles do not know."""
     kind = "image" if file.media_type.startswith("image/") else "document"
@@ -163,10 +168,10 @@ def _wants_cache_points(model: Model, request: ModelRequest) -> bool:
     return model.system not in ("openai", "azure")
 
 
-def _can_stream(model: Model) -> bool:
+def can_stream(model: Model) -> bool:
     if getattr(model, "stream_function", True) is None:  # a `FunctionModel` without one
         return False
     if inner := getattr(model, "models", None) or [getattr(model, "wrapped", None)]:
         if isinstance(inner, list) and inner[0] is not None:
-            return all(map(_can_stream, inner))
+            return all(map(can_stream, inner))
     return type(model).request_stream is not Model.request_stream

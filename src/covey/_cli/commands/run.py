@@ -10,6 +10,7 @@ from covey._cli.locating import (
     FactOption,
     GroupArgument,
     ModelOption,
+    SideEffectingOption,
     StoreOption,
     locate_group,
     read_facts,
@@ -29,6 +30,7 @@ def run(
     file: Annotated[
         list[Path] | None, typer.Option(help="An image, a PDF or a text to go with the message.")
     ] = None,
+    side_effecting: SideEffectingOption = None,
     deps: DepsOption = None,
     allow_changed: Annotated[
         bool, typer.Option("--allow-changed", help="Resume though the group has changed.")
@@ -41,7 +43,9 @@ def run(
 ) -> None:
     """Send a message to a group, and watch it answer."""
     with stdout_reserved(as_json):
-        found = locate_group(group, config, store, model, base_url)
+        found = locate_group(
+            group, config, store, model, base_url, side_effecting=side_effecting or ()
+        )
         live = found.make_deps(deps)
     request = RunRequest(
         message=read_message(message),

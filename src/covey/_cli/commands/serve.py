@@ -16,10 +16,12 @@ from covey._cli.locating import (
     ConfigOption,
     DepsOption,
     ModelOption,
+    SideEffectingOption,
     StoreOption,
     locate_in_python,
     make_deps,
     python_groups,
+    refuse_side_effecting,
 )
 from covey._cli.output import harmless, say
 from covey._cli.running import any_scripted, run_async, summarise
@@ -99,6 +101,7 @@ def serve(
     grace: Annotated[
         float, typer.Option(min=0, help="Seconds within which it stops. Runs may finish meanwhile.")
     ] = 10,
+    side_effecting: SideEffectingOption = None,
     deps: DepsOption = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
@@ -109,7 +112,9 @@ def serve(
     from covey._serve.announcing import deliverer
     from covey._serve.server import Server
 
-    served = _find_served(groups, config, store, Override(model, base_url), deps)
+    served = _find_served(
+        groups, config, store, Override(model, base_url), deps, side_effecting or []
+    )
     file = find_config(config)
     settings = serve_settings(Table.read(file)) if file else ServeSettings()
     folder = file.parent if file else Path.cwd()
@@ -146,17 +151,19 @@ def _find_served(
     store: StorePlace | None,
     override: Override,
     deps: str | None,
+    side_effecting: list[str],
 ) -> Served:
     from covey._serve.served import Served
 
     chosen = {"model": override.model, "base_url": override.base_url, "deps": deps}
     origin = {key: value for key, value in chosen.items() if value}
     if not references:
+        refuse_side_effecting(side_effecting)
         return Served.of_project(Project.read(config, override=override, store=store), origin)
     found = [
-        locate_in_python(group, reference, Path.cwd(), config, store, override)
+        locate_in_python(group, reference, Path.cwd(), config, store, override, side_effecting)
         for reference in references
-        for group in python_groups(reference, Path.cwd())
+        for group in python_groups(reference, Path.cwd(), side_effecting)
     ]
     origins = {each.group.name: origin | each.origin for each in found}
     return Served.of_groups([each.group for each in found], origins)

@@ -10,10 +10,12 @@ from covey._cli.locating import (
     ConfigOption,
     FactOption,
     GroupArgument,
+    SideEffectingOption,
     StoreOption,
     locate_group,
     read_facts,
     read_message,
+    without_needing_keys,
 )
 from covey._cli.output import (
     FOUND_SOMETHING,
@@ -67,6 +69,11 @@ def sim(
         list[str] | None,
         typer.Option(metavar="NAME", help="A tool, state or block that a retry may use again."),
     ] = None,
+    side_effecting: SideEffectingOption = None,
+    unprotected: Annotated[
+        bool,
+        typer.Option("--unprotected", help="As without covey: a crash restarts it from the top."),
+    ] = False,
     first_seed: Annotated[int, typer.Option(min=0, help="The seeds count up from this.")] = 0,
     fakes: Annotated[
         str | None, typer.Option(metavar="MODULE:NAME", help="A dict of fakes, by tool or agent.")
@@ -107,17 +114,20 @@ def sim(
     from covey.sim._simulate import DEFAULT_BUDGET, DEFAULT_SEEDS
 
     of_a_search = (messages, from_run, fault, fact, conversation, scheduler, out, first_seed)
-    is_tuned = together or exhaustive or budget or may_repeat or min_completed is not None
+    is_tuned = any(
+        [together, exhaustive, budget, may_repeat, unprotected, min_completed is not None]
+    )
     has_seeds = seeds not in (None, DEFAULT_SEEDS)
     if replay and (any(of_a_search) or is_tuned or has_seeds or (answer, jobs) != ("yes", 1)):
         raise UsageError(
             "A replay is one run, and its file holds its own message, facts and faults. Of the "
-            "options, it takes only --fakes, --config, --store, --junit, --html and --json."
+            "options, it takes only --fakes, --side-effecting, --config, --store, --junit, --html "
+            "and --json."
         )
     if out:
         require_writable(out / "replay.json")
-    with stdout_reserved(as_json):
-        found = locate_group(group, config, store)
+    with stdout_reserved(as_json), without_needing_keys():
+        found = locate_group(group, config, store, side_effecting=side_effecting or ())
         given = import_object(fakes, found.folder) if fakes else None
         if replay:
             report = simulator.replay(found.group, replay, fakes=given)
@@ -135,6 +145,7 @@ def sim(
                     budget=budget,
                     min_completed=min_completed,
                     may_repeat=may_repeat or (),
+                    unprotected=unprotected,
                     fakes=given,
                     from_run=from_run,
                     faults=fault or None,
@@ -152,6 +163,7 @@ def sim(
     files = [] if replay else [shown(file) for file in report.save_failures(folder.absolute())]
     flags = {"--fakes": fakes, "--config": config, "--store": store}
     same = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
+    same += [word for tool in side_effecting or () for word in ("--side-effecting", tool)]
     commands = [shlex.join(["covey", "sim", group, "--replay", file, *same]) for file in files]
     if as_json:
         data = report.to_dict()

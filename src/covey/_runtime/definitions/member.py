@@ -78,6 +78,8 @@ class MemberSpec:
         self.is_remote = remote is not None
         # The rules for its own calls, beside those of the groups that it is in.
         self.contract: Contract | None = None
+        # Why a group with this member cannot run on Temporal, if it cannot.
+        self.not_on_temporal: str | None = None
         self._settings = settings
         if respond is not None and any(block.access for block in self.memory):
             raise UsageError(f"{name}: access is for a group's block. Give this one to the group.")

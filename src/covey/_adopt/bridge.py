@@ -1,0 +1,381 @@
+"""Carries a framework's model calls and tool calls to the `Context`, for one turn.
+
+The framework's own tasks never touch the `Context`. Each call is made in a task of the bridge's,
+and only a reply or a tool's result goes back. A wait for a person, a limit and the end of the turn
+do not: the framework's caller is left waiting, and its loop is cancelled from outside. So no
+`except` and no retry in the framework can swallow them.
+
+Steps are found again on resume by what cannot differ: a reply by its label and its number under
+that label, and a tool call by its place in the reply that asked for it.
+"""
+
+import asyncio
+import contextvars
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from covey._adopt.models import NATIVE, TheirModel
+from covey._adopt.tools import BODY, Body, as_the_tool_gets_them
+from covey._errors import Failure
+from covey._runtime import (
+    AnyTool,
+    Context,
+    Message,
+    ModelReply,
+    ToolRequest,
+    as_text,
+    codec_for,
+    digest,
+    read_json,
+)
+
+T = TypeVar("T")
+
+# Rounds of the event loop in which a framework gets to the other calls of one reply.
+_ROUNDS_TO_ARRIVE = 50
+
+# The bridge of the turn in which a framework's code is running.
+CURRENT_BRIDGE: contextvars.ContextVar["Bridge"] = contextvars.ContextVar("bridge")
+
+
+class ToolResult(NamedTuple):
+    """`message` is what covey's own agent would tell its model. `value` is what the tool gave."""
+
+    message: Message
+    value: Any
+
+    @property
+    def for_model(self) -> Any:
+        """The value, unless the call failed, a person edited it, or the result had to be cut."""
+        is_whole = not self.message.failed and self.message.text == (as_text(self.value) or "Done.")
+        return self.value if is_whole else self.message.text
+
+
+class _Arrival(NamedTuple):
+    """The framework has come to a call."""
+
+    arguments: Mapping[str, Any] | None
+    body: Body | None
+    context: contextvars.Context
+    result: asyncio.Future[ToolResult]
+
+
+class _Slot:
+    """One call of a reply. It gets an arrival, or else the result that the framework gave it."""
+
+    def __init__(self, call: ToolRequest) -> None:
+        self.call = call
+        self.filled: asyncio.Future[_Arrival | Message] = asyncio.get_running_loop().create_future()
+
+    def pass_over(self, result: Message | None = None) -> None:
+        if not self.filled.done():
+            self.filled.set_result(result or Message("tool", "Done."))
+
+
+class _Batch(NamedTuple):
+    """The calls of one reply, and the task that makes each of them once the framework asks."""
+
+    slots: list[_Slot]
+    task: asyncio.Task[None]
+
+
+class Bridge:
+    """Adapters call `reply` and `call_tool`, from any task that their `run` has started.
+
+    Attributes:
+        instructions: What the pattern wants added to the agent's own, for this turn.
+        lent: The tools that the pattern lends it for this turn.
+    """
+
+    def __init__(self, ctx: Context, own_tools: Mapping[str, AnyTool], output: Any) -> None:
+        self.ctx = ctx
+        self.own_tools = own_tools
+        self.tools = {tool.name: tool for tool in ctx.tools}
+        self.lent = [tool for name, tool in self.tools.items() if own_tools.get(name) is not tool]
+        self.instructions = ctx.instructions
+        self.asked_schema: dict[str, Any] | None = None
+        if ctx.output_type not in (output, str, Any):
+            self.asked_schema = codec_for(ctx.output_type).schema
+            wish = f"Answer with only JSON that fits this schema: {as_text(self.asked_schema)}"
+            self.instructions = f"{self.instructions}\n\n{wish}".lstrip()
+        self.loop = asyncio.get_running_loop()
+        self._outside = contextvars.copy_context()
+        self._ending: asyncio.Future[Any] = self.loop.create_future()
+        # Once it is stopping, no new call is taken. Once it is over, `play` has returned.
+        self._is_stopping = self._is_over = False
+        self._batches: list[_Batch] = []
+        self._tasks: dict[asyncio.Task[Any], None] = {}
+        self._for_threads: dict[asyncio.Task[Any], None] = {}
+        self._replies: dict[str, int] = {}
+
+    async def play(self, their_loop: Callable[["Bridge"], Awaitable[Any]]) -> Any:
+        """Run the framework's loop until it has an answer, or the turn has to stop."""
+        theirs = self.loop.create_task(self._run_theirs(their_loop))
+        try:
+            outcome = await self._ending
+            if isinstance(outcome, BaseException) and not isinstance(outcome, Exception):
+                # The run waits for a person. What is under way has been paid for, so it is kept.
+                await self._close_batches()
+                await asyncio.gather(*self._tasks, return_exceptions=True)
+        finally:
+            self._is_stopping = self._is_over = True
+            for task in (theirs, *self._tasks, *self._for_threads):
+                task.cancel()
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
+
+    async def _run_theirs(self, their_loop: Callable[["Bridge"], Awaitable[Any]]) -> None:
+        CURRENT_BRIDGE.set(self)
+        BODY.set(None)
+        try:
+            outcome = await their_loop(self)
+        except (Exception, SystemExit) as error:
+            outcome = error
+        except asyncio.CancelledError:
+            outcome = RuntimeError("its framework cancelled the run")
+        if not self._is_stopping:
+            await self._close_batches()
+            self.end(outcome)
+
+    def end(self, outcome: Any) -> None:
+        """End the turn with this answer or exception, whatever the framework is doing."""
+        self._is_stopping = True
+        if not self._ending.done():
+            self._ending.set_result(outcome)
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Fail the turn, even if the framework catches the error."""
+        failure = Failure(reason, "MEMBER_ERROR", self.ctx.agent)
+        if asyncio._get_running_loop() is self.loop:
+            self.end(failure)
+        else:
+            self.loop.call_soon_threadsafe(self.end, failure)
+        raise failure
+
+    async def until_over(self, call: Awaitable[T]) -> T:
+        """For a call from a thread, which the cancelling of the framework's loop would miss."""
+        task = asyncio.current_task()
+        assert task is not None
+        self._for_threads[task] = None
+        try:
+            return await call
+        finally:
+            del self._for_threads[task]
+
+    async def _never(self) -> NoReturn:
+        """Wait to be cancelled. `play` sees to that."""
+        if not self._is_over:
+            await self.loop.create_future()
+        raise asyncio.CancelledError
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T | None]:
+        """Whatever `work` raises ends the turn, and is kept from the framework."""
+
+        async def guarded() -> T | None:
+            try:
+                return await work
+            except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
+                raise
+            except BaseException as error:
+                self.end(error)
+                return None
+
+        def forget(task: asyncio.Task[Any]) -> None:
+            del self._tasks[task]
+            work.close()  # it never began, if the task was cancelled at once
+
+        self._tasks[task := self.loop.create_task(guarded())] = None
+        task.add_done_callback(forget)
+        return task
+
+    # Model calls
+
+    async def reply(
+        self,
+        model: TheirModel,
+        messages: Sequence[Message],
+        *,
+        instructions: str,
+        tools: Sequence[str],
+        ways_out: Sequence[AnyTool] = (),
+        schema: dict[str, Any] | None = None,
+        label: str = "",
+    ) -> ModelReply:
+        """One journaled reply. It may be a stand-in's, with no `NATIVE` form.
+
+        Args:
+            model: Sends the framework's request.
+            messages, instructions: That request in covey's terms.
+            tools: The names of the tools that it offers.
+            ways_out: The hand-offs and output tools that it offers.
+            schema: What the reply's text must fit.
+            label: Where in the agent it comes from, if the agent can make several at once.
+        """
+        await self._close_batches(messages, side_by_side=bool(label))
+        if self._is_stopping:
+            await self._never()
+        number = self._replies[label] = self._replies.get(label, 0) + 1
+
+        async def ask() -> ModelReply:
+            ctx, most = self.ctx, self.ctx.limits.max_steps
+            if sum(self._replies.values()) > most:
+                reason = f"its model had no answer after {most} replies (max_steps)"
+                raise Failure(reason, "MAX_STEPS", ctx.agent)
+            reply = await ctx.complete(
+                model,
+                messages,
+                instructions=instructions,
+                tools=[*(self.tools[name] for name in tools if name in self.tools), *ways_out],
+                output=schema or self.asked_schema,
+                label=label,
+            )
+            said = reply.message
+            if said.calls and NATIVE not in (said.provider_data or ()):
+                # A stand-in uses its ids again, and frameworks take that for a repeated call.
+                mark = digest(f"{label}|{number}", 4)
+                calls = (replace(c, id=f"{c.id}_{mark}_{n}") for n, c in enumerate(said.calls))
+                reply = replace(reply, message=(said := replace(said, calls=tuple(calls))))
+            if said.calls:
+                self._open_batch(said.text, said.calls)
+            return reply
+
+        reply = await self._start(ask())
+        return reply or await self._never()
+
+    # Tool calls
+
+    async def call_tool(
+        self, name: str, call_id: str | None, arguments: Mapping[str, Any] | None, body: Body | None
+    ) -> ToolResult:
+        """One journaled call. `body` is run only if the call is really to be made.
+
+        Without `arguments`, it has those of the model's call with this id. A lent tool needs no
+        `body`.
+        """
+        if self._is_stopping:
+            await self._never()
+        slot = self._slot_for(name, call_id)
+        if slot is None:  # the agent's own code makes the call, or makes it a second time
+            call = ToolRequest(name, as_text(arguments or {}), call_id or "call")
+            slot = self._open_batch("", [call]).slots[0]
+        result: asyncio.Future[ToolResult] = self.loop.create_future()
+        slot.filled.set_result(_Arrival(arguments, body, contextvars.copy_context(), result))
+        return await result
+
+    def was_asked_for(self, name: str, call_id: str | None) -> bool:
+        """Whether the model asked for this call, and the framework has yet to make it."""
+        return self._slot_for(name, call_id) is not None
+
+    def _slot_for(self, name: str, call_id: str | None) -> _Slot | None:
+        free = [
+            slot
+            for batch in reversed(self._batches)
+            for slot in batch.slots
+            if slot.call.name == name and not (slot.filled.done() or batch.task.done())
+        ]
+        return next((slot for slot in free if slot.call.id == call_id), None)
+
+    def _open_batch(self, text: str, calls: Sequence[ToolRequest]) -> _Batch:
+        slots = [_Slot(call) for call in calls]
+        batch = _Batch(slots, self._start(self._make_calls(text, slots)))
+        self._batches.append(batch)
+        return batch
+
+    async def _make_calls(self, text: str, slots: Sequence[_Slot]) -> None:
+        by_id: dict[str, _Slot] = {}
+        for slot in slots:
+            is_unique = slot.call.id and slot.call.id not in by_id
+            by_id[slot.call.id if is_unique else f"{slot.call.id}_{len(by_id)}"] = slot
+        calls = tuple(replace(slot.call, id=id, provider_data=None) for id, slot in by_id.items())
+
+        async def around(call: ToolRequest, make: Callable[..., Any]) -> Message:
+            return await self._serve(by_id.get(call.id, slots[0]), call, make)
+
+        _, *results = await self.ctx.call_tools(
+            Message("assistant", text, calls=calls), around=around
+        )
+        if action := self.ctx.action:
+            answers = [result.text for result in results if result.tool == action.name]
+            if answers:
+                self.end(text or answers[0])
+        for slot in slots:  # past the most calls that one reply may have
+            arrival = slot.filled.result() if slot.filled.done() else None
+            if isinstance(arrival, _Arrival) and not arrival.result.done():
+                told = Message("tool", "It was not run. Make fewer calls at once.", failed=True)
+                arrival.result.set_result(ToolResult(told, None))
+
+    async def _serve(
+        self,
+        slot: _Slot,
+        call: ToolRequest,
+        make: Callable[[ToolRequest], Awaitable[tuple[Message, Any]]],
+    ) -> Message:
+        arrival = await asyncio.shield(slot.filled)
+        if isinstance(arrival, Message):
+            return replace(arrival, call_id=call.id, tool=call.name)
+        for variable, value in arrival.context.items():  # the framework's own, such as its span
+            if self._outside.get(variable, self) is not value:
+                variable.set(value)
+        BODY.set(arrival.body)
+        if arrival.body is not None and call.name in self.tools:
+            call = self._with_arguments(call, arrival.arguments)
+        try:
+            result = ToolResult(*await make(call))
+        except asyncio.CancelledError:
+            raise
+        except BaseException:
+            # The other calls of this reply may still be made, but need not be waited for: the
+            # framework may be holding them back until this one returns.
+            self._start(self._stop_waiting())
+            raise
+        if not arrival.result.done():
+            arrival.result.set_result(result)
+        return result.message
+
+    def _with_arguments(self, call: ToolRequest, given: Mapping[str, Any] | None) -> ToolRequest:
+        try:
+            if given is None:
+                given = msgspec.convert(read_json(call.arguments or "{}"), dict[str, Any])
+        except (msgspec.DecodeError, RecursionError):
+            return call  # `make` refuses it, and says why
+        schema = self.tools[call.name].schema
+        return replace(call, arguments=as_text(as_the_tool_gets_them(given, schema)))
+
+    async def _stop_waiting(self) -> None:
+        for _ in range(_ROUNDS_TO_ARRIVE):
+            if all(slot.filled.done() for batch in self._batches for slot in batch.slots):
+                break
+            await asyncio.sleep(0)
+        self._is_stopping = True
+        for batch in self._batches:
+            for slot in batch.slots:
+                slot.pass_over()
+
+    async def _close_batches(
+        self, results: Sequence[Message] = (), *, side_by_side: bool = False
+    ) -> None:
+        """The framework has moved on, so it has dealt with the remaining calls itself.
+
+        Where requests run side by side, one shows that only of the calls whose results it holds.
+        """
+        if not self._batches:
+            return
+        told = {message.call_id: message for message in results if message.role == "tool"}
+        for batch in list(self._batches):
+            if not side_by_side or any(slot.call.id in told for slot in batch.slots):
+                for slot in batch.slots:
+                    slot.pass_over(told.get(slot.call.id))
+            elif not all(_is_answered(slot) for slot in batch.slots):
+                continue
+            if not batch.task.done():
+                await asyncio.shield(batch.task)
+            self._batches = [other for other in self._batches if other is not batch]
+
+
+def _is_answered(slot: _Slot) -> bool:
+    arrival = slot.filled.result() if slot.filled.done() else None
+    return isinstance(arrival, _Arrival) and arrival.result.done()
