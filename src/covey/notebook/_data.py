@@ -2,10 +2,10 @@
 
 import functools
 import hashlib
+import importlib.metadata
 import itertools
 import keyword
 import os
-import importlib.metadata
 import re
 import unicodedata
 import zipfile

@@ -12,14 +12,20 @@ from covey.notebook._plan import kind_of
 
 _SUFFIX = (
     r"\.(?:csv|tsv|txt|jsonl?|xlsx|parquet|feather|png|jpe?g|svg|pdf|gif|html|md|tex|xml|ya?ml"
-    r"|pkl|pickle|joblib|np[yz]|sqlite|zip)(?:\.gz)?"
+    r"|pkl|pickle|joblib|np[yz]|sqlite3?|db|duckdb|zip|tar|xls|xlsm|ods|docx|pptx|rtf|htm|toml"
+    r"|ndjson|geojson|gpkg|arrow|orc|h5|hdf5|onnx|pth?|keras|safetensors|webp|tiff?|eps|mp4|wav"
+    r"|py|sql)(?:\.gz)?"
 )
 # In quotes, a name may have spaces.
 _FILE = re.compile(
     rf"""(?<!\w)["'`\u201c\u2018](\w[\w ()./-]{{0,100}}{_SUFFIX})["'`\u201d\u2019]"""
-    rf"|(?<![\w*./~-])([\w./~-]{{0,200}}\w{_SUFFIX})(?![a-z0-9_(])",
+    rf"|(?<![\w*./~-])([\w./~-]{{0,200}}\w{_SUFFIX})(?![a-z0-9_]|\(\))",
     re.IGNORECASE,
 )
+_EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|_{1,3})(\w\S{0,200}?)\1(?![\w*])")
+# Chinese and Japanese put no spaces around a name in Latin letters.
+_LETTER = r"[^\W\u3040-\u9fff]"
+_WORDS_BEFORE = re.compile(r"^.*[\u3040-\u9fff](?=[A-Za-z][\w/-]*\.)")
 _SAMPLE = re.compile(r"(sample|example).?submission|submission.?(sample|example|format)", re.I)
 _TEST = re.compile(r"(^|[\W_\d])test(ing|set|data)?($|[\W_\d])", re.IGNORECASE)
 _NOT_FEATURES = re.compile(r"(^|[\W_])(y|labels?|targets?|answers?|solution)($|[\W_])", re.I)
@@ -111,13 +117,15 @@ def prediction_files(due: Deliverables, written: Iterable[str]) -> list[str]:
 
 def _named_files(goal: str, inputs: Iterable[str]) -> list[str]:
     text = re.sub(r"\w+://\S+", " ", goal)
+    text = _EMPHASIS.sub(r"\2", text)
     given = {PurePosixPath(path).name.casefold() for path in inputs}
     given |= {name.removesuffix(".gz") for name in given}
     for name in sorted(given, key=len, reverse=True):  # these may have spaces and no quotes
-        text = re.sub(rf"(?<![\w.-]){re.escape(name)}(?!\w|\.\w)", " ", text, flags=re.IGNORECASE)
+        alone = rf"(?<!{_LETTER})(?<![.-]){re.escape(name)}(?!\.?{_LETTER})"
+        text = re.sub(alone, " ", text, flags=re.IGNORECASE)
     files = []
     for quoted, bare in _FILE.findall(text):
-        path = PurePosixPath(quoted or bare)
+        path = PurePosixPath(quoted or _WORDS_BEFORE.sub("", bare))
         # Cells can write in their own folder only.
         outside = path.is_absolute() or ".." in path.parts or path.parts[0] == "~"
         files.append(path.name if outside else str(path))

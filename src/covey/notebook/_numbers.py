@@ -21,6 +21,8 @@ _NO_CLAIM = re.compile(
     r"|\b(p(-value)?\s*[<>≤≥]=?|(alpha|\u03b1)\s*=)\s*0?\.(05|01|001)\b",
     re.MULTILINE | re.IGNORECASE,
 )
+# Markdown's underscores and a currency's code touch a number, and do not make a name of it.
+_NO_NAME = re.compile(r"(?<!\w)(_{1,3}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|Rs\.?)(?=-?\d)")
 _GROUPED = {
     mark: re.compile(rf"[1-9]\d{{0,2}}([{other}\u00a0\u202f]\d{{3}})+([{mark}]\d+)?")
     for mark, other in (".,", ",.")
@@ -66,7 +68,7 @@ def unsupported_numbers(answer: str, shown: Iterable[str]) -> list[str]:
         at = bisect.bisect_left(values, value - reach)
         return at < len(values) and values[at] <= value + reach
 
-    text, missing = _NO_CLAIM.sub(" ", answer), []
+    text, missing = _NO_CLAIM.sub(" ", _NO_NAME.sub(" ", answer)), []
     for found in _NUMBER.finditer(text):
         signs = (1,) if found["sign"] else (1, -1)
         claims = _claims(found, text)
