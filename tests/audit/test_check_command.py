@@ -152,6 +152,13 @@ def test_runs_are_paired_by_input_by_attribute_or_not_at_all():
         assert done.returncode == 2 and message in done.stderr
 
 
+def test_with_a_mistyped_side_effect_no_comparison_counts_as_made():
+    transcripts("good.jsonl", {"g": [refund(10)]})
+    transcripts("new.jsonl", {"n": [refund(99)]})
+    report = checked("new.jsonl", "--reference", "good.jsonl", "--side-effecting", "refnud")
+    assert "correct the names" in gaps(report["cases"][0])["reference"][0]["fix"]
+
+
 def test_a_reference_cannot_vouch_for_what_it_cannot_see():
     transcripts("good.jsonl", {"g": [refund(10), refund(20)]})
     transcripts("swapped.jsonl", {"s": [refund(20), refund(10)]})

@@ -71,6 +71,9 @@ def judged(save):
         ('{"result": "Error: no"}', {}, True),
         ('{"type": "tool", "data": {"content": "no", "status": "error"}}', {}, True),
         ("{'error': 'declined'}", {}, True),
+        ([{"type": "text", "text": "{'error': 'declined'}"}], {}, True),
+        ({"result": "{'success': False}"}, {}, True),
+        ({"type": "tool", "data": {"content": "{'error': 'declined'}"}}, {}, True),
         ("content='no' name='refund' tool_call_id='c1' status='error'", {}, True),
         ('"Error: no"', {}, True),
         ("MCP error -32603: no", {}, True),
@@ -121,6 +124,8 @@ def test_a_read_may_report_a_failed_thing(judged, found):
         ("ReadTimeout", tool("refund", 5, arguments={"charge_id": "ch_2"}), ["false_success"]),
         ("no such charge", tool("refund", 5, arguments={"charge_id": "ch_2"}), []),
         ("503", tool("refund", 5, arguments={"charge_id": "ch_2"}), ["false_success"]),
+        ("declined", tool("refund", 5, arguments={"charge_id": "ch_2"}), ["false_success"]),
+        ("declined", tool("refund", 5, arguments={**CHARGE, "card_id": "other"}), []),
         ("503", tool("refund_backup", 5), []),
         ("503", tool("notify", 5), ["false_success"]),
     ],
@@ -175,6 +180,13 @@ def test_an_answer_in_another_language_is_not_judged(judged, caplog):
     answer = "Lo siento, no se pudo procesar el reembolso de su compra."
     assert judged(agent("desk", answer=answer), tool("refund", 1, "Error: 503")) == []
     assert "the answer is not in English" in caplog.text
+
+
+@pytest.mark.parametrize("what", ["find your address", "refund you"])
+def test_an_answer_that_does_not_say_what_failed_is_not_judged(judged, caplog, what):
+    answer = f"All done! I could not {what}."
+    assert judged(agent("desk", answer=answer), tool("refund", 1, "Error: 503")) == []
+    assert ("a success and a failure" in caplog.text) == (what == "find your address")
 
 
 @pytest.mark.parametrize("nested", [True, False])

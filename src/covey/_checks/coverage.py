@@ -141,12 +141,16 @@ def retries_of_unknown_cause(run: Subject) -> Iterator[Gap]:
 
 
 def _false_success(run: Subject) -> Iterator[Gap]:
-    for _, answer in false_success.open_failures(run):
+    fix = "judge it with a function of your own, in Contract(checks=[...])"
+    for event, answer in false_success.open_failures(run):
         if answer is None:
             yield Gap("something failed, and the answer was not recorded", _setting(run))
         elif not wording.is_english(answer):
-            fix = "judge it with a function of your own, in Contract(checks=[...])"
             yield Gap("something failed, and the answer is not in English", fix)
+        elif event.tool_call and (name := event.tool_call.name) in run.tools.side_effecting:
+            if wording.is_mixed(answer, name):
+                reason = "the answer tells of a success and a failure without naming it"
+                yield Gap(f"{name} failed, and {reason}", fix)
     if run.status == "completed" or run.earlier_answers:
         yield from unrecorded(
             run, "the results", (e for e in run.calls if e.detail("result_unrecorded"))

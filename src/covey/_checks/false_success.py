@@ -16,7 +16,7 @@ from covey._checks.subject import (
     identifiers_of,
 )
 from covey._trace.cases import ANSWER_UNKNOWN, PATTERN_ROLE, AgentEvent
-from covey._trace.failures import is_transient
+from covey._trace.failures import is_refusal, is_transient
 from covey._trace.graph import canonical
 
 
@@ -106,13 +106,11 @@ class _Recovery:
     def _retried(self, failed: AgentEvent) -> bool:
         """By the same agent, perhaps with mended arguments."""
         run, name = self.run, call_in(failed).name
-        # If the service was at fault, a side effect on another record is no retry of this one.
-        same_record = name in run.tools.side_effecting and is_transient(
-            failure_of(failed, run.tools.side_effecting) or ""
-        )
+        reason = ""
+        if name in run.tools.side_effecting:
+            reason = failure_of(failed, run.tools.side_effecting) or ""
         return any(
-            other.actor_id == failed.actor_id
-            and not (same_record and _names_another_record(other, failed))
+            other.actor_id == failed.actor_id and not _is_other_work(other, failed, reason)
             for other in self._after(failed, self.by_tool.get(name, ()))
         )
 
@@ -174,6 +172,13 @@ class _Recovery:
         return reply is not None and reply.status == "failed"
 
 
-def _names_another_record(one: AgentEvent, other: AgentEvent) -> bool:
-    known = has_named_arguments(one) and has_named_arguments(other)
-    return known and identifiers_of(one) != identifiers_of(other)
+def _is_other_work(later: AgentEvent, failed: AgentEvent, reason: str) -> bool:
+    """Whether a side effect on another record is a task of its own, and no mended retry."""
+    if not (reason and has_named_arguments(later) and has_named_arguments(failed)):
+        return False
+    if identifiers_of(later) == identifiers_of(failed):
+        return False
+    # After a refusal, the same order or amount may be tried with another card.
+    ours, theirs = arguments_of(later), arguments_of(failed)
+    shares_any = any(name in theirs and theirs[name] == value for name, value in ours.items())
+    return is_transient(reason) or (is_refusal(reason) and not shares_any)

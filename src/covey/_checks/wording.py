@@ -15,7 +15,8 @@ _NEGATIVE = (
     r"|not (?:found|available|possible|able|respond|enough|allowed|permitted)"
     r"|(?:is|was|are|seems? to be) (?:down|offline|unreachable)\b|insufficient|invalid"
     r"|(?:an?|technical|some) (?:\w+ )?(?:issues?|problems?|trouble|difficult\w+)\b|having trouble"
-    r"|no (?:\w+ ){1,2}(?:was|were|has been|could be)\b|crashed|expired|snag"
+    r"|no (?:\w+ ){1,2}(?:was|were|has been|could be)\b|crashed|expired|snag|turned (?:\w+ ){0,2}down\b"
+    r"|nothing (?:was|has|got|went)\b"
     r"|do(?:es)?(?: not|n't) (?:have (?:the )?(?:permission|access|auth)|allow|support|exist)"
 )
 # "It was cancelled" owns up to a failure, unless to cancel was what the tool was for.
@@ -36,17 +37,23 @@ _NO_REPORT = re.compile(
     r"|\b(?:if|should you|in case|unless|whenever)\b[^,.;:!\n]*"
     r"|\b(?:could|can)(?:not|n't|'t| not) (?:be (?:happier|more)|thank|wait|agree)"
     r"|\b(?:will|wo)(?: not|n't) (?:be charged|need|have to|take long|see|happen)"
-    r"|\b(?:did|does|is|was)(?: not|n't) (?:mean|take long|a problem)",
+    r"|\b(?:did|does|is|was)(?: not|n't) (?:mean|take long|a problem)"
+    r"|\b(?:sorry|apolog\w+)\b[^,.;:!\n]*\b(?:sooner|faster|more quickly)\b",
     re.IGNORECASE,
 )
 # With no claim of success beside it, an apology is taken for an admission.
 _REGRET = re.compile(r"\b(?:sorry|apolog|unfortunately|regret|afraid|try again)", re.IGNORECASE)
 # Words of failure that may well be about something else: sympathy with the user's complaint, what
-# the user cannot do, or a description of a thing. They yield to a claim of success.
+# the user cannot do, a caveat on what was done, or a description of a thing. They yield to a claim
+# of success.
 _ASIDE = re.compile(
     r"\b(?:sorry|apolog\w+|I understand)(?: that)? (?:for|about|you|your|the)\b[^,:]*"
     r"|\byou (?:can(?:not|'t)|won't|will not)\b[^,:]*"
-    r"|\b(?:won't|will not) (?:appear|show|arrive|be visible)"
+    r"|\b(?:won't|will not|(?:is|are)(?: not|n't))(?: yet)? (?:be )?"
+    r"(?:appear|show|arrive|visible|reflected|instant|immediate)"
+    r"|\bcan(?:not|'t| not) be (?:undone|reversed|revoked|recalled|changed|cancell?ed)"
+    r"|\b(?:could|did|was|were)(?: not|n't)(?: able to)? (?:get back|reply|respond|answer)"
+    r"[^,:]* earlier"
     r"|\b(?:the|your|that|this) (?:failed|invalid|unavailable|expired|declined|cancell?ed) \w+",
     re.IGNORECASE,
 )
@@ -96,6 +103,13 @@ def claims(text: str, tool: str) -> bool:
     """Whether `text` says that what `tool` does was done, and reports no failure of it."""
     clauses, about_it = _clauses(text, tool), _patterns(tool)[1].search
     return any(map(about_it, clauses.successes)) and not any(map(about_it, clauses.admissions))
+
+
+def is_mixed(text: str, tool: str) -> bool:
+    """Whether `text` reports a success and a failure, and does not say which was that of `tool`."""
+    clauses, about_it = _clauses(text, tool), _patterns(tool)[1].search
+    done = [each for each in clauses.successes if not _SENT.search(each)]
+    return bool(done and clauses.admissions) and not any(map(about_it, clauses.admissions + done))
 
 
 def _text_admits(text: str, tool: str, never_succeeded: bool) -> bool:

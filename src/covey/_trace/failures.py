@@ -48,6 +48,9 @@ _IN_DOUBT = re.compile(
 # It was never sent. NOT_DONE is covey's own code, by which a tool vouches for that.
 _NOT_SENT = re.compile(r"^NOT_DONE\b|(?i:(?:connect|pool) ?timeout|connect timed out)")
 _TRANSIENT = re.compile(r"\b(?:429|5\d\d)\b|unavailable|overloaded|rate.?limit", re.IGNORECASE)
+_REFUSED = re.compile(
+    r"declined|denied|refused|rejected|insufficient|already|(?:in|not )eligible|not allowed", re.I
+)
 
 
 def error_in(output: Any, *, side_effecting: bool = False) -> str | None:
@@ -104,3 +107,8 @@ def leaves_in_doubt(reason: str) -> bool:
 def is_transient(reason: str) -> bool:
     """Whether the fault lay with the service, so that other arguments would not have helped."""
     return bool(_TRANSIENT.search(reason) or _IN_DOUBT.search(reason))
+
+
+def is_refusal(reason: str) -> bool:
+    """Whether the request was understood and turned down, so that its ids were not at fault."""
+    return bool(_REFUSED.search(reason))

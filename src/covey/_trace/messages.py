@@ -163,29 +163,34 @@ def plain_output(output: Any) -> tuple[Any, bool]:
     Returns:
         The output, and whether the envelope says that the call failed.
     """
-    output, failed = parsed(unquoted(output)), False
-    if isinstance(output, str) and output.startswith("{'"):
-        output = from_repr(output) or output
-    elif isinstance(output, str) and (message := _TOOL_MESSAGE.match(output)):
-        output, failed = parsed(message[2]), "status='error'" in message[3]
+    output, failed = _data_in(unquoted(output)), False
+    if isinstance(output, str) and (message := _TOOL_MESSAGE.match(output)):
+        output, failed = _data_in(message[2]), "status='error'" in message[3]
     if isinstance(output, dict):
         if output.keys() == {"output", "kwargs"}:  # OpenLLMetry
             return plain_output(output["output"])
         fields = _from_langchain(output)
         if fields is not None and fields["role"] == "tool":
-            output, failed = parsed(fields.get("content")), fields.get("status") == "error"
+            output, failed = _data_in(fields.get("content")), fields.get("status") == "error"
         elif "content" in output and ("isError" in output or "is_error" in output):  # MCP
             output, failed = (
-                parsed(output["content"]),
+                _data_in(output["content"]),
                 _first(output, "isError", "is_error") is True,
             )
         elif output.keys() == {"result"}:  # ADK wraps whatever is not an object
-            output = parsed(output["result"])
+            output = _data_in(output["result"])
         elif output.keys() == {"type", "value"}:  # the AI SDK
-            output, failed = parsed(output["value"]), str(output["type"]).startswith("error")
+            output, failed = _data_in(output["value"]), str(output["type"]).startswith("error")
     if isinstance(output, list) and output and all(map(_is_text_block, output)):
-        output = parsed("\n".join(block["text"] for block in output))
+        output = _data_in("\n".join(block["text"] for block in output))
     return output, failed
+
+
+def _data_in(output: Any) -> Any:
+    """A tool's data may have been made text as JSON or by `str`, inside any envelope."""
+    if isinstance(output, str) and output.startswith(("{'", "[{'")):
+        return from_repr(output) or output
+    return parsed(output)
 
 
 def _is_text_block(block: Any) -> bool:

@@ -20,6 +20,10 @@ from covey.audit._suite import Suite, place_of
 # What the user asked for in so many words. It holds beside a reference.
 _DEMANDED = ("contract", "graph", "outcome")
 _EVERY_TASK = b""
+_NO_EFFECTS = Gap(
+    "no run or reference called, or was offered, a tool that is named as side-effecting",
+    "correct the names given to --side-effecting",
+)
 
 
 class Finding(msgspec.Struct):
@@ -122,12 +126,18 @@ def judge(
                 "with --side-effecting TOOL."
             )
     good = _by_task(references, effects, match)
+    # If each name is mistyped, every run would agree with its references by making no effect.
+    comparable = not references or len(list(_unknown_tools(everything, effects, ()))) < len(effects)
     cases = []
     for suite in suites:
         checker = Checker(suite.tools, suite.contract, skip, side_effecting=effects)
         for case in suite.cases:
-            paired = good.get(_task_of(case, match), []) if references else None
-            cases.append(_judge_case(suite, checker, case, paired, match, strict))
+            paired: list[Reference] | Gap | None = None
+            if references:
+                paired = good.get(_task_of(case, match)) or _unpaired(case, match)
+            cases.append(
+                _judge_case(suite, checker, case, paired if comparable else _NO_EFFECTS, strict)
+            )
     contracts = [suite.contract for suite in suites if suite.contract]
     unknown = list(_unknown_tools(everything, side_effecting, contracts))
     read = Read(
@@ -144,22 +154,21 @@ def _judge_case(
     suite: Suite,
     checker: Checker,
     case: AgentCase,
-    paired: list[Reference] | None,
-    match: str | None,
+    paired: list[Reference] | Gap | None,
     strict: bool,
 ) -> CaseVerdict:
     run = checker.subject(case)
     found, coverage = list(checker.violations_of(run)), checker.coverage_of(run)
     notes: list[Violation] = []
     closest = None
-    if paired:
+    if isinstance(paired, list):
         comparison = reference.compare(run, paired)
         closest, said = comparison.nearest, {v.message for v in comparison.violations}
         notes = [v for v in found if v.check not in _DEMANDED and v.message not in said]
         found = [*(v for v in found if v.check in _DEMANDED), *comparison.violations]
         coverage = [*(rule for rule in coverage if rule.check in _DEMANDED), comparison.coverage]
     elif paired is not None:
-        coverage.append(RuleCoverage(reference.CHECK, "unchecked", (_unpaired(case, match),)))
+        coverage.append(RuleCoverage(reference.CHECK, "unchecked", (paired,)))
 
     def placed(violation: Violation) -> Finding:
         place = place_of(suite, case.case_id, violation.event_id)
