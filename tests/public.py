@@ -13,6 +13,7 @@ MODULES = ["covey", *(f"covey.{name}" for name in INSIDE if not name.startswith(
 MADE_BY_COVEY = {
     "covey.Context",
     "covey.Result",
+    "covey.serve.App",
     *(
         f"covey.types.{name}"
         for name in [

@@ -80,4 +80,4 @@ def test_in_the_shop_only_staff_can_approve_a_customer_s_refund(tmp_path, monkey
         asked = {"group": "desk", "message": "Refund it", "run_id": "1"}
         assert as_account("customer-1").post("/agents/runs?wait=true", json=asked).is_success
         statuses = [as_account(name).post(approve).status_code for name in shop["ACCOUNTS"]]
-    assert (statuses, shop["REFUNDS"]) == ([403, 404, 200], ["customer-1"])
+    assert (statuses, shop["REFUNDS"]) == ([403, 404, 200], [("customer-1", "o-1")])

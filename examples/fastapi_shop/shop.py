@@ -22,29 +22,27 @@ ACCOUNTS = dict.fromkeys(
     ["customer-1", "customer-2", "staff-1"], hashed(os.environ.get("SHOP_PASSWORD", "example"))
 )
 SESSIONS: dict[str, str] = {}
-REFUNDS: list[str] = []
+REFUNDS: list[tuple[str, str]] = []
 
 
-@covey.tool(side_effecting=True, approval=True)
-def refund_last_order(ctx: covey.Context) -> str:
-    """Refund the customer's last order."""
+@covey.tool(side_effecting=True, key=["order"], approval=True)
+def refund(ctx: covey.Context, order: str) -> str:
+    """Refund one of the customer's orders."""
     # The customer comes from the login, so no message can ask for another's refund.
-    REFUNDS.append(ctx.facts["customer"])
+    REFUNDS.append((ctx.facts["customer"], order))
     return "refunded"
 
 
 def script(request):
-    return (
-        "Your order is refunded."
-        if request.messages[-1].role == "tool"
-        else call("refund_last_order")
-    )
+    if request.messages[-1].role == "tool":
+        return "Your order is refunded."
+    return call("refund", order="o-1")
 
 
 desk = covey.Group(
     "desk",
     covey.Pipeline(["clerk"]),
-    [covey.Agent("clerk", model=ScriptedModel(script), tools=[refund_last_order])],
+    [covey.Agent("clerk", model=ScriptedModel(script), tools=[refund])],
     store=os.environ.get("DATABASE_URL", ".covey/state.db"),
 )
 

@@ -67,8 +67,8 @@ def serve(
     groups: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[MODULE:NAME]...",
-            help="Groups in Python, or lists of them. [default: the groups of covey.toml]",
+            metavar="GROUP",
+            help="module:name of a group in Python, or of a list. [default: those of covey.toml]",
         ),
     ] = None,
     host: Annotated[
