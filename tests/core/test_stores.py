@@ -86,6 +86,22 @@ def test_a_conversation_s_runs_take_turns(store):
     assert sorted(run.output for run in runs) == list(range(12))
 
 
+def test_within_a_process_they_do_so_in_the_order_they_came(store):
+    group = desk(store)
+    runs = asyncio.run(at_once(group.run("count", conversation="c") for _ in range(20)))
+    assert [run.output for run in runs] == list(range(20))
+
+
+def test_the_log_of_a_sqlite_store_stays_small(tmp_path):
+    async def main():
+        for _ in range(60):
+            await group.run("x" * 100_000)
+
+    group = desk(tmp_path / "state.db")
+    asyncio.run(main())
+    assert (tmp_path / "state.db-wal").stat().st_size < 2_000_000 < group.store.stat().st_size
+
+
 def test_an_at_most_once_rule_holds_between_runs(store):
     rule = {"refund": {"arguments": ["charge"], "scope": "store"}}
     contract = covey.Contract(at_most_once=rule, enforce=True)

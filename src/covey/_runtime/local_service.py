@@ -111,10 +111,12 @@ class LocalRunService(RunService):
         request.check()
         started, run_id = _clock.now(), request.run_id or new_run_id()
         async with contextlib.AsyncExitStack() as held:
-            record = await self._find_requested(group, run_id, request)
+            async with self._arriving(group, request.conversation):
+                record = await self._find_requested(group, run_id, request)
+                if record is None or not record.is_final:
+                    await held.enter_async_context(self._sole_driver(run_id))
             begun = None
             if record is None or not record.is_final:
-                await held.enter_async_context(self._sole_driver(run_id))
                 begun = await self._begin(group, run_id, request, record, held, on_queued)
             if listener:
                 listener(started_event(group, run_id, record is not None or begun is None))
@@ -173,6 +175,14 @@ class LocalRunService(RunService):
                 except Conflict:
                     record = await self._find_requested(group, run_id, request)
         return None
+
+    def _arriving(
+        self, group: GroupSpec, conversation: str | None
+    ) -> contextlib.AbstractAsyncContextManager[object]:
+        """A store may answer out of order, and no message may reach the line before an earlier."""
+        if conversation is None:
+            return contextlib.nullcontext()
+        return self._storage.queue_for(("arriving", group.name, conversation))
 
     def _in_line(
         self, group: GroupSpec, conversation: str | None, on_queued: Callable[[], None] | None

@@ -122,7 +122,7 @@ def _can_pickle(value: Any) -> bool:
 def _settings() -> dict[str, Any]:
     import matplotlib
     import numpy as np
-    import pandas as pd  # type: ignore[import-untyped]
+    import pandas as pd
 
     described = pd.describe_option("display|mode|future", _print_desc=False)
     with warnings.catch_warnings(action="ignore"):  # reading a deprecated option warns

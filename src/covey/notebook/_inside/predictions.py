@@ -52,7 +52,7 @@ def fault_of(name: str, folder: str, test_call: str | None, sample_call: str | N
     Returns:
         What is wrong with it, as a sentence; empty if nothing is.
     """
-    import pandas as pd  # type: ignore[import-untyped]
+    import pandas as pd
 
     reader, options = _READERS[Path(name.lower().removesuffix(".gz")).suffix]
     try:

@@ -1,5 +1,6 @@
 """A store's file: opening and upgrading it, and noticing when it is no longer there."""
 
+import contextlib
 import functools
 import os
 import threading
@@ -18,15 +19,21 @@ from covey._runtime.storage.sqlite.schema import FORMAT_VERSION, format_of, upgr
 T = TypeVar("T")
 
 _RETRY_SECONDS = 0.002
+# A log that has grown past this is folded into the file, and cut back to this as it starts anew.
+_LOG_BYTES = 1_000_000
 # The bytes on which SQLite holds a shared lock for as long as it has a database in WAL mode open:
 # by the suffix of the file, where they start and how many they are.
 _IN_USE_BYTES = {"": (0x40000002, 510), "-shm": (128, 1)}
 
 
+class WouldBlock(Exception):
+    """The work is for a thread that can wait."""
+
+
 class StoreFile:
     """One process's hold on a store: a connection that writes, one that reads, and the locks.
 
-    Its methods block, so they are for worker threads.
+    Its methods block, so all but `at_once` are for worker threads.
     """
 
     def __init__(self, path: Path, give_up: float) -> None:
@@ -45,7 +52,7 @@ class StoreFile:
             self._finalizer()
             raise
         self.identity = identity_of(real)
-        self._log = f"{real}-wal"
+        self._file, self._log = str(real), f"{real}-wal"
         self._log_identity = identity_of(self._log)
         self._guard_against_lost_locks()
 
@@ -56,7 +63,8 @@ class StoreFile:
         # effect must also survive the machine's, and asks for that.
         db.query("PRAGMA synchronous = NORMAL")
         db.query("PRAGMA fullfsync = ON")  # on macOS, a plain fsync leaves it in the drive's cache
-        db.query("PRAGMA wal_autocheckpoint = 200")
+        db.query("PRAGMA wal_autocheckpoint = 0")
+        db.query(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
         db.query("PRAGMA secure_delete = ON")
         if version < FORMAT_VERSION or os.access(self._real_path, os.W_OK):
             db.query("PRAGMA journal_mode = WAL")
@@ -95,12 +103,41 @@ class StoreFile:
 
     def is_present(self) -> bool:
         """SQLite would go on writing to a deleted file, where nobody could find it again."""
+        return self._size_of_log() is not None
+
+    def _size_of_log(self) -> int | None:
+        """`None` if the store or its log is no longer the one that was opened."""
         try:
-            status = self._real_path.stat()
+            status = os.stat(self._file)  # noqa: PTH116
         except (FileNotFoundError, NotADirectoryError):
-            return False
-        is_same = (status.st_dev, status.st_ino) == self.identity and status.st_size > 0
-        return is_same and identity_of(self._log) == self._log_identity
+            return None
+        if (status.st_dev, status.st_ino) != self.identity or not status.st_size:
+            return None
+        try:
+            log = os.stat(self._log)  # noqa: PTH116
+        except FileNotFoundError:
+            return 0 if self._log_identity is None else None
+        return log.st_size if (log.st_dev, log.st_ino) == self._log_identity else None
+
+    def at_once(self, work: Callable[[Connection], T], *, writes: bool) -> T:
+        """Do `work` if that needs no wait for a lock and no sync.
+
+        A write syncs only when it starts the log anew. The log is then empty, or past its size.
+
+        Raises:
+            WouldBlock: Nothing was done. Use `transaction`.
+        """
+        db, size = self._writer if writes else self._reader, self._size_of_log()
+        if size is None or (writes and not 0 < size <= _LOG_BYTES):
+            raise WouldBlock
+        if not db.mutex.acquire(blocking=False):
+            raise WouldBlock
+        try:
+            return db.transaction(lambda: work(db), writes=writes)
+        except StoreLocked:
+            raise WouldBlock from None
+        finally:
+            db.mutex.release()
 
     def transaction(
         self, work: Callable[[Connection], T], *, writes: bool, synced: bool, give_up: float
@@ -109,13 +146,17 @@ class StoreFile:
         db = self._writer if writes else self._reader
 
         def attempt() -> T:
-            if not self.is_present():
+            if (size := self._size_of_log()) is None:
                 raise StoreError(
                     f"{self._path}: was deleted, emptied or replaced while this process had it "
                     "open, so it no longer says what has been done. Put it back if you can, and "
                     "restart."
                 )
-            return db.transaction(lambda: work(db), writes=writes, synced=synced)
+            with db.mutex:
+                if writes and size > _LOG_BYTES:
+                    with contextlib.suppress(StoreError):  # the write says what matters of that
+                        db.query("PRAGMA wal_checkpoint(PASSIVE)")
+                return db.transaction(lambda: work(db), writes=writes, synced=synced)
 
         return _retrying(attempt, give_up)
 

@@ -1,5 +1,6 @@
 """A store in one SQLite file, which the processes of one machine can share."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -7,18 +8,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from covey._clock import is_virtual
+from covey._runtime.storage import operations as op
 from covey._runtime.storage.base import PATIENCE, Storage, StoreError, StoreUnavailable
 from covey._runtime.storage.lifecycle import require_lease
 from covey._runtime.storage.locks import Locks
-from covey._runtime.storage.operations import (
-    AnswerRequest,
-    CancelRun,
-    ForgetConversation,
-    Operation,
-)
+from covey._runtime.storage.operations import Operation
 from covey._runtime.storage.records import Lease
 from covey._runtime.storage.sqlite.connection import Connection
-from covey._runtime.storage.sqlite.file import StoreFile, open_file
+from covey._runtime.storage.sqlite.file import StoreFile, WouldBlock, open_file
 from covey._runtime.storage.tables.dispatch import apply_to
 from covey._runtime.storage.tables.runs import SQLRuns
 from covey._threads import Worker
@@ -26,14 +23,20 @@ from covey._threads import Worker
 T = TypeVar("T")
 
 # A person who is told that these are done must be able to rely on it after a loss of power.
-_ALWAYS_SYNCED = (AnswerRequest, CancelRun, ForgetConversation)
+_ALWAYS_SYNCED = (op.AnswerRequest, op.CancelRun, op.ForgetConversation)
+# Each touches a few rows, however large the store is.
+_SMALL = {
+    *(op.FindRun, op.FindDrivenRun, op.IsRetired, op.CreateRun, op.FinishDrive, op.ReadOverrides),
+    *(op.ReadHistory, op.AppendHistory, op.ReadState, op.WriteState, op.ReadBlocks, op.WriteBlock),
+}
 
 
 class SQLiteStorage(Storage):
     """The file is opened, made or upgraded at the first call.
 
-    Reads and writes each have a thread, so a locked or slow disk holds up neither the event loop
-    nor those who only read.
+    Reads and writes each have a thread, so a lock or a sync holds up neither the event loop nor
+    those who only read. Going to a thread and back costs more than the small steps of a run do, so
+    those are made in place whenever they need neither.
     """
 
     def __init__(self, path: Path) -> None:
@@ -48,21 +51,18 @@ class SQLiteStorage(Storage):
         return self._file
 
     async def apply(self, operation: Operation[T], *, patience: float = PATIENCE) -> T:
-        give_up = time.monotonic() + patience
+        def work(db: Connection) -> T:
+            return apply_to(db, SQLRuns(db), operation)
 
         def job() -> T:
-            file = self._open(give_up)
-            result = file.transaction(
-                lambda db: apply_to(db, SQLRuns(db), operation),
-                writes=operation.writes,
-                synced=isinstance(operation, _ALWAYS_SYNCED),
-                give_up=give_up,
-            )
-            if isinstance(operation, ForgetConversation):
+            file, synced = self._open(give_up), isinstance(operation, _ALWAYS_SYNCED)
+            result = file.transaction(work, writes=operation.writes, synced=synced, give_up=give_up)
+            if isinstance(operation, op.ForgetConversation):
                 file.erase_log(give_up)
             return result
 
-        return await self._run(self._writer if operation.writes else self._reader, job)
+        give_up = time.monotonic() + patience
+        return await self._run(job, work if type(operation) in _SMALL else None, operation.writes)
 
     async def commit(
         self,
@@ -88,12 +88,18 @@ class SQLiteStorage(Storage):
             file = self._open(give_up)
             return file.transaction(work, writes=True, synced=synced, give_up=give_up)
 
-        result: T = await self._run(self._writer, job)
+        is_small = not synced and (operation is None or type(operation) in _SMALL)
+        result: T = await self._run(job, work if is_small else None, True)
         return result
 
-    async def _run(self, worker: Worker, job: Callable[[], T]) -> T:
+    async def _run(
+        self, job: Callable[[], T], in_place: Callable[[Connection], T] | None, writes: bool
+    ) -> T:
         try:
-            return await worker.run(job)
+            if in_place and (file := self._file) and file.process == os.getpid():
+                with contextlib.suppress(WouldBlock):
+                    return file.at_once(in_place, writes=writes)
+            return await (self._writer if writes else self._reader).run(job)
         except StoreError:
             self.failures += 1
             raise
