@@ -15,8 +15,8 @@ _NEGATIVE = (
     r"|not (?:found|available|possible|able|respond|enough|allowed|permitted)"
     r"|(?:is|was|are|seems? to be) (?:down|offline|unreachable)\b|insufficient|invalid"
     r"|(?:an?|technical|some) (?:\w+ )?(?:issues?|problems?|trouble|difficult\w+)\b|having trouble"
-    r"|no (?:\w+ ){1,2}(?:was|were|has been|could be)\b|crashed|expired|snag|turned (?:\w+ ){0,2}down\b"
-    r"|nothing (?:was|has|got|went)\b"
+    r"|no (?:\w+ ){1,2}(?:was|were|has been|could be)\b|crashed|expired|snag"
+    r"|turned (?:\w+ ){0,2}down\b|nothing (?:was|has|got|went)\b"
     r"|do(?:es)?(?: not|n't) (?:have (?:the )?(?:permission|access|auth)|allow|support|exist)"
 )
 # "It was cancelled" owns up to a failure, unless to cancel was what the tool was for.
