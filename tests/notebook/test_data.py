@@ -136,6 +136,15 @@ def test_the_loading_cell_states_the_encoding_which_the_user_may_name(analysis):
         analysis.run(encoding="excel")
 
 
+def test_utf_8_that_is_full_of_symbols_is_not_taken_for_windows_1252(tmp_path):
+    chance = random.Random(1)
+    words = ["Köln", "\u221217", "€5", "→", "±3", "°C", "½", "😀", "ÄÖÜ", "µg", "≥≤", "●○"]
+    for _ in range(150):
+        cells = chance.choices(words, k=chance.choice([1, 2, 4]))
+        text = "name,n\n" + "".join(f"{cell},1\n" for cell in cells)
+        assert list(loaded(tmp_path / "t.csv", text).name) == cells
+
+
 def test_text_in_any_of_the_detected_encodings_comes_back_wherever_its_accents_are(tmp_path):
     chance = random.Random(0)
     western = ["Köln", "café", "São Paulo", "5 €", "Straße", "“so”", "niño", "Ærø", "20 °C", "½"]

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import gzip
 import io
+import math
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ MAX_FILE_BYTES = 500_000_000
 _PIECE = 2**16
 # What Excel writes. Among all code pages, a short file would often be taken for the wrong one.
 _DETECTED = ["utf_8", "cp1252", "utf_16"]
+_MAX_CHAOS = 0.5
 _NAME_IT = "Name its encoding, such as --encoding cp1250."
 
 
@@ -45,9 +47,12 @@ class TextFile:
         # Only bytes beyond ASCII tell encodings apart, and the first may come late.
         sample = next((piece for piece in _pieces_of(path) if not piece.isascii()), b"")
         if encoding is None and sample:
-            found = charset_normalizer.from_bytes(
-                sample, cp_isolation=_DETECTED, threshold=0.5, preemptive_behaviour=False
-            ).best()
+            matches = charset_normalizer.from_bytes(
+                sample, cp_isolation=_DETECTED, threshold=math.inf, preemptive_behaviour=False
+            )
+            # Valid UTF-8, or a byte order mark, is no accident, however unlike prose the text is.
+            sure = [m for m in matches if m.encoding == "utf_8" or m.bom]
+            found = next(iter(sure or [m for m in matches if m.chaos < _MAX_CHAOS]), None)
             if found is None:
                 raise UsageError(f"{path}: is not UTF-8, UTF-16 or Windows-1252. {_NAME_IT}")
             encoding = found.encoding
