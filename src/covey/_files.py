@@ -1,8 +1,11 @@
 """Reading and writing users' files, with errors that name the file and the fix."""
 
+import contextlib
+import contextvars
 import gc
 import os
 import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +18,15 @@ _PASTED = {
     "\u00a0": "Replace its no-break spaces with plain ones.",
     "```": "Remove any Markdown fence (```) around it.",
 }
+_OUTPUTS = contextvars.ContextVar[Mapping[str, Path] | None]("outputs", default=None)
 
 
 def read_bytes(path: Path, *, max_bytes: int) -> bytes:
+    for flag, output in (_OUTPUTS.get() or {}).items():
+        if is_same_file(path, output):
+            raise UsageError(
+                f"{flag} {output}: is an input, and would be overwritten. Name another file."
+            )
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
@@ -89,3 +98,20 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             draft.replace(target)
     except OSError as error:
         raise UsageError(f"{path}: cannot be written: {error.strerror}.") from None
+
+
+def is_same_file(first: Path, second: Path) -> bool:
+    """Through links too, and where the file system ignores case."""
+    with contextlib.suppress(OSError, ValueError):
+        return first.resolve() == second.resolve() or first.samefile(second)
+    return False
+
+
+@contextlib.contextmanager
+def reserved_for_output(files: Mapping[str, Path]) -> Iterator[None]:
+    """Inside, `read_bytes` refuses these files as they are now. The keys are their options."""
+    token = _OUTPUTS.set({flag: path for flag, path in files.items() if path.exists()})
+    try:
+        yield
+    finally:
+        _OUTPUTS.reset(token)

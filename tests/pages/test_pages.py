@@ -121,6 +121,36 @@ def test_a_waiting_run_says_what_for(tmp_path, made, visit):
     expect(page.locator(".notice")).to_contain_text("pay()")
 
 
+def test_a_run_tells_its_whole_story_on_a_phone(tmp_path, made, visit):
+    @covey.tool(side_effecting=True)
+    def pay() -> str:
+        return "paid"
+
+    async def pattern(ctx, message):
+        await ctx.ask_person("Which order?")
+        await ctx.gather(*(ctx.ask(f"担当{n}", "go") for n in range(3)))
+        return await ctx.ask("clerk", message)
+
+    clerk = scripted("clerk", "No need.", tools=[pay], instructions="Be fair.")
+    members = [clerk, *(says(f"担当{n}") for n in range(3))]
+    contract = covey.Contract(required=["pay"])
+    group = covey.Group("g", Own(pattern), members, contract=contract, store=tmp_path / "s.db")
+    run(group.run("go", run_id="r"))
+    run(group.resolve("r", answer="104", by="ann"))
+    page = visit(made("runs", "show", "r", "--store", "s.db"))
+    page.set_viewport_size({"width": 360, "height": 700})
+
+    expect(page.locator("header .badge.bad")).to_have_text("completed, contract broken")
+    expect(page.locator(".figures")).to_contain_text("costunknown")
+    expect(page.locator(".transcript")).to_contain_text(re.compile("Which order.*ann answered: 104"))
+    page.locator("summary", has_text="scripted:clerk").click()
+    expect(page.locator("details[open]")).to_contain_text("Be fair.")
+    expect(page.locator(".names.upright b").last).to_have_css("rotate", "none")
+    assert page.locator(".caption").first.bounding_box()["width"] > 180
+    overflows = "nodes => nodes.some(node => node.scrollWidth > node.clientWidth)"
+    assert not page.locator(".scrolls, .events").evaluate_all(overflows)
+
+
 def test_ten_thousand_events_are_drawn_a_screen_at_a_time(tmp_path, made, visit):
     async def fan_out(ctx, message):
         await ctx.gather(*(ctx.ask(f"w{n % 20}", f"job {n}.") for n in range(5000)))
@@ -199,7 +229,9 @@ def test_an_audit_shows_blind_spots_and_no_payloads(tmp_path, made, visit):
     for name, bar in shown.items():
         missed = tallies[name]["survived"] - tallies[name]["excused"]
         assert f"{missed} of {tallies[name]['mutants']} missed" in bar.text_content()
+    page.set_viewport_size({"width": 360, "height": 500})
     shown["look_up"].press("Enter")
+    expect(page.get_by_role("heading", name="Missed, in the tool")).to_be_in_viewport()
     assert set(page.locator("tbody td:nth-child(5)").all_text_contents()) == {"look_up"}
 
 
@@ -211,6 +243,8 @@ def test_liveness_draws_phi_against_the_true_outage(tmp_path, made, visit):
 
     expect(page.locator("h2")).to_have_text(MARKUP)
     expect(page.locator(".chart .band.bad")).to_have_text("Down from 200 to 300 s")
+    page.get_by_text("Times", exact=True).press("Enter")
+    expect(page.locator("details[open]")).to_contain_text("really down200 s300 s100 s")
     outage = page.locator(".chart .band.bad").bounding_box()
     suspected = page.locator(".chart .solid.warn").first.bounding_box()
     assert outage["x"] < suspected["x"] < outage["x"] + outage["width"]

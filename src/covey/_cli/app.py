@@ -15,6 +15,7 @@ import typer
 
 from covey._cli import commands
 from covey._cli.output import BAD_USAGE, FOUND_SOMETHING, LogFormatter, say
+from covey._cli.overwriting import CarefulCommand
 from covey._errors import CoveyError, Failure
 
 _INTERRUPTED = 130
@@ -63,7 +64,16 @@ def make_app() -> typer.Typer:
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     for name in sorted(names, key=lambda n: _FIRST.index(n) if n in _FIRST else len(_FIRST)):
         importlib.import_module(f"{commands.__name__}.{name}").register(app)
+    _take_care(app)
     return app
+
+
+def _take_care(app: typer.Typer) -> None:
+    for command in app.registered_commands:
+        command.cls = CarefulCommand
+    for group in app.registered_groups:
+        if group.typer_instance is not None:
+            _take_care(group.typer_instance)
 
 
 def main() -> None:

@@ -22,13 +22,16 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 FOUND_SOMETHING, BAD_USAGE, WAITING = 1, 2, 3
+# In a command's `ctx.meta`: by parameter, the flag and the path of each file that it will write.
+OUTPUTS = "covey.outputs"
 # Fitting a table to the screen takes about a millisecond a row.
 _MOST_ROWS_FITTED = 500
 
 
-def _writable(path: Path | None) -> Path | None:
+def _writable(ctx: typer.Context, param: typer.CallbackParam, path: Path | None) -> Path | None:
     if path is not None:
         require_writable(path)
+        ctx.meta.setdefault(OUTPUTS, {})[param.name] = param.opts[0], path
     return path
 
 

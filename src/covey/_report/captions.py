@@ -1,6 +1,6 @@
 """An event in one line, for the terminal and for pages alike."""
 
-from covey._runtime import as_text, spell
+from covey._runtime import as_text, decision_in, spell
 from covey._trace.graph import Event
 
 _BRIEF = 160
@@ -22,11 +22,11 @@ def caption(event: Event) -> str:
     if event.tool_call is not None:
         outcome = brief(event.detail("error") or event.tool_call.output)
         again = " (recorded, not run again)" if event.detail("reused") else ""
+        again = " (kept from the parent)" if event.detail("kept") else again
         outcome = "in doubt" if event.status == "in_doubt" else outcome
         return f"{brief(spell(event.tool_call))} -> {outcome}{again}{_signature(event)}"
-    if name := event.detail("guardrail"):
-        said = f": {brief(event.detail('error'))}" if event.status == "failed" else ""
-        return f"the {event.detail('on')} guardrail {name} {event.detail('decision')} it{said}"
+    if event.detail("guardrail"):
+        return brief(decision_in(event))
     if event.status == "failed":
         return f"{event.detail('code')}: {brief(event.detail('error'))}{_signature(event)}"
     if event.kind == "state_update":

@@ -12,7 +12,7 @@ from covey._trace.graph import Event, Trace
 
 _LONGEST_VALUE = 20_000
 
-# An event's id, "fault" or "broke", and the words that go with it.
+# An event's id, "fault", "broke" or "fork", and the words that go with it.
 Mark = tuple[str | None, str, str]
 
 
@@ -43,7 +43,7 @@ def graph_of(
                 "took": None if began is None or at is None else round(at - began, 6),
                 "used": spent.get(event.event_id),
                 "caption": caption(event),
-                "fields": [(name, _in_full(value)) for name, value in _fields(event)],
+                "fields": [(name, in_full(value)) for name, value in _fields(event)],
             }
         )
     placed = [(row_of[at], kind, words) for at, kind, words in marks if at and at in row_of]
@@ -59,7 +59,7 @@ def _spent_by_event(
         for earlier in event.depends_on:
             next_step.setdefault((event.actor_id, earlier), event.event_id)
     spent: defaultdict[str, Usage] = defaultdict(Usage)
-    for reply in replies:
+    for reply in (each for each in replies if not each.kept):
         steps = (next_step.get((reply.agent, earlier)) for earlier in reversed(reply.after))
         if step := next(filter(None, steps), None):
             spent[step] += reply.reply.usage
@@ -75,7 +75,7 @@ def _fields(event: Event) -> Iterator[tuple[str, object]]:
     yield from (field for field in event.payload.items() if field[0] != "status")
 
 
-def _in_full(value: object) -> str:
+def in_full(value: object) -> str:
     """As text, because a script would round a long number."""
     if not isinstance(value, str):
         value = msgspec.json.format(msgspec.json.encode(value)).decode()

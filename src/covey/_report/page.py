@@ -4,7 +4,7 @@ import base64
 import hashlib
 import html
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
@@ -23,7 +23,7 @@ _SHELL = """\
 </head>
 <body>
 <main><noscript>This page is drawn by its own script. Allow JavaScript to see it.</noscript></main>
-<footer>Made by covey {version}. This file is complete, and loads nothing.</footer>
+<footer>Made by covey {version}. {note}</footer>
 <script type="application/json" id="data">{data}</script>
 <script type="module">{script}</script>
 </body>
@@ -36,13 +36,26 @@ def page(kind: str, data: Mapping[str, Any], *parts: str) -> str:
 
     Users' text travels only in `data`, and the policy forbids turning a string into markup.
     """
+    return _assembled(kind, data, parts, "", "This file is complete, and loads nothing.")[0]
+
+
+def live_page(kind: str, *parts: str) -> tuple[str, str]:
+    """A page that may ask its own server for data, and the policy for its response's header."""
+    text, policy = _assembled(kind, {}, parts, "; connect-src 'self'", "")
+    return text, f"{policy}; frame-ancestors 'none'"  # which a page cannot say of itself
+
+
+def _assembled(
+    kind: str, data: Mapping[str, Any], parts: Sequence[str], allowed: str, note: str
+) -> tuple[str, str]:
     style = _asset("page.css")
     script = "\n".join(_asset(f"{name}.js") for name in ("page", *parts, kind))
     policy = (
         f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; "
-        "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+        f"base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'{allowed}"
     )
-    return _SHELL.format(
+    text = _SHELL.format(
+        note=note,
         kind=kind,
         policy=policy,
         style=style,
@@ -50,6 +63,7 @@ def page(kind: str, data: Mapping[str, Any], *parts: str) -> str:
         version=html.escape(version("covey")),
         data=_embedded(data),
     )
+    return text, policy
 
 
 def _asset(name: str) -> str:

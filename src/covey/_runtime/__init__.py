@@ -55,6 +55,7 @@ from covey._runtime.definitions.messages import (
 from covey._runtime.definitions.plain import read_json
 from covey._runtime.definitions.result import (
     Action,
+    Cost,
     Outcome,
     Pending,
     Problem,
@@ -102,10 +103,19 @@ from covey._runtime.executor import Executor, LocalExecutor, MemberCall, ModelCa
 from covey._runtime.group import Group, group_spec, open_service, service_of, temporal_address
 from covey._runtime.group_memory import GroupMemory
 from covey._runtime.journal import entries
+from covey._runtime.journal.account import (
+    Moment,
+    RecordedCall,
+    decision_in,
+    model_calls_of,
+    not_recorded_in,
+    timeline_of,
+)
 from covey._runtime.journal.effects import MAY_STILL_LAND, spell
 from covey._runtime.journal.journal import Journal
 from covey._runtime.journal.notes import history_note
 from covey._runtime.journal.reading import response_of
+from covey._runtime.listing import STATUSES, Listed, RunFilter, RunSummary, page_of_runs
 from covey._runtime.local_service import LocalRunService, copy_to_postgres
 from covey._runtime.service import (
     Answer,
@@ -139,6 +149,7 @@ __all__ = [
     "MAY_STILL_LAND",
     "MEMORY_TYPES",
     "PATIENCE",
+    "STATUSES",
     "TEXT",
     "Action",
     "AgentCompleted",
@@ -152,6 +163,7 @@ __all__ = [
     "Conflict",
     "ConnectedTools",
     "Context",
+    "Cost",
     "DescribedFunction",
     "Error",
     "ErrorResult",
@@ -172,6 +184,7 @@ __all__ = [
     "LeavingTool",
     "Limits",
     "Lineage",
+    "Listed",
     "LocalExecutor",
     "LocalRunService",
     "Member",
@@ -186,6 +199,7 @@ __all__ = [
     "ModelErrorKind",
     "ModelReply",
     "ModelRequest",
+    "Moment",
     "OnChunk",
     "Outcome",
     "Overrides",
@@ -198,14 +212,17 @@ __all__ = [
     "Problem",
     "Reasoning",
     "ReasoningChunk",
+    "RecordedCall",
     "RemoteLink",
     "Response",
     "Result",
     "Role",
+    "RunFilter",
     "RunInfo",
     "RunRecord",
     "RunRequest",
     "RunService",
+    "RunSummary",
     "Started",
     "StateScope",
     "Status",
@@ -240,6 +257,7 @@ __all__ = [
     "copy_to_postgres",
     "current_step",
     "current_turn",
+    "decision_in",
     "describe_code",
     "digest",
     "entries",
@@ -255,10 +273,13 @@ __all__ = [
     "is_deadline",
     "is_url",
     "locks_at",
+    "model_calls_of",
     "new_run_id",
+    "not_recorded_in",
     "nothing_to_cancel",
     "open_service",
     "operations",
+    "page_of_runs",
     "read_json",
     "response_of",
     "service_of",
@@ -269,6 +290,7 @@ __all__ = [
     "started_event",
     "store_place",
     "temporal_address",
+    "timeline_of",
     "tokens_in",
     "tool",
     "without_body",

@@ -74,6 +74,8 @@ class Executor(abc.ABC):
     scheduler: Scheduler | None = None
     # Whether a call's progress is seen as it is made. If not, its silence means nothing.
     relays_progress = True
+    # Whether prompts, retries, waits and restarts are recorded. Nobody reads a simulated run's.
+    explains = True
 
     def __init__(self) -> None:
         self.breakers: dict[Hashable, CircuitBreaker] = {}

@@ -222,6 +222,32 @@ class Group(Participant):
         request = RunRequest(run_id=run_id, deps=deps, allow_changed=allow_changed)
         return await service_of(self).start(group_spec(self), request)
 
+    async def fork(
+        self, parent: str, *, at: str | None = None, run_id: str | None = None, deps: Any = None
+    ) -> Result:
+        """Start a new run from an earlier one's record, under this group's definition.
+
+        A side effect that the parent made is answered from its record, and any other waits for
+        approval. The parent, its conversation, state and memory are left as they are.
+
+        Args:
+            parent: The run to start from, however it ended.
+            at: An event's id. All before it is kept, and it is done afresh, with the model's reply
+                that chose it. Left out, steps are kept until the first whose input has changed.
+            run_id: The fork's own id. The same again resumes it, or gives its result.
+            deps: As for `run`.
+
+        Returns:
+            How the fork ended.
+
+        Raises:
+            UsageError: There is no such run or event, `run_id` is another run's, or the group is on
+                Temporal.
+        """
+        request = await service_of(self).fork_request(group_spec(self), parent, at, run_id)
+        request.deps = deps
+        return await service_of(self).start(group_spec(self), request)
+
     async def approve(
         self,
         run_id: str,

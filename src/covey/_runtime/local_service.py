@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
+
 from covey import _clock
 from covey._errors import UsageError, missing_extra, suggest
 from covey._runtime.definitions.events import Listener
@@ -15,9 +17,11 @@ from covey._runtime.definitions.group import GroupSpec
 from covey._runtime.definitions.result import Result
 from covey._runtime.definitions.turn import ConnectedTools
 from covey._runtime.engine.deadlines import RunClock
+from covey._runtime.engine.forks import parent_is_gone
 from covey._runtime.engine.run import Drive
 from covey._runtime.executor import Executor, LocalExecutor
-from covey._runtime.journal.entries import Reopened, encode_entries
+from covey._runtime.journal.account import model_calls_of
+from covey._runtime.journal.entries import Entry, Reopened, Resumed, encode_entries
 from covey._runtime.journal.journal import Journal
 from covey._runtime.journal.notes import history_note
 from covey._runtime.service import (
@@ -154,6 +158,10 @@ class LocalRunService(RunService):
         The store checks both in one transaction, so all that is read before is only a guess.
         """
         conversation = record.conversation if record else request.conversation
+        if fork := record.opening.fork if record else request.fork:
+            conversation = None  # it adds nothing to that, so it needs no turn
+            if record is not None and await self.find(fork.parent) is None:
+                raise parent_is_gone(record)
         give_up = asyncio.get_running_loop().time() + group.limits.queue_timeout
         tools = None
         async with self._in_line(group, conversation, on_queued):
@@ -228,11 +236,16 @@ class LocalRunService(RunService):
     async def _resume(
         self, group: GroupSpec, seen: RunRecord, displaces: Lease | None, patience: float
     ) -> StoredRun:
-        entries = b""
+        added: list[Entry] = []
         if seen.status == "failed":  # its dead ends are struck out, so that they are tried again
             if (stored := await self.read(seen.id)) is None:
                 raise Conflict
-            entries = encode_entries([Reopened("", stored.journal.dead_ends())])
+            added.append(Reopened("", stored.journal.dead_ends()))
+        changed = seen.opening.definition != group.digest
+        was = "been interrupted" if seen.outcome is None else "failed" if added else "waited"
+        if self.executor.explains and (changed or was != "waited"):
+            added.append(Resumed("", _clock.now(), was, changed))
+        entries = encode_entries(added) if added else b""
         resume = op.ResumeRun(seen, group.digest, entries, _clock.now(), displaces, group.outline)
         record, rows = await self._storage.apply(resume, patience=patience)
         return StoredRun(record, self._journal_of(record, rows))
@@ -264,8 +277,13 @@ class LocalRunService(RunService):
                 self._live.pop(loop).close()
         _log.debug('run "%s" is %s', run_id, record.status)
         result = StoredRun(record, begun.journal).result(group)
-        if emit:
-            emit(run_id, result.trace, [inner.name for inner in group.groups()])
+        if emit and "end" in begun.journal.events:
+            calls = model_calls_of(begun.journal, None)
+            with contextlib.suppress(StoreError):  # the run is over, whatever becomes of its spans
+                if emit.has_content:
+                    calls = await self.model_calls(StoredRun(record, begun.journal))
+            groups = [inner.name for inner in group.groups()]
+            emit(run_id, result.trace, groups, msgspec.to_builtins(calls))
         if result.error is not None:
             result.error.__cause__ = drive.cause
         return result
@@ -485,6 +503,7 @@ def _new_run(
         in_history=has_history and not (cancelled or group.input_guardrails),
         unchecked=bool(group.input_guardrails),
         outline=group.outline,
+        fork=request.fork,
     )
     return op.CreateRun(
         *(run_id, group.name, request.conversation, opening, _clock.now(), displaces),

@@ -20,13 +20,23 @@ from covey._runtime.definitions.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS, re
 from covey._runtime.definitions.outline import changes_between
 from covey._runtime.definitions.result import Pending, Result
 from covey._runtime.definitions.tool import signature_of
-from covey._runtime.journal.entries import Called, Resolved
+from covey._runtime.engine.forks import find_event
+from covey._runtime.journal.account import RecordedCall, model_calls_of
+from covey._runtime.journal.entries import Called, Prompted, Resolved
 from covey._runtime.journal.journal import Journal
+from covey._runtime.journal.prompts import children_of, names_in
 from covey._runtime.journal.reading import result_of
 from covey._runtime.storage.base import PATIENCE
-from covey._runtime.storage.operations import Forgotten, Operation, ReadFile, StoreFile, holders_of
+from covey._runtime.storage.operations import (
+    Forgotten,
+    Operation,
+    ReadFile,
+    ReadTexts,
+    StoreFile,
+    holders_of,
+)
 from covey._runtime.storage.places import StorePlace
-from covey._runtime.storage.records import RunRecord
+from covey._runtime.storage.records import ForkPoint, RunRecord
 
 T = TypeVar("T")
 
@@ -83,6 +93,7 @@ class RunRequest:
     version: int = 2
     # How long to wait for a locked store before the run is accepted.
     patience: float = PATIENCE
+    fork: ForkPoint | None = None
 
     def check(self) -> None:
         """Raises `UsageError` for what cannot be stored. It leaves `facts` as plain data."""
@@ -125,6 +136,8 @@ class RunRequest:
     def check_against(self, group: GroupSpec, record: RunRecord) -> None:
         """Raises `UsageError` unless this asks for the run that is stored, under its definition."""
         opening = record.opening
+        if self.fork is not None and self.fork != opening.fork:
+            raise UsageError(f'There is another run "{record.id}" already. Use a new run id.')
         is_same_message = self.message is None or opening.has_message(self.message)
         for what, was, now in (
             ("group", record.group, group.name),
@@ -212,7 +225,7 @@ class Answer(NamedTuple):
                 f'Request {request.id} of run "{record.id}" has expired (approval_timeout), which '
                 "denies it. Resume the run, so that its agent is told."
             )
-        return Resolved(request.id, self.yes, value, by, arguments)
+        return Resolved(request.id, self.yes, value, by, arguments, at=_clock.now())
 
     def check_edit(self, group: GroupSpec, record: RunRecord) -> None:
         """Raises `UsageError` if the tool would refuse the edited call, while it can be put right.
@@ -308,6 +321,45 @@ class RunService(abc.ABC):
         if record is None:
             raise await self.no_such_run(run_id)
         return record
+
+    async def model_calls(self, run: StoredRun) -> list[RecordedCall]:
+        """With their prompts, whose parts are in the journal or beside it in the store."""
+        texts = dict(run.journal.texts)
+        prompts = (e.prompt for _, e in run.journal.log if type(e) is Prompted and e.prompt)
+        level, seen = {name for prompt in prompts for name in names_in(prompt)}, set[str]()
+        while level and self.place is not None:
+            if missing := sorted(level - texts.keys()):
+                texts.update(await self.apply(ReadTexts(missing)))
+            seen |= level
+            level = {child for name in level for child in children_of(texts.get(name, b""))} - seen
+        return model_calls_of(run.journal, texts)
+
+    async def fork_request(
+        self, group: GroupSpec, parent_id: str, at: str | None, run_id: str | None
+    ) -> RunRequest:
+        """What `start` takes to make a fork. `at` is an event's id or its number.
+
+        Raises:
+            UsageError: The group has no such run or event, or this back end cannot fork.
+        """
+        if self.runs_outlive_caller:
+            raise UsageError(
+                "Forking needs a store, and this group is on Temporal, where one run's workflow "
+                "cannot read another's record."
+            )
+        RunRequest(run_id=parent_id).check()
+        record, journal = await self.get(parent_id)
+        RunRequest(allow_changed=True).check_against(group, record)
+        opening = record.opening
+        return RunRequest(
+            message=opening.message,
+            run_id=run_id,
+            conversation=record.conversation,
+            files=opening.files,
+            facts=opening.facts,
+            history_until=opening.history_until,
+            fork=ForkPoint(parent_id, None if at is None else find_event(parent_id, journal, at)),
+        )
 
     @abc.abstractmethod
     async def no_such_run(self, run_id: str) -> UsageError: ...

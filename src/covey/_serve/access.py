@@ -1,6 +1,7 @@
 """What one caller may do with runs. Every route goes through this, whichever protocol it speaks."""
 
 import contextlib
+import dataclasses
 import json
 import secrets
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -15,8 +16,13 @@ from covey._runtime import (
     Answer,
     File,
     Group,
+    Listed,
     Message,
+    Pending,
+    RecordedCall,
+    RunFilter,
     RunRequest,
+    StoredRun,
     StoreError,
     StoreUnavailable,
     group_spec,
@@ -110,6 +116,43 @@ class Access:
         with self._discreetly():
             return self._shown(await self._runs.read(self.own(run_id)))
 
+    async def list_runs(
+        self, wanted: RunFilter, limit: int, cursor: str | None
+    ) -> tuple[list[Listed], str | None]:
+        """A caller who is no operator gets their own."""
+        conversation = wanted.conversation and self.own(wanted.conversation)
+        wanted = dataclasses.replace(wanted, conversation=conversation, prefix=self._prefix or None)
+        with self._discreetly():
+            runs, after = await self._runs.list_runs(wanted, limit, cursor)
+        for _, run in runs:
+            run.conversation = run.conversation and run.conversation.removeprefix(self._prefix)
+            if self._hides_drafts(run.group):
+                pending = _without_calls(msgspec.to_builtins(run.pending))
+                run.pending, run.violations = msgspec.convert(pending, tuple[Pending, ...]), 0
+        return runs, after
+
+    async def _require_operator_on(self, run_id: str, what: str) -> None:
+        """Another caller's run is not there at all."""
+        if not self.caller.operator:
+            await self.read(run_id)
+            self.require_operator(what)
+
+    async def record(self, run_id: str) -> tuple[StoredRun, str]:
+        """All that is stored of a run, and its status."""
+        await self._require_operator_on(run_id, "read a run's prompts")
+        return await self._runs.record(run_id)
+
+    async def model_calls(self, run: StoredRun) -> list[RecordedCall]:
+        return await self._runs.server.served.runs.model_calls(run)
+
+    async def fork(self, parent: str, at: str | None, run_id: str | None) -> str:
+        """Gives the fork's id."""
+        await self._require_operator_on(parent, "fork a run")
+        RunRequest(run_id=run_id).check()
+        run_id = run_id or f"run-{secrets.token_hex(8)}"
+        await self._runs.fork(parent, at, run_id)
+        return run_id
+
     async def stopped(self, run_id: str) -> Run:
         with self._discreetly():
             return self._shown(await self._runs.stopped(self.own(run_id)))
@@ -166,10 +209,14 @@ class Access:
         return data
 
 
+def _without_calls(pending: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    blank = {"text": "A call waits for an operator.", "arguments": None}
+    return [each if each["kind"] == "question" else each | blank for each in pending]
+
+
 def _without_drafts(run: dict[str, Any]) -> dict[str, Any]:
     """A call's arguments, a violation and a member's error may all quote what a model wrote."""
-    blank = {"text": "A call waits for an operator.", "arguments": None}
-    pending = [each if each["kind"] == "question" else each | blank for each in run["pending"]]
+    pending = _without_calls(run["pending"])
     # Any other failure is in the user's own words, as a guardrail's abort is.
     error = "it failed" if run["error_code"] in _MAY_QUOTE else run["error"]
     return {**run, "pending": pending, "violations": [], "error": error}

@@ -13,7 +13,7 @@ from starlette.responses import Response
 
 from covey._config.sources import WebhookFeed
 from covey._errors import UsageError, require_choice, suggest
-from covey._runtime import Answer, File, RunRequest
+from covey._runtime import Answer, File, RunFilter, RunRequest, RunSummary
 from covey._serve.access import Access
 from covey._serve.drives import CLIENT_PATIENCE
 from covey._serve.inbox import Inbox, Item
@@ -27,11 +27,21 @@ from covey._serve.wire import (
     as_json,
     base_path,
     read_json,
+    read_number,
     read_text,
 )
 
 _WAIT = {"?wait": "With true, the answer comes when the run has stopped."}
 _LATEST = 100
+_PAGE, _LARGEST_PAGE = 50, 500
+_FILTERS = {
+    "group": "Only this group's.",
+    "status": "Only those with this status.",
+    "conversation": "Only this conversation's.",
+    "error_code": "Only those that failed with this code.",
+    "waiting_for": "Only those that wait for an approval, a question or a doubt.",
+    "search": "Words that are all in the id, conversation, message, answer or error code.",
+}
 _AFTER = "The id of the last event that was received."
 
 
@@ -101,6 +111,20 @@ class Resolution(Reaction):
     result: Any = None
 
 
+class NewFork(msgspec.Struct, forbid_unknown_fields=True):
+    """`at` is an event's id. Left out, steps are kept until the first whose input has changed."""
+
+    at: str | None = None
+    run_id: str | None = None
+
+
+class RunPage(msgspec.Struct):
+    """The newest first. While there is a `next`, give it as `cursor` for more."""
+
+    runs: list[RunSummary]
+    next: str | None
+
+
 class Receipt(msgspec.Struct):
     run_id: str
     status: Literal["queued", "duplicate", "dropped"]
@@ -123,13 +147,28 @@ class Api:
             (self.deny, "Refuse a call or a question", Denial),
             (self.resolve, "Answer a question, or settle a call in doubt", Resolution),
             (self.resume, "Carry on with an interrupted or failed run", Resumption),
+            (self.fork, "Start a new run from this one's record", NewFork),
             (self.cancel, "End a run for good", None),
         ]
         resuming = {"Last-Event-ID": _AFTER, "?after": _AFTER}
         item = {"Idempotency-Key": "The item's identity.", "?conversation": "Whose history it is."}
         history = "/groups/{group}/history/{conversation}"
         latest = {"?latest": f"How many of the last messages. By default {_LATEST}."}
+        paging = {f"?{name}": meaning for name, meaning in _FILTERS.items()} | {
+            "?limit": f"By default {_PAGE}, and at most {_LARGEST_PAGE}.",
+            "?cursor": "The `next` of the page before.",
+        }
+        calls = "/runs/{run_id}/model_calls"
         for_callers = [
+            Endpoint("GET", "/runs", self.list_runs, "List runs", None, RunPage, paging),
+            Endpoint(
+                "GET",
+                calls,
+                self.model_calls,
+                "Read a run's model calls",
+                None,
+                list[dict[str, Any]],
+            ),
             Endpoint("GET", "/groups", self.groups, "List the groups", None, list[GroupSummary]),
             Endpoint("GET", history, self.history, "Read a conversation", None, list[Said], latest),
             Endpoint("POST", "/runs", self.start, "Start a run", NewRun, Run, _WAIT),
@@ -173,10 +212,28 @@ class Api:
         look = access.stopped if _waits(request) else access.read
         return as_json(await look(request.path_params["run_id"]))
 
+    async def list_runs(self, request: Request, access: Access) -> Response:
+        given, limit = request.query_params, read_number(request, "limit", _PAGE)
+        known = [*_FILTERS, "limit", "cursor"]
+        if unknown := next((name for name in given if name not in known), None):
+            raise UsageError(f'There is no filter "{unknown:.40}". {suggest(unknown[:40], known)}')
+        if not 1 <= limit <= _LARGEST_PAGE:
+            raise UsageError(f"limit is from 1 to {_LARGEST_PAGE}, not {limit}.")
+        wanted = RunFilter(**{name: given.get(name) or None for name in _FILTERS})
+        runs, after = await access.list_runs(wanted, limit, given.get("cursor") or None)
+        return as_json(RunPage([run.summary for run in runs], after))
+
+    async def model_calls(self, request: Request, access: Access) -> Response:
+        run, _ = await access.record(request.path_params["run_id"])
+        return as_json(await access.model_calls(run), 200, {"Cache-Control": "no-store"})
+
+    async def fork(self, request: Request, access: Access) -> Response:
+        waits, new = _waits(request), await read_json(request, NewFork)
+        run_id = await access.fork(request.path_params["run_id"], new.at, new.run_id)
+        return await self._show(request, access, run_id, waits)
+
     async def history(self, request: Request, access: Access) -> Response:
-        latest, names = request.query_params.get("latest", str(_LATEST)), request.path_params
-        if not (latest.isdecimal() and len(latest) < 19):
-            raise UsageError(f'latest is a number, not "{latest:.40}".')
+        latest, names = read_number(request, "latest", _LATEST), request.path_params
         return as_json(
             [
                 Said(
@@ -186,7 +243,7 @@ class Api:
                     [StoredFile(f.name, f.media_type, f.size, f.sha256) for f in each.files],
                     each.error_code,
                 )
-                for each in await access.history(names["group"], names["conversation"], int(latest))
+                for each in await access.history(names["group"], names["conversation"], latest)
             ]
         )
 

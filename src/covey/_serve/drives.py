@@ -161,7 +161,7 @@ class Drives:
     async def _wait_in_line(self, run_id: str, live: Live) -> None:
         """Until the conversation's earlier requests have begun, whichever server took them."""
         conversation = live.request.conversation
-        if conversation is None or self.served.runs.place is None:
+        if conversation is None or live.request.fork or self.served.runs.place is None:
             return
         query = op.FindQueuedAhead(ASKED + live.target, conversation, run_id)
         while ahead := await self._store.apply(query):

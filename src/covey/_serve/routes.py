@@ -18,6 +18,7 @@ from covey._serve.access import Access
 from covey._serve.api import Api
 from covey._serve.callers import NOBODY
 from covey._serve.chat import Chat
+from covey._serve.console import console_endpoints
 from covey._serve.guard import Guard
 from covey._serve.monitoring import Monitor
 from covey._serve.openapi import describe
@@ -46,6 +47,7 @@ class Routes:
         ]
         self._endpoints = [
             *Api(server.inboxes).endpoints(),
+            *console_endpoints(),
             *Chat().endpoints(),
             *Monitor(server).endpoints(),
             *(dataclasses.replace(each, open_to="callers") for each in own),
@@ -83,14 +85,19 @@ class Routes:
         endpoint, found = next((fit for fit in fitting if fit[0].method == method), (None, None))
         if endpoint and endpoint.open_to == "anyone":
             return await endpoint.handle(request, Access(self._runs, NOBODY))
-        access = Access(self._runs, await self._guard.identify(request))
+        try:
+            access = Access(self._runs, await self._guard.identify(request))
+            if endpoint and endpoint.open_to == "operators":
+                access.require_operator(f"use {endpoint.method} {endpoint.path}")
+        except Refusal as refusal:
+            if endpoint and endpoint.when_refused:
+                return endpoint.when_refused(refusal.status)
+            raise
         if endpoint is None or found is None:
             if not fitting and any(each.match(path.rstrip("/")) for each in self._patterns):
                 return RedirectResponse(request.url.replace(path=request.url.path.rstrip("/")))
             message = f"There is no route {request.method} {request.url.path}. See /openapi.json."
             raise Refusal(405 if fitting else 404, "NO_ROUTE", message)
-        if endpoint.open_to == "operators":
-            access.require_operator(f"use {endpoint.method} {endpoint.path}")
         await request.body()  # so that one that is too large is refused alike on every route
         request.scope["path_params"] = {k: unquote(name) for k, name in found.groupdict().items()}
         return await endpoint.handle(request, access)

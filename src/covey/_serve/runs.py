@@ -16,8 +16,10 @@ from covey._runtime import (
     Answer,
     File,
     Group,
+    Listed,
     Message,
     Pending,
+    RunFilter,
     RunRecord,
     RunRequest,
     StoredRun,
@@ -26,6 +28,7 @@ from covey._runtime import (
     Usage,
     events,
     group_spec,
+    page_of_runs,
 )
 from covey._runtime import operations as op
 from covey._serve.callers import owner_of
@@ -42,6 +45,8 @@ _LAST_EVENT_SECONDS = 2
 # A driver may hold its lock for a moment after its run has stopped.
 _LET_GO_SECONDS = 0.05
 _KEEP_ALIVE_SECONDS = 15
+# A search looks at this many runs for one page, so that no request holds the server for long.
+_RUNS_SEARCHED = 5000
 
 
 class Reply(msgspec.Struct):
@@ -103,13 +108,36 @@ class Runs:
 
     async def _view(self, stored: StoredRun) -> Run:
         record, data = stored.record, stored.result().to_dict()
-        # One that is in hand is about to be taken up again, or has not quite let go.
-        in_hand = record.id in self._drives.live and not record.is_final
-        status = "running" if in_hand else await self._service.status_of(record)
+        status = await self._status_of(record)
         if status in ("running", "interrupted"):
             data.update(error=None, error_code=None, pending=[])
         data.update(group=record.group, conversation=record.conversation, status=status)
         return msgspec.convert(data, Run)
+
+    async def _status_of(self, record: RunRecord) -> str:
+        # One that is in hand is about to be taken up again, or has not quite let go.
+        in_hand = record.id in self._drives.live and not record.is_final
+        return "running" if in_hand else await self._service.status_of(record)
+
+    async def record(self, run_id: str) -> tuple[StoredRun, str]:
+        if (stored := await self._service.read(run_id)) is None:
+            state = (await self.read(run_id)).status
+            raise Refusal(409, "CONFLICT", f'Run "{run_id}" is {state}, and has no record yet.')
+        return stored, await self._status_of(stored.record)
+
+    async def list_runs(
+        self, wanted: RunFilter, limit: int, cursor: str | None
+    ) -> tuple[list[Listed], str | None]:
+        return await page_of_runs(
+            self._service, wanted, limit, cursor, look_at=_RUNS_SEARCHED, in_hand=self._drives.live
+        )
+
+    async def fork(self, parent: str, at: str | None, run_id: str) -> None:
+        name = (await self.record(parent))[0].record.group
+        with _as_conflict():
+            group = group_spec(self.server.served.target(name))
+            request = await self._service.fork_request(group, parent, at, run_id)
+        await self.submit(name, request, {}, is_new=False)
 
     def _require_room(self, run_id: str) -> None:
         live, owner = self._drives.live, owner_of(run_id)
@@ -134,7 +162,7 @@ class Runs:
             facts: More facts for a new run. They may have changed by the time of a repeat.
             is_new: The run's id was made just now.
         """
-        if not ((request.message or "").strip() or request.files):
+        if not ((request.message or "").strip() or request.files or request.fork):
             raise UsageError("The message is empty.")
         give_up = _clock.now() + CLIENT_PATIENCE
         while True:
@@ -361,7 +389,13 @@ def _require_same(
     target, first = earlier
     facts = {**(request.facts or {}), **_only(first.facts or {}, added)}
     was = target, first.message, first.conversation, first.facts or {}, first.files or ()
-    if was != (name, request.message, request.conversation, facts, request.files or ()):
+    if first.fork != request.fork or was != (
+        name,
+        request.message,
+        request.conversation,
+        facts,
+        request.files or (),
+    ):
         raise Refusal(409, "CONFLICT", f'Run "{request.run_id}" was started by another request.')
 
 

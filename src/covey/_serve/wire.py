@@ -35,7 +35,8 @@ class Refused(msgspec.Struct):
 class Endpoint:
     """`takes` and `gives` are the bodies' types. `options` describes "?query" names and headers.
 
-    `open_to` is who gets as far as `handle`.
+    `open_to` is who gets as far as `handle`. For the others, `when_refused` makes the response from
+    its status, if that is not to be JSON.
     """
 
     method: str
@@ -47,6 +48,7 @@ class Endpoint:
     options: Mapping[str, str] = dataclasses.field(default_factory=dict)
     streams: bool = False
     open_to: Literal["anyone", "callers", "operators"] = "operators"
+    when_refused: Callable[[int], Response] | None = None
 
 
 async def read_json(request: Request, kind: type[T]) -> T:
@@ -55,6 +57,13 @@ async def read_json(request: Request, kind: type[T]) -> T:
         return msgspec.json.decode(body or b"{}", type=kind)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"The body does not fit: {error}. See /openapi.json.") from None
+
+
+def read_number(request: Request, name: str, default: int) -> int:
+    given = request.query_params.get(name, str(default))
+    if not (given.isdecimal() and len(given) < 19):
+        raise UsageError(f'{name} is a number, not "{given:.40}".')
+    return int(given)
 
 
 def base_path(request: Request) -> str:

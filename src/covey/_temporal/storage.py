@@ -20,6 +20,9 @@ T = TypeVar("T")
 class WorkflowStorage(MemoryStorage):
     """A sent operation and its entry need no transaction: the history replays both or neither."""
 
+    # The whole journal must fit in one payload when the run goes on in a new execution.
+    room_for_prompts = wire.MAX_PAYLOAD // 6
+
     def __init__(self, budget: Budget) -> None:
         super().__init__()
         self._budget = budget

@@ -1,8 +1,10 @@
 """Sending a run's trace to OpenTelemetry as GenAI spans, when COVEY_OTEL asks for it."""
 
+import contextlib
+import dataclasses
 import functools
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -12,11 +14,64 @@ from covey._trace.cases import PATTERN_ROLE
 from covey._trace.causality import causal_order
 from covey._trace.graph import Event, Trace
 
-Emit = Callable[[str, Trace, Collection[str]], None]
+# A model call as `covey runs show --json` has it.
+ModelCall = Mapping[str, Any]
+
+# Where the conventions have another name for a provider than covey has.
+_PROVIDERS = {
+    "openai-chat": "openai",
+    "openai-responses": "openai",
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "google": "gcp.gemini",
+    "google-gla": "gcp.gemini",
+    "google-cloud": "gcp.vertex_ai",
+    "google-vertex": "gcp.vertex_ai",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
 
 
-def span_emitter() -> Emit | None:
-    """A function of a run's id, its trace and the names of its groups, if spans are wanted."""
+@dataclasses.dataclass(frozen=True)
+class Emitter:
+    tracer: Any
+    has_content: bool
+
+    def __call__(
+        self, run_id: str, trace: Trace, groups: Collection[str], calls: Sequence[ModelCall]
+    ) -> None:
+        """Sent once the run has ended, so that one that was resumed is still a single trace."""
+        turns = _emit_events(self.tracer, self.has_content, run_id, trace, groups)
+        for call in calls:
+            # A fork did not make the calls that it kept, and format 1 has no times for any.
+            if call["started"] is not None and not call["kept"]:
+                self._emit_chat(run_id, call, turns.get(call["turn"], turns["start"]))
+
+    def _emit_chat(self, run_id: str, call: ModelCall, turn: Any) -> None:
+        from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
+
+        attributes = _chat_attributes(call) | (_chat_content(call) if self.has_content else {})
+        span = self.tracer.start_span(
+            f"chat {attributes['gen_ai.request.model']}",
+            context=set_span_in_context(turn),
+            kind=SpanKind.CLIENT,
+            attributes={**attributes, "covey.run_id": run_id},
+            start_time=round(call["started"] * 1e9),
+        )
+        tries = call["failed_tries"]
+        for tried in tries:
+            about = {"covey.model": tried["model"], "error.type": tried["code"]}
+            span.add_event(f"covey.{tried['then']}", about, round(tried["time"] * 1e9))
+        if call["status"] != "ok":
+            is_failed = call["status"] == "failed"
+            span.set_attribute("error.type", tries[-1]["code"] if is_failed else "CANCELLED")
+            said = tries[-1]["error"] if is_failed and self.has_content else None
+            span.set_status(StatusCode.ERROR, said)
+        span.end(round((call["started"] + (call["seconds"] or 0)) * 1e9))
+
+
+def span_emitter() -> Emitter | None:
+    """`None` unless spans are wanted."""
     wanted = os.environ.get("COVEY_OTEL") or "0"
     if wanted == "0":
         return None
@@ -29,7 +84,7 @@ def span_emitter() -> Emit | None:
             provider = _own_provider()
     except ImportError:
         raise missing_extra("otel", "COVEY_OTEL") from None
-    return functools.partial(_emit, provider.get_tracer("covey"), wanted == "content")
+    return Emitter(provider.get_tracer("covey"), wanted == "content")
 
 
 @functools.cache
@@ -43,13 +98,13 @@ def _own_provider() -> Any:
     return provider
 
 
-def _emit(tracer: Any, content: bool, run_id: str, trace: Trace, groups: Collection[str]) -> None:
-    """Sent once the run has ended, so that one that was resumed is still a single trace."""
+def _emit_events(
+    tracer: Any, content: bool, run_id: str, trace: Trace, groups: Collection[str]
+) -> dict[str, Any]:
+    """Gives the span of each turn, by the event that began it."""
     from opentelemetry.trace import StatusCode, set_span_in_context
 
     events = {event.event_id: event for event in causal_order(trace.events)}
-    if "end" not in events:
-        return
     answers = {e.detail("request_id"): e for e in events.values() if e.detail("request_id")}
     answers["start"] = events["end"]
     # For each event, the span of the turn that it is part of, and of the turn that follows it.
@@ -78,6 +133,7 @@ def _emit(tracer: Any, content: bool, run_id: str, trace: Trace, groups: Collect
         span.end(round((last.ended or started) * 1e9))
         if not event.tool_call:
             following[event_id] = span
+    return following
 
 
 _Description = tuple[str, dict[str, str], dict[str, str]]
@@ -108,7 +164,7 @@ def _agent_span(asked: Event, answer: Event, groups: Collection[str]) -> _Descri
         attributes["covey.role"] = PATTERN_ROLE
 
     def message(role: str, said: Any) -> dict[str, Any]:
-        return {"role": role, "parts": [{"type": "text", "content": _text(said)}]}
+        return {"role": role, "parts": [_text_part(_text(said))]}
 
     reason = "stop" if answer.status == "ok" else "error"
     reply = {**message("assistant", answer.detail("output", "")), "finish_reason": reason}
@@ -117,6 +173,75 @@ def _agent_span(asked: Event, answer: Event, groups: Collection[str]) -> _Descri
         "gen_ai.output.messages": _text([reply]),
     }
     return name, attributes, texts
+
+
+def _chat_attributes(call: ModelCall) -> dict[str, Any]:
+    provider, _, model = call["model"].partition(":")
+    usage = call["usage"] or {}
+    attributes = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
+        "gen_ai.request.model": model or provider,
+        "gen_ai.response.model": call["response_model"],
+        "gen_ai.response.finish_reasons": call["reply"] and [_finish_reason(call)],
+        "gen_ai.agent.name": call["agent"],
+        "gen_ai.usage.input_tokens": usage.get("input_tokens"),
+        "gen_ai.usage.output_tokens": usage.get("output_tokens"),
+        "covey.cost": usage.get("cost"),
+    }
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def _finish_reason(call: ModelCall) -> str:
+    return "length" if call["cut_short"] else "tool_call" if call["reply"].get("calls") else "stop"
+
+
+def _chat_content(call: ModelCall) -> dict[str, str]:
+    tools = [
+        {
+            "type": "function",
+            "name": t["name"],
+            "description": t["description"],
+            "parameters": t["schema"],
+        }
+        for t in call["tools"] or ()
+    ]
+    reply = call["reply"] and {
+        **_chat_message(call["reply"]),
+        "finish_reason": _finish_reason(call),
+    }
+    content = {
+        "gen_ai.system_instructions": call["instructions"] and [_text_part(call["instructions"])],
+        "gen_ai.input.messages": [_chat_message(each) for each in call["messages"] or ()],
+        "gen_ai.output.messages": reply and [reply],
+        "gen_ai.tool.definitions": tools,
+    }
+    return {name: _text(value) for name, value in content.items() if value}
+
+
+def _chat_message(message: Mapping[str, Any]) -> dict[str, Any]:
+    text, parts = message.get("text", ""), list[dict[str, Any]]()
+    if message["role"] == "tool":
+        parts.append({"type": "tool_call_response", "id": message.get("call_id"), "response": text})
+    elif text:
+        parts.append(_text_part(text))
+    for call in message.get("calls", ()):
+        arguments = call.get("arguments", "{}")
+        with contextlib.suppress(msgspec.DecodeError):  # a model may write broken JSON
+            arguments = msgspec.json.decode(arguments)
+        parts.append(
+            {
+                "type": "tool_call",
+                "id": call.get("id"),
+                "name": call["name"],
+                "arguments": arguments,
+            }
+        )
+    return {"role": message["role"], "parts": parts}
+
+
+def _text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "content": text}
 
 
 def _text(value: Any) -> str:

@@ -30,6 +30,8 @@ from covey.sim._world import SimWorld, running_turn
 class SimExecutor(Executor):
     """It is its own `Scheduler` too."""
 
+    explains = False
+
     def __init__(self, world: SimWorld) -> None:
         super().__init__()
         self.scheduler = self

@@ -29,7 +29,22 @@ from covey._cli.output import (
 from covey._cli.running import exit_for, summarise, watch_run
 from covey._errors import UsageError, require_choice
 from covey._report.captions import brief, caption
-from covey._runtime import Answer, RunRequest, Usage, group_spec
+from covey._runtime import (
+    STATUSES,
+    Answer,
+    Cost,
+    Journal,
+    RecordedCall,
+    RunFilter,
+    RunRequest,
+    RunSummary,
+    StoredRun,
+    Usage,
+    group_spec,
+    not_recorded_in,
+    page_of_runs,
+    timeline_of,
+)
 from covey._threads import blocking
 
 runs_app = typer.Typer(
@@ -49,13 +64,21 @@ NoResumeFlag = Annotated[
 
 ByOption = Annotated[str | None, typer.Option(metavar="NAME", help="Who answers, for the record.")]
 
-_STATUSES = ("running", "interrupted", "waiting", "completed", "failed", "cancelled")
-
 
 @runs_app.command("list")
 def list_runs(
     group: Annotated[str | None, typer.Option(help="Only this group's.")] = None,
-    status: Annotated[str | None, typer.Option(help=f"Only: {', '.join(_STATUSES)}.")] = None,
+    status: Annotated[str | None, typer.Option(help=f"Only: {', '.join(STATUSES)}.")] = None,
+    conversation: Annotated[str | None, typer.Option(help="Only this conversation's.")] = None,
+    error_code: Annotated[
+        str | None, typer.Option(metavar="CODE", help="Only those that failed so, as TIMEOUT.")
+    ] = None,
+    waiting_for: Annotated[
+        str | None, typer.Option(metavar="KIND", help="Only: approval, question, doubt.")
+    ] = None,
+    search: Annotated[
+        str | None, typer.Option(metavar="WORDS", help="In the id, message or answer.")
+    ] = None,
     limit: Annotated[int, typer.Option(min=1)] = 50,
     config: ConfigOption = None,
     store: StoreOption = None,
@@ -63,86 +86,136 @@ def list_runs(
 ) -> None:
     """List runs, the newest first."""
     if status is not None:
-        require_choice("--status", status, _STATUSES)
-    opened = open_runs(config, store)
-    listed = [
-        {
-            "run_id": record.id,
-            "group": record.group,
-            "status": blocking(opened.status_of(record)),
-            "started": local_time(record.created),
-            "conversation": record.conversation,
-            "message": record.opening.message,
-        }
-        for record in blocking(opened.list_runs(group=group, status=status, limit=limit))
-    ]
-    if as_json:
-        print_json(listed)
-        return
-    rows = (
-        [brief(value)[:60] if key == "message" else value or "" for key, value in row.items()]
-        for row in listed
+        require_choice("--status", status, STATUSES)
+    wanted = RunFilter(
+        group=group,
+        status=status,
+        conversation=conversation,
+        error_code=error_code,
+        waiting_for=waiting_for,
+        search=search,
     )
-    print_table(["run", "group", "status", "started", "conversation", "message"], rows)
+    page, more = blocking(page_of_runs(open_runs(config, store), wanted, limit))
+    runs = [each.summary for each in page]
+    if as_json:
+        times = ({"started": local_time(r.started), "updated": local_time(r.updated)} for r in runs)
+        print_json([msgspec.to_builtins(run) | at for run, at in zip(runs, times, strict=True)])
+        return
+    columns = "run", "group", "status", "error", "waits for", "cost", "started"
+    print_table([*columns, "conversation", "message"], map(_row, runs))
+    if more:
+        say("There are older ones. Raise --limit to see them.", "dim", stderr=True)
+
+
+def _row(run: RunSummary) -> list[str]:
+    waits = (f"{each.kind} of {each.tool}" if each.tool else each.kind for each in run.pending)
+    return [
+        *(run.run_id, run.group, run.status + ", contract broken" * bool(run.violations)),
+        *(run.error_code or "", brief(", ".join(waits)), run.cost_text, local_time(run.started)),
+        *(run.conversation or "", brief(run.message)[:60]),
+    ]
 
 
 @runs_app.command()
 def show(
     run_id: RunArgument,
+    call: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Print what this model call was sent.")
+    ] = None,
     html: HtmlOption = None,
     config: ConfigOption = None,
     store: StoreOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show what a run did, what it used, and what it waits for."""
+    """Show what a run did, what its models were sent, and what it waits for."""
+    from covey._report.run import prompt_of, run_page
+
     opened = open_runs(config, store)
     record, journal = stored = blocking(opened.get(run_id))
-    result = stored.result()
-    status = blocking(opened.status_of(record))
+    result, status = stored.result(), blocking(opened.status_of(record))
+    calls = blocking(opened.model_calls(stored))
+    if call is not None and call > len(calls):
+        raise UsageError(f'Run "{run_id}" has {len(calls)} model calls, so there is no {call}.')
     if html:
-        from covey._report.run import run_page
-
-        save_page(html, run_page(record, journal, result, status))
-    if as_json:
+        save_page(html, run_page(stored, status, calls))
+    if call is not None and as_json:
+        print_json(calls[call - 1])
+    elif call is not None:
+        for heading, text in prompt_of(calls[call - 1]):
+            say(f"[{heading}]", "bold")
+            say(f"{text}\n")
+    elif as_json:
         about = {"group": record.group, "message": record.opening.message, "status": status}
-        events = [event.to_dict() for event in result.trace.events]
-        print_json({**result.to_dict(), **about, "events": events})
-        return
+        account = {
+            "events": [event.to_dict() for event in result.trace.events],
+            "model_calls": calls,
+            "timeline": timeline_of(journal),
+            "cost": journal.cost().total,
+            "fork": record.opening.fork,
+            "not_recorded": not_recorded_in(record),
+        }
+        print_json({**result.to_dict(), **about, **account})
+    else:
+        _print_run(stored, calls)
+        summarise(result, opened.place, status=status)
+
+
+def _print_run(run: StoredRun, calls: list[RecordedCall]) -> None:
+    from covey._report.run import cost_of
+
+    record, journal = run
     say(f"{record.group}, run {record.id}, started {local_time(record.created)}", "bold")
-    number = {event.event_id: n for n, event in enumerate(result.trace.events, 1)}
-    print_table(
-        ["#", "after", "who", "what"],
+    if record.opening.fork is not None:
+        say(f"A fork of {record.opening.fork.parent}.")
+    if missing := not_recorded_in(record):
+        say(missing, "dim")
+    number = {event_id: n for n, event_id in enumerate(journal.events, 1)}
+    rows: list[tuple[float, list[object]]] = [
         (
+            n,
             [
                 n,
-                brief(" ".join(str(number[e]) for e in event.depends_on)),
-                event.actor_id,
-                caption(event),
-            ]
-            for n, event in enumerate(result.trace.events, 1)
-        ),
-    )
-    say()
-    print_usage(result.usage)
-    say()
-    summarise(result, opened.place, status=status)
-
-
-def print_usage(usage: Mapping[str, Usage]) -> None:
-    print_table(
-        ["agent", "turns", "requests", "tokens in", "tokens out", "cost"],
+                brief(" ".join(str(number[e]) for e in each.depends_on)),
+                each.actor_id,
+                caption(each),
+            ],
+        )
+        for n, each in enumerate(journal.events.values(), 1)
+    ]
+    rows += [
         (
-            [
-                name,
-                used.turns,
-                used.requests,
-                used.input_tokens,
-                used.output_tokens,
-                f"${used.cost:.4f}",
-            ]
-            for name, used in usage.items()
-        ),
-    )
+            moment.position + 0.5,
+            ["", "", moment.agent or "", f"{moment.kind}: {brief(moment.text)}"],
+        )
+        for moment in timeline_of(journal)
+        if moment.event is None or moment.kind == "fork"
+    ]
+    print_table(["#", "after", "who", "what"], (row for _, row in sorted(rows, key=lambda r: r[0])))
+    say()
+    if calls:
+        print_table(
+            ["call", "agent", "model", "status", "failed tries", "cost"],
+            (
+                [n, each.agent, each.model, each.status, len(each.failed_tries), cost_of(each)]
+                for n, each in enumerate(calls, 1)
+            ),
+        )
+        say("To see what one was sent, add --call N.\n", "dim")
+    print_usage(journal.usage, journal)
+    say()
+
+
+def print_usage(usage: Mapping[str, Usage], journal: Journal | None = None) -> None:
+    """Without a journal, tokens that cost nothing are taken to have no known price."""
+
+    def row(name: str, used: Usage) -> list[object]:
+        cost = (
+            journal.cost(name) if journal else Cost(used.cost, bool(used.tokens and not used.cost))
+        )
+        return [name, used.turns, used.requests, used.input_tokens, used.output_tokens, cost]
+
+    columns = ["agent", "turns", "requests", "tokens in", "tokens out", "cost"]
+    print_table(columns, (row(*each) for each in usage.items()))
 
 
 def local_time(seconds: float) -> str:
@@ -195,6 +268,41 @@ def resume(
 ) -> None:
     """Carry on with a run that was interrupted, or try a failed one again."""
     _carry_on(run_id, None, False, allow_changed, group, deps, config, store, as_json)
+
+
+@runs_app.command()
+def fork(
+    parent: RunArgument,
+    at: Annotated[
+        str | None,
+        typer.Option(metavar="EVENT", help="Keep all before this event: its id, or its number."),
+    ] = None,
+    run_id: Annotated[str | None, typer.Option(metavar="NEW", help="The fork's own id.")] = None,
+    group: GroupOption = None,
+    deps: DepsOption = None,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Start a new run from a run's record, under today's definition.
+
+    Without --at, steps are kept until the first whose input has changed. A side effect that the
+    run made is answered from its record, and any other waits for approval.
+    """
+    opened = open_runs(config, store)
+    record = blocking(opened.get_record(parent))
+    with stdout_reserved(as_json):
+        found = locate_run(opened, record, config, group)
+        live = found.make_deps(deps or record.opening.origin.get("deps"))
+    request = blocking(opened.fork_request(group_spec(found.group), parent, at, run_id))
+    request.deps, request.origin = live, found.origin
+    result = watch_run(found.group, request, as_json=as_json)
+    if not as_json:
+        parted = blocking(opened.get(result.run_id)).journal.parted
+        say(
+            f"It parts from {parent}: {parted.reason}." if parted else "Every step was kept.", "dim"
+        )
+    raise exit_for(result)
 
 
 @runs_app.command()

@@ -128,7 +128,7 @@ class Watcher:
                 run
                 for run in ready
                 if FACT not in run.opening.facts
-                and not run.opening.unchecked
+                and not (run.opening.unchecked or run.opening.fork)
                 and (watched is None or run.group in (*watched, self._group.name))
             ]
             if len(ready) < len(batch):

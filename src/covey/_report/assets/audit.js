@@ -34,6 +34,7 @@ function filter(button, by, name) {
   for (const other of filters) other.setAttribute("aria-pressed", on && other === button);
   if (on) listSurvivors(`Missed, in the ${by} ${name}`, data.survivors.filter((each) => each[by] === name));
   else listSurvivors();
+  if (on) survivors.scrollIntoView({ block: "start" });
 }
 
 function listSurvivors(title = "Missed", chosen = data.survivors, most = AT_A_TIME) {

@@ -2,6 +2,8 @@
 
 const ROW = 30;
 const WIDE_LANE = 68;
+// A narrower lane has no name above it. Each row's caption names its agent.
+const NAMED_LANE = 13;
 const SPARE_ROWS = 10;
 const MOST_LINKS = 40;
 const CIRCLE = "M-4.5 0a4.5 4.5 0 1 0 9 0a4.5 4.5 0 1 0-9 0";
@@ -25,23 +27,38 @@ function edge(x1, y1, down, x2, y2) {
 }
 
 class Graph {
-  constructor({ lanes, rows, marks }, beneath) {
-    Object.assign(this, { lanes, rows });
+  // `actions` gives what may be done with the selected row.
+  constructor({ lanes, rows, marks }, beneath, actions) {
+    Object.assign(this, { lanes, rows, actions });
     this.link(marks);
-    const room = innerWidth < 700 ? 90 : 340;
-    this.lane = clamp(Math.floor(room / lanes.length), 18, WIDE_LANE);
-    this.picture = svg("svg", { width: this.lane * lanes.length, "aria-hidden": true });
+    this.picture = svg("svg", { "aria-hidden": true });
     this.inView = html("div");
-    this.detail = html("aside.detail", { "aria-label": "The selected event", "aria-live": "polite" });
+    this.detail = html("div.detail", { role: "group", tabindex: 0, "aria-label": "The selected event", "aria-live": "polite" });
     this.events = this.scroller();
     const kinds = Object.keys(KINDS).filter((kind) => rows.some((row) => row.kind === kind));
     const key = legend(...kinds.map((kind) => [shape(kind, { style: colour(0) }), KINDS[kind][0]]));
     const tools = html("div.line", key, rows.length > 20 && this.finder());
     this.node = html("div.graph", tools, html("div.stack", this.events, beneath), this.detail);
-    const broke = marks.find(([, kind]) => kind === "broke");
+    this.fit();
+    const broke = marks.find(([, kind]) => kind === "broke" || kind === "fork");
     this.select(broke?.[0] ?? Math.max(0, rows.findIndex((row) => row.status !== "ok")));
     requestAnimationFrame(() => this.reveal());
-    new ResizeObserver(() => this.draw()).observe(this.events);
+    new ResizeObserver(() => {
+      this.fit();
+      this.draw();
+    }).observe(this.events);
+  }
+
+  // However many lanes there are, they leave most of the width to the captions.
+  fit() {
+    const width = this.events.clientWidth || innerWidth;
+    const lane = Math.min(WIDE_LANE, Math.min(360, width * (width < 500 ? 0.25 : 0.38)) / this.lanes.length);
+    if (lane === this.lane) return;
+    [this.lane, this.drawn] = [lane, null];
+    this.picture.setAttribute("width", lane * this.lanes.length);
+    this.names.className = `names ${lane === WIDE_LANE ? "" : lane >= NAMED_LANE ? "upright" : "unnamed"}`;
+    this.events.style.setProperty("--lane", `${lane}px`);
+    this.events.style.setProperty("--lanes", `${lane * this.lanes.length + 8}px`);
   }
 
   link(marks) {
@@ -60,21 +77,17 @@ class Graph {
     const names = lanes.map((name, lane) => html("b", { title: name, style: colour(lane) }, name));
     const priced = rows.some((row) => row.used?.cost);
     const metered = rows.some((row) => row.used);
-    this.spent = (used) => used && (priced ? dollars(used.cost ?? 0) : number(tokens(used)));
+    this.spent = (used) => used && (priced ? dollars(used.cost) : number(tokens(used)));
     this.head = html(
       "div.lanes",
       { "aria-hidden": true },
       html("span.number", "time"),
-      html(this.lane === WIDE_LANE ? "span.names" : "span.names.upright", names),
+      (this.names = html("span.names", names)),
       html("span", "event"),
       html("span.number", "took"),
       html("span.number", metered && (priced ? "cost" : "tokens")),
     );
-    const style = {
-      "--lane": `${this.lane}px`,
-      "--lanes": `${this.lane * lanes.length + 8}px`,
-      "--cost": metered ? "66px" : "0px",
-    };
+    const style = { "--cost": metered ? "66px" : "0px" };
     const body = html("div.rows", { style: { height: `${ROW * rows.length}px` } }, this.inView, this.picture);
     return html(
       "div.events",
@@ -217,6 +230,7 @@ class Graph {
       html("span"),
       html(
         "span.caption",
+        { title: harmless(row.caption) },
         [...new Set(row.marks.map((mark) => mark.kind))].map((kind) => badge(kind, kind)),
         html("b.toned", { style: colour(row.lane) }, this.lanes[row.lane]),
         html(row.status === "ok" ? "span" : `span.toned.${STATUS_TONES[row.status]}`, row.caption),
@@ -251,6 +265,7 @@ class Graph {
         row.status !== "ok" && badge(STATUS_TONES[row.status], row.status),
       ),
       row.marks.map((mark) => notice(mark.kind, mark.words)),
+      this.actions?.(row),
       html(
         "dl",
         row.at != null && field("time", `at ${seconds(row.at)}`, row.took > 0 && `; it took ${seconds(row.took)}`),

@@ -33,13 +33,23 @@ function peerChart(peer) {
   });
 }
 
+// What the chart shows on hover, for those who have a keyboard or a touch screen.
+function peerTimes(peer) {
+  const kinds = { "really down": peer.outages, "really cut off": peer.partitions, "the observer was paused": data.observer_pauses, suspected: peer.suspicions };
+  const spans = Object.entries(kinds).flatMap(([what, which]) => which.map(([start, end]) => [what, start, end]));
+  const rows = spans
+    .toSorted((a, b) => a[1] - b[1])
+    .map(([what, start, end]) => [what, ...[start, end, end - start].map((time) => `${number(time, 1)} s`)]);
+  return rows.length > 0 && html("details", html("summary", "Times"), table(["what", "from", "to", "for"], rows, 1));
+}
+
 function peerCard(peer) {
   const tally = [
     counted(peer.heartbeats, "heartbeat"),
     counted(peer.outages.length + peer.partitions.length, "absence"),
     counted(peer.suspicions.length, "suspicion"),
   ];
-  return html("section.card", html("div.line", html("h2", peer.name), html("span.soft", tally.join(", "))), peerChart(peer));
+  return html("section.card", html("div.line", html("h2", peer.name), html("span.soft", tally.join(", "))), peerChart(peer), peerTimes(peer));
 }
 
 const eventful = (peer) => peer.outages.length + peer.partitions.length + peer.suspicions.length > 0;

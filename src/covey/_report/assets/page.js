@@ -3,9 +3,8 @@
 // Control codes would vanish, and the marks that reorder text could disguise it, so they are spelled out.
 const CONTROL = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 const spelled = (mark) => `\\u${mark.charCodeAt(0).toString(16).padStart(4, "0")}`;
-const data = JSON.parse(document.getElementById("data").textContent, (_, value) =>
-  typeof value === "string" ? value.replaceAll("\r\n", "\n").replace(CONTROL, spelled) : value,
-);
+const harmless = (value) => (typeof value === "string" ? value.replaceAll("\r\n", "\n").replace(CONTROL, spelled) : value);
+const data = JSON.parse(document.getElementById("data").textContent, (_, value) => harmless(value));
 
 const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 
@@ -28,15 +27,34 @@ const svg = (spec, ...rest) =>
 
 function fill(node, ...children) {
   node.replaceChildren();
-  for (const child of present(children)) node.append(child);
+  for (const child of present(children)) node.append(harmless(child));
   return node;
+}
+
+// A screen reader repeats a live region whenever it is filled.
+const setText = (node, text) => node.textContent === text || fill(node, text);
+
+// Gives `parent` a child for each item. Those of unchanged items stay, with their focus and state.
+const drawnFor = new WeakMap();
+function reconcile(parent, items, draw) {
+  const old = drawnFor.get(parent) ?? new Map();
+  const now = new Map(items.map((item) => [JSON.stringify(item), item]));
+  for (const [key, node] of old) if (!now.has(key)) node.remove();
+  let next = parent.firstChild;
+  for (const [key, item] of now) {
+    const node = old.get(key) ?? draw(item);
+    now.set(key, node);
+    if (node === next) next = node.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+  drawnFor.set(parent, now);
 }
 
 const number = (value, digits = 0) =>
   value == null ? "–" : value.toLocaleString("en", { maximumFractionDigits: digits });
 const percent = (share) => (share == null ? "–" : `${(100 * share).toFixed(1)}%`);
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-const dollars = (cost) => `$${cost.toFixed(4)}`;
+const dollars = (cost) => (!cost ? "unknown" : cost < 0.00005 ? "<$0.0001" : `$${cost.toFixed(4)}`);
 const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
 const largest = (values, least = 0) => values.reduce((a, b) => Math.max(a, b), least);
 const colour = (index) => ({ "--tone": `var(--c${index && 1 + ((index - 1) % 7)})` });
@@ -64,12 +82,16 @@ function legend(...entries) {
 }
 const swatch = (classes) => svg(`rect.${classes}`, { x: -6, y: -6, width: 12, height: 12, rx: 2 });
 
-// Columns from `numbersFrom` onwards are set to the right.
+// Columns from `numbersFrom` onwards are set to the right. On a phone, each cell has its own label.
+function tableRow(columns, values, numbersFrom = Infinity, tag = "td") {
+  const cell = (value, n) =>
+    html(n >= numbersFrom ? `${tag}.number` : tag, { "data-label": columns[n] }, present([value]).length > 0 && html("div", [value]));
+  return html("tr", values.map(cell));
+}
+
 function table(columns, rows, numbersFrom = Infinity) {
-  const cells = (tag, values) =>
-    html("tr", values.map((value, n) => html(n >= numbersFrom ? `${tag}.number` : tag, [value])));
-  const body = html("tbody", rows.map((row) => cells("td", row)));
-  return html("div.scrolls", html("table", html("thead", cells("th", columns)), body));
+  const body = html("tbody", rows.map((row) => tableRow(columns, row, numbersFrom)));
+  return html("div.scrolls", html("table.stacks", html("thead", tableRow(columns, columns, numbersFrom, "th")), body));
 }
 
 // Each part is a tone and a share of the width.

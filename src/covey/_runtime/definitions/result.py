@@ -87,6 +87,23 @@ class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
         return cls(failure.code, message, failure.agent)
 
 
+class Cost(msgspec.Struct, frozen=True, array_like=True):
+    """In US dollars, beside the number of replies that are left out for want of a price."""
+
+    known: float = 0.0
+    unpriced: int = 0
+
+    @property
+    def total(self) -> float | None:
+        return None if self.unpriced else self.known
+
+    def __str__(self) -> str:
+        if self.unpriced and not self.known:
+            return "unknown"
+        amount = "under $0.0001" if 0 < self.known < 0.00005 else f"${self.known:.4f}"
+        return f"{amount} + unknown" if self.unpriced else amount
+
+
 class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     """How a run last stopped. `typed_by` is the member whose declared type `output` has."""
 
@@ -99,6 +116,8 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     # The output's snapshot, if it needs one, and the files in it.
     exact: list[Any] | None = None
     files: tuple[File, ...] = ()
+    # So far. It is here so that a list of runs need not read their journals.
+    cost: Cost | None = None
 
 
 class Result:

@@ -133,7 +133,7 @@ async def race(turn: Turn, awaitables: Sequence[Awaitable[Any]]) -> tuple[int, A
         raise UsageError("race needs at least one branch.")
     fork = _Fork(turn, "race", awaitables)
     winner_step, losers_step = fork.step.part(".winner"), fork.step.part(".losers")
-    recorded = winner_step.recorded()
+    recorded = winner_step.inherit().recorded()
     if isinstance(losers := losers_step.recorded(), Decided):
         for step in losers.value:
             turn.run.identity.skip(step, turn.info.key)

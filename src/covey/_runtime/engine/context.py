@@ -418,7 +418,7 @@ class Context(BaseContext):
         Raises:
             UsageError: That cannot be stored as JSON.
         """
-        step = Step(self._live_turn(), "decide")
+        step = Step(self._live_turn(), "decide").inherit()
         try:
             entry = step.remember(lambda: Decided(step.key, step.after, ANY.dump(choose())))
         except TypeMismatch as error:

@@ -56,7 +56,7 @@ class EffectIdentity:
                 self._expect(effect, [r for r in effect.requests if _attempt(r.lineage) == attempt])
         self._lowest_free.clear()
 
-    def _has_taken(self, attempt: str, key: str) -> bool:
+    def has_taken(self, attempt: str, key: str) -> bool:
         effect = self._taken.get((attempt, key))
         return effect is not None and effect.state != "not_made"
 
@@ -73,7 +73,7 @@ class EffectIdentity:
         occurrence, drops = self._lowest_free.get((turn.key, first), (0, 0))
         if drops != self._index.dropped:
             occurrence = 0
-        while self._has_taken(turn.key, key := _key([*parts, occurrence]) if occurrence else first):
+        while self.has_taken(turn.key, key := _key([*parts, occurrence]) if occurrence else first):
             occurrence += 1
         self._lowest_free[turn.key, first] = occurrence, self._index.dropped
         return key
@@ -120,7 +120,7 @@ class EffectIdentity:
             attempt = _attempt(request.lineage)
             if (
                 effect.state == "not_made"
-                or self._has_taken(attempt, effect.key)
+                or self.has_taken(attempt, effect.key)
                 or any(key in self.skipped for _, key in request.lineage)
             ):
                 del unmet[request]

@@ -120,7 +120,9 @@ def _is_made_of(text: str, replies: list[Message]) -> bool:
 
 def _append(run: RunState, passages: list[Passage]) -> AppendHistory:
     record = run.record
-    if not run.message_in_history:
+    if run.fork is not None:
+        passages = []
+    elif not run.message_in_history:
         run.message_in_history = True
         passages = [record.opening.as_passage(), *passages]
     return AppendHistory(record.group, record.conversation or "", record.id, passages)

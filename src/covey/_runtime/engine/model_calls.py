@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from covey._errors import Failure, describe
 from covey._runtime.definitions import events
+from covey._runtime.definitions.digests import describe_code, digest
 from covey._runtime.definitions.events import Listener
 from covey._runtime.definitions.limits import Usage, backoff
 from covey._runtime.definitions.messages import (
@@ -17,10 +18,11 @@ from covey._runtime.definitions.messages import (
     ModelReply,
     ModelRequest,
 )
+from covey._runtime.definitions.result import Problem
 from covey._runtime.engine.steps import Step
 from covey._runtime.engine.turn import Turn
 from covey._runtime.executor import ModelCall
-from covey._runtime.journal.entries import Decided, Replied, Spent
+from covey._runtime.journal.entries import Decided, Missed, Prompted, Replied, Spent
 from covey._throttling import CIRCUIT_BREAKER_OPEN, RATE_LIMITED, CircuitBreaker, RateLimit
 
 _REFUSED = ".refused"
@@ -37,7 +39,8 @@ async def complete(
     step, info = Step(turn, "model", label), turn.info
     replayed = step.recorded() is not None
     listener = turn.listener if stream else None
-    reply = (await step.perform(_ask_models, step, models, request, listener)).reply
+    entry = await step.perform(_get_reply, step, models, request, listener)
+    reply, replayed = entry.reply, replayed or entry.kept
     if stream:
         turn.last_reply = reply.message.text
     if replayed and listener and reply.message.text:
@@ -58,14 +61,56 @@ def _check_budget(turn: Turn, *, more: bool) -> None:
             raise scope.abort(message, "MAX_COST")
 
 
+async def _get_reply(
+    step: Step, models: Sequence[LanguageModel], request: ModelRequest, listener: Listener | None
+) -> Replied:
+    turn, run = step.turn, step.turn.run
+    _repeat_refusal(step)
+    _check_budget(turn, more=True)
+    if run.prompts is None:
+        return await _ask_models(step, models, request, listener)
+    prompt = run.prompts.keep(request, private=turn.info.private, unchecked=run.is_unchecked)
+    who, first = (turn.info.actor, turn.info.event_id), models[0]
+    asked = Prompted(
+        *(step.key, step.after, *who, run.clock.wall_time()),
+        *(first.name, _settings_of(first), prompt, run.is_unchecked),
+    )
+    entry = run.fork.kept_reply(asked, step.key + _REFUSED) if run.fork else None
+    _repeat_refusal(step)
+    run.recorder.add(asked)
+    if entry is None:
+        entry = await _ask_models(step, models, request, listener)
+    else:
+        asker = entry.agent, entry.model
+        run.requests_made[asker] = max(run.requests_made.get(asker, 0), entry.index + 1)
+    if texts := run.prompts.take_unstored():
+        await run.recorder.commit(texts, lambda _: entry)
+    return entry
+
+
+def _settings_of(model: LanguageModel) -> str:
+    """Only a digest is kept, since settings may hold a key."""
+    given = [getattr(model, name, None) for name in ("temperature", "max_tokens", "settings")]
+    return digest(ascii([model.name, describe_code(given)]))
+
+
+def _repeat_refusal(step: Step) -> None:
+    if isinstance(refused := step.turn.run.journal.ended.get(step.key + _REFUSED), Decided):
+        reasons, code, status, kind = refused.value
+        error = ModelError(reasons, status=status, kind=kind)
+        raise Failure(reasons, code, step.turn.info.actor) from error
+
+
+def _note_miss(step: Step, model: LanguageModel, failure: Failure, then: str) -> None:
+    if (run := step.turn.run).prompts is not None:
+        error, now = Problem.of(failure).message, run.clock.wall_time()
+        run.recorder.add(Missed(step.key, model.name, failure.code, error, now, then))
+
+
 async def _ask_models(
     step: Step, models: Sequence[LanguageModel], request: ModelRequest, listener: Listener | None
 ) -> Replied:
     turn, actor = step.turn, step.turn.info.actor
-    if isinstance(refused := turn.run.journal.ended.get(step.key + _REFUSED), Decided):
-        reasons, code, status, kind = refused.value
-        raise Failure(reasons, code, actor) from ModelError(reasons, status=status, kind=kind)
-    _check_budget(turn, more=True)
     if files := [file for message in request.messages for file in message.files]:
         await turn.run.files.load(files)
     silence = turn.info.limits.model_timeout if turn.run.executor.relays_progress else math.inf
@@ -75,13 +120,18 @@ async def _ask_models(
             if failures:
                 _report(turn, f"{failures[-1].message}; falling back to {model.name}", failures[-1])
             try:
-                index, reply = await _with_retries(turn, model, request, listener)
+                index, reply = await _with_retries(step, model, request, listener)
             except Failure as failure:
+                is_last = turn.over or len(failures) + 1 == len(models)
+                _note_miss(step, model, failure, "gave_up" if is_last else "fallback")
                 turn.enter()  # a limit that was reached is no reason to try another model
                 failures.append(failure)
             else:
-                budgets = turn.scope.budgets
-                return Replied(step.key, step.after, actor, model.name, index, reply, budgets)
+                return Replied(
+                    *(step.key, step.after, actor, model.name, index, reply, turn.scope.budgets),
+                    at=turn.run.clock.wall_time(),
+                    has_own_price=getattr(model, "input_price", None) is not None,
+                )
     reasons = "; ".join(failure.message for failure in failures)
     code, cause = failures[-1].code, failures[-1].__cause__
     if isinstance(cause, ModelError) and not cause.passing:
@@ -104,8 +154,9 @@ def _service_of(model: LanguageModel) -> Hashable:
 
 
 async def _with_retries(
-    turn: Turn, model: LanguageModel, request: ModelRequest, listener: Listener | None
+    step: Step, model: LanguageModel, request: ModelRequest, listener: Listener | None
 ) -> tuple[int, ModelReply]:
+    turn = step.turn
     limits, breakers, now = turn.info.limits, turn.run.executor.breakers, turn.run.clock.loop.time
     service = _service_of(model), limits
     breaker = breakers.get(service)
@@ -133,7 +184,7 @@ async def _with_retries(
             if error.usage is not None:
                 await _count_failed_reply(turn, error.usage)
             last = f"; the last error was: {describe(error)}"
-            await _back_off(turn, model, error, tries)
+            await _back_off(step, model, error, tries)
         else:
             breaker.succeeded()
             return answer
@@ -146,8 +197,9 @@ async def _count_failed_reply(turn: Turn, usage: Usage) -> None:
     _check_budget(turn, more=False)
 
 
-async def _back_off(turn: Turn, model: LanguageModel, error: ModelError, tries: int) -> None:
+async def _back_off(step: Step, model: LanguageModel, error: ModelError, tries: int) -> None:
     """Wait until the next try, or raise if there is to be none."""
+    turn = step.turn
     wait = max(error.retry_after or 0, backoff(tries) * turn.run.executor.random.uniform(0.75, 1))
     message = f"{model.name}: {describe(error)}"
     failure = Failure(message, _code_of(error))
@@ -157,6 +209,7 @@ async def _back_off(turn: Turn, model: LanguageModel, error: ModelError, tries: 
         raise Failure(f"{message} (tried {tries} times)", failure.code) from error
     if wait >= turn.deadline.seconds_left():
         raise Failure(f"{message} (no time to wait {wait:.3g} s)", failure.code) from error
+    _note_miss(step, model, failure, "retry")
     _report(turn, f"{message}; trying again in {wait:.1f} s", failure)
     if error.status is None:  # silence, which is no sign of life
         await asyncio.sleep(wait)

@@ -72,6 +72,12 @@ class Recorder:
         self.journal.apply(entry)
         self._unwritten.append(self.journal.compacted(entry) if type(entry) is Asked else entry)
 
+    def add_together(self, *entries: Entry) -> None:
+        """As `add`, but no commit takes one of them without the others."""
+        for entry in entries:
+            self.journal.apply(entry)
+        self._unwritten += entries
+
     async def flush(self, *, closing: bool = False) -> None:
         """Store all that was added. Raises `Suspended` if that can no longer be done."""
         if self._unwritten or self.error is not None:

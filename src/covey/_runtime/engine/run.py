@@ -21,12 +21,14 @@ from covey._runtime.engine.context import Context
 from covey._runtime.engine.deadlines import RunClock
 from covey._runtime.engine.delegation import pattern_of, reply_to, stored_output
 from covey._runtime.engine.files import RunFiles
+from covey._runtime.engine.forks import Fork
+from covey._runtime.engine.prompts import RunPrompts
 from covey._runtime.engine.recorder import Recorder, Suspended
 from covey._runtime.engine.run_state import RunState
 from covey._runtime.engine.turn import Turn
 from covey._runtime.executor import Executor, ToolCall
 from covey._runtime.journal.effects import Effect
-from covey._runtime.journal.entries import Answered, Asked, Decided, Noted, failure_payload
+from covey._runtime.journal.entries import Answered, Asked, Decided, Noted, Waited, failure_payload
 from covey._runtime.journal.journal import Journal
 from covey._runtime.storage.base import Fenced, Storage, StoreError
 from covey._runtime.storage.operations import FinishDrive, ReadHistory, ReadOverrides
@@ -60,6 +62,8 @@ class Drive:
         self.cause: BaseException | None = None
         self._group = group
         self._files = RunFiles(self.recorder, record)
+        self._prompts = RunPrompts(self.recorder, record, storage) if executor.explains else None
+        self._fork: Fork | None = None
         self._executor = executor
         self._clock = clock
         self._listener = listener
@@ -79,6 +83,8 @@ class Drive:
             info = await self._read_start(tools, deps)
             while (outcome := await self._play(info)) is None:
                 pass
+            if self._prompts is not None:
+                outcome = await self._explained(outcome, self._prompts)
             finish = FinishDrive(self.record.id, outcome, self._clock.wall_time())
 
             def keep(record: RunRecord) -> None:
@@ -94,8 +100,19 @@ class Drive:
             with contextlib.suppress(ValueError):  # a dropped coroutine ends in another context
                 DIRECT_CALLS_ALLOWED.reset(direct_calls)
 
+    async def _explained(self, outcome: Outcome, prompts: RunPrompts) -> Outcome:
+        await prompts.flush()
+        for request in outcome.pending:
+            if request.id not in self.journal.waits:
+                self.recorder.add(Waited(request.id, request, self._clock.wall_time()))
+        if self._fork is not None and outcome.status != "waiting":
+            self._fork.note_first_difference()
+        return msgspec.structs.replace(outcome, cost=self.journal.cost())
+
     async def _read_start(self, tools: ConnectedTools, deps: Any) -> RunInfo:
         record, group, opening = self.record, self._group, self.record.opening
+        if opening.fork is not None:
+            self._fork = await Fork.load(self.recorder, record, self._clock.wall_time)
         overrides = await self._read_overrides()
         passages: list[Passage] = []
         if record.conversation is not None:
@@ -138,6 +155,8 @@ class Drive:
             self.recorder,
             self.record,
             self._files,
+            self._prompts,
+            self._fork,
             self._executor,
             self._clock,
             self._listener,

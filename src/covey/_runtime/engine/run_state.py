@@ -11,6 +11,8 @@ from covey._runtime.engine.deadlines import RunClock, RunningWork
 from covey._runtime.engine.eager import Starter
 from covey._runtime.engine.effect_identity import EffectIdentity
 from covey._runtime.engine.files import RunFiles
+from covey._runtime.engine.forks import Fork
+from covey._runtime.engine.prompts import RunPrompts
 from covey._runtime.engine.recorder import Recorder
 from covey._runtime.engine.side_effects import SideEffects
 from covey._runtime.executor import Executor
@@ -32,6 +34,8 @@ class RunState:
         recorder: Recorder,
         record: RunRecord,
         files: RunFiles,
+        prompts: RunPrompts | None,
+        fork: Fork | None,
         executor: Executor,
         clock: RunClock,
         listener: Listener | None,
@@ -41,6 +45,8 @@ class RunState:
         self.recorder = recorder
         self.record = record
         self.files = files
+        self.prompts = prompts
+        self.fork = fork
         self.journal = journal = recorder.journal
         self.executor = executor
         self.clock = clock

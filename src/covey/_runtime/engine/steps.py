@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from covey._runtime.definitions.digests import digest
 from covey._runtime.definitions.result import Pending
+from covey._runtime.engine.fork_state import names_read_by
 from covey._runtime.engine.turn import POSITION, Turn
 from covey._runtime.journal.entries import Decided, Resolved, StepResult
 from covey._runtime.storage.operations import Operation
@@ -73,6 +74,12 @@ class Step:
         """What the step came to, if that is in the journal."""
         return self.turn.run.journal.ended.get(self.key)
 
+    def inherit(self) -> "Step":
+        """In a fork, take over the parent's decision at this step, if it still holds."""
+        if fork := self.turn.run.fork:
+            fork.keep_decision(self.key)
+        return self
+
     def remember(self, make: Callable[[], E]) -> E:
         """The recorded entry, or else the one that `make` gives, which the next commit stores."""
         entry = self.recorded()
@@ -93,8 +100,16 @@ class Step:
 
     async def read(self, query: Operation[T], as_data: Callable[[T], Any]) -> Any:
         """What `query` gave when this step was first made, as plain data."""
-        found: Any = None if self.recorded() else await self.turn.run.recorder.read(query)
-        return self.remember(lambda: Decided(self.key, self.after, as_data(found))).value
+        run, names = self.turn.run, names_read_by(query)
+        found: Any = None
+        if self.recorded():
+            pass
+        elif run.fork is None:
+            found = await run.recorder.read(query)
+        else:
+            on_copies, mend = await run.fork.copies.redirect(query)
+            found = mend(await run.recorder.read(on_copies))
+        return self.remember(lambda: Decided(self.key, self.after, as_data(found), names)).value
 
     async def commit(
         self, operation: Operation[T], record: Callable[[T], E], refused: str = ""
@@ -104,6 +119,9 @@ class Step:
         `record` may put a refusal under the step's key with the suffix `refused`.
         """
         entry = self.recorded() or self.turn.run.journal.ended.get(self.key + refused)
+        if entry is None and (fork := self.turn.run.fork):
+            on_copies, mend = await fork.copies.redirect(operation)
+            return await self.turn.run.recorder.commit(on_copies, lambda got: record(mend(got)))
         return cast(E, entry or await self.turn.run.recorder.commit(operation, record))
 
     def event(self, kind: EventKind, payload: Any, target: str | None = None) -> Event:
@@ -131,12 +149,15 @@ class Step:
             Suspended: There is no answer yet.
         """
         run = self.turn.run
+        if run.fork is not None:  # an effect's request names its run, so it is never kept
+            run.fork.keep_answer(request.id)
         answer = run.journal.answers.get(request.id)
         timeout = self.turn.info.limits.approval_timeout
         if answer is None and timeout is not None and request.kind == "approval":
             request = replace(request, expires=self._first_asked(request) + timeout)
             if request.has_expired(run.clock.wall_time()):
-                run.recorder.add(answer := Resolved(request.id, False, expired=True))
+                answer = Resolved(request.id, False, expired=True, at=request.expires)
+                run.recorder.add(answer)
         if answer is None:
             run.pending[request.id] = request
             if still_needed is not None:

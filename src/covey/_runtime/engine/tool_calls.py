@@ -26,6 +26,7 @@ from covey._runtime.definitions.tool import (
     needs_approval,
     signature_of,
 )
+from covey._runtime.engine.forks import Fork
 from covey._runtime.engine.steps import Step
 from covey._runtime.engine.turn import POSITION, Turn
 from covey._runtime.executor import ToolCall
@@ -101,7 +102,7 @@ def _check(turn: Turn, tool: AnyTool, given: Mapping[str, Any]) -> dict[str, Any
     """
     signature = signature_of(tool)
     step = _step_for_check(turn, tool, given) if signature.may_vary else None
-    recorded = None if step is None else step.recorded()
+    recorded = None if step is None else step.inherit().recorded()
     try:
         if isinstance(recorded, Decided):
             if isinstance(recorded.value, str):
@@ -201,7 +202,7 @@ class _Call(abc.ABC):
         if not replayed:
             turn.enter()
         step.returns(event)
-        replayed = replayed or "reused" in event.payload
+        replayed = replayed or "reused" in event.payload or "kept" in event.payload
         if event.tool_call is None or event.status != "ok":
             failure = failure_of(event)
             if listener:
@@ -256,12 +257,16 @@ class _Call(abc.ABC):
         Raises:
             Suspended: A person has yet to answer.
         """
-        if not self.tool.approval or self.approval:
+        # A fork makes no side effect by itself.
+        fork = self.run.fork if self.tool.side_effecting else None
+        if not (self.tool.approval or fork) or self.approval:
             return None
         text = f"{spell(self.request)} needs approval."
+        if fork is not None:
+            text += f" {fork.warning_for(self.tool, self.arguments)}"
         request = self.pending(f"approval|{key}|{self.spelled}", "approval", text)
         if request.id not in self.run.journal.answers:
-            if not self._needs_approval(key):
+            if not (fork or self._needs_approval(key)):
                 return None
             # Nobody is asked about a call that will be refused whatever they say.
             if refusal := self.objection(self.started()) or await self.objection_of_store(key):
@@ -300,6 +305,13 @@ class _ReadCall(_Call):
     """A call that changes nothing, so it can be cancelled, or made again after a crash."""
 
     async def make(self) -> Called:
+        if fork := self.run.fork:
+            event = self.started()
+            if kept := fork.kept_call(self.step.key, event):
+                return self.objection(event) or kept
+            fork.part(
+                event.actor_id, self.step.after, f"the parent made no such call of {self.tool.name}"
+            )
         if refusal := await self.get_approval(self.step.key):
             return refusal
         run, event = self.run, self.started()
@@ -387,8 +399,12 @@ class _EffectCall(_Call):
         """The effect that this call asks for, begun now if it is new; or the call's refusal."""
         run, info = self.run, self.turn.info
         self.turn.enter()
+        if run.fork is not None and (inherited := self._from_parent(run.fork)):
+            return inherited
         key = run.identity.key_for(info, self.tool, self.identity)
-        effect = run.journal.effects.by_key.get(key) or self._confirmed_original(key)
+        effect = run.journal.effects.by_key.get(key)
+        if effect is None and run.fork is None:  # in a fork, a person is asked in any case
+            effect = self._confirmed_original(key)
         if effect is None:
             if refusal := await self.get_approval(key):
                 return refusal
@@ -402,6 +418,30 @@ class _EffectCall(_Call):
         run.recorder.add(Joined(self.step.key, effect.key, info.lineage))
         run.identity.meet(effect, info.key)
         return effect
+
+    def _from_parent(self, fork: Fork) -> Effect | Called | None:
+        """In a fork: the effect that an ancestor made for this call, or the parent's refusal."""
+        run, step, info = self.run, self.step, self.turn.info
+        for made in fork.effects_like(self.tool, self.arguments):
+            is_another = self.tool.key is None and run.identity.has_taken(info.key, made.key)
+            if made.state != "made" or is_another:
+                continue
+            if made.key in run.journal.effects.by_key:
+                run.recorder.add(Joined(step.key, made.key, info.lineage))
+            else:
+                payload = {**made.event.payload, "kept": True}
+                event = replace(self.started(), tool_call=made.event.tool_call, payload=payload)
+                if refusal := self.objection(event):
+                    return refusal
+                # They are stored together, so the effect is never in doubt here.
+                call = step.key, event, made.key, info.lineage
+                run.recorder.add_together(Began(*call), Called(*call, made.exact, made.files))
+            run.identity.meet(effect := run.journal.effects.by_key[made.key], info.key)
+            return effect
+        if kept := fork.kept_call(step.key, self.started()):
+            return kept
+        fork.part(info.actor, step.after, f"the parent did not make this call of {self.tool.name}")
+        return None
 
     def _confirmed_original(self, key: str) -> Effect | None:
         """If this call might be a rewording of an earlier effect, a person says whether it is."""

@@ -8,7 +8,7 @@ from covey._errors import Failure
 from covey._runtime.definitions.files import File
 from covey._runtime.definitions.limits import Usage
 from covey._runtime.definitions.messages import ModelReply
-from covey._runtime.definitions.result import Action, Problem
+from covey._runtime.definitions.result import Action, Pending, Problem
 from covey._runtime.definitions.turn import Lineage
 from covey._trace.graph import Event
 
@@ -90,6 +90,48 @@ class Decided(_Entry, tag="decided"):
 
     after: tuple[str, ...]
     value: Any
+    # For a read of state or memory, the names of what was read. A fork starts its copies from it.
+    read: tuple[str, ...] = ()
+
+
+class Prompt(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A request, by the hashes of its parts. What it did not have is empty."""
+
+    instructions: str
+    messages: list[str]
+    tools: str
+    output: str
+
+
+class Prompted(_Entry, tag="prompted"):
+    """A model call began. A run that is resumed before the reply begins it again."""
+
+    after: tuple[str, ...]
+    agent: str
+    turn: str
+    at: float
+    # The first model to be tried, and a digest of its name and settings.
+    model: str
+    settings: str
+    prompt: Prompt | None
+    # Whether input guardrails had yet to pass the message, so that the texts were not kept.
+    unchecked: bool = False
+
+
+class Texts(_Entry, tag="texts"):
+    """Parts of prompts, by their hashes."""
+
+    texts: dict[str, msgspec.Raw]
+
+
+class Missed(_Entry, tag="missed"):
+    """A try at the model call `key` failed. `then` is "retry", "fallback" or "gave_up"."""
+
+    model: str
+    code: str
+    error: str
+    at: float
+    then: str
 
 
 class Replied(_Entry, tag="replied"):
@@ -101,6 +143,15 @@ class Replied(_Entry, tag="replied"):
     index: int
     reply: ModelReply
     budgets: tuple[str, ...] = ()
+    at: float | None = None
+    # Whether the user gave the model's price, which may be nothing.
+    has_own_price: bool = False
+    # Whether a fork took it from its parent.
+    kept: bool = False
+
+    @property
+    def is_priced(self) -> bool:
+        return bool(self.reply.usage.cost or self.has_own_price or self.kept)
 
 
 class Spent(_Entry, tag="spent"):
@@ -109,6 +160,13 @@ class Spent(_Entry, tag="spent"):
     agent: str
     usage: Usage
     budgets: tuple[str, ...] = ()
+
+
+class Waited(_Entry, tag="waited"):
+    """The run stopped to wait for the request `key`."""
+
+    request: Pending
+    at: float
 
 
 class Resolved(_Entry, tag="resolved"):
@@ -121,6 +179,7 @@ class Resolved(_Entry, tag="resolved"):
     arguments: dict[str, Any] | None = None
     # Whether nobody answered in time, which is a denial.
     expired: bool = False
+    at: float | None = None
 
     @property
     def signed(self) -> dict[str, Any]:
@@ -141,9 +200,35 @@ class Reopened(_Entry, tag="reopened"):
     events: list[str]
 
 
+class Struck(_Entry, tag="struck"):
+    """A failure that `Reopened` took out of the trace. Only the run's account still has it."""
+
+    event: Event
+
+
+class Resumed(_Entry, tag="resumed"):
+    """A drive took up a run that had "failed", "been interrupted" or "waited"."""
+
+    at: float
+    was: str
+    changed: bool
+
+
+class Parted(_Entry, tag="parted"):
+    """A fork keeps no more of its parent's steps. `event` is the first that differs, if one is."""
+
+    after: tuple[str, ...]
+    agent: str
+    at: float
+    reason: str
+    event: str | None = None
+
+
 # What a step can come to.
 StepResult = Answered | Called | Noted | Decided | Replied
-Entry = StepResult | Asked | Began | Joined | Undone | Resolved | Reopened | Spent | Erred
+# What explains a run, and is never replayed.
+Remark = Prompted | Texts | Missed | Waited | Struck | Resumed | Parted
+Entry = StepResult | Asked | Began | Joined | Undone | Resolved | Reopened | Spent | Erred | Remark
 
 encode_entries = msgspec.json.Encoder().encode
 decode_entries = msgspec.json.Decoder(list[Entry]).decode

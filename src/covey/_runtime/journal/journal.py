@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 import msgspec
 
 from covey._runtime.definitions.limits import Usage
+from covey._runtime.definitions.result import Cost
 from covey._runtime.journal.effects import EffectIndex
 from covey._runtime.journal.entries import (
     Answered,
@@ -17,12 +18,17 @@ from covey._runtime.journal.entries import (
     Erred,
     Joined,
     Noted,
+    Parted,
+    Remark,
     Reopened,
     Replied,
     Resolved,
     Spent,
     StepResult,
+    Struck,
+    Texts,
     Undone,
+    Waited,
     decode_entries,
 )
 from covey._runtime.storage.base import StoreError
@@ -53,6 +59,13 @@ class Journal:
         self.spent: defaultdict[str, Usage] = defaultdict(Usage)
         # By agent and model, up to the last request that got a reply.
         self.requests_made: dict[tuple[str, str], int] = {}
+        # By agent, how many replies had no known price.
+        self.unpriced: dict[str, int] = {}
+        # Remarks, replies and answers as they came, each after the number of events before it.
+        self.log: list[tuple[int, Entry]] = []
+        self.texts: dict[str, bytes] = {}
+        self.waits: dict[str, Waited] = {}
+        self.parted: Parted | None = None
         self._first_with_text: dict[str, str] = {}
 
     @classmethod
@@ -60,7 +73,7 @@ class Journal:
         """Raises `StoreError` if a row is damaged: with entries missing, an effect could repeat."""
         journal = cls()
         try:
-            for entry in _entries_in(rows):
+            for entry in entries_in(rows):
                 journal.apply(entry)
         except (msgspec.DecodeError, KeyError, TypeError, AttributeError) as error:
             raise StoreError(f"its journal is damaged: {error}") from None
@@ -68,6 +81,12 @@ class Journal:
 
     def trace(self) -> Trace:
         return Trace(tuple(self.events.values()))
+
+    def cost(self, agent: str | None = None) -> Cost:
+        """Of the whole run, or of one agent."""
+        if agent is not None:
+            return Cost(self.usage.get(agent, Usage()).cost, self.unpriced.get(agent, 0))
+        return Cost(self.spent[""].cost, sum(self.unpriced.values()))
 
     def apply(self, entry: Entry) -> None:
         if type(entry) is Asked:
@@ -98,8 +117,24 @@ class Journal:
                 self.effects.end(entry.effect, entry)
         elif type(entry) is Resolved:
             self.answers[entry.key] = entry
+            self.log.append((len(self.events), entry))
         elif type(entry) is Undone and (effect := self.effects.undo(entry.effect)):
             del self.begun[effect.step], self.events[effect.event.event_id]
+        elif isinstance(entry, Remark):
+            self._apply_remark(entry)
+
+    def _apply_remark(self, entry: Remark) -> None:
+        if type(entry) is Texts:
+            self.texts.update((name, bytes(text)) for name, text in entry.texts.items())
+            return
+        position = len(self.events)
+        if type(entry) is Waited:
+            self.waits[entry.key] = entry
+        elif type(entry) is Parted:
+            self.parted = entry
+            if entry.event in self.events:
+                position = list(self.events).index(entry.event)
+        self.log.append((position, entry))
 
     def compacted(self, entry: Asked) -> Asked:
         """An applied entry as it is stored: a message that an earlier event holds is left out."""
@@ -123,6 +158,9 @@ class Journal:
     def _apply_replied(self, entry: Replied) -> None:
         self.ended[entry.key] = entry
         self._spend(entry.agent, entry.reply.usage, entry.budgets)
+        self.log.append((len(self.events), entry))
+        if not entry.is_priced:
+            self.unpriced[entry.agent] = self.unpriced.get(entry.agent, 0) + 1
         asker = entry.agent, entry.model
         self.requests_made[asker] = max(self.requests_made.get(asker, 0), entry.index + 1)
 
@@ -166,7 +204,7 @@ def _text_of(event: Event) -> str:
     return text if type(text) is str else ""
 
 
-def _entries_in(rows: Iterable[bytes]) -> list[Entry]:
+def entries_in(rows: Iterable[bytes]) -> list[Entry]:
     """A run's entries, with shared texts put back and without what was reopened."""
     entries: list[Entry] = []
     events: dict[str, Event] = {}
@@ -191,4 +229,10 @@ def _without(entries: list[Entry], dead: Collection[str]) -> list[Entry]:
             return entry.event.event_id in dead
         return False
 
-    return [entry for entry in entries if not is_dead(entry)]
+    kept: list[Entry] = []
+    for entry in entries:
+        if not is_dead(entry):
+            kept.append(entry)
+        elif isinstance(entry, Answered | Called) and entry.event.status == "failed":
+            kept.append(Struck(entry.key, entry.event))
+    return kept

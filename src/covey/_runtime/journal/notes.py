@@ -63,6 +63,8 @@ def history_note(record: RunRecord, journal: Journal, code: str) -> AppendHistor
     """What someone other than the run's driver stores, if its message is in a history."""
     if record.conversation is None or record.opening.unchecked or record.opening.version == 1:
         return None
+    if record.opening.fork is not None:
+        return None
     if (end := journal.events.get("end")) and (end.status == "ok" or code != "CANCELLED"):
         return None  # its last word is stored already
     passages = [record.opening.as_passage(), stopped(record, journal, code)]

@@ -2,6 +2,7 @@
 
 import abc
 import asyncio
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
@@ -52,6 +53,8 @@ class Storage(abc.ABC):
     locks_expire = False
     # How many calls have failed for its sake, in this process.
     failures = 0
+    # How many bytes of prompts one run's journal may hold.
+    room_for_prompts = sys.maxsize
 
     def __init__(self) -> None:
         self._turns = weakref.WeakValueDictionary[Hashable, asyncio.Lock]()

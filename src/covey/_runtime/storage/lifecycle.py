@@ -102,7 +102,8 @@ def _create(runs: RunTable, new: op.CreateRun) -> RunRecord:
         raise Conflict
     if new.opening.named:
         require_unused(runs, new.id)
-    if not new.cancelled:
+    takes_turn = not new.cancelled and new.opening.fork is None
+    if takes_turn:
         _take_turn(runs, new.id, new.group, new.conversation, new.displaces)
     opening = new.opening
     if new.conversation is not None and new.sees_all_history:
@@ -122,7 +123,7 @@ def _create(runs: RunTable, new: op.CreateRun) -> RunRecord:
             updated=new.now,
             opening=opening,
             epoch=1,
-            driven=not new.cancelled,
+            driven=takes_turn,
         )
     )
 
@@ -131,7 +132,8 @@ def _resume(runs: RunTable, resume: op.ResumeRun) -> tuple[RunRecord, list[bytes
     record = _as_seen(runs, resume.seen)
     if record.is_final:
         raise Conflict
-    _take_turn(runs, record.id, record.group, record.conversation, resume.displaces)
+    if takes_turn := record.opening.fork is None:
+        _take_turn(runs, record.id, record.group, record.conversation, resume.displaces)
     if resume.entries:
         runs.append_journal(record.number, resume.entries)
     record = replace(
@@ -141,7 +143,7 @@ def _resume(runs: RunTable, resume: op.ResumeRun) -> tuple[RunRecord, list[bytes
         opening=replace(record.opening, definition=resume.definition, outline=resume.outline),
         outcome=None,
         epoch=record.epoch + 1,
-        driven=True,
+        driven=takes_turn,
     )
     runs.update(record)
     return record, runs.read_journal(record.number)

@@ -96,6 +96,8 @@ class _Runs:
             for record in reversed(self._records.values())
             if wanted.group in (None, record.group)
             and wanted.status in (None, record.status)
+            and wanted.conversation in (None, record.conversation)
+            and record.id.startswith(wanted.prefix or "")
             and (wanted.before is None or record.number < wanted.before)
             and (not wanted.unannounced or _is_unannounced(record))
         )

@@ -56,6 +56,9 @@ class ListRuns(Query[list[RunRecord]], frozen=True):
     before: int | None = None
     # Only those that wait, and whose wait has not been announced.
     unannounced: bool = False
+    conversation: str | None = None
+    # Only those whose ids start with this, which is "@", a name with no colon, and ":".
+    prefix: str | None = None
 
 
 class ListRunning(Query[list[str]], frozen=True):
@@ -246,6 +249,22 @@ def holders_of(run_id: str, conversation: str | None) -> list[str]:
 
 class ReadFile(Query[bytes | None], frozen=True):
     sha256: str
+
+
+class StoreTexts(Operation[None], frozen=True):
+    """Store the parts of prompts by their hashes. They are held and deleted as files are.
+
+    Each holder gets its `tops` and all that is under them by `children`. A part that it has
+    already, or that is not among `texts`, is passed over with all that is under it.
+    """
+
+    texts: dict[str, bytes]
+    children: dict[str, list[str]]
+    tops: dict[str, list[str]]
+
+
+class ReadTexts(Query[dict[str, bytes]], frozen=True):
+    hashes: list[str]
 
 
 class EndOfHistory(Query[int], frozen=True):

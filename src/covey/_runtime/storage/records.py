@@ -8,9 +8,16 @@ from msgspec.structs import replace
 from covey._runtime.definitions.digests import digest
 from covey._runtime.definitions.files import File
 from covey._runtime.definitions.messages import Message, Passage
-from covey._runtime.definitions.result import Outcome
+from covey._runtime.definitions.result import Outcome, Pending
 
 StoredStatus = Literal["running", "waiting", "completed", "failed", "cancelled"]
+
+
+class ForkPoint(msgspec.Struct, frozen=True):
+    """The run that a fork was made from, and the event at which, if one was named."""
+
+    parent: str
+    at: str | None = None
 
 
 class Opening(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -36,6 +43,8 @@ class Opening(msgspec.Struct, frozen=True, omit_defaults=True):
     original: str = ""
     # `GroupSpec.outline`, to tell what has changed if `definition` no longer fits.
     outline: str = ""
+    # A fork reads its parent's conversation, but never has its turn and never adds to it.
+    fork: ForkPoint | None = None
 
     def has_message(self, message: str) -> bool:
         return message == self.message or bool(self.original and digest(message) == self.original)
@@ -84,7 +93,13 @@ class RunRecord(msgspec.Struct, frozen=True, rename={"group": "team"}):
         return self.status in ("completed", "cancelled")
 
     @property
+    def pending(self) -> tuple[Pending, ...]:
+        """What it waits for."""
+        return self.outcome.pending if self.outcome and self.status == "waiting" else ()
+
+    @property
     def expires(self) -> float | None:
         """When the first approval that it waits for is denied, if any has a timeout."""
-        pending = self.outcome.pending if self.outcome and self.status == "waiting" else ()
-        return min((each.expires for each in pending if each.expires is not None), default=None)
+        return min(
+            (each.expires for each in self.pending if each.expires is not None), default=None
+        )

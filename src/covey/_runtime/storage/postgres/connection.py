@@ -39,6 +39,7 @@ _ESCAPE = "\uffff"
 class Connection(Database):
     """One thread uses it at a time. Outside BEGIN, each statement is a transaction."""
 
+    id_prefix = "left(id, strpos(id, ':'))"
     # Only a row that has the fact's name is parsed.
     quotes_conversation = (
         "CASE WHEN position('\"sleeptime\":'::bytea IN opening) = 0 THEN FALSE ELSE jsonb_exists("

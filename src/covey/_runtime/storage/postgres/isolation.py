@@ -50,6 +50,9 @@ def beginning_of(operation: op.Operation[Any]) -> str:
     # A run with a lower number may still be on its way in, and this reader would never see it.
     if not operation.writes and not isinstance(operation, op.ListRunsAfter):
         return "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+    if isinstance(operation, op.StoreTexts):  # it only adds rows, so it waits only for deletions
+        shared = f"pg_advisory_xact_lock_shared({_WHOLE_STORE})"
+        return f"BEGIN; SELECT {shared}; SELECT pg_advisory_xact_lock_shared({_key('files')})"
     if (names := _NAMES.get(type(operation))) is None:
         return LOCK_WHOLE_STORE
     # In one order everywhere, so that no two transactions wait for each other.

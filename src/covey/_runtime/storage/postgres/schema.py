@@ -32,6 +32,10 @@ CREATE TABLE runs (
     receipt BIGINT[] NOT NULL DEFAULT '{{}}'
 ) WITH (fillfactor = 70);
 CREATE INDEX runs_by_status ON runs (status, number);
+CREATE INDEX runs_by_team ON runs (team, number);
+CREATE INDEX runs_by_conversation ON runs (conversation, number) WHERE conversation IS NOT NULL;
+CREATE INDEX runs_by_prefix ON runs (left(id, strpos(id, ':')), number)
+    WHERE substr(id, 1, 1) = '@';
 CREATE INDEX runs_unannounced ON runs (number) WHERE status = 'waiting' AND announced < epoch;
 CREATE UNIQUE INDEX runs_driven ON runs (team, conversation) WHERE driven;
 CREATE TABLE journal (number {_ID}, run BIGINT NOT NULL, entries BYTEA NOT NULL);

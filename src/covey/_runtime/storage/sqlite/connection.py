@@ -24,6 +24,7 @@ class Connection(Database):
     """Any thread may use it, one at a time. It never waits for another connection's lock."""
 
     runs_by_number = "runs INDEXED BY runs_leases"
+    id_prefix = "substr(id, 1, instr(id, ':'))"
     quotes_conversation = (
         "EXISTS (SELECT 1 FROM json_each(CAST(opening AS TEXT), "
         "'$.facts.sleeptime.conversations') WHERE value = ?1)"

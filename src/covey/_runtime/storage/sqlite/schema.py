@@ -129,6 +129,10 @@ ALTER TABLE runs ADD COLUMN epoch INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE runs ADD COLUMN driven INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE runs ADD COLUMN announced INTEGER NOT NULL DEFAULT -1;
 CREATE INDEX runs_by_status ON runs (status, number);
+CREATE INDEX runs_by_team ON runs (team, number);
+CREATE INDEX runs_by_conversation ON runs (conversation, number) WHERE conversation IS NOT NULL;
+CREATE INDEX runs_by_prefix ON runs (substr(id, 1, instr(id, ':')), number)
+    WHERE substr(id, 1, 1) = '@';
 CREATE INDEX runs_unannounced ON runs (number) WHERE status = 'waiting' AND announced < epoch;
 CREATE INDEX runs_leases ON runs (number, epoch, status);
 CREATE INDEX runs_driven ON runs (team, conversation) WHERE driven;

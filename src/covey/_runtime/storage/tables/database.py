@@ -26,6 +26,8 @@ class Database(abc.ABC):
     runs_by_number = "runs"
     # Holds for a sleeptime intervention that quotes the conversation `?1`.
     quotes_conversation: str
+    # A run's id up to and with its first colon, as the index on that has it.
+    id_prefix: str
 
     @abc.abstractmethod
     def search_passages(

@@ -16,7 +16,8 @@ _COLUMNS = (
     "id, team, conversation, status, created, updated, opening, outcome, epoch, driven, announced"
 )
 _PAGE = 1000
-# As the index on it has it.
+# As the indexes on them have them.
+_HAS_PREFIX = "substr(id, 1, 1) = '@'"
 _UNANNOUNCED = "status = 'waiting' AND announced < epoch"
 _decode_opening = msgspec.json.Decoder(Opening).decode
 _decode_outcome = msgspec.json.Decoder(Outcome).decode
@@ -51,9 +52,18 @@ class SQLRuns:
         return {number: (epoch, status) for number, epoch, status in rows}
 
     def select(self, wanted: ListRuns) -> list[RunRecord]:
-        given = {"team = ?": wanted.group, "status = ?": wanted.status}
-        conditions = {sql: value for sql, value in given.items() if value is not None}
-        owed = [_UNANNOUNCED] * wanted.unannounced
+        given = {
+            "conversation": wanted.conversation,
+            self._db.id_prefix: wanted.prefix,
+            "status": wanted.status,
+            "team": wanted.group,
+        }
+        # The first of these narrows the most. `|| ''` keeps the others' indexes from being chosen.
+        used = [(column, value) for column, value in given.items() if value is not None]
+        conditions = {
+            f"{sql} || '' = ?" if n else f"{sql} = ?": v for n, (sql, v) in enumerate(used)
+        }
+        owed = [_UNANNOUNCED] * wanted.unannounced + [_HAS_PREFIX] * bool(wanted.prefix)
         return self._where(
             " AND ".join([*conditions, *owed, "number < ? ORDER BY number DESC LIMIT ? OFFSET ?"]),
             *conditions.values(),
