@@ -4,7 +4,11 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 # Playwright already turns off background networking, sync and reporting. No name resolves either.
-_OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-domain-reliability", "--no-pings"]
+_OFFLINE = [
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--disable-domain-reliability",
+    "--no-pings",
+]
 
 
 # Not for the session: Playwright holds an event loop open, which other tests could not run beside.

@@ -36,7 +36,8 @@ def reply(request):
         return call("hold")
     return call("refund", charge=2**62 + 1, amount=80) if "Refund" in last.text else "Hello."
 
-clerk = covey.Agent("clerk", model=ScriptedModel(reply), instructions="Be fair.", tools=[refund, hold])
+model = ScriptedModel(reply)
+clerk = covey.Agent("clerk", model=model, instructions="Be fair.", tools=[refund, hold])
 desk = covey.Group("desk", covey.Pipeline(["clerk"]), [clerk])
 """
 expect.set_options(timeout=60_000)
@@ -47,14 +48,18 @@ class Served:
         (folder / "desk.py").write_text(DESK)
         self.folder, self.port = folder, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx2.Client(base_url=self.url, headers={"Authorization": f"Bearer {TOKEN}"}, timeout=60)
+        self.http = httpx2.Client(
+            base_url=self.url, headers={"Authorization": f"Bearer {TOKEN}"}, timeout=60
+        )
         self.spawn()
 
     def spawn(self):
         command = [*COVEY, "serve", "desk:desk", "--port", str(self.port)]
         with (self.folder / "out").open("w") as out:
             env = {**os.environ, "COVEY_TOKEN": TOKEN}
-            self.process = subprocess.Popen(command, cwd=self.folder, env=env, stdout=out, stderr=out)
+            self.process = subprocess.Popen(
+                command, cwd=self.folder, env=env, stdout=out, stderr=out
+            )
         wait_until(lambda: "Serving" in (self.folder / "out").read_text())
 
     def kill(self):
@@ -148,7 +153,9 @@ def test_from_a_message_to_an_edited_approval_its_prompt_and_a_fork_by_keyboard(
     expect(page.locator("h1 + span")).to_have_text("completed")
     assert served.ledger() == [f"{2**62 + 1} 50"]
     press(page, page.locator("summary", has_text="scripted:model").first)
-    expect(page.locator("details[open]")).to_contain_text(re.compile(f"Be fair.*{re.escape(MARKUP)}"))
+    expect(page.locator("details[open]")).to_contain_text(
+        re.compile(f"Be fair.*{re.escape(MARKUP)}")
+    )
     expect(page.locator(".transcript")).to_contain_text("a person approved it, with")
     look_over(page, "run")
 

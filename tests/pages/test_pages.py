@@ -142,7 +142,9 @@ def test_a_run_tells_its_whole_story_on_a_phone(tmp_path, made, visit):
 
     expect(page.locator("header .badge.bad")).to_have_text("completed, contract broken")
     expect(page.locator(".figures")).to_contain_text("costunknown")
-    expect(page.locator(".transcript")).to_contain_text(re.compile("Which order.*ann answered: 104"))
+    expect(page.locator(".transcript")).to_contain_text(
+        re.compile("Which order.*ann answered: 104")
+    )
     page.locator("summary", has_text="scripted:clerk").click()
     expect(page.locator("details[open]")).to_contain_text("Be fair.")
     expect(page.locator(".names.upright b").last).to_have_css("rotate", "none")

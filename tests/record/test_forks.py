@@ -185,7 +185,7 @@ pattern = "round_robin"
 name = "clerk"
 instructions = "{}"
 tools = ["desk:refund"]
-model = {{ provider = "openai", name = "m", base_url = "{}/v1" }}
+model = {{ provider = "openai", model = "m", base_url = "{}/v1" }}
 """
 
 

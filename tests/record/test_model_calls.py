@@ -15,8 +15,7 @@ from support import Own, covey_command, hangs, run, scripted
 
 import covey
 from covey._runtime import service_of, timeline_of
-from covey.testing import ScriptedModel, call
-from covey.testing import ModelError
+from covey.testing import ModelError, ScriptedModel, call
 
 
 async def recorded(group, run_id):
