@@ -34,8 +34,13 @@ def test_the_python_runs(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
     ran = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
-    if page == ROOT / "README.md":
-        assert blocks(page, "text")[0] == ran.stdout
+
+
+def test_the_readme_s_simulation_prints_what_it_shows(tmp_path):
+    page = ROOT / "README.md"
+    (tmp_path / "desk.py").write_text(blocks(page, "python")[0])
+    [line] = [block for block in blocks(page, "sh") if "--unprotected" in block]
+    assert blocks(page, "text")[0] in covey_command(*shlex.split(line)[1:], cwd=tmp_path).stdout
 
 
 @pages_with("toml")

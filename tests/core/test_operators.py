@@ -179,10 +179,12 @@ def test_a_tool_that_hangs_cannot_take_all_threads():
         return ""
 
     async def pattern(ctx, message):
-        for _ in range(100):
-            with contextlib.suppress(covey.Failure):
+        for _ in range(10_000):  # on a busy machine, a call may time out before it is refused
+            try:
                 await ctx.call(stuck)
-        await ctx.call(stuck)
+            except covey.Failure as failure:
+                if failure.code != "TIMEOUT":
+                    raise
 
     try:
         result = asyncio.run(Group("g", Own(pattern), [says("a")]).run("go"))

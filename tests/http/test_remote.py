@@ -74,7 +74,8 @@ def test_a_stopped_server_is_suspected_and_its_late_result_is_refused(
         first.release("hold job")
         first.process.send_signal(signal.SIGCONT)
         late = await asyncio.to_thread(first.ended, runs_at(first)["hold job"])
-        assert late["output"] == "done hold job"
+        # As it wakes, it also finds covey's request to cancel. Either may come first.
+        assert late["output"] == "done hold job" or late["status"] == "cancelled"
         await asyncio.sleep(1.2)  # longer than between two polls
         assert not running.done()
         server.release("hold job")

@@ -427,8 +427,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         ... def refund(charge_id: str) -> str:
         ...     "Pay a charge back."
         ...     return f"Refunded {charge_id}."
-        >>> refund.schema["required"]
-        ['charge_id']
+        >>> print(*refund.schema["required"])
+        charge_id
     """
     if function is None:
         return functools.partial(Tool, **options)
