@@ -37,7 +37,9 @@ def auth(request):
 
 
 async def client_for(path, size):
-    desk, rare = (covey.Group(name, covey.RoundRobin(), [clerk], store=path) for name in ("desk", "rare"))
+    desk, rare = (
+        covey.Group(name, covey.RoundRobin(), [clerk], store=path) for name in ("desk", "rare")
+    )
     for n in range(20):
         await rare.run("ask", run_id=f"@ann:{n}", conversation="c")
     await desk.run("Where is my order?", run_id="last")
