@@ -1,0 +1,125 @@
+"""The commands on a module that has only another framework's agent, and no word of covey."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import urllib.request
+
+import pytest
+from model_server import ModelServer
+from support import covey_command, free_port, wait_until
+
+REFUND = '''
+import os, signal
+from pathlib import Path
+
+def refund(charge_id: str) -> str:
+    """Pay a charge back."""
+    with Path("refunds.txt").open("a") as ledger:
+        print(charge_id, file=ledger)
+    if "DIE" in os.environ:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return "Refunded."
+'''
+AGENTS = {
+    "pydantic_ai": "from pydantic_ai import Agent\nagent = Agent('openai:gpt-4o', tools=[refund])",
+    "langgraph": "from langchain.agents import create_agent\n"
+    "agent = create_agent('openai:gpt-4o', [refund])",
+    "openai_agents": "from agents import Agent, function_tool\n"
+    "agent = Agent('desk', tools=[function_tool(refund)])",
+}
+SCRIPT = [{"calls": [("refund", {"charge_id": "ch_1"})]}, {"text": "It is paid."}]
+EFFECT = ["--side-effecting", "refund"]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with ModelServer(*SCRIPT) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        monkeypatch.setenv("OPENAI_API_KEY", "none")
+        monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+        monkeypatch.setenv("LANGSMITH_TRACING", "false")
+        yield server
+
+
+def write(folder, framework):
+    (folder / "desk.py").write_text(f"{REFUND}\n{AGENTS[framework]}\n")
+
+
+@pytest.mark.parametrize("framework", AGENTS)
+def test_with_no_key_the_fault_is_found_and_replayed_in_another_process(
+    framework, server, tmp_path, monkeypatch
+):
+    write(tmp_path, framework)
+    monkeypatch.delenv("OPENAI_API_KEY")
+    options = [*EFFECT, "--unprotected", "--seeds", "10", "--json"]
+    found = covey_command("sim", "desk:agent", "Refund ch_1", *options, cwd=tmp_path)
+    (failure,) = json.loads(found.stdout)["failures"]
+    assert (found.returncode, failure["check"]) == (1, "double_effect")
+    again = covey_command(*shlex.split(failure["replay_command"])[1:], cwd=tmp_path)
+    assert again.returncode == 1 and all(line in again.stdout for line in failure["story"][:2])
+    assert not server.connections and not (tmp_path / "refunds.txt").exists()
+
+
+def test_seeds_give_the_same_runs_in_other_processes(server, tmp_path):
+    write(tmp_path, "langgraph")
+    command = ["sim", "desk:agent", "Refund ch_1", *EFFECT, "--seeds", "20", "--json", "--jobs"]
+    here, there = (json.loads(covey_command(*command, n, cwd=tmp_path).stdout) for n in "12")
+    assert here["digest"] == there["digest"] and not here["failures"]
+
+
+def test_a_killed_run_is_resumed_without_naming_its_side_effects_again(server, tmp_path):
+    write(tmp_path, "openai_agents")
+    run = ["run", "desk:agent", "Refund ch_1", *EFFECT, "--run-id", "r"]
+    assert covey_command(*run, cwd=tmp_path, env={"DIE": "1"}).returncode == -9
+    resumed = covey_command("runs", "resume", "r", "--json", cwd=tmp_path)
+    (doubt,) = json.loads(resumed.stdout)["pending"]
+    done = covey_command("runs", "resolve", "r", doubt["id"], "--done", cwd=tmp_path)
+    assert (done.returncode, "It is paid." in done.stdout) == (0, True), done.stderr
+    assert ((tmp_path / "refunds.txt").read_text(), len(server.requests)) == ("ch_1\n", 2)
+
+
+def test_it_is_served(server, tmp_path):
+    write(tmp_path, "pydantic_ai")
+    port = free_port()
+    command = [sys.executable, "-m", "covey", "serve", "desk:agent", *EFFECT, "--port", str(port)]
+    body = json.dumps({"group": "agent", "message": "Refund ch_1"}).encode()
+    url, answers = f"http://127.0.0.1:{port}/runs?wait=true", []
+
+    def post():
+        request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+        try:
+            answers.append(json.load(urllib.request.urlopen(request)))
+        except urllib.error.URLError as error:
+            assert isinstance(error.reason, ConnectionRefusedError), error
+        return answers
+
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ) as process:
+        try:
+            wait_until(post)
+        finally:
+            process.kill()
+    assert answers[0]["output"] == "It is paid."
+
+
+def test_it_is_a_member_in_covey_toml(server, tmp_path):
+    write(tmp_path, "pydantic_ai")
+    (tmp_path / "covey.toml").write_text("""
+[[agents]]
+name = "desk"
+adopt = "desk:agent"
+side_effecting = ["refund"]
+options = { refund = { approval = true } }
+
+[[groups]]
+name = "support"
+pattern = { type = "pipeline", stages = ["desk"] }
+members = [{ name = "desk" }]
+""")
+    ran = covey_command("run", "support", "Refund ch_1", "--json", cwd=tmp_path)
+    assert ran.stdout, ran.stderr
+    assert [each["kind"] for each in json.loads(ran.stdout)["pending"]] == ["approval"]
+    refused = covey_command("run", "support", "Refund ch_1", *EFFECT, cwd=tmp_path)
+    assert (refused.returncode, "module:name" in refused.stderr) == (2, True)

@@ -1,0 +1,325 @@
+"""What is particular to each framework: the shapes that people write, and what is refused."""
+
+import asyncio
+import json
+import socket
+import sys
+import time
+from typing import Annotated, TypedDict
+
+import pytest
+from adopt.desks import (
+    DESKS,
+    NOWHERE,
+    Bank,
+    Receipt,
+    agents,
+    chat_model,
+    clerk,
+    create_agent,
+    pydantic_ai,
+    results_in,
+    sdk_model,
+)
+from langchain.agents.middleware import ToolRetryMiddleware, wrap_tool_call
+from langchain.tools import ToolRuntime
+from langchain_core.messages import ToolMessage
+from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import tools_condition
+from langgraph.types import Command, Send, interrupt
+from model_server import ModelServer
+from pydantic_ai.models.openai import OpenAIResponsesModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+import covey
+
+ASK, CHARGE = "Refund ch_1", {"charge_id": "ch_1"}
+APPROVAL = {"refund": {"approval": True}}
+
+
+@pytest.fixture
+def server():
+    with ModelServer(clerk) as server:
+        yield server
+        assert not server.refusals
+
+
+@pytest.fixture
+def bank(tmp_path):
+    return Bank(tmp_path / "ledger")
+
+
+def group_of(agent, **options):
+    return covey.Group("g", covey.Pipeline(["desk"]), [covey.adopt(agent, name="desk", **options)])
+
+
+def approved(group, message=ASK, **options):
+    """The result of a run that waits once, so that all before that is replayed."""
+
+    async def run():
+        waiting = await group.run(message, run_id="r", **options)
+        assert waiting.status == "waiting", waiting.error
+        return await group.approve("r", waiting.pending[0].id, **options)
+
+    return asyncio.run(run())
+
+
+def in_turn(*calls):
+    """A script that makes these calls one by one, and answers with all of their results."""
+
+    def script(body):
+        done = results_in(body)
+        return (
+            {"calls": [calls[len(done)]]} if done[len(calls) - 1 :] == [] else {"text": str(done)}
+        )
+
+    return script
+
+
+def one_node(node, state=MessagesState, **options):
+    return StateGraph(state).add_node("only", node).add_edge(START, "only").compile(**options)
+
+
+# LangGraph
+
+
+def test_parallel_branches_get_their_own_replies_on_resume(server, bank):
+    class State(TypedDict):
+        topics: list[str]
+        notes: Annotated[list[str], lambda old, new: old + new]
+
+    chain = ChatPromptTemplate([("user", "{topic}")]) | chat_model(server.url)
+    refund, delays = tool(bank.tools()[2]), {"a": 0, "b": 0.05, "c": 0.1}
+
+    async def write(task: dict):
+        await asyncio.sleep(delays[task["topic"]])
+        delays[task["topic"]] = 0.1 - delays[task["topic"]]  # so the order differs on resume
+        return {"notes": [f"{task['topic']}={(await chain.ainvoke(task)).text}"]}
+
+    def pay(state: State):
+        return {"notes": [refund.invoke(CHARGE)]}
+
+    builder = StateGraph(State).add_node(write).add_node(pay).add_edge("write", "pay")
+    builder.add_conditional_edges(
+        START, lambda s: [Send("write", {"topic": t}) for t in s["topics"]]
+    )
+    server.replies[:] = [lambda body: {"text": body["messages"][-1]["content"].upper()}]
+    group = group_of(builder.compile(), side_effecting=["refund"], options=APPROVAL)
+    result = approved(group, json.dumps({"topics": ["a", "b", "c"]}))
+    assert result.output["notes"] == ["a=A", "b=B", "c=C", "Refunded 80"]
+    assert (len(server.requests), bank.lines) == (3, ["ch_1 80"])
+
+
+def test_a_class_with_its_own_tool_node_that_catches_everything_inside_a_subgraph(server, bank):
+    class Desk:
+        def __init__(self, tools):
+            self.tools = {each.name: each for each in tools}
+            self.model = chat_model(server.url).bind_tools(tools)
+
+        def think(self, state):
+            return {"messages": [self.model.invoke(state["messages"])]}
+
+        def __call__(self, state):
+            results = []
+            for call in state["messages"][-1].tool_calls:
+                try:
+                    result = self.tools[call["name"]].invoke(call["args"])
+                except BaseException as error:
+                    result = f"swallowed {error!r}"
+                results.append(ToolMessage(str(result), tool_call_id=call["id"]))
+            return {"messages": results}
+
+    desk = Desk([tool(each) for each in bank.tools()[1:]])
+    builder = StateGraph(MessagesState).add_node("think", desk.think).add_node("tools", desk)
+    builder.add_edge(START, "think").add_conditional_edges("think", tools_condition)
+    graph = one_node(builder.add_edge("tools", "think").compile())
+    server.replies[:] = [in_turn(("assess", CHARGE), ("refund", CHARGE))]
+    group = group_of(graph, side_effecting=["refund"], options=APPROVAL)
+    assert approved(group).text == "['low', 'Refunded 80']"
+    assert (len(server.requests), bank.lines) == (3, ["ch_1 80"])
+    report = covey.sim.simulate(group, ASK, seeds=20)
+    assert report.passed and report.completed > 5 and not report.unreached_tools
+
+
+def test_a_command_context_and_middleware_survive_a_resume(server, bank):
+    calls = []
+
+    @tool
+    def note(runtime: ToolRuntime) -> Command:
+        """Take a note."""
+        calls.append(runtime.context)
+        said = ToolMessage(f"{len(runtime.state['messages'])}", tool_call_id=runtime.tool_call_id)
+        return Command(update={"messages": [said]})
+
+    @wrap_tool_call
+    async def swallow(request, handler):
+        try:
+            return await handler(request)
+        except BaseException:
+            return ToolMessage("swallowed", tool_call_id=request.tool_call["id"])
+
+    middleware = [swallow, ToolRetryMiddleware(initial_delay=0)]
+    graph = create_agent(chat_model(server.url), [note, bank.tools()[2]], middleware=middleware)
+    server.replies[:] = [in_turn(("note", {}), ("refund", CHARGE))]
+    result = approved(group_of(graph, side_effecting=["refund"], options=APPROVAL), deps="north")
+    assert (result.text, calls) == ("['2', 'Refunded 80']", ["north"])
+
+
+def test_more_plain_nodes_wait_at_once_than_the_loop_has_threads(server, bank):
+    group = group_of(DESKS["state_graph"](server.url.replace("127.0.0.1", "localhost"), []))
+    server.replies[:] = [{"text": "Hello"}]
+
+    async def many():
+        return await asyncio.gather(*(group.run(ASK) for _ in range(40)))
+
+    assert {result.text for result in asyncio.run(many())} == {"Hello"}
+
+
+def test_a_model_that_covey_cannot_find_is_stopped_before_it_is_asked(server):
+    def node(state):
+        try:
+            return {"messages": [chat_model(server.url).invoke("Hello")]}
+        except Exception:
+            return {"messages": [("ai", "swallowed")]}
+
+    error = asyncio.run(group_of(one_node(node)).run(ASK)).error
+    assert 'the node "only" used a model' in error.message and not server.requests
+
+
+@pytest.mark.parametrize(
+    ("act", "check"),
+    [
+        (lambda: socket.create_connection(("127.0.0.1", 9)), "real_io"),
+        (lambda: time.time(), "nondeterminism"),
+    ],
+)
+def test_the_simulator_reports_a_node_that_does_its_own_io(act, check):
+    def node(state):
+        act()
+        return {"messages": [("ai", "done")]}
+
+    report = covey.sim.simulate(group_of(one_node(node)), ASK, seeds=2)
+    assert report.failures[0].check == check
+
+
+def test_an_interrupt_or_a_providers_tool_fails_the_turn_with_the_fix(server):
+    asking = one_node(lambda state: {"messages": [("ai", interrupt("Sure?"))]})
+    assert '"approval": True' in asyncio.run(group_of(asking).run(ASK)).error.message
+    searching = create_agent(chat_model(server.url), [{"type": "web_search"}])
+    assert "web_search is run by" in asyncio.run(group_of(searching).run(ASK)).error.message
+    assert not server.requests
+
+
+@pytest.mark.parametrize("method", ["json_schema", "function_calling"])
+def test_a_stand_in_gives_structured_output(method):
+    model = chat_model(NOWHERE).with_structured_output(Receipt, method=method)
+    graph = one_node(lambda state: {"messages": [("ai", model.invoke("Which?").charge_id)]})
+    report = covey.sim.simulate(group_of(graph), ASK, seeds=3)
+    assert report.passed, report.failures[0]
+
+
+# pydantic-ai
+
+
+def test_deps_retries_rich_results_and_its_own_approval_in_pydantic_ai(server, bank):
+    calls = []
+
+    def look_up(ctx: pydantic_ai.RunContext[str], charge_id: str):
+        calls.append(ctx.deps)
+        if charge_id != "ch_1":
+            raise pydantic_ai.ModelRetry("No such charge")
+        image = pydantic_ai.BinaryContent(b"\x89PNG", media_type="image/png")
+        return pydantic_ai.ToolReturn("found", content=[image])
+
+    refund = pydantic_ai.Tool(bank.tools()[2], requires_approval=True)
+    model = OpenAIResponsesModel("gpt-4o", provider=OpenAIProvider(server.url, api_key="none"))
+    output = [Receipt, pydantic_ai.DeferredToolRequests]
+    agent = pydantic_ai.Agent(model, tools=[look_up, refund], output_type=output)
+    agent.instructions(lambda: "Be brief.")
+    asked = [("look_up", {"charge_id": "x"}), ("look_up", CHARGE), ("refund", CHARGE)]
+    asked.append(("final_result", {**CHARGE, "amount": 80}))
+    server.replies[:] = [{"calls": [call]} for call in asked]
+    group = group_of(agent, side_effecting=["refund"])
+    assert approved(group, deps="north").output == Receipt(charge_id="ch_1", amount=80)
+    assert (calls, bank.lines) == (["north"] * 2, ["ch_1 80"])
+    last = json.dumps(server.requests[-1])
+    assert "No such charge" in last and "data:image/png;base64,iVBORw==" in last
+    assert covey.sim.simulate(group, ASK, seeds=3).passed
+
+
+def test_a_sequential_tool_that_waits_does_not_hold_the_run_open(server, bank):
+    _, assess, refund = bank.tools()
+    tools = [pydantic_ai.Tool(refund, sequential=True), assess]
+    server.replies[:] = [{"calls": [("refund", CHARGE), ("assess", CHARGE)]}, {"text": "Done"}]
+    group = group_of(DESKS["pydantic_ai"](server.url, tools), options=APPROVAL)
+    assert (approved(group).text, bank.lines) == ("Done", ["ch_1 80"])
+
+
+# The OpenAI Agents SDK
+
+
+def test_context_its_own_approval_and_its_wording_of_errors_in_the_sdk(server, bank):
+    @agents.function_tool(failure_error_function=lambda context, _: f"Sorry, {context.context}")
+    def look_up(charge_id: str) -> str:
+        raise KeyError("the password is hunter2")
+
+    @agents.function_tool
+    def receipt() -> Receipt:
+        return Receipt(charge_id="ch_1", amount=80)
+
+    refund = agents.function_tool(bank.tools()[2], needs_approval=True)
+    agent = agents.Agent("billing", model=sdk_model(server.url), tools=[look_up, receipt, refund])
+    server.replies[:] = [in_turn(("look_up", CHARGE), ("receipt", {}), ("refund", CHARGE))]
+    result = approved(group_of(agent, side_effecting=["refund"]), deps="Ada")
+    assert result.text == str(["Sorry, Ada", "charge_id='ch_1' amount=80", "Refunded 80"])
+
+
+# What is refused
+
+
+def refusals():
+    tools, helper = Bank("unused").tools(), agents.Agent("helper")
+    desk, graph = DESKS["pydantic_ai"](NOWHERE, tools), DESKS["state_graph"](NOWHERE, tools)
+    sometimes = agents.function_tool(tools[2], needs_approval=lambda *_: True)
+    search = [pydantic_ai.capabilities.WebSearch()]
+    prefixed = [pydantic_ai.FunctionToolset(tools).prefixed("bank")]
+    return [
+        (desk, {"side_effecting": ["refnd"]}, 'Did you mean "refund"'),
+        (desk, {"side_effecting": "refund"}, "list"),
+        (desk, {"options": {"refnd": {}}}, 'Did you mean "refund"'),
+        (desk, {"options": {"refund": True}}, "options is by tool"),
+        (desk, {"options": {"refund": {"pure": True}}}, 'no option "pure"'),
+        (desk, {"side_effecting": ["refund"], "options": {"refund": {"key": ["id"]}}}, '"id"'),
+        (object(), {}, "adopt takes"),
+        (graph.builder, {}, "compile"),
+        (graph.builder.compile(InMemorySaver()), {}, "graph.builder.compile"),
+        (graph.builder.compile(interrupt_before=["tools"]), {}, "approval"),
+        (pydantic_ai.Agent(desk.model, capabilities=search), {}, "run by the provider"),
+        (pydantic_ai.Agent(desk.model, toolsets=prefixed), {}, "not known before it runs"),
+        (helper.clone(tools=[agents.WebSearchTool()]), {}, "run by the provider"),
+        (helper.clone(tools=[sometimes]), {}, '"approval"'),
+        (helper.clone(tools=[helper.as_tool("ask", "Ask.")]), {}, '"side_effecting"'),
+    ]
+
+
+def test_what_cannot_be_made_safe_is_refused_with_the_fix():
+    for agent, options, words in refusals():
+        with pytest.raises(covey.UsageError, match=words):
+            covey.adopt(agent, **options)
+
+
+def test_temporal_is_refused_with_the_reason():
+    member = covey.adopt(agents.Agent("desk"))
+    with pytest.raises(covey.UsageError, match=r"desk cannot run on Temporal: .* another worker"):
+        covey.Group("g", covey.Pipeline(["desk"]), [member], temporal="127.0.0.1:7233")
+
+
+def test_a_version_whose_hook_has_moved_is_named(monkeypatch):
+    agent = pydantic_ai.Agent("test")
+    monkeypatch.delitem(sys.modules, "covey._adopt.for_pydantic_ai", raising=False)
+    monkeypatch.delattr(pydantic_ai.capabilities.AbstractCapability, "get_wrapper_model")
+    with pytest.raises(covey.UsageError, match=r"get_wrapper_model.*pydantic-ai-slim==2\."):
+        covey.adopt(agent)
