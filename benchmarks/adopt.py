@@ -1,8 +1,9 @@
 """What adoption costs, beside each framework alone: `python benchmarks/adopt.py [FRAMEWORK...]`.
 
 The agent and the loopback model are those of `models.py`: three tool calls one after another, and
-an answer. Adopted, every step is stored in SQLite and the tool is side-effecting. Alone, the agent
-is run both with its replies streamed, as they are when it is adopted, and without.
+an answer. Adopted, every step is stored in SQLite. It is measured with a tool that only reads, and
+with every call a side effect. Alone, it is measured with its replies streamed, as they are when it
+is adopted, and without. The simulator's digest must be the same whenever this is run.
 """
 
 import asyncio
@@ -28,7 +29,7 @@ from models import (
 
 import covey
 
-RUNS, ROUNDS, SEEDS = 10, 9, 1000
+ROUNDS, WARM_UP, SEEDS = 40, 3, 1000
 
 
 def with_pydantic_ai(url):
@@ -92,21 +93,38 @@ FRAMEWORKS = {
 }
 
 
-async def compare(group, alone):
+async def compare(reading, acting, alone):
     """CPU milliseconds a step. The ways take turns, so that other load falls on all alike."""
 
-    async def adopted():
+    async def adopted(group):
         return (await group.run(QUESTION)).text
 
-    ways = {"adopted": adopted, "streamed": lambda: alone(True), "unstreamed": lambda: alone(False)}
+    ways = {
+        "alone, streamed": lambda: alone(True),
+        "alone, not streamed": lambda: alone(False),
+        "adopted": lambda: adopted(reading),
+        "adopted, all side effects": lambda: adopted(acting),
+    }
     costs = {name: [] for name in ways}
-    for _ in range(1 + ROUNDS):
+    for _ in range(WARM_UP + ROUNDS):
         for name, run in ways.items():
             start = time.process_time()
-            for _ in range(RUNS):
-                assert await run() == ANSWER
-            costs[name].append((time.process_time() - start) * 1000 / RUNS / STEPS)
-    return {name: statistics.median(each[1:]) for name, each in costs.items()}
+            assert await run() == ANSWER
+            costs[name].append((time.process_time() - start) * 1000 / STEPS)
+    return {name: statistics.median(each[WARM_UP:]) for name, each in costs.items()}
+
+
+def group_of(agent, store=None, side_effecting=()):
+    member = covey.adopt(agent, name="desk", side_effecting=side_effecting)
+    return covey.Group("parcels", covey.Pipeline(["desk"]), [member], store=store)
+
+
+def simulate(agent):
+    group, start = group_of(agent, side_effecting=["locate"]), time.process_time()
+    report = covey.sim.simulate(group, QUESTION, seeds=SEEDS)
+    assert report.passed, report.failures[0]
+    rate = SEEDS / (time.process_time() - start)
+    print(f"  simulated: {rate:.0f} runs a CPU second; digest {report.digest}", flush=True)
 
 
 def main():
@@ -115,16 +133,13 @@ def main():
     with tempfile.TemporaryDirectory() as folder, started(SCRIPT, "model", port, 1, port=port):
         for name in sys.argv[1:] or FRAMEWORKS:
             agent, alone = FRAMEWORKS[name](f"http://127.0.0.1:{port}/v1")
-            member = covey.adopt(agent, name="desk", side_effecting=["locate"])
-            store = Path(folder) / f"{name}.db"
-            group = covey.Group("parcels", covey.Pipeline(["desk"]), [member], store=store)
-            costs = asyncio.run(compare(group, alone))
-            own = costs.pop("adopted")
-            beside = (f"{way} {cost:.2f} ms ({own / cost:.2f}x)" for way, cost in costs.items())
-            print(f"{name}: adopted {own:.2f} ms a step; alone, {', '.join(beside)}", flush=True)
-            start = time.process_time()
-            assert covey.sim.simulate(group, QUESTION, seeds=SEEDS).passed
-            print(f"  simulated: {SEEDS / (time.process_time() - start):.0f} runs a CPU second")
+            reading = group_of(agent, Path(folder) / f"{name}-reading.db")
+            acting = group_of(agent, Path(folder) / f"{name}-acting.db", ["locate"])
+            costs = asyncio.run(compare(reading, acting, alone))
+            print(name)
+            for way, cost in costs.items():
+                print(f"  {way}: {cost:.2f} ms a step, {cost / costs['alone, streamed']:.2f}x")
+            simulate(agent)
 
 
 if __name__ == "__main__":

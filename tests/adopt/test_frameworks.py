@@ -56,10 +56,6 @@ def in_a_fork(work):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-def calls_in(result):
-    return [event.tool_call.name for event in result.trace.events if event.tool_call]
-
-
 def test_it_answers_as_it_does_alone_and_is_left_as_it_was(make, server, bank):
     async def both():
         agent = make(server.url, bank.tools())
@@ -317,3 +313,10 @@ def test_the_simulator_finds_the_doubled_refund_only_without_covey(desk, server,
     assert report.passed, report.failures[0]
     assert report.completed > 10 and not report.unreached_tools
     assert (server.connections, bank.lines) == (0, [])
+
+
+def test_a_recorded_run_can_be_simulated(desk):
+    group = desk()
+    asyncio.run(group.run(ASK, run_id="r"))
+    report = covey.sim.simulate(group, from_run="r", seeds=5)
+    assert report.passed and set(report.stand_ins.values()) == {"recording"}

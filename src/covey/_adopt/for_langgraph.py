@@ -165,7 +165,7 @@ def _check(graph: Pregel[Any, Any, Any, Any]) -> None:
 class _Tripwire(BaseCallbackHandler):
     """Stops a model or a tool that the copy does not hold, before it is used unrecorded."""
 
-    raise_error = run_inline = ignore_chain = ignore_agent = ignore_retriever = True
+    raise_error = run_inline = ignore_chain = ignore_retriever = True
 
     def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge
@@ -340,7 +340,8 @@ def _offered(bridge: Bridge, tools: Sequence[Any]) -> dict[str, dict[str, Any]]:
                 "custom",
             ):
                 bridge.refuse(str(provider_runs(each["type"])))
-            function = convert_to_openai_tool(each)
+            is_plain = isinstance(each, dict) and "function" in each
+            function = each if is_plain else convert_to_openai_tool(each)
             function = function.get("function", function)
             offered[function["name"]] = function
     return offered

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from covey._adopt.models import NATIVE
 from covey._agents.scripted import estimate_usage, is_a_function
 from covey._runtime import (
     Lineage,
@@ -53,7 +54,10 @@ class Models:
         reply = await self._proper_reply(turn, step, request, on_chunk)
         if calls := reply.message.calls:
             calls = tuple(replace(call, id=f"call{n}") for n, call in enumerate(calls))
-            reply = replace(reply, message=replace(reply.message, calls=calls))
+            said = replace(reply.message, calls=calls)
+            if NATIVE in (said.provider_data or ()):  # a recording's, which has the old ids
+                said = replace(said, provider_data=None)
+            reply = replace(reply, message=said)
         return reply
 
     def heal(self) -> None:
