@@ -1,6 +1,6 @@
 """The tutorial, followed word for word in an empty folder.
 
-To follow it with another install: COVEY_TUTORIAL_BIN=path/to/.venv/bin pytest tests/test_tutorial.py
+To follow it with another install, set COVEY_TUTORIAL_BIN to its folder of programs.
 """
 
 import os

@@ -164,7 +164,7 @@ def test_a_file_written_for_pattern_loads_with_a_warning_for_each_unused_key(loa
         { name = "a", priority = "Critical", condition = { type = "metric_threshold", metric = "m", threshold = 1 } },
         { name = "b", condition = { type = "custom", evaluator = "tools:assess" } },
     ]
-    """
+    """  # noqa: E501
     group = load(text, "Night Desk")
     keeper = group.members[0].agent
     assert (keeper.instructions, keeper.model.name) == ("Refund duplicates.", "ollama:qwen3")
