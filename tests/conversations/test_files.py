@@ -75,7 +75,8 @@ def test_a_function_agent_gets_a_tools_file_and_may_answer_with_it(on):
 def test_a_file_is_stored_once_and_goes_with_its_last_holder(tmp_path):
     def stored():
         with contextlib.closing(sqlite3.connect(tmp_path / "s.db")) as db:
-            return [data for (data,) in db.execute("SELECT data FROM files")]
+            files = "SELECT data FROM files WHERE length(sha256) = 64"  # and no parts of prompts
+            return [data for (data,) in db.execute(files)]
 
     group = Group("g", Pipeline(["a"]), [looking([], "ok")], store=tmp_path / "s.db")
     for name in ("c1", "c2"):

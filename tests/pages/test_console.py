@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 
 import httpx2
 import pytest
@@ -208,6 +209,44 @@ def test_a_run_is_cancelled(console, served):
     page.on("dialog", lambda dialog: dialog.accept())
     page.get_by_role("button", name="Cancel run").click()
     expect(page.locator("article")).to_contain_text("the run is cancelled")
+
+
+SITE = """
+import sys, covey, uvicorn
+from starlette.applications import Starlette
+from desk import desk
+
+def auth(request):
+    name = request.cookies.get("who")
+    return name and covey.serve.Caller(name, operator=name == "dana")
+
+site = Starlette()
+site.mount("/my agents", covey.serve.app([desk], auth=auth))
+uvicorn.run(site, port=int(sys.argv[1]))
+"""
+
+
+def test_under_a_prefix_and_behind_a_login(browser, served):
+    port, context = free_port(), browser.new_context()
+    url = f"http://127.0.0.1:{port}"
+    command = [sys.executable, "-c", SITE, str(port)]
+    with subprocess.Popen(command, cwd=served.folder, stderr=subprocess.PIPE, text=True) as site:
+        try:
+            assert any("running on" in line for line in site.stderr)
+            page = context.new_page()
+            context.add_cookies([{"name": "who", "value": "ann", "url": url}])
+            assert page.goto(f"{url}/my%20agents/console").status == 403
+            expect(page.get_by_text("The console is for operators")).to_be_visible()
+            context.add_cookies([{"name": "who", "value": "dana", "url": url}])
+            page.get_by_role("link", name="Talk").click()
+            page.get_by_label("Message", exact=True).fill("Refund it")
+            page.get_by_role("button", name="Send").click()
+            page.get_by_role("button", name="Deny").click()
+            page.locator("article a").click()
+            expect(page.locator(".transcript")).to_contain_text("dana denied it")
+        finally:
+            context.close()
+            site.kill()
 
 
 def test_other_origins_are_refused_and_it_cannot_be_framed(served):

@@ -105,6 +105,14 @@ def test_a_new_effect_waits_for_approval(desk):
     assert (desk.ledger, run(group.history("c"))) == ([50, 70], history)
 
 
+def test_whoever_approves_is_told_that_the_parent_waits_too(desk):
+    desk.began(approval=True)
+    group = desk.group(approval=True)
+    assert "may do it twice" in run(group.fork("p", run_id="f")).pending[0].text
+    run(group.approve("p"))
+    assert (run(group.approve("f")).output, desk.ledger) == ("Be kind. 50 refund 1", [50])
+
+
 def test_at_every_event_what_came_before_is_kept_and_no_effect_is_made(desk):
     events = desk.began().trace.events
     group = desk.group(tone="Be brief.", sort="Sort it well.")

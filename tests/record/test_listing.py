@@ -1,8 +1,11 @@
 """`GET /runs`: pages, filters, and whose runs a caller sees."""
 
+import asyncio
+
 from starlette.testclient import TestClient
 
 import covey
+from covey._runtime import RunFilter, page_of_runs, service_of
 from covey.serve import Caller, app
 
 
@@ -45,3 +48,24 @@ def test_pages_and_filters(store):
         assert (found(search="STRASSE answer"), found(search="%")) == ("0", "3")
         for wrong in ("limit=0", "cursor=x", "status=done", "stauts=failed"):
             assert client.get(f"/runs?{wrong}", headers={"who": "dana"}).status_code == 400
+
+
+def test_every_back_end_lists_its_runs(on):
+    group = on.group(covey.Pipeline(["clerk"]), [clerk])
+
+    async def main():
+        for message in ("ask", "hi", "ho"):
+            await group.run(message, run_id=message)
+        service = service_of(group)
+        while len((await page_of_runs(service, RunFilter(), 9))[0]) < 3:
+            await asyncio.sleep(0.1)  # Temporal's list lags behind
+        first, cursor = await page_of_runs(service, RunFilter(), 2)
+        rest, end = await page_of_runs(service, RunFilter(), 2, cursor)
+        waiting, _ = await page_of_runs(service, RunFilter(waiting_for="question"), 2)
+        return (
+            sorted(run.record.id for run in first + rest),
+            end,
+            [run.record.id for run in waiting],
+        )
+
+    assert on.run(group, main()) == (["ask", "hi", "ho"], None, ["ask"])

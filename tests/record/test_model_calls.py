@@ -15,6 +15,7 @@ from support import Own, covey_command, hangs, run, scripted
 
 import covey
 from covey._runtime import service_of, timeline_of
+from covey.audit import load
 from covey.testing import ModelError, ScriptedModel, call
 
 
@@ -209,20 +210,23 @@ def test_a_run_of_format_1_says_what_was_not_recorded(tmp_path):
 
 SPANS = """
 import asyncio, covey
-from covey.testing import ScriptedModel
+from covey.testing import ScriptedModel, call
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider, export
 provider = TracerProvider()
 lines = export.ConsoleSpanExporter(formatter=lambda span: span.to_json(indent=None) + "\\n")
 provider.add_span_processor(export.SimpleSpanProcessor(lines))
 trace.set_tracer_provider(provider)
-agent = covey.Agent("a", model=ScriptedModel(["A secret reply."]), instructions="A secret rule.")
+def look() -> str:
+    return "Found."
+model = ScriptedModel([call("look"), "A secret reply."])
+agent = covey.Agent("a", model=model, instructions="A secret rule.", tools=[look])
 asyncio.run(covey.Group("g", covey.Pipeline(["a"]), [agent]).run("A secret wish."))
 """
 
 
 @pytest.mark.parametrize("setting", ["1", "content"])
-def test_chat_spans_have_content_only_when_asked(setting, monkeypatch):
+def test_chat_spans_have_content_only_when_asked(setting, monkeypatch, tmp_path):
     monkeypatch.setenv("COVEY_OTEL", setting)
     printed = subprocess.check_output([sys.executable, "-c", SPANS], text=True, timeout=60)
     spans = {span["name"]: span for span in map(json.loads, printed.splitlines())}
@@ -231,3 +235,6 @@ def test_chat_spans_have_content_only_when_asked(setting, monkeypatch):
     assert chat["attributes"]["gen_ai.provider.name"] == "scripted"
     assert chat["attributes"]["gen_ai.usage.output_tokens"] == 4
     assert json.dumps(chat).count("secret") == (3 if setting == "content" else 0)
+    (tmp_path / "spans.json").write_text(printed)
+    [case] = load(tmp_path / "spans.json").cases
+    assert [event.tool_call.name for event in case.events if event.tool_call] == ["look"]

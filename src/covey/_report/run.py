@@ -10,6 +10,7 @@ from covey._runtime import (
     Message,
     RecordedCall,
     StoredRun,
+    as_text,
     entries,
     not_recorded_in,
     timeline_of,
@@ -22,7 +23,8 @@ def run_page(run: StoredRun, status: str, calls: Sequence[RecordedCall]) -> str:
     prompts = [
         [numbers.setdefault(part, len(numbers)) for part in prompt_of(call)] for call in calls
     ]
-    data = {**run_data(run, status, calls), "prompts": prompts, "texts": list(numbers)}
+    texts = [(heading, in_full(text)) for heading, text in numbers]
+    data = {**run_data(run, status, calls), "prompts": prompts, "texts": texts}
     return page("run", data, "graph", "account")
 
 
@@ -84,13 +86,13 @@ def prompt_of(call: RecordedCall) -> list[tuple[str, str]]:
         result = f"result of {message.tool}" if message.role == "tool" else None
         parts.append((result or message.role, _said(message)))
     for tool in call.tools or ():
-        parts.append((f"tool {tool['name']}", f"{tool['description']}\n{in_full(tool['schema'])}"))
+        parts.append((f"tool {tool['name']}", f"{tool['description']}\n{as_text(tool['schema'])}"))
     if call.output_schema:
-        parts.append(("output schema", in_full(call.output_schema)))
+        parts.append(("output schema", as_text(call.output_schema)))
     if call.reply is not None:
         parts += [("reasoning", thought.text) for thought in call.reply.reasoning]
         parts.append((f"reply of {call.response_model or call.model}", _said(call.reply)))
-    return [(heading, in_full(text.strip())) for heading, text in parts if text]
+    return [(heading, text.strip()) for heading, text in parts if text]
 
 
 def _said(message: Message) -> str:

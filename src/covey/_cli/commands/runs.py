@@ -8,6 +8,7 @@ import msgspec
 import typer
 
 from covey._cli.locating import (
+    NOTEBOOK,
     ConfigOption,
     DepsOption,
     GroupOption,
@@ -291,6 +292,10 @@ def fork(
     """
     opened = open_runs(config, store)
     record = blocking(opened.get_record(parent))
+    if record.opening.origin.get("group") == NOTEBOOK:
+        raise UsageError(
+            "A fork would write over this run's notebook. Use `covey notebook --continue`."
+        )
     with stdout_reserved(as_json):
         found = locate_run(opened, record, config, group)
         live = found.make_deps(deps or record.opening.origin.get("deps"))

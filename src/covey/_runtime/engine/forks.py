@@ -73,7 +73,7 @@ class Fork:
         assert record.opening.fork is not None
         self._recorder, self._journal, self._now = recorder, recorder.journal, clock
         parent, self._parent = ancestors[0]
-        self.parent_id = parent.id
+        self.parent_id, self._parent_waits_for = parent.id, parent.pending
         self._at = record.opening.fork.at
         self._is_same_definition = parent.opening.definition == record.opening.definition
         self._prompts = {e.key: e for _, e in self._parent.log if type(e) is Prompted}
@@ -201,6 +201,8 @@ class Fork:
         note = f'This run is a fork of "{self.parent_id}"'
         if any(effect.state == "in_doubt" for effect in self.effects_like(tool, arguments)):
             return f"{note}, where the same call may or may not have happened."
+        if any(request.tool == tool.name for request in self._parent_waits_for):
+            return f"{note}, which waits to call {tool.name} too. Approving both may do it twice."
         if made := len(self._effects.get(tool.name, ())):
             return f"{note}, which has made {made} other call{'s' * (made > 1)} of {tool.name}."
         return f"{note}, which did not make it."

@@ -90,8 +90,9 @@ async def _get_reply(
 
 def _settings_of(model: LanguageModel) -> str:
     """Only a digest is kept, since settings may hold a key."""
-    given = [getattr(model, name, None) for name in ("temperature", "max_tokens", "settings")]
-    return digest(ascii([model.name, describe_code(given)]))
+    numbers = getattr(model, "temperature", None), getattr(model, "max_tokens", None)
+    more = describe_code(getattr(model, "settings", None) or None)
+    return digest(ascii([model.name, numbers, more]))
 
 
 def _repeat_refusal(step: Step) -> None:

@@ -10,7 +10,7 @@ import msgspec
 from covey._runtime.definitions.messages import ModelRequest
 from covey._runtime.engine.recorder import Recorder
 from covey._runtime.journal.entries import Prompt, Texts
-from covey._runtime.journal.prompts import Parts, split
+from covey._runtime.journal.prompts import Parts, Splitter
 from covey._runtime.storage.base import Storage
 from covey._runtime.storage.operations import StoreTexts, holders_of
 from covey._runtime.storage.records import RunRecord
@@ -25,6 +25,7 @@ class RunPrompts:
         # By holder and hash, the parts that this drive has stored or is about to.
         self._seen: dict[str, set[str]] = {}
         self._unstored: StoreTexts | None = None
+        self._splitter = Splitter()
 
     def keep(self, request: ModelRequest, *, private: bool, unchecked: bool) -> Prompt | None:
         """`None` if it cannot be stored as JSON.
@@ -35,7 +36,7 @@ class RunPrompts:
             unchecked: It may hold what an input guardrail will remove, so only hashes are kept.
         """
         try:
-            prompt, own, said = split(request)
+            prompt, own, said = self._splitter.split(request)
         except (UnicodeEncodeError, TypeError):
             return None
         if unchecked:

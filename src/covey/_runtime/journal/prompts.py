@@ -6,7 +6,7 @@ them at the other, shares all but a few nodes with the one before, even one of a
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -20,6 +20,11 @@ _encode = msgspec.json.Encoder().encode
 _decode_message = msgspec.json.Decoder(Message).decode
 
 
+def _named(value: Any) -> tuple[str, bytes]:
+    text = _encode(value)
+    return hashlib.sha256(text).hexdigest()[:32], text
+
+
 class Parts:
     """JSON texts by their hashes, and for each that is a node, the hashes in it."""
 
@@ -28,13 +33,12 @@ class Parts:
         self.children: dict[str, list[str]] = {}
 
     def add(self, value: Any) -> str:
-        text = _encode(value)
-        self.texts[name := hashlib.sha256(text).hexdigest()[:32]] = text
+        name, text = _named(value)
+        self.texts[name] = text
         return name
 
-    def add_list(self, values: Iterable[Any]) -> list[str]:
-        """Gives the top of its tree."""
-        level = [self.add(value) for value in values]
+    def add_tree(self, level: list[str]) -> list[str]:
+        """Over these parts. Gives its top."""
         while len(level) > _USUAL_NODE:
             nodes: list[list[str]] = [[]]
             for name in level:
@@ -47,20 +51,30 @@ class Parts:
         return level
 
 
-def split(request: ModelRequest) -> tuple[Prompt, Parts, Parts]:
-    """The request by its hashes, the parts that its agent brings, and those of its messages."""
-    own, said = Parts(), Parts()
-    tools = [
-        {"name": tool.name, "description": tool.description, "schema": tool.schema}
-        for tool in request.tools
-    ]
-    prompt = Prompt(
-        request.instructions and own.add(request.instructions),
-        said.add_list(request.messages),
-        own.add({"tools": tools}) if tools else "",
-        own.add(request.output_schema) if request.output_schema else "",
-    )
-    return prompt, own, said
+class Splitter:
+    """A request mostly has the very objects that the last one had, and those are hashed once."""
+
+    def __init__(self) -> None:
+        # By `id`: the message, which keeps that its own, with its hash and its text.
+        self._last: dict[int, tuple[Message, str, bytes]] = {}
+
+    def split(self, request: ModelRequest) -> tuple[Prompt, Parts, Parts]:
+        """The request by its hashes, the parts that its agent brings, and its messages' parts."""
+        own, said, last = Parts(), Parts(), self._last
+        messages = [last.get(id(each)) or (each, *_named(each)) for each in request.messages]
+        self._last = {id(each[0]): each for each in messages}
+        said.texts = {name: text for _, name, text in messages}
+        tools = [
+            {"name": tool.name, "description": tool.description, "schema": tool.schema}
+            for tool in request.tools
+        ]
+        prompt = Prompt(
+            request.instructions and own.add(request.instructions),
+            said.add_tree([name for _, name, _ in messages]),
+            own.add({"tools": tools}) if tools else "",
+            own.add(request.output_schema) if request.output_schema else "",
+        )
+        return prompt, own, said
 
 
 def names_in(prompt: Prompt) -> list[str]:

@@ -28,6 +28,7 @@ _ALWAYS_SYNCED = (op.AnswerRequest, op.CancelRun, op.ForgetConversation)
 _SMALL = {
     *(op.FindRun, op.FindDrivenRun, op.IsRetired, op.CreateRun, op.FinishDrive, op.ReadOverrides),
     *(op.ReadHistory, op.AppendHistory, op.ReadState, op.WriteState, op.ReadBlocks, op.WriteBlock),
+    op.StoreTexts,
 }
 
 
