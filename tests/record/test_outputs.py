@@ -25,6 +25,7 @@ from covey._cli.app import make_app
         "lab run-benchmark --coord-method gossip_consensus --out x --html x",
         "lab run-benchmark --coord-method gossip_consensus --out x --trace x",
         "lab run-coordination-study --out study --spec input --html input",
+        "lab run-coordination-study --out study --html study/episodes.jsonl",
         "check --run r --contract input --out input",
         "notebook input --goal g --out input --force",
         "group export g --out input",

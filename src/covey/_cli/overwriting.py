@@ -19,6 +19,8 @@ _SQLITE = b"SQLite format 3\0"
 _OF_A_STORE = ("", "-wal", "-shm", "-journal", "-locks")
 # `covey notebook --continue` adds to its notebook, and `--out` may name the same one.
 _WRITTEN_IN_PLACE = "continue_from"
+# What the commands whose --out is a folder write there.
+_IN_A_FOLDER = (".json", ".jsonl", ".csv", ".md", ".svg")
 # These take a file or a name, so their type is text.
 _MAY_NAME_A_FILE = ("contract", "scenario", "store")
 
@@ -45,6 +47,15 @@ class CarefulCommand(TyperCommand):
             if what := next((w for w, p in taken if is_same_file(p, path)), _precious(path)):
                 raise UsageError(
                     f"{flag} {path}: is {what}, and would be overwritten. Name another file."
+                )
+            folder = None if "out" in outputs else ctx.params.get("out")
+            if (
+                folder
+                and path.suffix in _IN_A_FOLDER
+                and Path(folder).resolve() in path.resolve().parents
+            ):
+                raise UsageError(
+                    f"{flag} {path}: a result in --out would be overwritten. Name another file."
                 )
             taken.append((f"named twice, also by {flag}", path))
         in_place = ctx.params.get(_WRITTEN_IN_PLACE)

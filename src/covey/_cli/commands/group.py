@@ -231,8 +231,6 @@ def export(
 
     with stdout_reserved():
         project = Project.read(config)
-    if out is not None and out.resolve() == project.file.resolve():
-        raise UsageError(f"{out}: is the group file itself. Choose another name.")
     text = exporting.export(project, name)
     if out is None:
         sys.stdout.buffer.write(text.encode())

@@ -61,15 +61,14 @@ function interruptions(run) {
 
 // Events, model calls and moments in the order in which they came. `promptOf` gives a call's texts.
 class Transcript {
-  constructor(promptOf) {
-    this.promptOf = promptOf;
-    this.most = ENTRIES_AT_A_TIME;
+  constructor(promptOf, most = ENTRIES_AT_A_TIME) {
+    Object.assign(this, { promptOf, most });
     this.list = html("ol.transcript");
     const onclick = () => {
-      this.most *= 4;
+      this.most = 4 * this.most || ENTRIES_AT_A_TIME;
       this.show(this.run);
     };
-    this.more = html("button", { onclick }, "Show more");
+    this.more = html("button", { onclick });
     this.node = html("div.stack", this.list, html("p", this.more));
   }
 
@@ -81,6 +80,7 @@ class Transcript {
       ...run.calls.map((call, index) => ({ at: call.position, call, index })),
       ...rows.map(({ lane, caption, fields, status }, at) => ({ at, row: { agent: lanes[lane], caption, fields, status } })),
     ].toSorted((a, b) => a.at - b.at || this.rank(a) - this.rank(b));
+    setText(this.more, this.most ? "Show more" : "Show the transcript");
     this.more.hidden = entries.length <= this.most;
     reconcile(this.list, entries.slice(0, this.most), (entry) => html("li", this.entry(entry)));
   }

@@ -56,7 +56,7 @@ class Graph {
     if (lane === this.lane) return;
     [this.lane, this.drawn] = [lane, null];
     this.picture.setAttribute("width", lane * this.lanes.length);
-    this.names.className = `names ${lane === WIDE_LANE ? "" : lane >= NAMED_LANE ? "upright" : "unnamed"}`;
+    this.names.className = `names ${lane >= 0.7 * WIDE_LANE ? "" : lane >= NAMED_LANE ? "upright" : "unnamed"}`;
     this.events.style.setProperty("--lane", `${lane}px`);
     this.events.style.setProperty("--lanes", `${lane * this.lanes.length + 8}px`);
   }
