@@ -19,6 +19,7 @@ from covey._runtime import (
     AnyTool,
     Codec,
     Context,
+    GroupSpec,
     MemberSpec,
     Participant,
     ToolOptions,
@@ -100,6 +101,10 @@ def _framework_of(agent: object) -> _Framework | None:
 
 def can_adopt(agent: object) -> bool:
     return _framework_of(agent) is not None
+
+
+def has_adopted(group: GroupSpec) -> bool:
+    return any(isinstance(m, TheirModel) for each in group.everyone.values() for m in each.models)
 
 
 def own_name(agent: object) -> str | None:

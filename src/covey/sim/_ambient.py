@@ -19,11 +19,13 @@ import sys
 import threading
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
+from covey._adopt.member import has_adopted
 from covey._checks.contract import Violation
 from covey._clock import VirtualLoop, now
 from covey._importing import LIBRARY_FOLDERS
@@ -256,3 +258,15 @@ def watching_ambient(group: GroupSpec) -> Iterator[None]:
             _simulations -= 1
             while _to_restore and not _simulations:
                 _assign(*_to_restore.pop())
+
+
+@contextlib.contextmanager
+def dropping_quietly(group: GroupSpec) -> Iterator[None]:
+    """A simulated kill drops tasks that a framework has yet to begin. That is nobody's mistake."""
+    if not has_adopted(group):
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
+        yield
+        gc.collect(1)

@@ -9,7 +9,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from covey._checks.contract import Violation
-from covey.sim._ambient import watching_ambient
+from covey.sim._ambient import dropping_quietly, watching_ambient
 from covey.sim._faults import (
     MISBEHAVIOUR,
     OUTAGES,
@@ -193,7 +193,13 @@ class Player:
                     tally.note(_example(trial, difference, by_rerun=True))
             return trial
 
-        with stopwatch.running(), _fewer_collections(), watching_ambient(self.setup.group):
+        group = self.setup.group
+        with (
+            stopwatch.running(),
+            _fewer_collections(),
+            watching_ambient(group),
+            dropping_quietly(group),
+        ):
             yield play
 
 

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 
-from covey._adopt.models import TheirModel
+from covey._adopt.member import has_adopted
 from covey._checks.contract import Violation
 from covey._trace.graph import Event
-from covey.sim._ambient import watching_ambient
+from covey.sim._ambient import dropping_quietly, watching_ambient
 from covey.sim._batch import BATCH_SEEDS, LASTING, Player, Tally, rerun_differs, run_batch
 from covey.sim._exhaustive import ExhaustiveSearch, Spread
 from covey.sim._fakes import Recording
@@ -43,7 +43,8 @@ class Search:
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
-        with self._stopwatch.running(), watching_ambient(self.setup.group):
+        group = self.setup.group
+        with self._stopwatch.running(), watching_ambient(group), dropping_quietly(group):
             yield
 
     def _undisturbed(self, seed: int) -> Trial:
@@ -240,7 +241,7 @@ class Search:
             notes.append(f"Fakes never used: {', '.join(unused)}")
         if self.setup.unprotected:
             notes.append("Unprotected: after each crash, the run started again from the top.")
-        adopted = any(isinstance(model, TheirModel) for a in everyone for model in a.models)
+        adopted = has_adopted(self.setup.group)
         has_effects = any(tool.side_effecting for tool in stand_ins.tools.values())
         if (self.setup.unprotected or adopted) and not has_effects:
             notes.append(

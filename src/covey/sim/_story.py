@@ -27,6 +27,9 @@ _FIXES = {
 
 def tell(trial: Trial, violation: Violation) -> list[str]:
     lines = [f"fault: {fault} ({fault.name})" for fault in trial.faults]
+    if trial.setup.unprotected:  # nothing is resumed, and only the last start has a journal
+        crash = "the process is killed part way, and starts again from the top"
+        lines = [f"fault: {crash} ({fault.name})" for fault in trial.faults]
     lines = lines or ["fault: none is needed"]
     seen: dict[str, None] = {}
     events = [(run, e) for run, journal in trial.journals.items() for e in journal.events.values()]
