@@ -13,6 +13,7 @@ from postgres_server import PASSWORD
 from support import Own, covey_command, free_port, says
 
 import covey
+from covey._config.project import Project
 from covey._runtime import StoreUnavailable, open_service, service_of, store_place
 from covey._runtime import operations as op
 from covey.types import StoreError
@@ -227,7 +228,9 @@ def test_another_program_s_tables_and_a_newer_format_are_left_alone(postgres):
     assert "another program's" in covey_command("runs", "list", "--store", url).stderr
 
 
-@pytest.mark.parametrize("password", ["hunter2", "hun@ter2", "hun/ter2", "hun%ter2", "hun ter2"])
+@pytest.mark.parametrize(
+    "password", ["hunter2", "hun@ter2", "hun/ter2", "hun%ter2", "hun ter2", "hun&ter2"]
+)
 @pytest.mark.parametrize("form", ["covey:{}@{}/postgres", "{1}/postgres?password={0}"])
 def test_a_password_is_never_printed(postgres, password, form):
     for place in (f"127.0.0.1:{postgres.port}", f"127.0.0.1:{free_port()}"):
@@ -238,6 +241,30 @@ def test_a_password_is_never_printed(postgres, password, form):
             asyncio.run(desk(url).run("hi"))
         said += f"{raised.value} {raised.value.__cause__}"
         assert "hun" not in said and "ter2" not in said
+
+
+@pytest.mark.parametrize(
+    "meant",
+    [
+        "host=127.0.0.1 dbname=shop password=hunter2",
+        "jdbc:postgresql://covey:hunter2@127.0.0.1/shop",
+        '"postgresql://covey:hunter2@127.0.0.1/shop"',
+        Path("postgresql://covey:hunter2@127.0.0.1/shop"),
+        "${DATABASE_URL}",
+    ],
+)
+def test_what_was_meant_for_a_database_does_not_become_a_file(meant, tmp_path):
+    (tmp_path / "covey.toml").write_text(f"store = '{meant}'")
+    for read in (lambda: desk(meant), lambda: Project.read(tmp_path / "covey.toml")):
+        with pytest.raises(covey.CoveyError, match="neither a file's path nor a URL") as raised:
+            read()
+        assert "hunter2" not in str(raised.value)
+
+
+def test_a_url_may_have_spaces_around_it_and_a_path_may_look_odd():
+    assert str(desk(" postgresql://127.0.0.1/shop\n").store) == "postgresql://127.0.0.1/shop"
+    for path in ("/data/host=a/user=b c/runs.db", "/data/postgresql/$1.db"):
+        assert desk(path).store == Path(path)
 
 
 def test_a_command_names_the_store_without_its_password(postgres, tmp_path):

@@ -77,7 +77,7 @@ def store_of(top: Table) -> StorePlace:
     if "store" not in top:
         return top.file.parent / DEFAULT_STORE
     with top.blaming():
-        return store_place(text) if is_url(text := top.text("store")) else top.path("store")
+        return store_place(text if is_url(text := top.text("store")) else top.path("store"))
 
 
 def temporal_of(top: Table) -> str | None:

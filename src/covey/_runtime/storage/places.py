@@ -7,10 +7,17 @@ from pathlib import Path
 
 from covey._errors import UsageError
 
-_URL = re.compile(r"([a-z][\w+.-]*)://", re.IGNORECASE)
+_URL = re.compile(r"\s*([a-z][\w+.-]*)://", re.IGNORECASE)
 # As libpq reads a URL: the user and password end at an "@" before any "/".
 _BEFORE_THE_HOST = r"(?<=://)([^:/@]*):([^/@]*)@"
 _IN_THE_QUERY = r"(?<=[?&])\w*password=([^&]*)&?"
+
+# A mistyped URL, libpq's "host=... dbname=...", or a variable that nothing expanded. As a file's
+# name it would give each server a store of its own, and put the password in every message.
+_MEANT_FOR_A_DATABASE = re.compile(
+    r"postgres(ql)?(\+\w+)?:/|\b(host|dbname|user|password)=[^\s/]+\s+\w+=|(^|/)\$\{?\w+\}?$",
+    re.IGNORECASE,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +54,15 @@ def is_url(text: str) -> bool:
 
 
 def store_place(given: str | os.PathLike[str] | PostgresAddress) -> StorePlace:
-    """Raises `UsageError` for the URL of anything but PostgreSQL."""
+    """Raises `UsageError` for any URL but a well-formed one of PostgreSQL."""
     if isinstance(given, PostgresAddress):
         return given
     if not (isinstance(given, str) and (url := _URL.match(given))):
+        if _MEANT_FOR_A_DATABASE.search(os.fspath(given)):
+            raise UsageError(
+                "The store is neither a file's path nor a URL. Give a database as text that starts "
+                'with "postgresql://", with no quotes, "key=value" pairs or $VARIABLE.'
+            )
         return Path(given).absolute()
     # As SQLAlchemy's users have it, a scheme may name a driver after a plus.
     if url[1].casefold().partition("+")[0] not in ("postgresql", "postgres"):
@@ -61,4 +73,6 @@ def store_place(given: str | os.PathLike[str] | PostgresAddress) -> StorePlace:
         raise UsageError(
             'In a store\'s URL, write a password\'s "@", "/" and "?" as %40, %2F, %3F.'
         )
+    if re.search(r"password=[^&]*&[^&=]+(&|$)", rest):
+        raise UsageError("In a store's URL, write a password's \"&\" as %26.")
     return PostgresAddress(f"postgresql://{rest}")
