@@ -243,6 +243,14 @@ def test_one_caller_cannot_take_every_place(site):
     wait_until(lambda: start(site("eve"), "hi").status_code == 200)
 
 
+def test_a_caller_who_has_taken_their_places_cannot_keep_an_operator_out(site):
+    run_id = start(site("fay"), "pay").json()["run_id"]
+    assert [start(site("fay"), "hold fay", "false").status_code for _ in range(3)][-1] == 429
+    answered = site("dana").post(f"/runs/{run_id}/approve?wait=true")
+    released.add("hold fay")
+    assert answered.json()["output"] == "paid"
+
+
 def test_an_auth_function_that_fails_lets_nobody_in(site):
     statuses = [site(name).get("/groups").status_code for name in ("banned", "broken", "sloppy")]
     assert statuses == [403, 500, 500]
@@ -326,6 +334,23 @@ def test_metrics_and_the_log_count_each_token_once_and_hold_no_text(store, caplo
     said = [(line["caller"], line["status"], line["output_tokens"]) for line in lines]
     assert said == [("ann", "waiting", used["output_tokens"]), ("ann", "completed", 0)]
     assert "spend" not in caplog.text and "paid" not in caplog.text
+
+
+def test_a_cancelled_run_is_logged_and_counted_once_whatever_it_was_doing(tmp_path, caplog):
+    def cancelled():
+        lines = [json.loads(each.message) for each in caplog.records if each.name == "covey.runs"]
+        return sorted(line["run_id"] for line in lines if line["status"] == "cancelled")
+
+    with caplog.at_level(logging.INFO, "covey.runs"), mounted(desk(tmp_path / "s.db")) as site:
+        ann = site("ann")
+        start(ann, "ask", run_id="waiting")
+        for status in ("running", "queued"):
+            begun = start(ann, "hold for good", "false", run_id=status, conversation="c")
+            assert begun.json()["status"] == status
+        for run_id in ("waiting", "queued", "running") * 2:
+            assert ann.post(f"/runs/{run_id}/cancel?wait=true").json()["status"] == "cancelled"
+        assert 'group="desk",status="cancelled"} 3.0' in site("dana").get("/metrics").text
+    assert cancelled() == ["@ann:queued", "@ann:running", "@ann:waiting"]
 
 
 def test_without_its_database_it_says_so_and_tells_customers_no_address(own_postgres):

@@ -41,6 +41,7 @@ class Access:
         self.caller = caller
         self._runs = runs
         self._prefix = prefix_of(caller)
+        self._owner = None if caller.operator else caller.name
 
     def own(self, name: str) -> str:
         """What the store calls a run or a conversation that this caller has named."""
@@ -84,7 +85,9 @@ class Access:
         is_new = request.run_id is None
         request.run_id = self.own(request.run_id or f"run-{secrets.token_hex(8)}")
         with self._discreetly():
-            await self._runs.submit(name, request, self.caller.facts, is_new=is_new)
+            await self._runs.submit(
+                name, request, self.caller.facts, is_new=is_new, owner=self._owner
+            )
         return request.run_id
 
     def _shown(self, run: Run) -> Run:
@@ -173,7 +176,9 @@ class Access:
         if answer is not None and self.caller is not NAMELESS:
             answer = answer._replace(by=self.caller.name)
         with self._discreetly():
-            await self._runs.carry_on(self.own(run_id), answer, allow_changed=allow_changed)
+            await self._runs.carry_on(
+                self.own(run_id), answer, allow_changed=allow_changed, owner=self._owner
+            )
 
     def _to_a_question(self, run: Run, answer: Answer) -> Answer:
         meant = {each.kind for each in run.pending if answer.request in (None, each.id)}

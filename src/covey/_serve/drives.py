@@ -151,12 +151,22 @@ class Drives:
         result = await runs.start(group_spec(group), request, listen, lambda: _settle(live.delayed))
         if before is None or not before.record.is_final:
             message = before.record.opening.message if before else request.message
-            if group_spec(group).input_guardrails:  # what they removed must not reach a log
-                message = None
             used = _beyond(result.total_usage, before.journal.usage.values() if before else ())
-            for hear in self.on_stop:
-                hear(Stop(group, message, result, _clock.now() - started, used))
+            self._report_stop(Stop(group, message, result, _clock.now() - started, used))
         return result
+
+    def _report_stop(self, stop: Stop) -> None:
+        if group_spec(stop.group).input_guardrails:  # what they removed must not reach a log
+            stop = dataclasses.replace(stop, message=None)
+        for hear in self.on_stop:
+            hear(stop)
+
+    async def report_cancelled(self, run_id: str) -> None:
+        """For a run that had no driver when it was cancelled, and so took no more time."""
+        stored = await self.served.runs.read(run_id)
+        if stored and (record := stored.record).group in self.served.targets:
+            group = self.served.target(record.group)
+            self._report_stop(Stop(group, record.opening.message, stored.result(), 0, Usage()))
 
     async def _wait_in_line(self, run_id: str, live: Live) -> None:
         """Until the conversation's earlier requests have begun, whichever server took them."""

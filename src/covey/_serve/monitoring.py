@@ -59,7 +59,8 @@ class Monitor:
     def _count(self, stop: Stop) -> None:
         group = stop.group.name
         self._stops.labels(group, stop.status).inc()
-        self._seconds.labels(group).observe(stop.seconds)
+        if stop.seconds:
+            self._seconds.labels(group).observe(stop.seconds)
         self._tokens.labels(group, "input").inc(stop.used.input_tokens)
         self._tokens.labels(group, "output").inc(stop.used.output_tokens)
         self._cost.labels(group).inc(stop.used.cost)

@@ -137,10 +137,11 @@ class Runs:
         with _as_conflict():
             group = group_spec(self.server.served.target(name))
             request = await self._service.fork_request(group, parent, at, run_id)
-        await self.submit(name, request, {}, is_new=False)
+        await self.submit(name, request, {}, is_new=False, owner=None)
 
-    def _require_room(self, run_id: str) -> None:
-        live, owner = self._drives.live, owner_of(run_id)
+    def _require_room(self, owner: str | None) -> None:
+        """An operator comes as no `owner`, so that a busy caller cannot keep an answer out."""
+        live = self._drives.live
         if self._drives.stopping:
             raise Refusal(503, "STOPPING", "The server is stopping, and starts no more runs.")
         if len(live) >= self.server.max_runs:
@@ -152,7 +153,13 @@ class Runs:
         raise Refusal(429, "TOO_MANY_RUNS", f"{message} Nothing was started. Try again soon.")
 
     async def submit(
-        self, name: str, request: RunRequest, facts: Mapping[str, Any], *, is_new: bool
+        self,
+        name: str,
+        request: RunRequest,
+        facts: Mapping[str, Any],
+        *,
+        is_new: bool,
+        owner: str | None,
     ) -> None:
         """Returns once the run would survive this process. A repeat starts nothing.
 
@@ -161,13 +168,14 @@ class Runs:
             request: It names its run.
             facts: More facts for a new run. They may have changed by the time of a repeat.
             is_new: The run's id was made just now.
+            owner: The caller who asks, unless they are an operator.
         """
         if not ((request.message or "").strip() or request.files or request.fork):
             raise UsageError("The message is empty.")
         give_up = _clock.now() + CLIENT_PATIENCE
         while True:
             try:
-                return await self._submit(name, dataclasses.replace(request), facts, is_new)
+                return await self._submit(name, dataclasses.replace(request), facts, is_new, owner)
             except Taken:  # another server has the same request, and is about to store it
                 if _clock.now() > give_up:
                     message = "Another server is starting this run. Send the request again."
@@ -175,7 +183,12 @@ class Runs:
             await asyncio.sleep(_LET_GO_SECONDS)
 
     async def _submit(
-        self, name: str, request: RunRequest, facts: Mapping[str, Any], is_new: bool
+        self,
+        name: str,
+        request: RunRequest,
+        facts: Mapping[str, Any],
+        is_new: bool,
+        owner: str | None,
     ) -> None:
         run_id, record = request.run_id or "", None
         if is_new:
@@ -196,7 +209,7 @@ class Runs:
             if record is None:
                 request.facts = {**(request.facts or {}), **facts} if facts else request.facts
                 request.check_size()
-            self._require_room(run_id)
+            self._require_room(owner)
             live = self._drives.launch(name, request, accepted=False, is_new=record is None)
         elif record is None:
             _require_same((live.target, live.request), name, request, facts)
@@ -224,7 +237,7 @@ class Runs:
             live.task.result()
 
     async def carry_on(
-        self, run_id: str, answer: Answer | None, *, allow_changed: bool = False
+        self, run_id: str, answer: Answer | None, *, allow_changed: bool, owner: str | None
     ) -> None:
         """Record a person's answer, if there is one, and take the run up again."""
         run, record = await self.read(run_id), await self._service.find(run_id)
@@ -245,7 +258,7 @@ class Runs:
             answer.check_edit(group_spec(group), record)
         if answer is None and (record.is_final or await self._is_driven(record)):
             return
-        self._require_room(run_id)
+        self._require_room(owner)
         if answer is not None:
             with _as_conflict():
                 await self._service.answer(run_id, answer, patience=CLIENT_PATIENCE)
@@ -283,12 +296,14 @@ class Runs:
         return await self._service.apply(op.ReadTranscript(group, conversation, latest))
 
     async def cancel(self, run_id: str) -> None:
-        is_queued = (await self.read(run_id)).status == "queued"
-        if is_queued and (early := await self._not_begun(run_id)):
+        was = (await self.read(run_id)).status
+        if was == "queued" and (early := await self._not_begun(run_id)):
             await self._drives.withdraw(*early)
             return
         with _as_conflict():
             await self._service.cancel(run_id, patience=CLIENT_PATIENCE)
+        if was in ("waiting", "interrupted", "failed"):  # it has no driver to tell of it
+            await self._drives.report_cancelled(run_id)
 
     async def stopped(self, run_id: str) -> Run:
         """Wait until the run ends, or waits for a person."""
