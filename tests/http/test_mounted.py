@@ -22,8 +22,11 @@ from starlette.testclient import TestClient
 from support import scripted, wait_until
 
 import covey
+from covey._runtime import RunRequest
+from covey._serve.served import Served
+from covey._serve.server import Server
 from covey.serve import Caller, app
-from covey.testing import call
+from covey.testing import VirtualClock, call
 
 PREFIX = "/api/é agents"
 released = set()
@@ -312,6 +315,35 @@ def test_it_works_with_lifespan_events_and_with_a_new_loop_for_each_request(tmp_
         start(client, "hold on", "false", run_id="late")
         threading.Timer(0.2, released.add, ["hold on"]).start()
     assert asyncio.run(desk(tmp_path / "state.db").result("@ann:late")).status == "completed"
+
+
+def test_the_time_for_last_replies_is_part_of_the_grace():
+    async def stuck():  # as a client that never finishes its request
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(100)
+        await asyncio.sleep(100)
+
+    @covey.tool(side_effecting=True)
+    async def slow() -> str:
+        await asyncio.sleep(100)
+
+    @covey.agent(tools=[slow])
+    async def payer(ctx, message):
+        return await ctx.call(slow)
+
+    async def seconds_to_stop():
+        group = covey.Group("desk", covey.Pipeline(["payer"]), [payer])
+        server = Server(Served.of_groups([group]), grace=2, max_runs=1)
+        serving = asyncio.create_task(server.serve(stuck, on_ready=lambda: None))
+        server.drives.launch("desk", RunRequest(message="pay", run_id="r"), accepted=True)
+        await asyncio.sleep(1)
+        serving.cancel()
+        clock = asyncio.get_running_loop().time
+        began = clock()
+        await asyncio.wait([serving])
+        return clock() - began
+
+    assert VirtualClock().run(seconds_to_stop()) == pytest.approx(2)
 
 
 def test_metrics_and_the_log_count_each_token_once_and_hold_no_text(store, caplog):

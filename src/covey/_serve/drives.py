@@ -248,15 +248,15 @@ class Drives:
         record = await self._store.find(run_id)
         return record.status == "running" if record else not await self._store.is_retired(run_id)
 
-    async def stop(self, grace: float) -> None:
-        """Runs may finish, but the last of the time is kept for side effects under way."""
+    async def stop(self, grace: float, *, spare: float) -> None:
+        """Runs may finish, then side effects under way, and `spare` seconds are left over."""
         self.stopping = True
         for helper in self._helpers:
             helper.cancel()
         runs = [live.task for live in self.live.values()]
         graces = (self.served.target(live.target).limits.grace for live in self.live.values())
         for_effects = min(max(graces, default=0), grace / 2)
-        await wait_for_all(runs, grace - for_effects)
+        await wait_for_all(runs, grace - for_effects - spare)
         for run in runs:
             run.cancel()
         await wait_for_all(runs, for_effects)

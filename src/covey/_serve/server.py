@@ -28,7 +28,7 @@ from covey._serve.takeover import Takeover
 Job = Callable[[], Coroutine[Any, Any, None]]
 
 _STANDBY_SECONDS = 1
-# Once the runs have stopped, the time for last replies and events to go out.
+# Once the runs have stopped, the time for last replies and events to go out. It is part of grace.
 _FAREWELL_SECONDS = 0.5
 
 
@@ -84,11 +84,13 @@ class Server:
             self.drives.stopping = True
             for task in tasks:
                 task.cancel()
-            await self.drives.stop(self.grace)
+            clock = asyncio.get_running_loop().time
+            end = clock() + self.grace
+            await self.drives.stop(self.grace, spare=min(_FAREWELL_SECONDS, self.grace / 4))
             if self.drives.events and (writer := self.drives.events.writer):
                 tasks.append(writer)
             runs = [live.task for live in self.drives.live.values()]
-            await wait_for_all([*tasks, *runs], _FAREWELL_SECONDS)
+            await wait_for_all([*tasks, *runs], min(_FAREWELL_SECONDS, end - clock()))
 
     def _jobs(self) -> Iterator[tuple[str, Job]]:
         for name, watcher in self.watchers.items():
