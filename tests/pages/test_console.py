@@ -181,7 +181,8 @@ def test_from_a_message_to_an_edited_approval_its_prompt_and_a_fork_by_keyboard(
 def test_the_second_person_is_told_that_it_is_answered(console, served):
     served.start("a/b ü", "Refund it")
     first, second = console("inbox"), console("inbox")
-    expect(second.get_by_role("button", name="Approve")).to_be_visible()
+    for page in (first, second):
+        expect(page.get_by_role("button", name="Approve")).to_be_visible()
     second.route("**/console/inbox*", lambda route: route.abort())  # so that it has not heard
     first.get_by_label("Your name").fill("dana")
     first.get_by_role("button", name="Deny").click()

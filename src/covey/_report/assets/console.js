@@ -17,7 +17,9 @@ async function route() {
   for (const link of links) link.setAttribute("aria-current", link.hash.startsWith(`#/${kind}`) && "page");
   while (!signal.aborted) {
     try {
-      const groups = (await read("groups", signal)).map((group) => group.name);
+      // Any caller may list groups and their own runs. The inbox tells who is an operator.
+      const [listed] = await Promise.all([read("groups", signal), read("console/inbox", signal)]);
+      const groups = listed.map((group) => group.name);
       return display(...VIEWS.get(kind)({ name: decodeURIComponent(name ?? ""), params: new URLSearchParams(search), groups }, signal));
     } catch (error) {
       if (!signal.aborted) display("Console", heading("Console"), notice("bad", error.message));
