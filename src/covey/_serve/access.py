@@ -153,7 +153,8 @@ class Access:
         await self._require_operator_on(parent, "fork a run")
         RunRequest(run_id=run_id).check()
         run_id = run_id or f"run-{secrets.token_hex(8)}"
-        await self._runs.fork(parent, at, run_id)
+        by = None if self.caller is NAMELESS else self.caller.name
+        await self._runs.fork(parent, at, run_id, by)
         return run_id
 
     async def stopped(self, run_id: str) -> Run:

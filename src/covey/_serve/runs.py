@@ -132,11 +132,13 @@ class Runs:
             self._service, wanted, limit, cursor, look_at=_RUNS_SEARCHED, in_hand=self._drives.live
         )
 
-    async def fork(self, parent: str, at: str | None, run_id: str) -> None:
+    async def fork(self, parent: str, at: str | None, run_id: str, by: str | None) -> None:
         name = (await self.record(parent))[0].record.group
         with _as_conflict():
             group = group_spec(self.server.served.target(name))
             request = await self._service.fork_request(group, parent, at, run_id)
+        assert request.fork is not None
+        request.fork = msgspec.structs.replace(request.fork, by=by)
         await self.submit(name, request, {}, is_new=False, owner=None)
 
     def _require_room(self, owner: str | None) -> None:

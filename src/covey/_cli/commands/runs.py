@@ -166,8 +166,8 @@ def _print_run(run: StoredRun, calls: list[RecordedCall]) -> None:
 
     record, journal = run
     say(f"{record.group}, run {record.id}, started {local_time(record.created)}", "bold")
-    if record.opening.fork is not None:
-        say(f"A fork of {record.opening.fork.parent}.")
+    if (fork := record.opening.fork) is not None:
+        say(f"A fork of {fork.parent}{f', made by {fork.by}' if fork.by else ''}.")
     if missing := not_recorded_in(record):
         say(missing, "dim")
     number = {event_id: n for n, event_id in enumerate(journal.events, 1)}

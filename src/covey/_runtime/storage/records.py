@@ -14,10 +14,11 @@ StoredStatus = Literal["running", "waiting", "completed", "failed", "cancelled"]
 
 
 class ForkPoint(msgspec.Struct, frozen=True):
-    """The run that a fork was made from, and the event at which, if one was named."""
+    """The run that a fork was made from, and, if they were named, the event and the operator."""
 
     parent: str
     at: str | None = None
+    by: str | None = None
 
 
 class Opening(msgspec.Struct, frozen=True, omit_defaults=True):
