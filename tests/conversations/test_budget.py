@@ -117,6 +117,19 @@ def test_a_turn_with_many_large_results_stays_within_the_window():
     assert run(Group("g", Pipeline(["a"]), [agent]).run("go")).output == "Read."
 
 
+@pytest.mark.parametrize("refusal", [{"kind": "too_long"}, {}])
+@pytest.mark.parametrize("trouble", [{"status": 503}, {"status": 401, "kind": "bad_key"}])
+def test_a_fallback_that_is_down_does_not_let_one_message_block_the_next(refusal, trouble):
+    def reply(request):
+        is_bad = any(message.text.count("bad") > 500 for message in request.messages)
+        return ModelError(status=400, **refusal) if is_bad else "ok"
+
+    down = ScriptedModel(lambda _: ModelError(**trouble), name="down")
+    agent = covey.Agent("a", model=ScriptedModel(reply), fallback_models=[down])
+    results = run(chat(Group("g", Pipeline(["a"]), [agent]), ["hi", "bad " * 2000, "hi"]))
+    assert (results[1].status == "completed", results[2].output) == (bool(refusal), "ok")
+
+
 def test_a_request_that_cannot_be_smaller_fails_and_can_be_tried_again():
     replies = [ModelError(status=400, kind="too_long"), "ok"]
     agent = covey.Agent("a", model=ScriptedModel(lambda _: replies.pop(0)))

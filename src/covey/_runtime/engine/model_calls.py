@@ -134,7 +134,8 @@ async def _ask_models(
                     has_own_price=getattr(model, "input_price", None) is not None,
                 )
     reasons = "; ".join(failure.message for failure in failures)
-    code, cause = failures[-1].code, failures[-1].__cause__
+    telling = max(reversed(failures), key=_blames_the_request)
+    code, cause = telling.code, telling.__cause__
     if isinstance(cause, ModelError) and not cause.passing:
         # The caller may go on with another request, and a replay must too. If its turn fails
         # instead, the refusal is forgotten with that failure when the run is tried again.
@@ -142,6 +143,16 @@ async def _ask_models(
         refusal = [reasons, code, cause.status, cause.kind]
         turn.run.recorder.add(Decided(step.key + _REFUSED, after, refusal))
     raise Failure(reasons, code, actor) from cause
+
+
+def _blames_the_request(failure: Failure) -> int:
+    """How surely a request with less would succeed. A fallback that is down must not hide that."""
+    error = failure.__cause__
+    if not isinstance(error, ModelError) or error.kind not in (None, "too_long", "refused"):
+        return 0
+    if error.kind == "too_long":
+        return 2
+    return int(error.kind == "refused" or error.status in (400, 413, 415, 422))
 
 
 def _service_of(model: LanguageModel) -> Hashable:
