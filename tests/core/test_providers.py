@@ -2,13 +2,19 @@
 
 import asyncio
 import dataclasses
+import datetime
+import ipaddress
 import json
 import os
+import ssl
 import subprocess
 import sys
 from typing import Literal
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from model_server import ModelServer
 from support import free_port
 
@@ -189,6 +195,13 @@ def test_a_misspelt_setting_is_refused():
         (NAMES[1], 400, "invalid_request_error", "prompt is too long: 9 > 8 maximum", "Send less"),
         (NAMES[2], 400, "INVALID_ARGUMENT", "The input token count exceeds it", "Send less"),
         (NAMES[4], 400, None, "the request exceeds the available context size", "Send less"),
+        ("openai:m", 400, None, "prompt is too long: 9000 tokens > 8000 maximum", "Send less"),
+        ("openai:m", 400, None, "This model's maximum prompt length is 8000", "Send less"),
+        ("openai:m", 400, None, "The input token count (9000) exceeds the maximum", "Send less"),
+        ("openai:m", 400, None, "It is longer than the maximum model length", "Send less"),
+        ("openai:m", 422, None, "`inputs` tokens + `max_new_tokens` must be <= 8192", "Send less"),
+        ("openai:m", 413, None, "Request Entity Too Large", "Send less"),
+        ("openai:m", 402, None, "Insufficient Balance", "out of credit"),
     ],
 )
 def test_a_final_error_is_not_retried_and_says_what_to_do(name, status, code, said, advice):
@@ -197,6 +210,40 @@ def test_a_final_error_is_not_retried_and_says_what_to_do(name, status, code, sa
     assert (said in error.message, advice in error.message) == (True, True)
     expected = "CONTEXT_OVERFLOW" if advice == "Send less" else "MODEL_ERROR"
     assert (error.code, len(server.requests)) == (expected, 1)
+
+
+def test_an_overflow_that_is_reported_inside_the_stream_is_one_too():
+    refusal = {"error": {"message": "The prompt is greater than the context length"}}
+    with ModelServer({"chunks": [refusal]}) as server:
+        error = streamed(Agent("a", model=model(server, "openai:m")))[1].error
+    assert (error.code, len(server.requests)) == ("CONTEXT_OVERFLOW", 1)
+
+
+def write_certificate(path):
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    certificate = builder.add_extension(address, critical=False).sign(key, hashes.SHA256())
+    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
+    path.write_bytes(certificate.public_bytes(pem) + secret)
+
+
+@pytest.mark.parametrize("name", ["openai:m", NAMES[3]])
+def test_a_certificate_of_ones_own_is_refused_until_it_is_named(name, tmp_path, monkeypatch):
+    write_certificate(path := tmp_path / "own.pem")
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(path)
+    server = ModelServer({"text": "hello"})
+    server.socket = tls.wrap_socket(server.socket, server_side=True)
+    server.url = server.url.replace("http:", "https:")
+    with server:
+        agent = Agent("a", model=model(server, name))
+        assert "its certificate is refused" in streamed(agent, retries=0)[1].error.message
+        assert server.requests == []
+        monkeypatch.setenv("SSL_CERT_FILE", str(path))
+        assert streamed(agent)[1].output == "hello"
 
 
 @every_provider

@@ -1,6 +1,7 @@
 """Whatever a provider's client raises, as a `ModelError` that says what to do."""
 
 import re
+import ssl
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,8 +25,12 @@ _KINDS: dict[type[Exception], ModelErrorKind] = {
     errors.ModelAuthenticationError: "bad_key",
     errors.ContentFilterError: "refused",
 }
-# How llama.cpp, LM Studio and Ollama say it, with no code that pydantic-ai knows.
-_TOO_LONG = ("exceeds the available context", "context length", "context window")
+# Compatible servers have no code for it, and a gateway passes on another provider's words.
+_TOO_LONG = re.compile(
+    r"(?i)context (length|window|size|limit)|exceeds the available context"
+    r"|(prompt|input) (is )?too long|maximum (model|prompt|allowed input) length"
+    r"|input token count.{0,30}exceeds|`inputs` tokens.{0,30}must be <="
+)
 # No provider has a code for a file that its model cannot take. A refusal that uses one of these
 # words, of a request that has a file, is taken to be about that.
 _ABOUT_FILES = re.compile(
@@ -51,11 +56,14 @@ def explain(error: Exception, address: str, key: str | None, timeout: float) -> 
     said = _message_in(getattr(error, "body", None)) or describe(error)
     if key is not None and key != "none":
         said = said.replace(key, "[key]")
+    says_too_long = _TOO_LONG.search(said)
     said = " ".join(said.split())[:300]
     if isinstance(error, errors.ModelHTTPError):
         status, what = error.status_code, f"HTTP {error.status_code} from {address}: {said}"
-        if status in (400, 413) and any(words in said.lower() for words in _TOO_LONG):
+        if status in (400, 413, 422) and says_too_long:
             kind = kind or "too_long"
+        elif status == 402:
+            kind = kind or "no_credit"
         if kind is not None:
             return final_error(kind, what, status)
         if isinstance(error, errors.ModelNotFoundError):
@@ -64,6 +72,11 @@ def explain(error: Exception, address: str, key: str | None, timeout: float) -> 
     if kind is not None:
         return final_error(kind, f"{address}: {said}")
     if isinstance(error, errors.ModelConnectionError) and error.phase == "connect":
+        if untrusted := _certificate_error_behind(error):
+            return ModelError(
+                f"cannot connect to {address}: its certificate is refused ({untrusted}). "
+                "Check the address, or name the issuer's certificate in SSL_CERT_FILE"
+            )
         return ModelError(f"cannot connect to {address}; check that its server is running")
     if isinstance(error, errors.ModelTimeoutError | httpx2.TimeoutException):
         return ModelError(f"{address} was silent for {timeout:g} s (model_timeout)")
@@ -71,11 +84,30 @@ def explain(error: Exception, address: str, key: str | None, timeout: float) -> 
         return ModelError(said, status=400)
     if isinstance(error, errors.ModelRateLimitError):
         return ModelError(f"{address}: {said}", status=429, retry_after=error.retry_after)
+    # Some servers begin their stream before they look at the request.
+    if says_too_long and getattr(error, "body", None):
+        return final_error("too_long", f"{address}: {said}")
     return ModelError(f"the reply from {address} was broken: {said}")
 
 
+def _certificate_error_behind(error: BaseException) -> str | None:
+    seen, causes = set[int](), list[BaseException | None]([error])
+    while causes:
+        if (cause := causes.pop()) is not None and id(cause) not in seen:
+            if isinstance(cause, ssl.SSLCertVerificationError) and hasattr(cause, "verify_message"):
+                return cause.verify_message.rstrip(".")
+            seen.add(id(cause))
+            causes += cause.__cause__, cause.__context__
+    return None
+
+
 def blaming_files(error: ModelError, files: Sequence[File]) -> ModelError:
-    """The same error, or one that names the files if it is about them."""
+    """The same error, or one that names the files if it is about them.
+
+    A body that is too large is a matter of its text only if it has no files.
+    """
+    if not files and error.kind is None and error.status == 413:
+        return final_error("too_long", str(error), 413)
     if files and error.kind is None and error.status in (400, 404, 415, 422, 500):
         if _ABOUT_FILES.search(str(error).rpartition("://")[2].partition(": ")[2] or str(error)):
             return unsupported(files, f": {error}")
