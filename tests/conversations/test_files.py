@@ -212,3 +212,24 @@ def test_the_simulator_stands_in_for_a_tools_file():
     agent = covey.Agent("a", model="openai:gpt-4o", tools=[screenshot, scan])
     report = covey.sim.simulate(Group("g", Pipeline(["a"]), [agent]), ["one", "two"], seeds=60)
     assert (report.failures, report.unreached_tools) == ([], [])
+
+
+@pytest.mark.parametrize("options", [{}, {"history": lambda ctx, messages: messages}])
+def test_a_text_file_from_a_tool_is_bounded_like_any_result(options):
+    @covey.tool
+    async def log() -> File:
+        return File(b"line\n" * 100_000 + b"the end", name="log.txt")
+
+    def reply(request):
+        results.extend(message for message in request.messages if message.role == "tool")
+        return "ok" if request.index else call("log")
+
+    results = []
+    agent = covey.Agent("a", model=ScriptedModel(reply), tools=[log], **options)
+    group = Group("g", Pipeline(["a"]), [agent], limits=covey.Limits(max_result_tokens=500))
+    assert [run(group.run(text, conversation="c")).output for text in "ab"] == ["ok", "ok"]
+    assert len(results) == 4
+    for result in results:
+        assert (len(result.text) < 2200, result.files) == (True, ())
+        assert "too long to show in full" in result.text
+        assert result.text.endswith("the end")

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from covey._agents.prompt import with_text_files
+from covey._agents.prompt import with_result_files, with_text_files
 from covey._agents.summary import Summarizer
 from covey._runtime import (
     AnyTool,
@@ -64,8 +64,8 @@ class BudgetedMessages:
         self._limits = ctx.limits
         self._model = model
         self._summarizer = summarizer
-        self._earlier = with_text_files(window.earlier)
-        self._current = with_text_files(window.current)
+        self._earlier = self._readable(window.earlier)
+        self._current = self._readable(window.current)
         # This turn's calls, results and corrections.
         self._steps: list[Message] = []
         # In `_earlier`: the first that is shown, and the first with its tool use and files.
@@ -87,7 +87,10 @@ class BudgetedMessages:
         self._sent: list[Message] = []
 
     def add(self, *messages: Message) -> None:
-        self._steps += with_text_files(messages)
+        self._steps += self._readable(messages)
+
+    def _readable(self, messages: Sequence[Message]) -> list[Message]:
+        return with_text_files(with_result_files(messages, self._limits.max_result_tokens))
 
     async def to_send(self, instructions: str, tools: Sequence[AnyTool]) -> list[Message]:
         """The messages for the next request, after a cut if one is due."""

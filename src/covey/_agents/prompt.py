@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from covey._runtime import Message
+from covey._runtime import Message, shortened
 
 
 def as_one_message(earlier: Sequence[tuple[str, str]], message: str) -> str:
@@ -16,6 +16,19 @@ def as_one_message(earlier: Sequence[tuple[str, str]], message: str) -> str:
 def with_text_files(messages: Sequence[Message]) -> list[Message]:
     """With each text file in its message's text, where any model can read it."""
     return [_with_text_files(message) if message.files else message for message in messages]
+
+
+def with_result_files(messages: Sequence[Message], max_tokens: int) -> list[Message]:
+    """With the text files of tools in their results, which then have at most that many tokens."""
+
+    def bounded(result: Message) -> Message:
+        whole = _with_text_files(result)
+        return replace(whole, text=shortened(whole.text, max_tokens))
+
+    return [
+        bounded(each) if each.role == "tool" and any(f.is_text for f in each.files) else each
+        for each in messages
+    ]
 
 
 def _with_text_files(message: Message) -> Message:
