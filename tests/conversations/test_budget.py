@@ -196,4 +196,14 @@ def test_a_history_function_decides_and_no_result_loses_its_call():
     heard = []
     group = Group("g", Pipeline(["a"]), [reader(heard, history=lambda ctx, all: all[-3:])])
     run(chat(group, ["Read 5", "hello"]))
-    assert [message.text for message in heard[-1].messages] == ["Read.", "hello"]
+    assert [message.text for message in heard[-1].messages[1:]] == ["Read.", "hello"]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+def test_any_slice_of_the_history_suits_a_strict_server(count):
+    asks = {"calls": [("page", {"size": 5})]}
+    with ModelServer(asks, {"text": "Read."}, asks, {"text": "Read."}) as server:
+        model = covey.Model("openai:m", base_url=server.url)
+        agent = covey.Agent("a", model=model, tools=[page], history=lambda ctx, all: all[-count:])
+        results = asyncio.run(chat(Group("g", Pipeline(["a"]), [agent]), "ab"))
+    assert (server.refusals, [result.output for result in results]) == ([], ["Read."] * 2)

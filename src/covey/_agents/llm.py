@@ -236,11 +236,15 @@ class _ChosenMessages:
         # A slice may part a call from its result, and no provider takes either alone.
         called = {call.id for message in chosen for call in message.calls}
         answered = {message.call_id for message in chosen}
-        return [
+        kept = [
             replace(message, calls=tuple(call for call in message.calls if call.id in answered))
             for message in with_result_files(chosen, self._ctx.limits.max_result_tokens)
             if message.role != "tool" or message.call_id in called
         ]
+        # Nor do strict servers take a conversation that a user did not begin.
+        if not kept or kept[0].role != "user":
+            kept.insert(0, Message("user", "[Earlier messages are not shown.]"))
+        return kept
 
 
 async def _awaited(value: Any) -> Any:
