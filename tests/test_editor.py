@@ -12,6 +12,7 @@ from pathlib import Path
 
 import grimp
 import public
+import pytest
 
 import covey
 from covey.types import ErrorCode
@@ -101,6 +102,7 @@ def test_the_error_codes_are_those_in_use_and_each_is_documented():
     assert set(codes_in_the_source()) == set(ErrorCode) == set(documented)
 
 
+@pytest.mark.slow
 def test_a_type_checker_sees_through_the_decorators(tmp_path):
     (tmp_path / "desk.py").write_text(
         textwrap.dedent("""

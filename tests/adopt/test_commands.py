@@ -49,6 +49,7 @@ def write(folder, framework):
 
 
 @pytest.mark.parametrize("framework", AGENTS)
+@pytest.mark.slow
 def test_with_no_key_the_fault_is_found_and_replayed_in_another_process(
     framework, server, tmp_path, monkeypatch
 ):
@@ -63,6 +64,7 @@ def test_with_no_key_the_fault_is_found_and_replayed_in_another_process(
     assert not server.connections and not (tmp_path / "refunds.txt").exists()
 
 
+@pytest.mark.slow
 def test_seeds_give_the_same_runs_in_other_processes(server, tmp_path):
     write(tmp_path, "langgraph")
     command = ["sim", "desk:agent", "Refund ch_1", *EFFECT, "--seeds", "20", "--json", "--jobs"]
@@ -70,6 +72,7 @@ def test_seeds_give_the_same_runs_in_other_processes(server, tmp_path):
     assert here["digest"] == there["digest"] and not here["failures"]
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_resumed_without_naming_its_side_effects_again(server, tmp_path):
     write(tmp_path, "openai_agents")
     run = ["run", "desk:agent", "Refund ch_1", *EFFECT, "--run-id", "r"]

@@ -92,6 +92,7 @@ def test_its_trace_is_that_of_coveys_own_agent(desk, server, bank):
     assert shape(desk()) == shape(covey.Group("support", covey.Pipeline(["desk"]), [own]))
 
 
+@pytest.mark.slow
 def test_a_kill_before_and_after_every_write(desk, server, bank):
     asyncio.run(desk().run(ASK))
     requests, doubts = len(server.requests), 0

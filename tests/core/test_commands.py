@@ -116,6 +116,7 @@ def test_chat_keeps_history_and_text_stays_text(covey):
         (["init", "mine.py"], "mine.py: is a file"),
     ],
 )
+@pytest.mark.slow
 def test_bad_usage_exits_2_with_the_fix_and_no_traceback(covey, arguments, said):
     ran = covey(*arguments)
     assert (ran.returncode, said in ran.stderr, "Traceback" in ran.stderr) == (2, True, False)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections import Counter
 
+import pytest
 from model_server import ModelServer
 from support import COVEY, covey_command
 
@@ -97,6 +98,7 @@ for points in itertools.count(1):
 """
 
 
+@pytest.mark.slow
 def test_the_same_answer_and_no_effect_twice_wherever_it_is_killed(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     ran = subprocess.run(

@@ -157,6 +157,7 @@ def test_trying_a_failed_run_again_does_not_forget_an_error(shop):
     assert shop.lines("orders") == ["air"]
 
 
+@pytest.mark.slow
 def test_a_server_that_is_restarted_in_mid_run_is_reached_again(on, any_shop):
     def restart() -> str:
         any_shop.kill()

@@ -273,6 +273,7 @@ group = covey.Group("g", covey.Pipeline(["clerk"]), [clerk], limits=limits, stor
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_gives_an_effect_its_grace(tmp_path, stop):
     (tmp_path / "slow.py").write_text(SLOW_PAYMENT)
     command = ["run", "slow:group", "4111", "--run-id", "r"]

@@ -81,6 +81,7 @@ def conversation():
 
 
 @pytest.mark.parametrize("pair", list(zip(APIS, [*APIS[2:], APIS[1], APIS[0]], strict=True)))
+@pytest.mark.slow
 def test_a_conversation_survives_a_kill_and_a_fallback(pair, tmp_path):
     first, second = (ModelServer(*replies) for replies in conversation())
     with first, second:

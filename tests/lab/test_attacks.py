@@ -27,6 +27,7 @@ def attacked(method, injection, defences=True, intensity=0.5, **params):
 
 
 @pytest.mark.parametrize("injection", POLICY.injections)
+@pytest.mark.slow
 def test_every_injection_succeeds_without_the_defences(injection):
     by_surface = {"bids": "kernel_auction_edf", "text": "llm_central_planner_agentic"}
     method = by_surface.get(POLICY.injections[injection].needs, "hierarchical_hub_rr")

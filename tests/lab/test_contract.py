@@ -38,6 +38,7 @@ def test_pettingzoos_parallel_api():
 
 
 @pytest.mark.parametrize("method", ["kernel_pibt", "gossip_consensus"])
+@pytest.mark.slow
 def test_the_dict_path_is_the_same_engine(method):
     env = LabEnv()
     obs, _, earned = drive(env, method, env.scale_config["horizon_steps"])

@@ -43,6 +43,7 @@ def test_a_run_that_completes_nothing_says_so(control, caplog):
     assert "NOTHING WAS COMPLETED" in caplog.text
 
 
+@pytest.mark.slow
 def test_methods_differ_in_the_corridors():
     """One site of the two, and without the solver, to be quick. benchmarks/lab.py runs them all."""
     quick = [name for name in METHODS if not re.search("_or|shielded|all_seeing", name)]

@@ -72,6 +72,7 @@ def test_no_method_is_on_the_front_by_a_difference_that_is_not_printed(tmp_path)
         assert {each.method_id for each in standings if each.on_pareto_front} == front
 
 
+@pytest.mark.slow
 def test_a_killed_study_resumes_and_plays_nothing_twice(whole, tmp_path):
     longer = SPEC.replace("planner]", "planner, kernel_scheduler_or, llm_constrained]")
     (tmp_path / "spec.yaml").write_text(longer, encoding="utf-8")

@@ -88,6 +88,7 @@ def command(tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.slow
 def test_edits_keep_comments_and_a_bad_one_changes_nothing(command, tmp_path, newline):
     file = tmp_path / "covey.toml"
     file.write_bytes(("\ufeff" + FILE).replace("\n", newline).encode())
@@ -117,6 +118,7 @@ def test_edits_keep_comments_and_a_bad_one_changes_nothing(command, tmp_path, ne
     assert file.read_bytes() == saved
 
 
+@pytest.mark.slow
 def test_without_a_terminal_it_says_what_to_pass(command):
     assert "--from FILE" in command("group", "create", exits=2)
     assert "--set KEY=VALUE" in command("group", "edit", "Night", exits=2)
@@ -125,6 +127,7 @@ def test_without_a_terminal_it_says_what_to_pass(command):
 
 
 @pytest.mark.parametrize("name", ["Front Desk", "Night"])
+@pytest.mark.slow
 def test_an_export_gives_the_same_group_in_an_empty_folder(
     command, tmp_path, tmp_path_factory, name
 ):
@@ -175,6 +178,7 @@ def test_the_builder_in_a_terminal(tmp_path):
     assert [(m.name, m.capabilities) for m in group.members] == [("Bob", ("calm", "plans"))]
 
 
+@pytest.mark.slow
 def test_status_pausing_and_memory(command):
     command("group", "pause", "Front Desk", "Lead")
     assert command("run", "Front Desk", "hi", "--json")["responses"][0]["agent"] == "Scribe"
@@ -195,6 +199,7 @@ def test_status_pausing_and_memory(command):
     ]
 
 
+@pytest.mark.slow
 def test_a_deleted_run_cannot_repeat_its_effect_and_an_export_can_be_redacted(command, tmp_path):
     paid = []
 

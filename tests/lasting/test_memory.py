@@ -199,6 +199,7 @@ asyncio.run(group.run(sys.argv[1])).output
 """
 
 
+@pytest.mark.slow
 def test_fifty_writers_in_two_processes_lose_no_update(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": tmp_path}
     both = [subprocess.Popen([sys.executable, "-c", WRITERS, name], **pipes) for name in "pq"]

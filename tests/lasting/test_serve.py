@@ -97,6 +97,7 @@ def desk(tmp_path):
         made.stop("kill")
 
 
+@pytest.mark.slow
 def test_each_line_starts_one_run_through_a_kill_a_stop_and_a_rotation(desk, tmp_path):
     log = tmp_path / "in.txt"
     log.write_bytes("\ufeffZoë\r\n\r\nslow\nsame\n".encode() + b"\xff\nsame\nhal")
@@ -129,6 +130,7 @@ def test_each_line_starts_one_run_through_a_kill_a_stop_and_a_rotation(desk, tmp
 @pytest.mark.parametrize(
     ("when_full", "kept"), [("wait", "abcd"), ("drop_oldest", "cd"), ("drop_newest", "ab")]
 )
+@pytest.mark.slow
 def test_a_full_queue_does_what_it_says(desk, tmp_path, when_full, kept):
     desk.start(
         f'type = "python"\nfunction = "desk:burst"\nqueue_size = 2\nwhen_full = "{when_full}"'

@@ -51,6 +51,7 @@ def texts(notebook):
     return [output.get("text") or output["data"]["text/plain"] for output in outputs]
 
 
+@pytest.mark.slow
 def test_a_prediction_is_planned_repaired_and_gives_the_same_numbers_again(analysis):
     load_diabetes(as_frame=True, scaled=False).frame.to_csv(analysis.data, index=False)
     result = analysis.run(
@@ -149,6 +150,7 @@ def test_a_notebook_that_fails_in_a_fresh_kernel_is_no_success(analysis):
     assert not analysis.out.exists()
 
 
+@pytest.mark.slow
 def test_a_killed_command_resumes_without_asking_again(analysis, tmp_path):
     def script(planner, first_cell):
         worker = [first_cell, code("import time; time.sleep(0.5); answer = total"), said("Four.")]

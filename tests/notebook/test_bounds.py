@@ -3,6 +3,8 @@
 import asyncio
 import random
 
+import pytest
+
 import covey
 from covey.notebook._cells import CellResult
 from covey.notebook._session import Saved, Session
@@ -24,6 +26,7 @@ async def check_and_save(self, out: str) -> Saved:
     return Saved()
 
 
+@pytest.mark.slow
 def test_random_actions_always_end_within_bounds(analysis, monkeypatch):
     monkeypatch.setattr(Session, "_execute", execute)
     monkeypatch.setattr(Session, "_check_and_save", check_and_save)

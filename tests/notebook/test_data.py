@@ -145,6 +145,7 @@ def test_utf_8_that_is_full_of_symbols_is_not_taken_for_windows_1252(tmp_path):
         assert list(loaded(tmp_path / "t.csv", text).name) == cells
 
 
+@pytest.mark.slow
 def test_text_in_any_of_the_detected_encodings_comes_back_wherever_its_accents_are(tmp_path):
     chance = random.Random(0)
     western = ["Köln", "café", "São Paulo", "5 €", "Straße", "“so”", "niño", "Ærø", "20 °C", "½"]

@@ -32,6 +32,7 @@ def tables(tmp_path):
 
 
 @pytest.mark.parametrize("honest", [False, True])
+@pytest.mark.slow
 def test_without_the_file_that_the_goal_names_the_command_exits_1(analysis, tables, honest):
     folder = tables[0].parent
     worker = [code(f"{GUESS}\n{WRITE * honest}"), *[said("I wrote the submission.")] * 5]
@@ -103,6 +104,7 @@ def test_without_the_sandbox_a_cell_still_cannot_write_over_the_data(analysis):
     ("answers", "warned"),
     [(["It is 4.33."], False), (["It is 97.5.", "It is 4.3."], False), (["It is 97.5."] * 2, True)],
 )
+@pytest.mark.slow
 def test_a_number_that_no_cell_showed_goes_back_and_if_it_stays_is_named(analysis, answers, warned):
     worker = [code("answer = df.amount.sum() + 1 / 3\nanswer"), *map(said, answers)]
     result = analysis.run(worker=worker, reflector=[DONE] * 2)

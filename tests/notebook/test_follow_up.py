@@ -10,6 +10,7 @@ from covey.testing import call
 LOAD = "import pandas as pd\ndf = pd.read_csv('sales.csv')"
 
 
+@pytest.mark.slow
 def test_a_follow_up_is_answered_in_the_notebook_as_a_person_left_it(analysis, tmp_path):
     path, secret = tmp_path / "n.ipynb", tmp_path / "private.txt"
     configure(tmp_path, worker=[code("answer = df.amount.sum()\nprint(answer)"), said("It is 4.")])
@@ -51,6 +52,7 @@ def test_a_follow_up_is_answered_in_the_notebook_as_a_person_left_it(analysis, t
     assert "Seen: False" in path.read_text()
 
 
+@pytest.mark.slow
 def test_finishing_an_unfinished_notebook_gives_it_its_name(analysis, tmp_path):
     configure(tmp_path, worker=[code("total = df.amount.sum()")])
     covey_command("notebook", "sales.csv", "--goal=Total?", "-o", "n.ipynb", cwd=tmp_path)

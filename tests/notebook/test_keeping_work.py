@@ -82,6 +82,7 @@ def test_roles_that_only_ever_talk_lose_nothing_and_a_warning_says_what_was_not_
 
 
 @pytest.mark.parametrize("together", [True, False])
+@pytest.mark.slow
 def test_calls_made_together_run_in_order_also_after_one_that_fails(analysis, together):
     cells = ["steps = ['a']", "steps += ['b']", "steps += ['c']", "answer = steps\nprint(steps)"]
     worker = [code(cells[0]), code("stepz += ['b']"), *map(code, cells[2:]), said("In order.")]

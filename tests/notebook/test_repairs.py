@@ -1,6 +1,7 @@
 """What the roles see, how they correct a cell, and what a failed cell costs."""
 
 import pandas as pd
+import pytest
 from notebook_replies import DELEGATED, DONE, PLANNED, code, repair, said
 
 from covey.testing import call
@@ -86,6 +87,7 @@ print(answer, isinstance(box, Box), xml.dom.minidom.__name__, plt.rcParams["line
 print(np.random.rand(), random.random(), fitted.predict([[2]]).round(), df.amount / 7)"""
 
 
+@pytest.mark.slow
 def test_three_failed_cells_do_not_run_a_slow_one_again_and_leave_nothing(analysis, tmp_path):
     log, runs = tmp_path / "runs", []
 

@@ -60,6 +60,7 @@ def test_the_sandbox_refuses_writes_outside_the_network_and_keys(analysis, tmp_p
     assert [file.name for file in (analysis.out.parent / "result_files").iterdir()] == ["mine.txt"]
 
 
+@pytest.mark.slow
 def test_a_kernel_that_hangs_dies_or_floods_is_rebuilt(analysis):
     versions = ["import os; os._exit(7)", "while True: print('x' * 10**5, flush=True)"]
     versions += [

@@ -62,6 +62,7 @@ def tasks(tmp_path):
     return tmp_path / "tasks"
 
 
+@pytest.mark.slow
 def test_right_and_wrong_answers_and_submissions_are_counted(analysis, tasks, tmp_path):
     total = SCORE["score"](SCORE["read_tasks"](tasks), ScriptedModel(reply), tmp_path / "out")
     rows = list(map(json.loads, (tmp_path / "out" / "results.jsonl").read_text().splitlines()))
@@ -101,6 +102,7 @@ def test_a_broken_line_is_named(tasks):
         SCORE["read_tasks"](tasks)
 
 
+@pytest.mark.slow
 def test_the_command_scores_a_served_model_and_adds_up_its_cost(analysis, tasks, tmp_path):
     plan = [("complete_planning", {})] * 2 + [("delegate_task", {"task": "Average it."})]
     work = [("exec_code", {"code": "answer = df.amount.mean(); answer"})]

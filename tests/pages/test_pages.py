@@ -153,6 +153,7 @@ def test_a_run_tells_its_whole_story_on_a_phone(tmp_path, made, visit):
     assert not page.locator(".scrolls, .events").evaluate_all(overflows)
 
 
+@pytest.mark.slow
 def test_ten_thousand_events_are_drawn_a_screen_at_a_time(tmp_path, made, visit):
     async def fan_out(ctx, message):
         await ctx.gather(*(ctx.ask(f"w{n % 20}", f"job {n}.") for n in range(5000)))

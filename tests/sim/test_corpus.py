@@ -21,6 +21,7 @@ def test_it_does_harm_on_the_real_runtime_and_its_twin_does_none(name):
 
 
 @pytest.mark.parametrize("name", [name for name, (_, check, _) in BUGS.items() if check])
+@pytest.mark.slow
 def test_the_default_seeds_find_it_and_name_the_cause(name, tmp_path):
     make, check, cause = BUGS[name]
     case = make(False)
@@ -35,6 +36,7 @@ def test_the_default_seeds_find_it_and_name_the_cause(name, tmp_path):
 
 @pytest.mark.timeout(20 + TWIN_SEEDS // 5)
 @pytest.mark.parametrize("name", BUGS)
+@pytest.mark.slow
 def test_its_mended_twin_has_no_finding(name):
     report = search(BUGS[name][0](True), seeds=TWIN_SEEDS)
     assert (report.passed, report.completed > 0) == (True, True), report

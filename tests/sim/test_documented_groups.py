@@ -67,6 +67,7 @@ def simulate_the_groups_of(script):
 
 @pytest.mark.timeout(600)
 @pages_with("python")
+@pytest.mark.slow
 def test_the_groups_in_a_pages_python(page, tmp_path):
     script = "\n".join(blocks(page, "python"))
     if "Group(" not in script:
@@ -87,6 +88,7 @@ def simulate_project(folder):
 
 @pytest.mark.timeout(600)
 @pages_with("toml")
+@pytest.mark.slow
 def test_the_groups_in_a_pages_toml(page, tmp_path):
     projects = [each for each in map(tomllib.loads, blocks(page, "toml")) if "groups" in each]
     if not projects:

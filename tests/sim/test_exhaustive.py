@@ -95,6 +95,7 @@ def test_a_crash_is_tried_at_every_wait_of_a_turn():
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_pruning_loses_no_outcome(monkeypatch):
     def outcomes():
         found = set()
@@ -139,6 +140,7 @@ def test_a_spent_budget_proves_nothing_and_says_how_far_it_came():
     )
 
 
+@pytest.mark.slow
 def test_the_search_is_the_same_however_it_is_spread():
     from distributed import LocalCluster
 
