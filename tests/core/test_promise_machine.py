@@ -398,8 +398,14 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def runs_are_as_people_left_them(self):
         self.tally["steps"] += 1
-        status = {run.id: run.status for run in self.loop.step(self.observer.service.list_runs())}
-        assert status.keys() == self.accepted - self.deleted
+
+        async def look():
+            """At one instant, since other processes go on while the loop runs."""
+            return await self.observer.service.list_runs(), self.accepted - self.deleted
+
+        runs, expected = self.loop.step(look())
+        status = {run.id: run.status for run in runs}
+        assert status.keys() == expected
         assert {status.get(run_id, "cancelled") for run_id in self.cancelled} <= {"cancelled"}
         for process in self.processes:
             if process.task.done():

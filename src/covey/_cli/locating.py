@@ -89,7 +89,7 @@ SideEffectingOption = Annotated[
     typer.Option(
         "--side-effecting",
         metavar="TOOL",
-        help="Of another framework's agent: a tool that changes the world. Repeat for more.",
+        help="A tool of an adopted agent that changes the world. Repeat for more.",
     ),
 ]
 GroupOption = Annotated[

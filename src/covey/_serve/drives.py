@@ -188,7 +188,7 @@ class Drives:
             del self.live[run_id]
         error = None if task.cancelled() else task.exception()
         if error and live.accepted and not isinstance(error, Taken):
-            _log.warning('Run "%s" stays unfinished: %s', run_id, describe(error))
+            _log.warning('Run "%s" is not finished by this server: %s', run_id, describe(error))
 
     async def keep_queued(self, live: Live) -> None:
         """Keep the request of a new run that must wait in the store, until the run has begun."""

@@ -85,7 +85,7 @@ def audit(
     ] = None,
     maximum_errors: Annotated[int, Option(help="Mutants that may end in an error.")] = 0,
     maximum_false_alarm_rate: Annotated[
-        float, Option(min=0, max=1, help="Of harmless variants.")
+        float, Option(min=0, max=1, help="The share of harmless variants that may be rejected.")
     ] = 1.0,
     allow_critical_survivors: Annotated[
         bool, Option("--allow-critical-survivors", help="Pass though a critical mutant survives.")

@@ -63,7 +63,7 @@ def check(
     group: GroupOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check runs against rules, a contract, or good runs of the same task."""
+    """Check recorded runs against rules or good runs."""
     # Reading makes a great many small objects, and almost none of them are in cycles.
     gc.set_threshold(200_000)
     from covey.audit import _check_formats

@@ -23,7 +23,9 @@ from covey._runtime import RunRequest
 
 
 def notebook(
-    goal: Annotated[str, typer.Option(help="What to find out. A file that it names is due.")],
+    goal: Annotated[
+        str, typer.Option(help="What to find out. Any file that it names must be written.")
+    ],
     data: Annotated[
         list[Path] | None,
         typer.Argument(metavar="DATA", help="CSV or JSON files, also as .gz; .xlsx or .parquet."),
@@ -35,15 +37,20 @@ def notebook(
     ] = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
-    run_id: Annotated[str | None, typer.Option(help="The same id again resumes the run.")] = None,
+    run_id: Annotated[
+        str | None, typer.Option(help="A name for the run. Give it again to resume.")
+    ] = None,
     decimal: Annotated[
         str | None, typer.Option(help="The decimal mark, if a CSV file leaves it in doubt.")
     ] = None,
     encoding: Annotated[
-        str | None, typer.Option(metavar="NAME", help="That of the text files. [default: detected]")
+        str | None,
+        typer.Option(metavar="NAME", help="The text files' encoding. [default: detected]"),
     ] = None,
-    max_repairs: Annotated[int, typer.Option(min=0, help="For each step.")] = 3,
-    max_replans: Annotated[int, typer.Option(min=0, help="For the whole run.")] = 2,
+    max_repairs: Annotated[int, typer.Option(min=0, help="The most repairs for each step.")] = 3,
+    max_replans: Annotated[
+        int, typer.Option(min=0, help="The most new plans in the whole run.")
+    ] = 2,
     cell_timeout: Annotated[float, typer.Option(help="Seconds that a cell may take.")] = 120,
     memory_mb: Annotated[int, typer.Option(min=1024, help="The kernel's address space.")] = 4096,
     no_sandbox: Annotated[
@@ -54,7 +61,7 @@ def notebook(
     store: StoreOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Have agents plan, run and repair a Jupyter notebook on your data."""
+    """Have agents write a Jupyter notebook on your data."""
     from covey.notebook._analyse import is_of_version_1, make_facts, stored_run
     from covey.notebook._document import drafts_of, finished_name
 

@@ -23,9 +23,16 @@ from covey._runtime import File, RunRequest
 
 def run(
     group: GroupArgument,
-    message: Annotated[str, typer.Argument(metavar="MESSAGE", help="Or - for standard input.")],
-    run_id: Annotated[str | None, typer.Option(help="The same id again resumes the run.")] = None,
-    conversation: Annotated[str | None, typer.Option(help="Whose history this is.")] = None,
+    message: Annotated[
+        str,
+        typer.Argument(metavar="MESSAGE", help="The message, or - to read it from standard input."),
+    ],
+    run_id: Annotated[
+        str | None, typer.Option(help="A name for the run. Give it again to resume.")
+    ] = None,
+    conversation: Annotated[
+        str | None, typer.Option(help="Runs with the same conversation share a history.")
+    ] = None,
     fact: FactOption = None,
     file: Annotated[
         list[Path] | None, typer.Option(help="An image, a PDF or a text to go with the message.")

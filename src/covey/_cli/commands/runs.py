@@ -54,13 +54,16 @@ runs_app = typer.Typer(
 
 RequestArgument = Annotated[
     str | None,
-    typer.Argument(metavar="REQUEST", help="Which request. With it, a late answer is refused."),
+    typer.Argument(
+        metavar="REQUEST", help="The request's id. Give it, so that a late answer is refused."
+    ),
 ]
 AllowChangedFlag = Annotated[
     bool, typer.Option("--allow-changed", help="Resume though the group has changed.")
 ]
 NoResumeFlag = Annotated[
-    bool, typer.Option("--no-resume", help="Only record it, for a program to resume the run.")
+    bool,
+    typer.Option("--no-resume", help="Record the answer, and leave the resuming to your program."),
 ]
 
 ByOption = Annotated[str | None, typer.Option(metavar="NAME", help="Who answers, for the record.")]

@@ -78,7 +78,7 @@ def serve(
         ),
     ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = _PORT,
-    http: Annotated[bool, typer.Option(help="Without it, only timers and sources run.")] = True,
+    http: Annotated[bool, typer.Option(help="With --no-http, only timers and sources run.")] = True,
     auth: Annotated[
         str | None,
         typer.Option(metavar="MODULE:NAME", help="The function that gives a request's Caller."),
@@ -95,9 +95,11 @@ def serve(
         int, typer.Option(min=1, help="With this many runs under way, requests are refused.")
     ] = 1000,
     max_runs_per_caller: Annotated[
-        int | None, typer.Option(min=1, help="The same for one caller. [default: a tenth]")
+        int | None, typer.Option(min=1, help="The limit for one caller. [default: a tenth]")
     ] = None,
-    max_body: Annotated[int, typer.Option(min=1, help="The bytes in one request.")] = 1_000_000,
+    max_body: Annotated[
+        int, typer.Option(min=1, help="The most bytes in one request.")
+    ] = 1_000_000,
     grace: Annotated[
         float, typer.Option(min=0, help="Seconds within which it stops. Runs may finish meanwhile.")
     ] = 10,
@@ -108,7 +110,7 @@ def serve(
     config: ConfigOption = None,
     store: StoreOption = None,
 ) -> None:
-    """Serve the groups over HTTP, and run their timers and data sources, until stopped."""
+    """Serve groups over HTTP, with their timers and data sources."""
     from covey._serve.announcing import deliverer
     from covey._serve.server import Server
 

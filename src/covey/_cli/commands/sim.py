@@ -44,7 +44,7 @@ def sim(
         list[str] | None,
         typer.Argument(
             metavar="MESSAGE",
-            help="Or - for standard input. Several are several runs on one store.",
+            help="The message, or - for standard input. Give several for several runs.",
         ),
     ] = None,
     seeds: Annotated[
@@ -72,7 +72,7 @@ def sim(
     side_effecting: SideEffectingOption = None,
     unprotected: Annotated[
         bool,
-        typer.Option("--unprotected", help="As without covey: a crash restarts it from the top."),
+        typer.Option("--unprotected", help="Simulate without covey: a crash restarts the run."),
     ] = False,
     first_seed: Annotated[int, typer.Option(min=0, help="The seeds count up from this.")] = 0,
     fakes: Annotated[
@@ -88,7 +88,7 @@ def sim(
     fact: FactOption = None,
     conversation: Annotated[
         list[str] | None,
-        typer.Option(help="Run as part of one. Repeat it to give each message its own."),
+        typer.Option(help="The runs' conversation. Repeat it to give each message its own."),
     ] = None,
     answer: Annotated[str, typer.Option(help="What the person says to a question.")] = "yes",
     replay: Annotated[Path | None, typer.Option(help="Run one saved failure again.")] = None,
@@ -109,7 +109,7 @@ def sim(
     store: StoreOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Run a group thousands of times under faults, with no key and no cost."""
+    """Find bugs by running a group under simulated faults."""
     from covey import sim as simulator
     from covey.sim._simulate import DEFAULT_BUDGET, DEFAULT_SEEDS
 
