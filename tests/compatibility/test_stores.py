@@ -189,3 +189,10 @@ def test_it_is_not_upgraded_under_an_older_process_and_that_starts_no_run_afterw
     refused = pytest.raises(sqlite3.Error, match="Upgrade this one too")
     with contextlib.closing(sqlite3.connect(store)) as db, refused:
         db.execute(old_insert)
+
+
+def test_a_fork_starts_from_the_state_that_its_parent_read(store):
+    group, ledger = released.desk(store=store), released.ledger()
+    for at in (None, "1", "5"):
+        assert asyncio.run(group.fork("completed", at=at)).output == {"count": 1, "history": []}
+    assert released.ledger() == ledger

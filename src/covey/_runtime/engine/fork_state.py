@@ -48,6 +48,11 @@ class PrivateCopies:
         self._place = f"run:{run_id}"
         self._parent = parent
         self._kept = kept
+        self._read_at: dict[str, tuple[str, ...]] = {}
+
+    def note_read(self, key: str, names: tuple[str, ...]) -> None:
+        """A parent of format 1 did not record what a step read, but its step had the same key."""
+        self._read_at[key] = names
 
     async def redirect(self, operation: op.Operation[Any]) -> tuple[op.Operation[Any], _Mend]:
         """The same operation on the fork's copies."""
@@ -116,9 +121,11 @@ class PrivateCopies:
         writes = self._writes(name, kept=True)
         least = max((write["revision"] for write in writes), default=0)
         for entry in self._parent.ended.values():
-            if type(entry) is Decided and name in entry.read:
+            if type(entry) is not Decided:
+                continue
+            if name in (read := entry.read or self._read_at.get(entry.key, ())):
                 is_block = name.startswith("memory.") and isinstance(entry.value[0], dict)
-                value = entry.value[entry.read.index(name)] if is_block else entry.value
+                value = entry.value[read.index(name)] if is_block else entry.value
                 if revision_of(value) >= least:
                     return value
         return [least, writes[-1]["value"]] if writes and "action" not in writes[-1] else None

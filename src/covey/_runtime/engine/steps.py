@@ -107,6 +107,7 @@ class Step:
         elif run.fork is None:
             found = await run.recorder.read(query)
         else:
+            run.fork.copies.note_read(self.key, names)
             on_copies, mend = await run.fork.copies.redirect(query)
             found = mend(await run.recorder.read(on_copies))
         return self.remember(lambda: Decided(self.key, self.after, as_data(found), names)).value
