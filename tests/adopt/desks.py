@@ -20,6 +20,7 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 MODEL, RULES = "gpt-4o", "You work at the refund desk."
+SETTINGS = {}
 NOWHERE = "http://127.0.0.1:9"
 
 
@@ -63,11 +64,15 @@ class Bank:
 def with_pydantic_ai(url, tools, output=None):
     model = OpenAIChatModel(MODEL, provider=OpenAIProvider(base_url=url, api_key="none"))
     typed = pydantic_ai.NativeOutput(output) if output else str
-    return pydantic_ai.Agent(model, system_prompt=RULES, tools=tools, output_type=typed)
+    return pydantic_ai.Agent(
+        model, system_prompt=RULES, tools=tools, output_type=typed, model_settings=SETTINGS
+    )
 
 
 def chat_model(url):
-    return ChatOpenAI(model=MODEL, base_url=url, api_key="none", streaming=True, max_retries=0)
+    return ChatOpenAI(
+        model=MODEL, base_url=url, api_key="none", streaming=True, max_retries=0, **SETTINGS
+    )
 
 
 def with_create_agent(url, tools, output=None):
@@ -92,8 +97,8 @@ def sdk_model(url, kind=agents.OpenAIChatCompletionsModel):
 
 def with_openai_agents(url, tools, output=None):
     tools = [agents.function_tool(tool) for tool in tools]
-    model = sdk_model(url)
-    return agents.Agent("billing", instructions=RULES, model=model, tools=tools, output_type=output)
+    model = {"model": sdk_model(url), "model_settings": agents.ModelSettings(**SETTINGS)}
+    return agents.Agent("billing", instructions=RULES, tools=tools, output_type=output, **model)
 
 
 def with_handoff(url, tools):
@@ -101,6 +106,7 @@ def with_handoff(url, tools):
     model = sdk_model(url, agents.OpenAIResponsesModel)
     billing = with_openai_agents(url, tools).clone(model=model)
     triage = agents.Agent("triage", instructions=RULES, model=model, handoffs=[billing])
+    triage.model_settings = billing.model_settings
     billing.handoffs.append(agents.handoff(triage))
     return triage
 

@@ -321,3 +321,16 @@ def test_a_recorded_run_can_be_simulated(desk):
     asyncio.run(group.run(ASK, run_id="r"))
     report = covey.sim.simulate(group, from_run="r", seeds=5)
     assert report.passed and set(report.stand_ins.values()) == {"recording"}
+
+
+def test_a_fork_keeps_replies_until_a_setting_changes(desk, server, bank, monkeypatch):
+    async def run():
+        await desk().run(ASK, run_id="r")
+        asked = len(server.requests)
+        assert ((await desk().fork("r")).text, len(server.requests)) == (ANSWER, asked)
+        monkeypatch.setattr("adopt.desks.SETTINGS", {"temperature": 0.25})
+        assert (await desk().fork("r")).text == ANSWER
+        assert [body["temperature"] for body in server.requests[asked:]] == [0.25] * asked
+
+    asyncio.run(run())
+    assert bank.lines == ["ch_1 80"]

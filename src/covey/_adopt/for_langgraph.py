@@ -290,8 +290,9 @@ async def _reply(
     terms = list(_in_coveys_terms(messages))
     # Requests from one node may run at once, and each subgraph numbers its own steps.
     opening = next((message.text for message in terms if message.role == "user"), "")
+    settings = {**model._identifying_params, **options}  # noqa: SLF001
     reply = await bridge.reply(
-        TheirModel(name, None, send),
+        TheirModel(name, None, send, settings),
         terms,
         instructions="\n\n".join(system),
         tools=list(offered),

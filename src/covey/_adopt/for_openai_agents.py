@@ -268,8 +268,9 @@ class _Model(Model):
             return ModelReply(said, usage, response.status == "incomplete")
 
         is_typed = output_schema is not None and not output_schema.is_plain_text()
+        settings = {**vars(model_settings), "extra_args": None, **(model_settings.extra_args or {})}
         reply = await bridge.reply(
-            TheirModel(self._name, None, send),
+            TheirModel(self._name, None, send, settings),
             list(_in_coveys_terms(input)),
             instructions=instructions,
             tools=[tool.name for tool in tools],

@@ -236,8 +236,9 @@ class _Model(WrapperModel):
             p.content for m in messages[:1] for p in m.parts if type(p) is wire.SystemPromptPart
         ]
         wanted = offer.output_object
+        settings = {**(model.settings or {}), **(model_settings or {})}
         reply = await self._bridge.reply(
-            TheirModel(model.model_id, model.base_url, send),
+            TheirModel(model.model_id, model.base_url, send, settings),
             list(_in_coveys_terms(messages)),
             instructions="\n\n".join(
                 [*system, *(p.content for p in offer.instruction_parts or ())]

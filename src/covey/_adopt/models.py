@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import importlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any
 
 from covey._errors import describe
 from covey._runtime import HostedModel, ModelError, ModelReply, ModelRequest, OnChunk, Usage
@@ -15,14 +16,32 @@ Send = Callable[[OnChunk], Awaitable[ModelReply]]
 # name. A stand-in's reply has none.
 NATIVE = "native"
 
+# The record has the first two by themselves. The others do not shape a reply, and may hold ids.
+_NOT_SETTINGS = {"tools", "response_format", "extra_headers", "metadata", "prompt_cache_key"}
+
 
 class TheirModel(HostedModel):
-    """It sends what the framework wrote. The `ModelRequest` is for the record and for stand-ins."""
+    """It sends what the framework wrote. The `ModelRequest` is for the record and for stand-ins.
 
-    def __init__(self, name: str, base_url: str | None = None, send: Send | None = None) -> None:
+    A fork compares `settings` with its parent's, so they must hold nothing that is made up anew
+    for each run.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        base_url: str | None = None,
+        send: Send | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
         self.name = name
         self.base_url = base_url
         self._send = send
+        self.settings = {
+            key: vars(value) if hasattr(type(value), "model_fields") else value
+            for key, value in (settings or {}).items()
+            if value is not None and key not in _NOT_SETTINGS
+        }
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[None]:
