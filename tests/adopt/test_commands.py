@@ -126,3 +126,10 @@ members = [{ name = "desk" }]
     assert [each["kind"] for each in json.loads(ran.stdout)["pending"]] == ["approval"]
     refused = covey_command("run", "support", "Refund ch_1", *EFFECT, cwd=tmp_path)
     assert (refused.returncode, "module:name" in refused.stderr) == (2, True)
+
+
+def test_it_is_said_when_no_side_effect_is_named(server, tmp_path):
+    write(tmp_path, "pydantic_ai")
+    ran = covey_command("run", "desk:agent", "Refund ch_1", cwd=tmp_path)
+    assert ran.returncode == 0
+    assert "tools again: refund. Name each" in " ".join(ran.stderr.split())

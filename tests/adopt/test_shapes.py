@@ -22,6 +22,7 @@ from adopt.desks import (
     sdk_model,
 )
 from langchain.agents.middleware import ToolRetryMiddleware, wrap_tool_call
+from langchain.chat_models import init_chat_model
 from langchain.tools import ToolRuntime
 from langchain_core.messages import ToolMessage
 from langchain_core.prompts import ChatPromptTemplate
@@ -295,6 +296,7 @@ def refusals():
         (desk, {"side_effecting": ["refund"], "options": {"refund": {"key": ["id"]}}}, '"id"'),
         (object(), {}, "adopt takes"),
         (graph.builder, {}, "compile"),
+        (create_agent(init_chat_model(), tools), {}, "no configurable_fields"),
         (graph.builder.compile(InMemorySaver()), {}, "graph.builder.compile"),
         (graph.builder.compile(interrupt_before=["tools"]), {}, "approval"),
         (pydantic_ai.Agent(desk.model, capabilities=search), {}, "run by the provider"),

@@ -87,6 +87,11 @@ class LangGraph(Adapter):
             _check(found)
         elif isinstance(found, RunnableWithFallbacks):
             _log.warning("with_fallbacks does nothing for a model under covey, which retries it.")
+        elif type(found).__name__ == "_ConfigurableModel":
+            raise UsageError(
+                "A configurable model is made anew for each request, so covey cannot record it. "
+                "Give init_chat_model a model's name, and no configurable_fields."
+            )
         elif type(found).__module__ == "langchain.agents.structured_output":
             if isinstance(schema := getattr(found, "schema", None), type):
                 self.output = schema

@@ -34,6 +34,7 @@ from covey._runtime import (
     TemporalAddress,
     group_spec,
     open_service,
+    spec_of,
     store_place,
     temporal_address,
 )
@@ -293,6 +294,12 @@ def python_groups(reference: str, folder: Path, side_effecting: Sequence[str] = 
     if can_adopt(found):
         name = own_name(found) or reference.rpartition(":")[2]
         found = adopt(found, name=name, side_effecting=side_effecting)
+        if not side_effecting and (tools := spec_of(found).tools):
+            _log.warning(
+                "A crash or a fork may call any of %s's tools again: %s. Name each one that "
+                "changes the world with --side-effecting.",
+                *(name, ", ".join(tools)),
+            )
     else:
         refuse_side_effecting(side_effecting)
     if isinstance(found, Adopted):
