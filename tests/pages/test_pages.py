@@ -147,6 +147,8 @@ def test_a_run_tells_its_whole_story_on_a_phone(tmp_path, made, visit):
     )
     page.locator("summary", has_text="scripted:clerk").click()
     expect(page.locator("details[open]")).to_contain_text("Be fair.")
+    page.locator(".event", has_text="No need.").first.click()
+    expect(page.locator(".detail").get_by_text("tokens in")).to_have_text(re.compile(r"\d out$"))
     expect(page.locator(".names.upright b").last).to_have_css("rotate", "none")
     assert page.locator(".caption").first.bounding_box()["width"] > 180
     overflows = "nodes => nodes.some(node => node.scrollWidth > node.clientWidth)"

@@ -273,7 +273,7 @@ class Graph {
           field(
             "the model's replies that led here",
             `${number(used.input_tokens ?? 0)} tokens in, ${number(used.output_tokens ?? 0)} out`,
-            used.cost && `, ${dollars(used.cost)}`,
+            used.cost > 0 && `, ${dollars(used.cost)}`,
           ),
         row.fields.map(([name, value]) => field(name, html("pre", value))),
         links("depends on", row.after),
