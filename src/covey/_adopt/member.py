@@ -145,7 +145,7 @@ def _tools_of(
         raise UsageError(f'{name}: options is by tool, as in {{"refund": {{"approval": True}}}}.')
     for where, names in (("side_effecting", effects), ("options", options)):
         for unknown in (each for each in names if each not in adapter.tools):
-            known = suggest(unknown, adapter.tools) if adapter.tools else "It has no tools."
+            known = suggest(unknown, adapter.tools) if adapter.tools else "covey found none in it."
             raise UsageError(f'{name}: {where} names "{unknown}", which is no tool of its. {known}')
     tools = []
     for tool, found in adapter.tools.items():

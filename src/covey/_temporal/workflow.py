@@ -79,6 +79,7 @@ class RunWorkflow:
         self._service = LocalRunService(self._storage, self._executor)
         self._events: list[_Event] = [*carried.events]
         self._problem = carried.problem
+        self._is_handed_on = False
         self._order, self._events_before = carried.order, carried.events_before
 
     def _record(self) -> RunRecord | None:
@@ -146,6 +147,7 @@ class RunWorkflow:
         left = self._events_before + len(self._events) - len(kept)
         carried = _Carried(wire.pack(self._storage), rows, kept, self._problem, order, left)
         if packed := wire.compressed([wire.encode(carried)]):
+            self._is_handed_on = True
             workflow.continue_as_new(args=[self._run_id, packed])
 
     def _rows(self) -> list[msgspec.Raw]:
@@ -297,6 +299,10 @@ class RunWorkflow:
         self, rows_read: int, events_read: int | None, size_of: Callable[[Any], int]
     ) -> wire.View:
         """It has at least one row or event, however large. Only the last page has the record."""
+        # A query may arrive just too late, and be answered by a replay, in which a validator's
+        # default has come out differently. What counts is what the next execution was handed.
+        if self._is_handed_on:
+            return wire.View(more=True)
         view, room = wire.View(), _PART_BYTES
         unread: list[_Event] = []
         if events_read is not None:
