@@ -36,7 +36,9 @@ CAUSE_WITHHELD = {("openai-agents", "timeout_then_retry"), ("openai-agents", "re
 @pytest.mark.skipif(not PYTHON, reason="COVEY_FRAMEWORKS_PYTHON is not set")
 @pytest.mark.parametrize("setup", WITH_CONTENT + WITHOUT)
 @pytest.mark.slow
-def test_no_healthy_run_fails_and_no_broken_one_passes_in_silence(setup):
+def test_no_healthy_run_fails_and_no_broken_one_passes_in_silence(setup, monkeypatch):
+    # The recording needs the SDK's spans. It replaces the SDK's exporter, so none leaves.
+    monkeypatch.delenv("OPENAI_AGENTS_DISABLE_TRACING", raising=False)
     subprocess.run([PYTHON, HERE / "record.py", ".", setup], check=True, timeout=170)
     Path("rules.toml").write_text('[contract]\norder = [["lookup", "refund", ["charge_id"]]]')
     flags = "--side-effecting", "refund", "--contract", "rules.toml", "--json"

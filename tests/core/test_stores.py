@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import shutil
+import sqlite3
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from pathlib import Path
 
@@ -101,6 +103,32 @@ def test_the_log_of_a_sqlite_store_stays_small(tmp_path):
     group = desk(tmp_path / "state.db")
     asyncio.run(main())
     assert (tmp_path / "state.db-wal").stat().st_size < 2_000_000 < group.store.stat().st_size
+
+
+WRITER = """
+import asyncio, pathlib, sys
+from covey._runtime import open_service, operations as op
+from covey._runtime.storage.sqlite import file
+
+async def main(store):
+    for n in range(25_000):
+        await store.apply(op.WriteState("g", "store", f"{sys.argv[2]} {n % 200}", n))
+
+file._LOG_BYTES = 30_000
+asyncio.run(main(open_service(pathlib.Path(sys.argv[1]))))
+"""
+
+
+@pytest.mark.slow
+def test_no_commit_is_lost_while_processes_fold_a_sqlite_log_in_turn():
+    with tempfile.TemporaryDirectory(
+        dir="/dev/shm" if Path("/dev/shm").is_dir() else None
+    ) as folder:
+        file = Path(folder, "state.db")
+        writers = [subprocess.Popen([sys.executable, "-c", WRITER, file, name]) for name in "abcd"]
+        assert [writer.wait() for writer in writers] == [0] * 4
+        with contextlib.closing(sqlite3.connect(file)) as db:
+            assert db.execute("SELECT sum(revision) FROM state").fetchall() == [(100_000,)]
 
 
 def test_an_at_most_once_rule_holds_between_runs(store):

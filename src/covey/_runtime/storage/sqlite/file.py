@@ -62,6 +62,7 @@ class StoreFile:
         # A commit then survives the process's death without a sync. Only the start of a side
         # effect must also survive the machine's, and asks for that.
         db.query("PRAGMA synchronous = NORMAL")
+        self._reader.query("PRAGMA checkpoint_fullfsync = ON")
         db.query("PRAGMA fullfsync = ON")  # on macOS, a plain fsync leaves it in the drive's cache
         db.query("PRAGMA wal_autocheckpoint = 0")
         db.query(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
@@ -154,19 +155,37 @@ class StoreFile:
                 )
             with db.mutex:
                 if writes and size > _LOG_BYTES:
-                    with contextlib.suppress(StoreError):  # the write says what matters of that
-                        db.query("PRAGMA wal_checkpoint(PASSIVE)")
+                    self._fold_log()
                 return db.transaction(lambda: work(db), writes=writes, synced=synced)
 
         return _retrying(attempt, give_up)
+
+    def _fold_log(self) -> None:
+        """Copy the log into the file, so that the next write can start it anew.
+
+        Before SQLite 3.51.3, a checkpoint that begins just as another process starts the log anew
+        loses that process's commits. So the writer keeps all others out while the reader does it.
+        """
+
+        def checkpoint() -> None:
+            with contextlib.suppress(StoreError):  # the write that follows says what matters
+                self._reader.query("PRAGMA wal_checkpoint(PASSIVE)")
+
+        with self._reader.mutex:
+            self._writer.transaction(checkpoint, writes=True)
 
     def erase_log(self, give_up: float) -> None:
         """The log keeps deleted text until it is next written over."""
 
         def checkpoint() -> None:
-            with self._writer.mutex:
-                if self._writer.value("PRAGMA wal_checkpoint(TRUNCATE)"):
-                    raise StoreLocked(f"{self._path}: a reader keeps deleted text in its log")
+            with (db := self._writer).mutex:
+                # Unless it waits for the writers, it goes ahead beside them: see `_fold_log`.
+                db.query("PRAGMA busy_timeout = 5000")
+                try:
+                    if db.value("PRAGMA wal_checkpoint(TRUNCATE)"):
+                        raise StoreLocked(f"{self._path}: a reader keeps deleted text in its log")
+                finally:
+                    db.query("PRAGMA busy_timeout = 0")
 
         _retrying(checkpoint, give_up)
 
