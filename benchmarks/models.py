@@ -4,8 +4,6 @@ An agent makes three tool calls, one after another, and then answers: four model
 model is a stand-in for chat completions on loopback, in a process of its own, whose CPU is not
 counted. Each library runs in a fresh process, as its own quick start has it. covey streams its
 replies and stores every step in SQLite; the peers do not stream, and store nothing.
-
-The peers are not among covey's dependencies: docs/benchmarks.md has the command that installs them.
 """
 
 import asyncio
@@ -239,7 +237,7 @@ def many_at_once(folder):
         asyncio.run(post_runs(port))
         status = Path(f"/proc/{server.pid}/status").read_text()
     peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
-    print(f"{AT_ONCE:,} runs at once on `covey serve`: {peak:.0f} MB at the peak")
+    print(f"{AT_ONCE:,} runs at once on `covey serve`: {peak:.1f} MB at the peak")
 
 
 SCRIPT = Path(__file__).resolve()

@@ -4,6 +4,7 @@ It starts a server of its own on loopback, with syncs on. Agents are instant, as
 """
 
 import asyncio
+import contextlib
 import gc
 import sys
 import time
@@ -24,7 +25,9 @@ TURNS, REPEATS, AT_ONCE = 1000, 3, 1000
 def database_cpu(server):
     """Of all its processes, also those that have ended."""
     main = psutil.Process(server.pid)
-    return sum(sum(process.cpu_times()[:4]) for process in (main, *main.children()))
+    while True:
+        with contextlib.suppress(psutil.NoSuchProcess):  # one has just ended
+            return sum(sum(process.cpu_times()[:4]) for process in (main, *main.children()))
 
 
 async def langgraph_turns(turns, url):
