@@ -5,7 +5,7 @@ A released step never changes. The columns named `team` hold a group's name.
 
 from covey._errors import UsageError
 from covey._runtime.storage.postgres.connection import Connection
-from covey._runtime.storage.sqlite.schema import FORMAT_VERSION
+from covey._runtime.storage.sqlite.schema import FORMAT_VERSION, readable_format
 
 # An advisory lock, which one who makes or upgrades the tables holds.
 _UPGRADING = int.from_bytes(b"covey up")
@@ -172,10 +172,4 @@ def _format_of(db: Connection, name: object) -> int:
         return 0
     if not {"store", "journal"} <= tables:
         raise UsageError(f'{name}: its schema "covey" is another program\'s. Use another database.')
-    version: int = db.value("SELECT format FROM store")
-    if version > FORMAT_VERSION:
-        raise UsageError(
-            f"{name}: was written by a newer covey (store format {version}; this one "
-            f"reads up to {FORMAT_VERSION}). Upgrade covey. The database was not changed."
-        )
-    return version
+    return readable_format(db.value("SELECT format FROM store"), name, "database")

@@ -163,11 +163,15 @@ def format_of(db: Connection, name: object) -> int:
         return 0
     if db.value("PRAGMA application_id") != _APPLICATION_ID:
         raise UsageError(f"{name}: is another program's database. Choose another file.")
-    version: int = db.value("PRAGMA user_version")
+    return readable_format(db.value("PRAGMA user_version"), name, "file")
+
+
+def readable_format(version: int, name: object, kind: str) -> int:
+    """Gives `version`. Raises `UsageError` if it is a newer covey's."""
     if version > FORMAT_VERSION:
         raise UsageError(
             f"{name}: was written by a newer covey (store format {version}; this one "
-            f"reads up to {FORMAT_VERSION}). Upgrade covey. The file was not changed."
+            f"reads up to {FORMAT_VERSION}). Upgrade covey. The {kind} was not changed."
         )
     return version
 
