@@ -7,8 +7,7 @@ import signal
 import traceback
 
 import pytest
-from adopt.desks import DESKS, RULES, Bank, Receipt, alone, clerk, offered, results_in
-from model_server import ModelServer
+from adopt.desks import DESKS, RULES, Receipt, alone, clerk, offered, results_in
 
 import covey
 from covey._runtime.storage.sqlite.storage import SQLiteStorage
@@ -19,18 +18,6 @@ ASK, ANSWER = "Refund ch_1", "The risk is low. Refunded 80"
 @pytest.fixture(params=DESKS)
 def make(request):
     return DESKS[request.param]
-
-
-@pytest.fixture
-def server():
-    with ModelServer(clerk) as server:
-        yield server
-        assert not server.refusals
-
-
-@pytest.fixture
-def bank(tmp_path):
-    return Bank(tmp_path / "ledger")
 
 
 @pytest.fixture

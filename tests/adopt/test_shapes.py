@@ -5,7 +5,6 @@ import json
 import socket
 import sys
 import time
-from typing import Annotated, TypedDict
 
 import pytest
 from adopt.desks import (
@@ -15,103 +14,26 @@ from adopt.desks import (
     Receipt,
     agents,
     chat_model,
-    clerk,
     create_agent,
     pydantic_ai,
-    results_in,
     sdk_model,
 )
+from adopt.runs import APPROVAL, ASK, CHARGE, approved, group_of, in_turn, one_node
 from langchain.agents.middleware import ToolRetryMiddleware, wrap_tool_call
 from langchain.chat_models import init_chat_model
 from langchain.tools import ToolRuntime
 from langchain_core.messages import ToolMessage
-from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import tools_condition
-from langgraph.types import Command, Send, interrupt
-from model_server import ModelServer
+from langgraph.types import Command, interrupt
 from pydantic_ai.models.openai import OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 import covey
 
-ASK, CHARGE = "Refund ch_1", {"charge_id": "ch_1"}
-APPROVAL = {"refund": {"approval": True}}
-
-
-@pytest.fixture
-def server():
-    with ModelServer(clerk) as server:
-        yield server
-        assert not server.refusals
-
-
-@pytest.fixture
-def bank(tmp_path):
-    return Bank(tmp_path / "ledger")
-
-
-def group_of(agent, **options):
-    return covey.Group("g", covey.Pipeline(["desk"]), [covey.adopt(agent, name="desk", **options)])
-
-
-def approved(group, message=ASK, **options):
-    """The result of a run that waits once, so that all before that is replayed."""
-
-    async def run():
-        waiting = await group.run(message, run_id="r", **options)
-        assert waiting.status == "waiting", waiting.error
-        return await group.approve("r", waiting.pending[0].id, **options)
-
-    return asyncio.run(run())
-
-
-def in_turn(*calls):
-    """A script that makes these calls one by one, and answers with all of their results."""
-
-    def script(body):
-        done = results_in(body)
-        return (
-            {"calls": [calls[len(done)]]} if done[len(calls) - 1 :] == [] else {"text": str(done)}
-        )
-
-    return script
-
-
-def one_node(node, state=MessagesState, **options):
-    return StateGraph(state).add_node("only", node).add_edge(START, "only").compile(**options)
-
-
 # LangGraph
-
-
-def test_parallel_branches_get_their_own_replies_on_resume(server, bank):
-    class State(TypedDict):
-        topics: list[str]
-        notes: Annotated[list[str], lambda old, new: old + new]
-
-    chain = ChatPromptTemplate([("user", "{topic}")]) | chat_model(server.url)
-    refund, delays = tool(bank.tools()[2]), {"a": 0, "b": 0.05, "c": 0.1}
-
-    async def write(task: dict):
-        await asyncio.sleep(delays[task["topic"]])
-        delays[task["topic"]] = 0.1 - delays[task["topic"]]  # so the order differs on resume
-        return {"notes": [f"{task['topic']}={(await chain.ainvoke(task)).text}"]}
-
-    def pay(state: State):
-        return {"notes": [refund.invoke(CHARGE)]}
-
-    builder = StateGraph(State).add_node(write).add_node(pay).add_edge("write", "pay")
-    builder.add_conditional_edges(
-        START, lambda s: [Send("write", {"topic": t}) for t in s["topics"]]
-    )
-    server.replies[:] = [lambda body: {"text": body["messages"][-1]["content"].upper()}]
-    group = group_of(builder.compile(), side_effecting=["refund"], options=APPROVAL)
-    result = approved(group, json.dumps({"topics": ["a", "b", "c"]}))
-    assert result.output["notes"] == ["a=A", "b=B", "c=C", "Refunded 80"]
-    assert (len(server.requests), bank.lines) == (3, ["ch_1 80"])
 
 
 def test_a_class_with_its_own_tool_node_that_catches_everything_inside_a_subgraph(server, bank):

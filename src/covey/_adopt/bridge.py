@@ -5,8 +5,8 @@ and only a reply or a tool's result goes back. A wait for a person, a limit and 
 do not: the framework's caller is left waiting, and its loop is cancelled from outside. So no
 `except` and no retry in the framework can swallow them.
 
-Steps are found again on resume by what cannot differ: a reply by its label and its number under
-that label, and a tool call by its place in the reply that asked for it.
+Steps are found again on resume by what cannot differ: a reply by its number, and a tool call by its
+place in the reply that asked for it. Where that is not enough, `matching` tells which is which.
 """
 
 import asyncio
@@ -14,11 +14,11 @@ import contextvars
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-import msgspec
 from msgspec.structs import replace
 
+from covey._adopt.matching import Place, RequestList, model_request, tool_request
 from covey._adopt.models import NATIVE, TheirModel
-from covey._adopt.tools import BODY, Body, as_the_tool_gets_them
+from covey._adopt.tools import BODY, Body, as_the_tool_gets_them, json_object
 from covey._errors import Failure
 from covey._runtime import (
     AnyTool,
@@ -29,7 +29,6 @@ from covey._runtime import (
     as_text,
     codec_for,
     digest,
-    read_json,
 )
 
 T = TypeVar("T")
@@ -59,6 +58,8 @@ class _Arrival(NamedTuple):
 
     arguments: Mapping[str, Any] | None
     body: Body | None
+    # Given if the agent's own code made the call, and no model asked for it.
+    place: Place | None
     context: contextvars.Context
     result: asyncio.Future[ToolResult]
 
@@ -109,7 +110,8 @@ class Bridge:
         self._batches: list[_Batch] = []
         self._tasks: dict[asyncio.Task[Any], None] = {}
         self._for_threads: dict[asyncio.Task[Any], None] = {}
-        self._replies: dict[str, int] = {}
+        self._replies = 0
+        self._requests = RequestList(ctx)
 
     async def play(self, their_loop: Callable[["Bridge"], Awaitable[Any]]) -> Any:
         """Run the framework's loop until it has an answer, or the turn has to stop."""
@@ -203,7 +205,7 @@ class Bridge:
         tools: Sequence[str],
         ways_out: Sequence[AnyTool] = (),
         schema: dict[str, Any] | None = None,
-        label: str = "",
+        place: Place | None = None,
     ) -> ModelReply:
         """One journaled reply. It may be a stand-in's, with no `NATIVE` form.
 
@@ -213,18 +215,23 @@ class Bridge:
             tools: The names of the tools that it offers.
             ways_out: The hand-offs and output tools that it offers.
             schema: What the reply's text must fit.
-            label: Where in the agent it comes from, if the agent can make several at once.
+            place: Where in the agent it comes from, if the agent can make several at once.
         """
-        await self._close_batches(messages, side_by_side=bool(label))
+        await self._close_batches(messages, side_by_side=place is not None)
         if self._is_stopping:
             await self._never()
-        number = self._replies[label] = self._replies.get(label, 0) + 1
+        number = self._replies = self._replies + 1
 
         async def ask() -> ModelReply:
             ctx, most = self.ctx, self.ctx.limits.max_steps
-            if sum(self._replies.values()) > most:
+            if number > most:
                 reason = f"its model had no answer after {most} replies (max_steps)"
                 raise Failure(reason, "MAX_STEPS", ctx.agent)
+            label = str(number)
+            if place is not None:
+                request = model_request(place, instructions, messages)
+                listed, first = await self._requests.find_or_add(request)
+                label = f"{listed} {first.likeness[0]}"
             reply = await ctx.complete(
                 model,
                 messages,
@@ -236,7 +243,7 @@ class Bridge:
             said = reply.message
             if said.calls and NATIVE not in (said.provider_data or ()):
                 # A stand-in uses its ids again, and frameworks take that for a repeated call.
-                mark = digest(f"{label}|{number}", 4)
+                mark = digest(label, 4)
                 calls = (replace(c, id=f"{c.id}_{mark}_{n}") for n, c in enumerate(said.calls))
                 reply = replace(reply, message=(said := replace(said, calls=tuple(calls))))
             if said.calls:
@@ -249,26 +256,27 @@ class Bridge:
     # Tool calls
 
     async def call_tool(
-        self, name: str, call_id: str | None, arguments: Mapping[str, Any] | None, body: Body | None
+        self,
+        name: str,
+        call_id: str | None,
+        arguments: Mapping[str, Any] | None,
+        body: Body | None,
+        where: Callable[[], Place] = lambda: Place(""),
     ) -> ToolResult:
         """One journaled call. `body` is run only if the call is really to be made.
 
         Without `arguments`, it has those of the model's call with this id. A lent tool needs no
-        `body`.
+        `body`. `where` is asked only about a call that no model asked for.
         """
         if self._is_stopping:
             await self._never()
-        slot = self._slot_for(name, call_id)
+        slot, place = self._slot_for(name, call_id), None
         if slot is None:  # the agent's own code makes the call, or makes it a second time
             call = ToolRequest(name, as_text(arguments or {}), call_id or "call")
-            slot = self._open_batch("", [call]).slots[0]
+            slot, place = self._open_batch("", [call]).slots[0], where()
         result: asyncio.Future[ToolResult] = self.loop.create_future()
-        slot.filled.set_result(_Arrival(arguments, body, contextvars.copy_context(), result))
+        slot.filled.set_result(_Arrival(arguments, body, place, contextvars.copy_context(), result))
         return await result
-
-    def was_asked_for(self, name: str, call_id: str | None) -> bool:
-        """Whether the model asked for this call, and the framework has yet to make it."""
-        return self._slot_for(name, call_id) is not None
 
     def _slot_for(self, name: str, call_id: str | None) -> _Slot | None:
         free = [
@@ -321,9 +329,9 @@ class Bridge:
             if self._outside.get(variable, self) is not value:
                 variable.set(value)
         BODY.set(arrival.body)
-        if arrival.body is not None and call.name in self.tools:
-            call = self._with_arguments(call, arrival.arguments)
         try:
+            if arrival.body is not None and call.name in self.tools:
+                call = await self._with_arguments(call, arrival)
             result = ToolResult(*await make(call))
         except asyncio.CancelledError:
             raise
@@ -336,14 +344,20 @@ class Bridge:
             arrival.result.set_result(result)
         return result.message
 
-    def _with_arguments(self, call: ToolRequest, given: Mapping[str, Any] | None) -> ToolRequest:
-        try:
-            if given is None:
-                given = msgspec.convert(read_json(call.arguments or "{}"), dict[str, Any])
-        except (msgspec.DecodeError, RecursionError):
+    async def _with_arguments(self, call: ToolRequest, arrival: _Arrival) -> ToolRequest:
+        """Arguments that the agent's code wrote are those of its first run, as a model's are."""
+        tool, asked = self.tools[call.name], json_object(call.arguments)
+        given = asked if arrival.arguments is None else arrival.arguments
+        if given is None:
             return call  # `make` refuses it, and says why
-        schema = self.tools[call.name].schema
-        return replace(call, arguments=as_text(as_the_tool_gets_them(given, schema)))
+        if arrival.place is not None or given != asked:
+            place, key = arrival.place, tool.key
+            if place is None:  # a hook changed what the model asked for, which says what call it is
+                place, key = Place(digest(ascii([call.id, asked]))), ()
+            place = Place(f"{call.name} {place.name}", place.branch)
+            request = tool_request(place, self.ctx.run_id, given, key)
+            given = (await self._requests.find_or_add(request))[1].arguments or {}
+        return replace(call, arguments=as_text(as_the_tool_gets_them(given, tool.schema)))
 
     async def _stop_waiting(self) -> None:
         for _ in range(_ROUNDS_TO_ARRIVE):

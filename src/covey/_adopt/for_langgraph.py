@@ -10,7 +10,6 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
-import msgspec
 import pydantic
 import pydantic_core
 from langchain_core import messages as wire
@@ -23,6 +22,7 @@ from langchain_core.runnables.config import run_in_executor
 from langchain_core.tools import BaseTool, StructuredTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
@@ -32,9 +32,10 @@ from langsmith import tracing_context
 from covey._adopt.adapter import Adapter, FoundTool, provider_runs
 from covey._adopt.blocking import run_blocking, wait_for
 from covey._adopt.bridge import CURRENT_BRIDGE, Bridge
+from covey._adopt.matching import Place
 from covey._adopt.models import NATIVE, TheirModel, priced
 from covey._adopt.rewiring import rewired
-from covey._adopt.tools import BODY, way_out
+from covey._adopt.tools import BODY, json_object, way_out
 from covey._agents.prompt import with_text_files
 from covey._clock import is_virtual
 from covey._errors import Failure, NotDone, UsageError
@@ -47,7 +48,6 @@ from covey._runtime import (
     OnChunk,
     ToolRequest,
     as_text,
-    read_json,
 )
 
 _log = logging.getLogger("covey")
@@ -126,13 +126,12 @@ class LangGraph(Adapter):
         messages = bridge.ctx.messages
         if "messages" in self._graph.channels:
             return {"messages": list(_as_langchains(messages))}
-        try:
-            return msgspec.convert(read_json(messages[-1].text), dict[str, Any])
-        except (msgspec.DecodeError, RecursionError):
+        if (given := json_object(messages[-1].text)) is None:
             bridge.refuse(
                 "the graph's state has no \"messages\", so its message must be the graph's input "
                 "as a JSON object"
             )
+        return given
 
     def _lend(self, bridge: Bridge) -> None:
         """They stay in the nodes. A turn that was not lent one is refused its calls."""
@@ -225,8 +224,7 @@ def _journaled_model(model: BaseChatModel) -> Any:
         run_manager: Any = None,
         **more: Any,
     ) -> ChatResult:
-        place = run_manager.metadata if run_manager else {}
-        said = await _reply(model, name, messages, {"stop": stop, **more}, _label(place))
+        said = await _reply(model, name, messages, {"stop": stop, **more})
         return ChatResult(generations=[ChatGeneration(message=said)])
 
     def generate(
@@ -244,18 +242,16 @@ def _journaled_model(model: BaseChatModel) -> Any:
     )
 
 
-def _label(place: dict[str, Any]) -> str:
-    """Where in the graph a request comes from, without the ids that LangGraph makes up."""
-    nodes = [part.partition(":")[0] for part in place.get("langgraph_checkpoint_ns", "").split("|")]
-    return f"{nodes}{place.get('langgraph_step')}{place.get('langgraph_path')}"
+def _place() -> Place:
+    """Where in the graph the caller is, without the ids and counts that LangGraph makes up."""
+    task = get_config().get("metadata", {})
+    parts = task.get("langgraph_checkpoint_ns", "").split("|")
+    nodes = "/".join(part.partition(":")[0] for part in parts if ":" in part)
+    return Place(f"{nodes} {task.get('langgraph_step')}", str(task.get("langgraph_path", ())[1:2]))
 
 
 async def _reply(
-    model: BaseChatModel,
-    name: str,
-    messages: list[wire.BaseMessage],
-    options: dict[str, Any],
-    label: str,
+    model: BaseChatModel, name: str, messages: list[wire.BaseMessage], options: dict[str, Any]
 ) -> wire.BaseMessage:
     bridge = CURRENT_BRIDGE.get()
     if bridge.instructions:
@@ -292,13 +288,10 @@ async def _reply(
         return ModelReply(_said(said, {NATIVE: native}), usage, reason in ("length", "max_tokens"))
 
     system = [str(each.text) for each in messages if isinstance(each, wire.SystemMessage)]
-    terms = list(_in_coveys_terms(messages))
-    # Requests from one node may run at once, and each subgraph numbers its own steps.
-    opening = next((message.text for message in terms if message.role == "user"), "")
     settings = {**model._identifying_params, **options}  # noqa: SLF001
     reply = await bridge.reply(
         TheirModel(name, None, send, settings),
-        terms,
+        list(_in_coveys_terms(messages)),
         instructions="\n\n".join(system),
         tools=list(offered),
         ways_out=[
@@ -307,7 +300,7 @@ async def _reply(
             if each not in bridge.tools and each not in bridge.own_tools
         ],
         schema=_schema_in(options.get("response_format")),
-        label=f"{label}{opening}",
+        place=_place(),
     )
     return live or _message_of(reply)
 
@@ -374,20 +367,20 @@ def _message_of(reply: ModelReply) -> wire.AIMessage:
     if native := (said.provider_data or {}).get(NATIVE):
         return wire.AIMessage(**{"content": "", **native})
     message = _ai_message(said)
-    with contextlib.suppress(msgspec.DecodeError):  # where OpenAI's client puts a typed answer
-        message.additional_kwargs["parsed"] = msgspec.convert(read_json(said.text), dict[str, Any])
+    if said.text and (parsed := json_object(said.text)) is not None:
+        message.additional_kwargs["parsed"] = parsed  # where OpenAI's client puts a typed answer
     return message
 
 
 def _ai_message(said: Message) -> wire.AIMessage:
     calls, broken = [], []
     for call in said.calls:
-        try:
-            arguments = msgspec.convert(read_json(call.arguments or "{}"), dict[str, Any])
+        if (arguments := json_object(call.arguments)) is not None:
             calls.append({"name": call.name, "args": arguments, "id": call.id})
-        except msgspec.DecodeError as error:
+        else:
+            error = "they are not a JSON object"
             broken.append(
-                {"name": call.name, "args": call.arguments, "id": call.id, "error": str(error)}
+                {"name": call.name, "args": call.arguments, "id": call.id, "error": error}
             )
     return wire.AIMessage(said.text, tool_calls=calls, invalid_tool_calls=broken)
 
@@ -463,6 +456,7 @@ def _journaled_tool(tool: BaseTool) -> Any:
             tool_call_id,
             pydantic_core.to_jsonable_python(shown),
             None if is_lent else body,
+            _place,
         )
         if isinstance(result.value, dict) and _WHOLE in result.value:
             return _whole_result(result.value, tool_call_id)

@@ -3,7 +3,6 @@
 import base64
 import copy
 import dataclasses
-import json
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
@@ -38,7 +37,7 @@ from openai.types.responses import Response, ResponseOutputItem
 from covey._adopt.adapter import Adapter, FoundTool, provider_runs
 from covey._adopt.bridge import CURRENT_BRIDGE, Bridge
 from covey._adopt.models import NATIVE, TheirModel, priced
-from covey._adopt.tools import way_out
+from covey._adopt.tools import json_object, way_out
 from covey._agents.prompt import with_text_files
 from covey._clock import is_virtual
 from covey._errors import Failure, UsageError
@@ -53,7 +52,6 @@ from covey._runtime import (
     ToolOptions,
     ToolRequest,
     as_text,
-    describe_code,
 )
 
 _ITEMS = pydantic.TypeAdapter(list[ResponseOutputItem])
@@ -85,7 +83,7 @@ class OpenAIAgents(Adapter):
         own = {"model": _Model(agent.model)} if isinstance(agent.model, Model) else {}
         clone = agent.clone(tools=[self._tool(tool) for tool in agent.tools], handoffs=[], **own)
         self._clones[id(agent)] = agent, clone
-        self.settings.append([agent.name, describe_code(agent.instructions)])
+        self.settings.append(agent.name)
         clone.handoffs = [
             self._handoff(handoff(each) if isinstance(each, Agent) else each)
             for each in agent.handoffs
@@ -168,13 +166,8 @@ def _journaled(tool: FunctionTool) -> FunctionTool:
                 raise ErrorResult(error.message) from error
             return _as_data(result)
 
-        try:
-            given = json.loads(text or "{}")
-        except ValueError:
-            given = None
-        result = await CURRENT_BRIDGE.get().call_tool(
-            tool.name, context.tool_call_id, given if isinstance(given, dict) else None, body
-        )
+        bridge = CURRENT_BRIDGE.get()
+        result = await bridge.call_tool(tool.name, context.tool_call_id, json_object(text), body)
         if result.message.error_code != "TOOL_ERROR":
             return result.for_model
         # How much of an error the model may read is its owner's choice.

@@ -35,7 +35,7 @@ from pydantic_ai.usage import RequestUsage
 from covey._adopt.adapter import Adapter, FoundTool, provider_runs
 from covey._adopt.bridge import Bridge
 from covey._adopt.models import NATIVE, TheirModel
-from covey._adopt.tools import way_out
+from covey._adopt.tools import json_object, way_out
 from covey._agents.providers.exchange import can_stream, chunk_of
 from covey._agents.providers.messages import to_wire
 from covey._agents.providers.prices import usage_of
@@ -53,7 +53,9 @@ from covey._runtime import (
 )
 
 # If one of these hooks had moved, covey's override of it would never be called.
-_HOOKS = (AbstractCapability.get_wrapper_model, AbstractCapability.get_wrapper_toolset)
+_HOOKS = operator.attrgetter(
+    "get_wrapper_model", "get_wrapper_toolset", "before_tool_validate", "after_tool_validate"
+)(AbstractCapability)
 _BYTES = pydantic.ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 _ANY = pydantic.TypeAdapter[Any](Any, config=_BYTES)
 _RICH_RESULT = pydantic.TypeAdapter[Any](list[wire.ToolReturn], config=_BYTES)
@@ -189,6 +191,8 @@ def _output_kinds(spec: Any) -> Iterator[Any]:
 @dataclasses.dataclass
 class _Journaled(AbstractCapability[Any]):
     bridge: Bridge
+    # By a call's id: its arguments as they went into validation, and as they came out.
+    validated: dict[str | None, list[Any]] = dataclasses.field(default_factory=dict)
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="innermost")
@@ -197,7 +201,16 @@ class _Journaled(AbstractCapability[Any]):
         return _Model(model, self.bridge)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return _Toolset(toolset, self.bridge)
+        return _Toolset(toolset, self.bridge, self.validated)
+
+    async def before_tool_validate(self, ctx: Any, *, call: Any, args: Any, **_: Any) -> Any:
+        written = json_object(args) if isinstance(args, str) else _plain(args or {})
+        self.validated[call.tool_call_id] = [written, None]
+        return args
+
+    async def after_tool_validate(self, ctx: Any, *, call: Any, args: Any, **_: Any) -> Any:
+        self.validated[call.tool_call_id][1] = _plain(args)
+        return args
 
 
 class _Model(WrapperModel):
@@ -318,6 +331,7 @@ def _in_coveys_terms(messages: Sequence[wire.ModelMessage]) -> Iterator[Message]
 @dataclasses.dataclass
 class _Toolset(WrapperToolset[Any]):
     bridge: Bridge
+    validated: dict[str | None, list[Any]]
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         """covey asks for the approval that a tool requires, so pydantic-ai need not stop for it."""
@@ -352,15 +366,29 @@ class _Toolset(WrapperToolset[Any]):
                 raise NotDone(_deferred(name)) from None
 
         is_lent = any(each.name == name for each in bridge.lent)
-        given = None
-        if not bridge.was_asked_for(name, ctx.tool_call_id):
-            given = _ANY.dump_python(tool_args, mode="json")
+        given = self._to_validate(tool_args, ctx, tool)
         result = await bridge.call_tool(name, ctx.tool_call_id, given, None if is_lent else body)
         if result.message.failed:
             raise exceptions.ToolFailed(result.message.text)
         if isinstance(result.value, dict) and _RICH in result.value:
             return _RICH_RESULT.validate_json(pydantic_core.to_json([result.value[_RICH]]))[0]
         return result.for_model
+
+    def _to_validate(
+        self, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        """The arguments as they were written, unless a hook has changed them since validation."""
+        written, checked = self.validated.pop(ctx.tool_call_id, (None, None))
+        if (given := _plain(tool_args)) == checked:
+            return written
+        # The fields of a tool's only argument are shown to the model as the arguments.
+        named = tool.tool_def.parameters_json_schema.get("properties", {})
+        only = next(iter(given.values())) if len(given) == 1 else None
+        return only if isinstance(only, dict) and given.keys().isdisjoint(named) else given
+
+
+def _plain(arguments: dict[str, Any]) -> Any:
+    return _ANY.dump_python(arguments, mode="json", by_alias=True, fallback=str)
 
 
 def _as_data(result: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from covey._agents.mcp.tools import described_by
-from covey._runtime import AnyTool, ToolOptions
+from covey._runtime import AnyTool, ToolOptions, read_json
 
 # Runs the framework's own tool on these arguments, and gives its result as plain data.
 Body = Callable[[dict[str, Any]], Awaitable[Any]]
@@ -42,6 +42,15 @@ def way_out(name: str, description: str | None, schema: Mapping[str, Any]) -> An
 def _way_out(name: str, description: str, schema: str) -> AnyTool:
     legal = re.sub(r"[^A-Za-z0-9_-]|^(?=[\d-])", "_", name)[:64]
     return as_tool(legal, json.loads(schema), {"description": description, "ends_turn": True})
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    """`None` if the text is something else. A call with no arguments may have no text."""
+    try:
+        value = read_json(text or "{}")
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def as_the_tool_gets_them(arguments: Mapping[str, Any], schema: dict[str, Any]) -> dict[str, Any]:
