@@ -250,6 +250,7 @@ SLIPS = {
     "date.today": (lambda: date.today(), "ctx.now"),
     "random.random": (lambda: draw(), "ctx.random"),
     "random.shuffle": (lambda: random.shuffle([1, 2]), "ctx.random"),
+    "random.Random": (lambda: random.Random().random(), "ctx.random"),
     "uuid.uuid4": (lambda: uuid.uuid4(), "ctx.decide"),
     "uuid.uuid4, stored": (lambda make=uuid.uuid4: make(), "ctx.decide"),
     "secrets.token_hex": (lambda: secrets.token_hex(), "ctx.decide"),
@@ -270,6 +271,13 @@ def test_a_slip_is_caught_on_a_path_that_only_a_fault_opens(name):
     place = f"test_ordinary_code.py:{slip.__code__.co_firstlineno}"
     assert failure.message.startswith(f"clerk called {name.partition(',')[0]} at {place}")
     assert (failure.check, instead in failure.message) == ("nondeterminism", True)
+
+
+def test_a_generator_with_a_seed_is_no_slip():
+    async def clerk(ctx, message):
+        return random.Random(7).random(), random.Random(x=message).random()
+
+    assert simulate(retried(clerk), "x", seeds=5).passed
 
 
 def test_a_library_may_make_up_ids_and_they_repeat():

@@ -69,8 +69,13 @@ class _Source(NamedTuple):
     stand_in: Callable[..., Any]
     # Whether libraries get the stand-in too, so that the ids which they make up repeat.
     for_libraries: bool = False
-    # With this many arguments it is told the time, and does not read the clock.
+    # With this many arguments it is given the time or a seed, and so always gives the same.
     pure_with: int | None = None
+
+    def __str__(self) -> str:
+        if self.name == "__init__":
+            return f"{self.owner.__module__}.{self.owner.__name__}"
+        return f"{self.owner.__name__}.{self.name}"
 
 
 def _sources() -> Iterator[_Source]:
@@ -100,6 +105,7 @@ def _sources() -> Iterator[_Source]:
     for name in random.__all__:
         if name.islower() and name not in ("seed", "getstate", "setstate"):
             yield _Source(random, name, _CHANCE, functools.partial(_draw, name), True)
+    yield _Source(random.Random, "__init__", _CHANCE, _seed_generator, True, pure_with=2)
     for name in ("uuid1", "uuid4", "uuid6", "uuid7"):
         if hasattr(uuid, name):
             yield _Source(uuid, name, _ID, _make_uuid, True)
@@ -113,6 +119,10 @@ def _sources() -> Iterator[_Source]:
 
 def _draw(name: str, guard: Guard, *arguments: Any, **keywords: Any) -> Any:
     return getattr(guard.random, name)(*arguments, **keywords)
+
+
+def _seed_generator(guard: Guard, generator: random.Random) -> None:
+    random.Random.__init__(generator, guard.random.random())
 
 
 def _make_uuid(guard: Guard, *_: Any, **__: Any) -> uuid.UUID:
@@ -131,7 +141,7 @@ def _watched(source: _Source, real: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(real)
     def watched(*arguments: Any, **keywords: Any) -> Any:
         guard = current_guard()
-        if guard is None or len(arguments) == source.pure_with:
+        if guard is None or len(arguments) + len(keywords) == source.pure_with:
             return real(*arguments, **keywords)
         if not isinstance(asyncio._get_running_loop(), VirtualLoop):
             return real(*arguments, **keywords)
@@ -145,7 +155,7 @@ def _watched(source: _Source, real: Callable[..., Any]) -> Callable[..., Any]:
             if not _is_recorded(caller):
                 place = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
                 message = (
-                    f"{who()} called {blamed.owner.__name__}.{blamed.name} at {place}, "
+                    f"{who()} called {blamed} at {place}, "
                     f"which a resumed run does anew. Use {blamed.instead}"
                 )
                 guard.slips[Violation("nondeterminism", message)] = None
@@ -189,7 +199,7 @@ def _replacements() -> list[tuple[Any, str, Any, Any]]:
     for source in _sources():
         real = vars(source.owner)[source.name]
         watched = _watched(source, real)
-        is_method = isinstance(source.owner, type)
+        is_method = isinstance(source.owner, type) and not inspect.isfunction(real)
         found.append((source.owner, source.name, classmethod(watched) if is_method else watched))
     return [(owner, name, vars(owner)[name], new) for owner, name, new in found]
 
