@@ -158,6 +158,19 @@ class VirtualLoop(_LoopBase):
                 handle.context.run(handle.callback, *handle.args)
         return most
 
+    def skip(self, seconds: float) -> bool:
+        """Move the clock on at once, if nothing else would happen while the caller slept so long.
+
+        That spares the running task a way out through all that it awaits, and back in.
+        """
+        timers, until = self._timers, self.now + seconds
+        while timers and timers[0][2].callback is None:
+            heapq.heappop(timers)
+        if self._ready or (timers and timers[0][0] <= until) or until == math.inf:
+            return False
+        self.now = until
+        return True
+
     def on_idle(self) -> None:
         """Nothing is ready, so the clock is about to move to the first timer."""
         if not self._timers:
@@ -335,7 +348,8 @@ def is_virtual() -> bool:
 
 def now() -> float:
     """Seconds since 1970, on whichever clock is running."""
-    return wall_clock()()
+    loop: object = asyncio._get_running_loop()
+    return EPOCH + loop.now if isinstance(loop, VirtualLoop) else wall_clock()()
 
 
 def wall_clock() -> Callable[[], float]:

@@ -280,3 +280,19 @@ def test_the_command_needs_no_set_up_and_prints_a_command_that_replays(tmp_path)
     assert (again.returncode, failure["story"][0] in again.stdout) == (1, True)
     assert not (tmp_path / "refunds.txt").exists()
     assert not (tmp_path / ".covey" / "state.db").exists()
+
+
+def test_a_wait_that_is_skipped_changes_no_run(monkeypatch):
+    @covey.tool(side_effecting=True)
+    def pay(order: str) -> str: ...
+
+    members = [covey.Agent(name, model="openai:never-called", tools=[pay]) for name in "ab"]
+    groups = [
+        covey.Group(
+            "g", covey.Pipeline(["a", "b"], parallel_stages=at_once), members, liveness=True
+        )
+        for at_once in (False, True)
+    ]
+    quick = [covey.sim.simulate(group, "x", seeds=60).digest for group in groups]
+    monkeypatch.setattr("covey._clock.VirtualLoop.skip", lambda loop, seconds: False)
+    assert [covey.sim.simulate(group, "x", seeds=60).digest for group in groups] == quick

@@ -5,7 +5,8 @@ cut frees half of the room, so that cuts are rare.
 """
 
 import bisect
-import itertools
+import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -64,7 +65,8 @@ class BudgetedMessages:
         self._limits = ctx.limits
         self._model = model
         self._summarizer = summarizer
-        self._earlier = self._readable(window.earlier)
+        self._characters = 0.0
+        self._earlier = self._readable(window.earlier) if window.earlier else []
         self._current = self._readable(window.current)
         # This turn's calls, results and corrections.
         self._steps: list[Message] = []
@@ -83,14 +85,20 @@ class BudgetedMessages:
         # What a single message may have is divided by this, when nothing else is left to go.
         self._squeeze = 1
         self._shows_files = True
-        self._is_long = False
+        # Whether nothing has been left out, or put in the place of what was.
+        self._is_whole = not self._summary
         self._sent: list[Message] = []
 
     def add(self, *messages: Message) -> None:
         self._steps += self._readable(messages)
 
     def _readable(self, messages: Sequence[Message]) -> list[Message]:
-        return with_text_files(with_result_files(messages, self._limits.max_result_tokens))
+        """Every message comes in through here, and is measured."""
+        if any(map(operator.attrgetter("files"), messages)):
+            messages = with_text_files(with_result_files(messages, self._limits.max_result_tokens))
+        for message in messages:
+            self._characters += math.inf if message.files else len(message.text)
+        return list(messages)
 
     async def to_send(self, instructions: str, tools: Sequence[AnyTool]) -> list[Message]:
         """The messages for the next request, after a cut if one is due."""
@@ -98,6 +106,9 @@ class BudgetedMessages:
         self._budget = self._find_budget()
         if self._budget is not None:
             self._fixed = self._size_beside_messages()
+        elif self._is_whole and len(self._earlier) <= self._room:
+            self._sent = self._earlier + self._current + self._steps
+            return self._sent
         messages = self._messages()
         is_too_many = not self._steps and len(self._earlier) > self._room
         if self._is_over(messages) or (is_too_many and len(self._history()) > self._room):
@@ -107,18 +118,11 @@ class BudgetedMessages:
         return messages
 
     def _find_budget(self) -> int | None:
-        given = [n for n in (self._limits.max_context_tokens, self._learned) if n is not None]
+        given = [self._limits.max_context_tokens, self._learned]
         # A short request fits any window, and the list of windows takes a second to load.
-        self._is_long = self._is_long or self._is_longer_than(_SMALL)
-        if self._is_long and (known := getattr(self._model, "context_window", None)):
+        if self._characters > _SMALL and (known := getattr(self._model, "context_window", None)):
             given.append(int(known * _SHARE_OF_WINDOW))
-        return min(given, default=None)
-
-    def _is_longer_than(self, characters: int) -> bool:
-        for message in itertools.chain(self._current, self._steps, self._earlier):
-            if (characters := characters - len(message.text)) < 0 or message.files:
-                return True
-        return False
+        return None if given == [None, None] else min(n for n in given if n is not None)
 
     def _size_beside_messages(self) -> int:
         described = (tokens_in(tool.description + as_text(tool.schema)) for tool in self._tools)
@@ -146,7 +150,7 @@ class BudgetedMessages:
         That is the files of earlier messages and of results, and earlier messages that were refused
         themselves.
         """
-        self._shows_files = False
+        self._shows_files = self._is_whole = False
         for n, message in enumerate(self._earlier):
             if n and message.role == "user" and message.error_code == "MODEL_ERROR":
                 if self._earlier[n - 1].role == "user" and not self._earlier[n - 1].failed:
@@ -206,7 +210,7 @@ class BudgetedMessages:
 
     async def _cut(self) -> None:
         """Old tool results give way first, then old turns, and at last what is new is shortened."""
-        earlier, start = self._earlier, self._start
+        earlier, start, self._is_whole = self._earlier, self._start, False
         turns = [n for n in range(start + 1, len(earlier)) if _begins_a_turn(earlier, n)]
         last_turn = turns[-1] if turns else start
         replies = [n for n, each in enumerate(self._steps) if each.role == "assistant"]

@@ -184,9 +184,10 @@ class Agent(Participant):
         instructions = "\n\n".join(filter(None, [own, ctx.instructions]))
         messages, memory, limits = self._messages_for(ctx), Remembering(ctx), ctx.limits
         memory_tools = memory.tools()
-        mistakes, all_results = 0, list[Message]()
+        all_results: list[Message] = []
+        mistakes = 0
         for _ in range(limits.max_steps):
-            blocks = await memory.prompt()
+            blocks = await memory.prompt() if memory.has_blocks else ""
             prompt = f"{instructions}\n\n{blocks}".lstrip() if blocks else instructions
             reply = await self._reply(ctx, messages, prompt, [*ctx.tools, *memory_tools])
             if reply.message.calls:
@@ -195,7 +196,7 @@ class Agent(Participant):
                 all_results += results
                 if action := ctx.action:
                     return said.text or next(r.text for r in results if r.tool == action.name)
-                mistake = next((r.text for r in results if r.error_code in _MISTAKES), None)
+                mistake = _first_mistake(results)
             else:
                 try:
                     if objection := self._objection(ctx, all_results):
@@ -245,6 +246,13 @@ class _ChosenMessages:
         if not kept or kept[0].role != "user":
             kept.insert(0, Message("user", "[Earlier messages are not shown.]"))
         return kept
+
+
+def _first_mistake(results: Sequence[Message]) -> str | None:
+    for result in results:
+        if result.error_code in _MISTAKES:
+            return result.text
+    return None
 
 
 async def _awaited(value: Any) -> Any:

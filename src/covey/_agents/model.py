@@ -199,6 +199,8 @@ def _is_http_url(url: str) -> bool:
 
 
 def as_model(given: object) -> LanguageModel:
+    if type(given) is Model:
+        return given
     if isinstance(given, str):
         return Model(given)
     library = sys.modules.get("pydantic_ai.models")

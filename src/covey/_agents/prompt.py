@@ -40,11 +40,12 @@ def _with_text_files(message: Message) -> Message:
 def alternating(messages: Sequence[Message]) -> list[Message]:
     """No role twice running, no empty message, and an assistant's word after tool results."""
     shaped: list[Message] = []
+    last_role = None
     for message in messages:
-        if not (message.text.strip() or message.calls or message.files):
+        if not (message.calls or message.text.strip() or message.files):
             message = replace(message, text="(nothing)")
-        last = shaped[-1] if shaped else None
-        if last is not None and last.role == message.role != "tool":
+        if last_role == message.role != "tool":
+            last = shaped[-1]
             text = (
                 f"{last.text}\n\n{message.text}"
                 if last.text and message.text
@@ -52,7 +53,8 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
             )
             shaped[-1] = replace(message, text=text, files=last.files + message.files)
             continue
-        if last is not None and last.role == "tool" and message.role == "user":
+        if last_role == "tool" and message.role == "user":
             shaped.append(Message("assistant", "(nothing)"))
         shaped.append(message)
+        last_role = message.role
     return shaped

@@ -39,21 +39,19 @@ class Remembering:
         self._reader = ctx.agent
         self._shown: dict[str, Block] = {}
         self._ctx = ctx
+        self.has_blocks = bool(self._memory.labels)
 
     def tools(self) -> list[AnyTool]:
         """Those that it has a use for, unless a tool of its own has the name."""
-        labels = self._memory.labels
-        if not labels:
+        if not self.has_blocks:
             return []
-        writable = labels if self._ctx.own_tools else ()
+        writable = self._memory.labels if self._ctx.own_tools else ()
         changes = {change for label in writable for change in self._memory.allows(label)}
         taken = {tool.name for tool in self._ctx.tools}
         names = [f"memory_{verb}" for verb in ("read", "search", *sorted(changes))]
         return [Tool(getattr(self, name), pure=True) for name in names if name not in taken]
 
     async def prompt(self) -> str:
-        if not self._memory.labels:
-            return ""
         blocks = await self._memory.read_all(self._memory.labels, latest=0)
         self._shown = {block.label: block for block in blocks}
         blocks.sort(key=lambda block: MEMORY_TYPES.index(block.memory_type))

@@ -124,6 +124,9 @@ def as_message(reply: Any) -> Message:
 
 
 def estimate_usage(request: ModelRequest, reply: Message) -> Usage:
-    read = len(request.instructions) + sum(len(message.text) for message in request.messages)
-    written = len(reply.text) + sum(len(each.arguments) for each in reply.calls)
+    read, written = len(request.instructions), len(reply.text)
+    for message in request.messages:
+        read += len(message.text)
+    for each in reply.calls:
+        written += len(each.arguments)
     return Usage(0, 1, (read + 3) // 4, (written + 3) // 4)

@@ -66,6 +66,15 @@ class SimLoop(VirtualLoop):
             with contextlib.suppress(ValueError):  # a dropped coroutine ends in another context
                 TASK_PATH.reset(token)
 
+    def skip(self, seconds: float) -> bool:
+        """It counts as a wait. One that a cancellation or a member's fault may strike is real."""
+        task = asyncio.current_task()
+        if task is None or task.cancelling() or self._world.watched_turns or self._waits_left <= 0:
+            return False
+        is_skipped = seconds > 0 and super().skip(seconds)
+        self._waits_left -= is_skipped
+        return is_skipped
+
     def refuse(self, what: str) -> NoReturn:
         self._world.guard.refuse(what)
 

@@ -48,7 +48,11 @@ class Members:
         body = self._body(call)
         blow = faults.roll("member", name, timeout)
         if blow or faults.counts_steps:
-            answer = await _interrupted(view, body, self._striker(view, blow))
+            self._world.watched_turns += 1
+            try:
+                answer = await _interrupted(view, body, self._striker(view, blow))
+            finally:
+                self._world.watched_turns -= 1
         else:
             answer = await body
         if twice and not view.has_stopped:

@@ -21,7 +21,7 @@ from covey._runtime import (
 )
 from covey.sim._cooperative import FAULTY, MEMBER_ARGUMENTS, Cooperative, calls_to_repeat, outcomes
 from covey.sim._faults import MISBEHAVIOUR, Fault, unit
-from covey.sim._world import SimWorld, has_failed
+from covey.sim._world import SimWorld, has_failed, take_time
 
 _CHUNKS_OF_A_SLOW_REPLY = 10
 
@@ -52,13 +52,7 @@ class Models:
             world.faults.fire(fault, turn.info.actor)
             return ModelReply(message, estimate_usage(request, message))
         reply = await self._proper_reply(turn, step, request, on_chunk)
-        if calls := reply.message.calls:
-            calls = tuple(replace(call, id=f"call{n}") for n, call in enumerate(calls))
-            said = replace(reply.message, calls=calls)
-            if NATIVE in (said.provider_data or ()):  # a recording's, which has the old ids
-                said = replace(said, provider_data=None)
-            reply = replace(reply, message=said)
-        return reply
+        return _with_call_ids(reply) if reply.message.calls else reply
 
     def heal(self) -> None:
         self._outages.clear()
@@ -72,7 +66,7 @@ class Models:
     ) -> None:
         if fault.name == "model.slow":
             for _ in range(_CHUNKS_OF_A_SLOW_REPLY):
-                await asyncio.sleep(fault.seconds / _CHUNKS_OF_A_SLOW_REPLY)
+                await take_time(fault.seconds / _CHUNKS_OF_A_SLOW_REPLY)
                 on_chunk("", True)
         elif fault.name == "model.overflow":
             reason = "the request is too long for the model's window (a simulated fault)"
@@ -103,7 +97,7 @@ class Models:
             self._lines[step] = turn.info.actor, turn.info.lineage
             with world.guard.lifted():
                 return await script.complete(seen, on_chunk)
-        await asyncio.sleep(unit(world.luck, step) * min(2, turn.info.timeout / 100))
+        await take_time(unit(world.luck, step) * min(2, turn.info.timeout / 100))
         if again:
             message = Message("assistant", calls=tuple(again))
         elif recorded and (line := self._next_line(turn)) < len(recorded):
@@ -126,6 +120,14 @@ class Models:
             and not has_failed(journal, lineage)
             for (run, key), (agent, lineage) in self._lines.items()
         )
+
+
+def _with_call_ids(reply: ModelReply) -> ModelReply:
+    calls = [replace(call, id=f"call{n}") for n, call in enumerate(reply.message.calls)]
+    said = replace(reply.message, calls=tuple(calls))
+    if NATIVE in (said.provider_data or ()):  # a recording's, which has the old ids
+        said = replace(said, provider_data=None)
+    return replace(reply, message=said)
 
 
 def _cut_off(fault: Fault, request: ModelRequest) -> Message:

@@ -89,7 +89,7 @@ class SimStorage(MemoryStorage):
         found: Any = self._apply(operation, _ignore)
         if type(operation) is op.CreateRun:
             self._run_ids[found.number] = found.id
-        elif isinstance(operation, op.ReadState | op.ReadBlocks) and (turn := current_turn()):
+        elif isinstance(operation, (op.ReadState, op.ReadBlocks)) and (turn := current_turn()):
             self._updates.read(turn.info, operation)
             await self._world.give_way(turn.info.actor)
         return found  # type: ignore[no-any-return]
@@ -114,13 +114,13 @@ class SimStorage(MemoryStorage):
             elif not closing and (fault := world.faults.roll("person.cancel", run_id)):
                 world.faults.fire(fault)
                 self._apply(op.CancelRun(run_id, now()), _ignore)
-        if lease in self._stalled_until:
+        if self._stalled_until and lease in self._stalled_until:
             await asyncio.sleep(max(self._stalled_until[lease] - now(), 0))
         if type(operation) is op.ReleaseClaim and not self._database.is_written:
             operation = None  # nothing is claimed, so spare the making of the tables
-        result = await super().commit(
-            lease, operation, lambda result: self._write(entries(result)), closing=closing
-        )
+        result = self._commit(lease, operation, entries, closing)
+        if operation is None:
+            return result
         if type(operation) is op.WriteState and result is not None:
             self._updates.wrote_state(running_turn().info, operation)
         elif type(operation) is op.WriteBlock and not result.code:
@@ -137,10 +137,13 @@ class SimStorage(MemoryStorage):
         self._stalled_until[lease] = now() + max(fault.seconds, _SHORTEST_STALL)
         self._take_over(self._run_ids[lease.run])
 
-    def _write(self, row: bytes) -> bytes:
+    def _append(self, lease: Lease, row: bytes) -> None:
+        if row:
+            self._write(row)
+            self._runs.append_journal(lease.run, row)
+
+    def _write(self, row: bytes) -> None:
         """Each row is a chance to kill the process: before it is stored, or just after."""
-        if not row:
-            return row
         world, form = self._world, ""
         if world.faults.counts_steps:
             state = now(), len(world.ledger.outputs)
@@ -153,7 +156,6 @@ class SimStorage(MemoryStorage):
             if fault.name == "process.kill_before":
                 world.require_alive()
         self._written.update(row)
-        return row
 
 
 def _ignore(_: object) -> None:

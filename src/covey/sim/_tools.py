@@ -9,7 +9,7 @@ from covey._runtime import ANY, TEXT, ToolCall, as_text, invoke, signature_of
 from covey.sim._ambient import recorded_whole
 from covey.sim._faults import unit
 from covey.sim._members import Members
-from covey.sim._world import SimWorld
+from covey.sim._world import SimWorld, take_time
 
 
 @recorded_whole
@@ -49,10 +49,10 @@ class Tools:
         # The effect falls at the start of the call or at its end, which matters to a kill.
         early = int(latency * 1e6) % 2 if fault is None else fault.variant % 2
         if not early:
-            await asyncio.sleep(latency)
+            await take_time(latency)
         output = await self._take_effect(call)
         if early:
-            await asyncio.sleep(latency)
+            await take_time(latency)
         if fault and fault.name == "tool.timeout":
             if fault.variant % 4 < 2:
                 raise TimeoutError("a simulated fault")

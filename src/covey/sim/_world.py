@@ -50,6 +50,8 @@ class SimWorld:
         # By run id, the outermost turn of its latest drive.
         self.roots: dict[str, TurnView] = {}
         self.process_is_dead = False
+        # How many members' turns may be struck by a fault at their next wait.
+        self.watched_turns = 0
 
     def was_abandoned(self, turn: TurnInfo) -> bool:
         """Whether this turn failed, timed out or lost a race, or was part of one that did."""
@@ -64,6 +66,13 @@ class SimWorld:
         if fault := self.faults.roll("schedule.preempt", actor):
             self.faults.fire(fault)
             await asyncio.sleep(_A_MOMENT)
+
+
+async def take_time(seconds: float) -> None:
+    """The latency of a stand-in."""
+    loop: Any = asyncio.get_running_loop()
+    if not loop.skip(seconds):
+        await asyncio.sleep(seconds)
 
 
 def has_failed(journal: Journal, lineage: Sequence[tuple[str, str]]) -> bool:

@@ -15,7 +15,7 @@ from typing import Annotated, Any, NamedTuple, Protocol
 
 from covey._errors import UsageError, suggest
 from covey._runtime.definitions import plain
-from covey._runtime.definitions.codec import ANY, Codec, Stored, codec_for, codec_for_result
+from covey._runtime.definitions.codec import ANY, TEXT, Codec, Stored, codec_for, codec_for_result
 from covey._runtime.definitions.plain import TypeMismatch
 
 _EMPTY = inspect.Parameter.empty
@@ -304,6 +304,9 @@ class _TypedParameters:
                 raise TypeMismatch(f'there is no argument "{name}". {suggest(name, self._fields)}')
         checked = Arguments({})
         for name, field in self._fields.items():
+            if field.codec is TEXT and type(text := arguments.get(name)) is str and text.isascii():
+                checked[name] = text  # as most arguments are, and there is nothing to check
+                continue
             if name not in arguments and field.default is _EMPTY and field.factory is None:
                 raise TypeMismatch(f'the argument "{name}" is missing.')
             try:

@@ -153,9 +153,10 @@ class Tool(Generic[P, R]):
         self.pure = pure
         self.timeout = timeout
         self.ends_turn = ends_turn
+        self._is_unbound = _needs_instance(function)
         try:
             self._signature = _signature_of_function(
-                types.MethodType(function, self) if _needs_instance(function) else function
+                types.MethodType(function, self) if self._is_unbound else function
             )
         except UsageError as error:
             raise UsageError(f"{self.name}: {error}") from None
@@ -191,10 +192,10 @@ class Tool(Generic[P, R]):
     def __get__(self, instance: object, owner: type | None = None) -> Tool[..., R]: ...
     def __get__(self, instance: object, owner: type | None = None) -> Tool[..., R]:
         """A tool that decorates a method is bound to its object, as the method would be."""
-        if instance is None or not _needs_instance(self.function):
+        if instance is None or not self._is_unbound:
             return self
         bound: Tool[..., R] = copy.copy(self)
-        bound.function = types.MethodType(self.function, instance)
+        bound.function, bound._is_unbound = types.MethodType(self.function, instance), False
         return bound
 
     def __repr__(self) -> str:
@@ -375,7 +376,7 @@ def as_tools(owner: str, given: Sequence[Any]) -> tuple[dict[str, AnyTool], tupl
             raise UsageError(f"{owner}: {item!r} is not a tool. Make it a member, and ask it.")
         if isinstance(item, Tool) or callable(item):
             made = item if isinstance(item, Tool) else Tool(item)
-            if _needs_instance(made.function):
+            if made._is_unbound:  # noqa: SLF001
                 raise UsageError(f"{owner}: {made.name} is a method. Take it from an instance.")
             if tools.setdefault(made.name, made) is not made:
                 raise UsageError(f'{owner}: two tools are named "{made.name}". Pass name= to one.')

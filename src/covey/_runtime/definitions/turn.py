@@ -110,6 +110,8 @@ class TurnInfo(msgspec.Struct, frozen=True, eq=False):
     def tools(self) -> Mapping[str, AnyTool]:
         """What the member may call in this turn."""
         own, lent = self.run.tools_of(self.agent), self.options.lent
+        if self.options.own_tools and not lent:
+            return own
         # A remote member cannot even answer without its tool, so only one that acts is held back.
         only_talks = self.agent.is_remote and not any(t.side_effecting for t in own.values())
         if not (self.options.own_tools or only_talks):

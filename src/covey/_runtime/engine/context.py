@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from itertools import repeat
 from types import MappingProxyType
 from typing import Any, Literal, NoReturn, Protocol, TypeVar, overload
 
@@ -278,7 +279,7 @@ class Context(BaseContext):
         turn = self._live_turn()
         if turn.over:
             await asyncio.sleep(_REFUSAL_PAUSE)
-        if not isinstance(tool, str | Tool):
+        if not isinstance(tool, (str, Tool)):
             listed = (known for known in self.tools if known.function == tool)
             tool = next(listed, None) or Tool(tool)
         called, result, _ = await tool_calls.call(turn, tool, arguments)
@@ -323,18 +324,19 @@ class Context(BaseContext):
         turn = self._live_turn()
         if turn.over:
             await asyncio.sleep(_REFUSAL_PAUSE)
-        given = model if isinstance(model, list | tuple) else [model]
-        models = [extensions.as_model(each) for each in given]
+        given = model if isinstance(model, (list, tuple)) else [model]
+        models = list(map(extensions.as_model, given))
         if not models:
             raise UsageError("complete needs a model, but the list is empty.")
-        if isinstance(messages, str) or not all(isinstance(each, Message) for each in messages):
+        if isinstance(messages, str) or not all(map(isinstance, messages, repeat(Message))):
             raise UsageError('messages is a list, such as [covey.types.Message("user", "Hello")].')
-        schema = output
-        if output is not None and not isinstance(output, dict):
+        schema = None if output is str else output
+        if schema is not None and not isinstance(output, dict):
             codec = codec_for(output)
             schema = None if codec in (TEXT, ANY) else codec.schema
-        offered = list(as_tools(self.agent, tools)[0].values())
-        request = ModelRequest(self.agent, instructions, list(messages), offered, schema)
+        agent = self._info.agent.name
+        offered = list(as_tools(agent, tools)[0].values()) if tools else []
+        request = ModelRequest(agent, instructions, list(messages), offered, schema)
         return await model_calls.complete(turn, models, request, stream, label)
 
     async def call_tools(
@@ -365,12 +367,13 @@ class Context(BaseContext):
             UsageError: A helper is not `pure`.
         """
         turn = self._live_turn()
+        by_name = {}
         for helper in helpers:
             if not helper.pure:
                 raise UsageError(f"{helper.name} is not pure, so list it in the member's tools.")
+            by_name[helper.name] = helper
         if not reply.calls:
             return [reply]
-        by_name = {each.name: each for each in helpers}
         return await requested_calls.make_calls(turn, reply, by_name, around)
 
     @overload

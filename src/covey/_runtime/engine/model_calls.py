@@ -10,7 +10,7 @@ from covey._errors import Failure, describe
 from covey._runtime.definitions import events
 from covey._runtime.definitions.digests import describe_code, digest
 from covey._runtime.definitions.events import Listener
-from covey._runtime.definitions.limits import Usage, backoff
+from covey._runtime.definitions.limits import Limits, Usage, backoff
 from covey._runtime.definitions.messages import (
     HostedModel,
     LanguageModel,
@@ -37,9 +37,13 @@ async def complete(
 ) -> ModelReply:
     """The reply of the first of `models` to give one. Raises `Failure`."""
     step, info = Step(turn, "model", label), turn.info
-    replayed = step.recorded() is not None
+    replayed = step.key in turn.run.journal.ended
     listener = turn.listener if stream else None
-    entry = await step.perform(_get_reply, step, models, request, listener)
+    if not replayed:
+        _repeat_refusal(step)
+        _check_budget(turn, more=True)
+    work = _ask_models if turn.run.prompts is None else _ask_and_keep_prompt
+    entry = await step.perform(work, step, models, request, listener)
     reply, replayed = entry.reply, replayed or entry.kept
     if stream:
         turn.last_reply = reply.message.text
@@ -61,14 +65,11 @@ def _check_budget(turn: Turn, *, more: bool) -> None:
             raise scope.abort(message, "MAX_COST")
 
 
-async def _get_reply(
+async def _ask_and_keep_prompt(
     step: Step, models: Sequence[LanguageModel], request: ModelRequest, listener: Listener | None
 ) -> Replied:
     turn, run = step.turn, step.turn.run
-    _repeat_refusal(step)
-    _check_budget(turn, more=True)
-    if run.prompts is None:
-        return await _ask_models(step, models, request, listener)
+    assert run.prompts is not None
     prompt = run.prompts.keep(request, private=turn.info.private, unchecked=run.is_unchecked)
     who, first = (turn.info.actor, turn.info.event_id), models[0]
     asked = Prompted(
@@ -112,8 +113,9 @@ async def _ask_models(
     step: Step, models: Sequence[LanguageModel], request: ModelRequest, listener: Listener | None
 ) -> Replied:
     turn, actor = step.turn, step.turn.info.actor
-    if files := [file for message in request.messages for file in message.files]:
-        await turn.run.files.load(files)
+    for message in request.messages:
+        if message.files:
+            await turn.run.files.load(message.files)
     silence = turn.info.limits.model_timeout if turn.run.executor.relays_progress else math.inf
     failures: list[Failure] = []
     with turn.waiting_for("its model", silence):
@@ -128,10 +130,10 @@ async def _ask_models(
                 turn.enter()  # a limit that was reached is no reason to try another model
                 failures.append(failure)
             else:
+                budgets, now = turn.scope.budgets, turn.run.clock.wall_time()
+                priced = getattr(model, "input_price", None) is not None
                 return Replied(
-                    *(step.key, step.after, actor, model.name, index, reply, turn.scope.budgets),
-                    at=turn.run.clock.wall_time(),
-                    has_own_price=getattr(model, "input_price", None) is not None,
+                    step.key, step.after, actor, model.name, index, reply, budgets, now, priced
                 )
     reasons = "; ".join(failure.message for failure in failures)
     telling = max(reversed(failures), key=_blames_the_request)
@@ -155,14 +157,14 @@ def _blames_the_request(failure: Failure) -> int:
     return int(error.kind == "refused" or error.status in (400, 413, 415, 422))
 
 
-def _service_of(model: LanguageModel) -> Hashable:
+def _service_of(model: LanguageModel, limits: Limits) -> Hashable:
     """What the uses of a model that share a breaker and a rate limit have in common."""
     if isinstance(model, HostedModel):
-        return model.name, model.base_url
+        return model.name, model.base_url, limits
     try:
-        return frozenset([model])
+        return frozenset([model]), limits
     except TypeError:  # such as a dataclass that is not frozen
-        return type(model), model.name
+        return type(model), model.name, limits
 
 
 async def _with_retries(
@@ -170,35 +172,37 @@ async def _with_retries(
 ) -> tuple[int, ModelReply]:
     turn = step.turn
     limits, breakers, now = turn.info.limits, turn.run.executor.breakers, turn.run.clock.loop.time
-    service = _service_of(model), limits
-    breaker = breakers.get(service)
-    if breaker is None:
-        breaker = CircuitBreaker(failures=limits.breaker_failures, cooldown=limits.breaker_cooldown)
-        breakers[service] = breaker
     tries, last = 0, ""
     while True:
-        if not breaker.allows(now()):
+        # Only a model that is failing has a breaker.
+        breaker = breakers.get(_service_of(model, limits)) if breakers else None
+        if breaker is not None and not breaker.allows(now()):
             raise Failure(
                 f"{model.name} keeps failing, so it is left alone for "
                 f"{limits.breaker_cooldown:g} s ({CIRCUIT_BREAKER_OPEN}){last}",
                 CIRCUIT_BREAKER_OPEN,
             )
         if limits.requests_per_minute is not None:
-            await _pace(turn, model, service, limits.requests_per_minute)
+            await _pace(turn, model, limits.requests_per_minute)
         tries += 1
         try:
             answer = await _try_once(turn, model, request, listener)
         except ModelError as error:
+            service = _service_of(model, limits)
             if error.passing and error.status != 429:
-                breaker.failed(now())
+                new = CircuitBreaker(
+                    failures=limits.breaker_failures, cooldown=limits.breaker_cooldown
+                )
+                breakers.setdefault(service, new).failed(now())
             else:  # it refused this request, so it is up
-                breaker.succeeded()
+                breakers.pop(service, None)
             if error.usage is not None:
                 await _count_failed_reply(turn, error.usage)
             last = f"; the last error was: {describe(error)}"
             await _back_off(step, model, error, tries)
         else:
-            breaker.succeeded()
+            if breakers:
+                breakers.pop(_service_of(model, limits), None)
             return answer
 
 
@@ -242,7 +246,8 @@ async def _wait(turn: Turn, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
 
-async def _pace(turn: Turn, model: LanguageModel, service: Hashable, per_minute: float) -> None:
+async def _pace(turn: Turn, model: LanguageModel, per_minute: float) -> None:
+    service = _service_of(model, turn.info.limits)
     limit = turn.run.executor.rate_limits.setdefault(service, RateLimit(per_minute=per_minute))
     longest = min(turn.deadline.seconds_left(), turn.info.timeout)
     wait = limit.reserve(turn.run.clock.loop.time(), max_wait=longest)
@@ -262,27 +267,39 @@ async def _try_once(
     run, info = turn.run, turn.info
     index = run.requests_made.get((info.actor, model.name), 0)
     run.requests_made[info.actor, model.name] = index + 1
-    # The kinds of chunk that have begun and not ended: true for reasoning, false for text.
-    unfinished: dict[bool, None] = {}
-
-    def emit(text: str, reasoning: bool, final: bool) -> None:
-        if listener and not turn.over:
-            kind = events.ReasoningChunk if reasoning else events.TextChunk
-            listener(kind(info.actor, info.event_id, text, final))
-
-    def on_chunk(text: str, reasoning: bool) -> None:
-        turn.beat()
-        if text and listener:
-            if not reasoning and unfinished.pop(True, False) is None:
-                emit("", True, True)
-            unfinished[reasoning] = None
-            emit(text, reasoning, False)
-
     request = replace(request, index=index, timeout=info.limits.model_timeout)
-    reply = await run.executor.run_model(ModelCall(info, model, request, on_chunk))
-    for reasoning in unfinished:
-        emit("", reasoning, True)
+    stream = _ReplyStream(turn, listener)
+    reply = await run.executor.run_model(ModelCall(info, model, request, stream.on_chunk))
+    if listener:
+        stream.end()
     return index, _with_cut_calls_marked(reply) if reply.cut_short else reply
+
+
+class _ReplyStream:
+    """Passes on the chunks of one try at a reply, each of which is also a sign of life."""
+
+    def __init__(self, turn: Turn, listener: Listener | None) -> None:
+        self._turn = turn
+        self._listener = listener
+        # The kinds of chunk that have begun and not ended: true for reasoning, false for text.
+        self._unfinished: dict[bool, None] = {}
+
+    def on_chunk(self, text: str, reasoning: bool) -> None:
+        self._turn.beat()
+        if text and self._listener:
+            if not reasoning and self._unfinished.pop(True, False) is None:
+                self._emit("", True, True)
+            self._unfinished[reasoning] = None
+            self._emit(text, reasoning, False)
+
+    def end(self) -> None:
+        for reasoning in self._unfinished:
+            self._emit("", reasoning, True)
+
+    def _emit(self, text: str, reasoning: bool, final: bool) -> None:
+        if self._listener and not self._turn.over:
+            kind, info = events.ReasoningChunk if reasoning else events.TextChunk, self._turn.info
+            self._listener(kind(info.actor, info.event_id, text, final))
 
 
 def _with_cut_calls_marked(reply: ModelReply) -> ModelReply:

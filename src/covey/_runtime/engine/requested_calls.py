@@ -30,9 +30,11 @@ async def make_calls(
     """The model's message, fit to be sent back to it, and then a result for each of its calls."""
     calls = reply.calls[:_MAX_CALLS_IN_A_REPLY]
     offered = [*turn.info.tools.values(), *helpers.values()]
-    if merging := next((tool for tool in offered if isinstance(tool, MergingTool)), None):
-        whole = [call for call in calls if not call.cut_short]
-        calls = (*merging.merge_calls(whole, offered), *(c for c in calls if c.cut_short))
+    for tool in offered:
+        if tool.ends_turn and isinstance(tool, MergingTool):
+            whole = [call for call in calls if not call.cut_short]
+            calls = (*tool.merge_calls(whole, offered), *(c for c in calls if c.cut_short))
+            break
     if len({call.id for call in calls if call.id}) < len(calls):
         prefix = f"call_{turn.info.event_id}_{turn.branch.count('call ids') - 1}"
         calls = tuple(replace(call, id=f"{prefix}_{n}") for n, call in enumerate(calls))
@@ -41,8 +43,8 @@ async def make_calls(
         for call in calls
     ]
     outcomes = [await branches[0]] if len(calls) == 1 else await gather(turn, branches, keep=False)
-    said = replace(reply, agent=turn.info.agent.name, calls=tuple(call for call, _, _ in outcomes))
-    results = [result for _, result, _ in outcomes]
+    made, results, _ = zip(*outcomes, strict=True)
+    said = replace(reply, agent=turn.info.agent.name, calls=made)
     turn.transcript += (said, *results)
     return [said, *results]
 
@@ -62,7 +64,8 @@ async def _through(
 
 
 def _arguments_of(call: ToolRequest) -> dict[str, Any]:
-    return msgspec.convert(read_json(call.arguments or "{}"), dict[str, Any])
+    arguments = read_json(call.arguments or "{}")
+    return arguments if type(arguments) is dict else msgspec.convert(arguments, dict[str, Any])
 
 
 async def _make_call(turn: Turn, call: ToolRequest, helpers: Mapping[str, AnyTool]) -> _Outcome:
@@ -83,7 +86,7 @@ async def _make_call(turn: Turn, call: ToolRequest, helpers: Mapping[str, AnyToo
         turn.enter()  # the end of the turn is not for the model to read
         text = failure.message if failure.agent in (None, turn.info.actor) else str(failure)
         call = replace(call, name=re.sub(r"[^\w-]", "_", name)[:64] or "_")
-        told = _result(call, shortened(text, most))
+        told = Message("tool", shortened(text, most), call_id=call.id, tool=call.name)
         return call, replace(told, failed=True, error_code=failure.code), None
     text = as_text(result.value.data) or "Done."
     if not result.tool.ends_turn:  # whose result is the answer, and is not for the model
@@ -91,12 +94,6 @@ async def _make_call(turn: Turn, call: ToolRequest, helpers: Mapping[str, AnyToo
     if result.edited:
         changes = as_text(dict(result.edited))
         text = f"[A person approved the call, but changed its arguments to {changes}.]\n{text}"
-    return (
-        call,
-        replace(_result(call, text), files=result.value.files[:MAX_FILES]),
-        result.value.data,
-    )
-
-
-def _result(call: ToolRequest, text: str) -> Message:
-    return Message("tool", text, call_id=call.id, tool=call.name)
+    files = result.value.files[:MAX_FILES]
+    told = Message("tool", text, call_id=call.id, tool=call.name, files=files)
+    return call, told, result.value.data

@@ -99,4 +99,4 @@ def current_step() -> tuple[str, str, str]:
 
 def is_deadline(callback: Any) -> bool:
     """Whether a timer's callback only enforces a turn's deadline or looks at its heartbeats."""
-    return isinstance(getattr(callback, "__self__", None), TurnDeadline | Heartbeat)
+    return isinstance(getattr(callback, "__self__", None), (TurnDeadline, Heartbeat))

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import contextvars
 import functools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -118,6 +117,25 @@ class Branch:
 POSITION: contextvars.ContextVar[tuple[Branch, str, str]] = contextvars.ContextVar("position")
 
 
+class _CallUnderWay:
+    """What a turn waits for, and for how long that may be silent. Its start and end are beats."""
+
+    __slots__ = ("silence", "turn", "what")
+
+    def __init__(self, turn: Turn, what: str, silence: float | None) -> None:
+        self.turn, self.what, self.silence = turn, what, silence
+
+    def __enter__(self) -> None:
+        self.turn.calls.append(self)
+        if self.turn.heartbeat is not None:
+            self.turn.beat()
+
+    def __exit__(self, *_: object) -> None:
+        self.turn.calls.remove(self)
+        if self.turn.heartbeat is not None:
+            self.turn.beat()
+
+
 class Turn:
     """The live side of a turn. What was fixed when it began is in `info`.
 
@@ -153,9 +171,7 @@ class Turn:
     delegated: dict[str, str] | None = None
     raced: list[tuple[str, str]] | None = None
     task: asyncio.Task[None] | None = None
-    _heartbeat: Heartbeat | None = None
-    # For each call under way: what it is, and for how long it may be silent.
-    _calls: tuple[tuple[str, float], ...] = ()
+    heartbeat: Heartbeat | None = None
     _slots: tuple[Slots, ...] = ()
     _ended: asyncio.Future[None] | None = None
 
@@ -174,6 +190,7 @@ class Turn:
         self.parent = parent
         self.branch = Branch(self, (event_id,))
         self.children: dict[Turn, None] = {}
+        self.calls: list[_CallUnderWay] = []
         self.occurrences: dict[str, int] = {}
         if parent is None:
             assert isinstance(agent, GroupSpec)
@@ -310,8 +327,8 @@ class Turn:
         self.over = True
         self.outcome = outcome
         self.deadline.close()
-        if self._heartbeat is not None:
-            self._heartbeat.stop()
+        if self.heartbeat is not None:
+            self.heartbeat.stop()
         self._give_back_slots()
         if self.task is not None:
             self.task.cancel()
@@ -325,7 +342,7 @@ class Turn:
         self._give_up(f"timed out after {self.info.timeout:g} s", "TIMEOUT")
 
     def _give_up(self, reason: str, code: str) -> None:
-        doing = f", while waiting for {self._calls[-1][0]}" if self._calls else ""
+        doing = f", while waiting for {self.calls[-1].what}" if self.calls else ""
         self.finish(Failure(reason + doing, code, self.info.actor))
 
     # Signs of life
@@ -335,37 +352,29 @@ class Turn:
             if self.children:
                 return math.inf
             # A remote member can be probed, so its silence has no excuse.
-            calls = () if self.info.agent.is_remote else self._calls
-            return max((seconds or liveness.patience for _, seconds in calls), default=0)
+            calls = () if self.info.agent.is_remote else self.calls
+            return max((call.silence or liveness.patience for call in calls), default=0)
 
         def on_gone(silence: float) -> None:
             reason = f"it is taken to be gone: no sign of life for {silence:.0f} s"
             self._give_up(reason, "SUSPECTED")
 
-        self._heartbeat = Heartbeat(
+        self.heartbeat = Heartbeat(
             self.info, liveness, self.run.clock, self.run.executor, allowed_silence, on_gone
         )
 
     def beat(self) -> None:
-        if self._heartbeat is not None and not self.over:
-            self._heartbeat.beat()
+        if self.heartbeat is not None and not self.over:
+            self.heartbeat.beat()
 
-    @contextlib.contextmanager
-    def waiting_for(self, what: str, silence: float | None) -> Iterator[None]:
-        """Mark a call under way, which may be silent that long. Its start and end are beats."""
-        call = what, silence or 0
-        self._calls += (call,)
-        self.beat()
-        try:
-            yield
-        finally:
-            self._calls = tuple(other for other in self._calls if other is not call)
-            self.beat()
+    def waiting_for(self, what: str, silence: float | None) -> _CallUnderWay:
+        """Use `with` this around a call, which may be silent for that many seconds."""
+        return _CallUnderWay(self, what, silence)
 
     @property
     def is_waiting(self) -> bool:
         """Whether it waits for a member or a call."""
-        return bool(self.children or self._calls)
+        return bool(self.children or self.calls)
 
     # Asking others
 

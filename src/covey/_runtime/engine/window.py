@@ -40,7 +40,7 @@ class HistoryWindow:
         self._turn = turn
         self._cut = cut = _latest_cut(info)
         earlier, self._numbers = _earlier(info, cut)
-        self.earlier = _attributed(earlier)
+        self.earlier = earlier and _attributed(earlier)
         self.current = _attributed(_with_message(info, _so_far(info)))
         self.max_messages = _room(info)
         self.note: Any = cut.note and ANY.load(cut.note)

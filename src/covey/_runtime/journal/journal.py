@@ -89,32 +89,32 @@ class Journal:
         return Cost(self.spent[""].cost, sum(self.unpriced.values()))
 
     def apply(self, entry: Entry) -> None:
-        if type(entry) is Asked:
+        if type(entry) is Replied:
+            self._apply_replied(entry)
+        elif type(entry) is Asked:
             self._apply_asked(entry)
         elif type(entry) is Answered or type(entry) is Noted:
             self.ended[entry.key] = entry
             self._add_event(entry.event)
             if type(entry) is Noted and (line := entry.event.payload.get("line")):
                 self.appends.setdefault(line, []).append(entry.event)
-        elif type(entry) is Decided:
-            self.ended[entry.key] = entry
-        elif type(entry) is Replied:
-            self._apply_replied(entry)
-        elif type(entry) is Erred:
-            self.effects.erred[entry.key] = entry.message
-        elif type(entry) is Spent:
-            self._spend(entry.agent, entry.usage, entry.budgets)
-        elif type(entry) is Began:
-            self.begun[entry.key] = entry
-            self.events[entry.event.event_id] = entry.event
-            self.effects.begin(entry)
-        elif type(entry) is Joined:
-            self.effects.join(entry.effect, entry.key, entry.lineage)
         elif type(entry) is Called:
             self.ended[entry.key] = entry
             self.events[entry.event.event_id] = entry.event
             if entry.effect:
                 self.effects.end(entry.effect, entry)
+        elif type(entry) is Began:
+            self.begun[entry.key] = entry
+            self.events[entry.event.event_id] = entry.event
+            self.effects.begin(entry)
+        elif type(entry) is Decided:
+            self.ended[entry.key] = entry
+        elif type(entry) is Erred:
+            self.effects.erred[entry.key] = entry.message
+        elif type(entry) is Spent:
+            self._spend(entry.agent, entry.usage, entry.budgets)
+        elif type(entry) is Joined:
+            self.effects.join(entry.effect, entry.key, entry.lineage)
         elif type(entry) is Resolved:
             self.answers[entry.key] = entry
             self.log.append((len(self.events), entry))
@@ -166,7 +166,8 @@ class Journal:
 
     def _spend(self, agent: str, usage: Usage, budgets: tuple[str, ...]) -> None:
         self.usage[agent] += usage
-        for budget in ("", *budgets):
+        self.spent[""] += usage
+        for budget in budgets:
             self.spent[budget] += usage
 
     def _add_event(self, event: Event) -> None:
@@ -215,7 +216,7 @@ def entries_in(rows: Iterable[bytes]) -> list[Entry]:
                 continue
             if type(entry) is Asked and entry.same_as:
                 entry.event.payload["message"] = _text_of(events[entry.same_as])
-            if isinstance(entry, Asked | Answered | Noted):
+            if isinstance(entry, (Asked, Answered, Noted)):
                 events[entry.event.event_id] = entry.event
             entries.append(entry)
     return entries
@@ -223,9 +224,9 @@ def entries_in(rows: Iterable[bytes]) -> list[Entry]:
 
 def _without(entries: list[Entry], dead: Collection[str]) -> list[Entry]:
     def is_dead(entry: Entry) -> bool:
-        if isinstance(entry, Decided | Replied):
+        if isinstance(entry, (Decided, Replied)):
             return any(earlier in dead for earlier in entry.after)
-        if isinstance(entry, Asked | Answered | Began | Called | Noted):
+        if isinstance(entry, (Asked, Answered, Began, Called, Noted)):
             return entry.event.event_id in dead
         return False
 

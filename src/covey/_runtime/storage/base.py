@@ -4,7 +4,7 @@ import abc
 import asyncio
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from typing import TypeVar
 
 from covey._errors import CoveyError
@@ -57,7 +57,7 @@ class Storage(abc.ABC):
     room_for_prompts = sys.maxsize
 
     def __init__(self) -> None:
-        self._turns = weakref.WeakValueDictionary[Hashable, asyncio.Lock]()
+        self._turns: MutableMapping[Hashable, asyncio.Lock] = weakref.WeakValueDictionary()
 
     @abc.abstractmethod
     async def apply(self, operation: Operation[T], *, patience: float = PATIENCE) -> T:

@@ -72,6 +72,8 @@ class _Runs:
         self._numbers: dict[str, int] = {}
         self._driven: dict[tuple[str, str | None], int] = {}
         self._journals: dict[int, list[bytes]] = {}
+        # By run, the epoch that the fence lets through. A cancelled run has none.
+        self.open_epochs: dict[int, int | None] = {}
 
     def _tables(self, *, writes: bool) -> SQLRuns:
         return SQLRuns(self._database.connection(writes=writes))
@@ -141,6 +143,7 @@ class _Runs:
 
     def update(self, record: RunRecord) -> None:
         self._records[record.number] = record
+        self.open_epochs[record.number] = None if record.status == "cancelled" else record.epoch
         place = record.group, record.conversation
         if record.driven:
             self._driven[place] = record.number
@@ -155,6 +158,7 @@ class _Runs:
         if self._database.is_written:
             self._tables(writes=True).remove(record)
         del self._records[record.number], self._numbers[record.id], self._journals[record.number]
+        del self.open_epochs[record.number]
 
     def is_retired(self, run_id: str) -> bool:
         return self._database.is_written and self._tables(writes=False).is_retired(run_id)
@@ -201,10 +205,20 @@ class MemoryStorage(Storage):
         patience: float = PATIENCE,
     ) -> Any:
         with self._mutex:
+            return self._commit(lease, operation, entries, closing)
+
+    def _commit(
+        self,
+        lease: Lease,
+        operation: Operation[T] | None,
+        entries: Callable[[Any], bytes],
+        closing: bool,
+    ) -> Any:
+        if self._runs.open_epochs.get(lease.run) != lease.epoch:
             lifecycle.require_lease(self._runs, lease, closing=closing)
-            if operation is None:
-                return self._append(lease, entries(None))
-            return self._apply(operation, lambda result: self._append(lease, entries(result)))
+        if operation is None:
+            return self._append(lease, entries(None))
+        return self._apply(operation, lambda result: self._append(lease, entries(result)))
 
     def _append(self, lease: Lease, row: bytes) -> None:
         if row:
