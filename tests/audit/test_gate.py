@@ -1,4 +1,7 @@
+import asyncio
+import functools
 import hashlib
+import importlib
 import itertools
 import json
 import sys
@@ -241,3 +244,35 @@ def test_an_evaluator_that_misbehaves_is_refused(golden, save):
         audit(load(save(golden)), lambda case: {case.actual_output: True})
     with pytest.raises(UsageError, match="in place"):
         audit(load(save(golden)), lambda case: case.metadata.update(seen=1) is None)
+
+
+def test_an_async_evaluator_is_audited_from_async_code_on_one_loop(trip):
+    loops = set()
+
+    async def same_answer(case):
+        loops.add(asyncio.get_running_loop())
+        return case.actual_output == case.expected_output
+
+    async def as_in_jupyter():
+        return audit(Suite(trip["cases"], tools=trip["tools"]), same_answer)
+
+    summary = asyncio.run(as_in_jupyter()).summary
+    assert (summary.errors, summary.killed, len(loops)) == (0, 5, 1)
+
+
+def test_verdicts_are_not_kept_once_the_function_behind_a_partial_changes(
+    trip, tmp_path, monkeypatch
+):
+    suite, source = Suite(trip["cases"], tools=trip["tools"]), tmp_path / "partial_judge.py"
+    source.write_text("def judge(case, passed):\n    return passed\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    judge = importlib.import_module("partial_judge").judge
+
+    def interrupt(done, total):
+        if done == 10:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        audit(suite, functools.partial(judge, passed=False), cache="kept", progress=interrupt)
+    source.write_text(f"{source.read_text()}# edited\n")
+    assert audit(suite, functools.partial(judge, passed=True), cache="kept").baseline_issues == []

@@ -75,6 +75,7 @@ def test_a_detector_plugs_in_by_entry_point(tmp_path):
         ("peers: [{name: a, outages: [[9, 3]]}]", "start, end"),
         ("peers: [{name: a}]\nloss: 5", "loss"),
         ("peers: [{name: a}]\nduration: 1e9", "Shorten"),
+        ("peers: [{name: a}]\nverdict_every: 501", "would never be asked"),
         ("peers:\n\t- name: a", "line 2.*Indent with spaces"),
         ("```yaml\npeers: [{name: a}]\n```", "Markdown fence"),
         ("loss:\u00a00\npeers: [{name: a}]", "no-break spaces"),

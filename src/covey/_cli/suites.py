@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -72,15 +72,6 @@ def require_run_for(
 ) -> None:
     if run_id is None and (config or store or group):
         raise UsageError("--config, --store and --group say where a run is, so they need --run ID.")
-
-
-def require_distinct_files(read: Iterable[Path | None], written: Iterable[Path | None]) -> None:
-    """Refuse to write a report over an input, or over another report."""
-    taken = {path.resolve() for path in read if path}
-    for path in filter(None, written):
-        if path.resolve() in taken and not path.is_char_device():
-            raise UsageError(f"{path.name} is named twice, and would be overwritten.")
-        taken.add(path.resolve())
 
 
 def read_contract(reference: str) -> Contract:

@@ -1,9 +1,12 @@
 """Evaluators that run in this process, behind the one interface that the audit uses."""
 
 import asyncio
+import contextlib
+import functools
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
 from covey._checks.builtin import Checker
@@ -18,6 +21,8 @@ _log = logging.getLogger("covey")
 
 # One task for a worker process is about this many events' worth of checking.
 _EVENTS_PER_TASK = 200_000
+
+_Waiter = Callable[[Awaitable[Any]], Any]
 
 
 class Verdict(NamedTuple):
@@ -88,6 +93,8 @@ class Function:
     def __init__(self, function: Callable[[AgentCase], Any], adapter: str, defined_by: Any) -> None:
         self._function = function
         self.adapter = adapter
+        while isinstance(defined_by, functools.partial):
+            defined_by = defined_by.func
         self._code = defined_by if inspect.isroutine(defined_by) else type(defined_by)
         self._warned = False
 
@@ -99,20 +106,17 @@ class Function:
 
     def verdicts(self, trials: Sequence[Trial], suite: Suite) -> Iterator[list[Verdict]]:
         before = canonical(suite.cases)
-        runner = asyncio.Runner()
-        try:
+        with _event_loop() as wait_for:
             for trial in trials:
-                yield [self._verdict(trial, runner)]
-        finally:
-            runner.close()
+                yield [self._verdict(trial, wait_for)]
         if canonical(suite.cases) != before:
             raise UsageError("The evaluator changed a case in place. Copy what you change.")
 
-    def _verdict(self, trial: Trial, runner: asyncio.Runner) -> Verdict:
+    def _verdict(self, trial: Trial, wait_for: _Waiter) -> Verdict:
         try:
             answer = self._function(trial.case)
             if inspect.isawaitable(answer):
-                answer = runner.run(_awaited(answer))
+                answer = wait_for(answer)
         except Exception as error:
             answer = error
         except SystemExit as stop:  # left alone, sys.exit(0) would read as a gate that passed
@@ -129,6 +133,22 @@ class Function:
             _log.warning("on %s, the evaluator raised %s", trial.name, describe(first))
         failed = sorted(str(name) for name, each in named.items() if each is False)
         return Verdict(tuple(sorted(map(str, named))), tuple(failed), tuple(errors))
+
+
+@contextlib.contextmanager
+def _event_loop() -> Iterator[_Waiter]:
+    """One loop for all calls of an async evaluator, whose clients may be bound to their loop."""
+    runner = asyncio.Runner()
+    if asyncio._get_running_loop() is None:
+        with contextlib.closing(runner):
+            yield lambda answer: runner.run(_awaited(answer))
+        return
+    # This thread already runs a loop, as in Jupyter or an async test, and cannot run a second.
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            yield lambda answer: thread.submit(runner.run, _awaited(answer)).result()
+        finally:
+            thread.submit(runner.close).result()
 
 
 async def _awaited(answer: Awaitable[Any]) -> Any:

@@ -101,6 +101,10 @@ def _check(scenario: Scenario) -> None:
     names = [peer.name for peer in scenario.peers]
     require(len(set(names)) == len(names), "two peers have one name. Rename one.")
     require(scenario.warm_up < scenario.duration, "warm_up must be less than duration.")
+    require(
+        scenario.verdict_every <= scenario.duration,
+        "verdict_every is longer than duration, so the detector would never be asked. Shorten it.",
+    )
     require_in_order("observer_pauses", scenario.observer_pauses)
     events = scenario.duration / scenario.verdict_every * len(names)
     for peer in scenario.peers:

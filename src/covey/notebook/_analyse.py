@@ -16,7 +16,7 @@ from covey.notebook._data import read_sources
 from covey.notebook._deliverables import deliverables_of
 from covey.notebook._document import read_earlier, sources_of, variables_of
 from covey.notebook._job import VERSION, VERSION_KEY, Job
-from covey.notebook._sandbox import require_sandbox
+from covey.notebook._sandbox import cache_bytecode, require_sandbox
 
 FilePath = str | os.PathLike[str]
 AnyModel = str | LanguageModel
@@ -230,5 +230,6 @@ def make_facts(
     if job.sandbox:
         with tempfile.TemporaryDirectory() as scratch:
             require_sandbox(Path(scratch))
+            cache_bytecode(Path(scratch))
     # Through JSON, as a store gives facts back, so that the same ones again compare equal.
     return msgspec.json.decode(msgspec.json.encode(job), type=dict[str, Any])

@@ -1,5 +1,7 @@
 """What confines model-written code: bubblewrap, and an environment with nothing of the user's."""
 
+import contextlib
+import importlib.util
 import os
 import re
 import shutil
@@ -17,6 +19,8 @@ _SYSTEM = (
     *("/etc/ld.so.cache", "/etc/alternatives", "/etc/fonts", "/etc/localtime"),
 )
 _MAX_THREADS = 4
+# A module from each large library that nearly every kernel imports.
+_SLOW_IMPORTS = ("ipykernel.kernelapp", "pandas.core.frame", "matplotlib.pyplot", "sklearn.base")
 _SETTINGS = Path("/proc/sys")
 # What bubblewrap says when it may not make a namespace, or has no rights in the one that it made.
 _NO_NAMESPACES = re.compile(r"namespace|[ug]id[ _]map|RTM_NEW|setgroups")
@@ -122,6 +126,39 @@ def require_sandbox(scratch: Path) -> None:
         f"Model-written code needs a sandbox, and {why} To run it with all your own rights "
         "instead, pass --no-sandbox (in Python, sandbox=False)."
     )
+
+
+def cache_bytecode(scratch: Path, modules: Iterable[str] = _SLOW_IMPORTS) -> None:
+    """Import modules once outside the sandbox, if Python has not compiled them yet.
+
+    Some installers, such as uv, leave compiling to the first import. The sandbox cannot write the
+    result, so without this every kernel would compile them again, which takes seconds.
+
+    Args:
+        scratch: A folder to run in.
+        modules: Submodules of installed packages. Those of missing packages are skipped.
+    """
+    missing = [] if sys.dont_write_bytecode else list(filter(_lacks_bytecode, modules))
+    if missing:
+        # A failure only costs time: the kernel imports them too, and reports any error.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            subprocess.run(
+                [PYTHON, "-c", f"import {', '.join(missing)}"],
+                cwd=scratch,
+                env=environment(scratch),
+                capture_output=True,
+                timeout=120,
+            )
+
+
+def _lacks_bytecode(module: str) -> bool:
+    package, *inner = module.split(".")
+    spec = importlib.util.find_spec(package)  # asking for a submodule would import the package
+    if spec is None or spec.origin is None:
+        return False
+    source = Path(spec.origin).parent.joinpath(*inner).with_suffix(".py")
+    cached = source.parent / "__pycache__" / f"{source.stem}.{sys.implementation.cache_tag}.pyc"
+    return os.access(source.parent, os.W_OK) and not cached.exists()
 
 
 def _namespace_fix() -> str:

@@ -29,7 +29,6 @@ from covey._cli.suites import (
     counting_bar,
     read_contract,
     recorded_suite,
-    require_distinct_files,
     require_run_for,
 )
 from covey._errors import UsageError
@@ -126,7 +125,7 @@ def audit(
     from covey import audit as audits
     from covey.audit import _formats
     from covey.audit._baseline import read_waivers
-    from covey.audit._loading import files_in, make_golden, mark_side_effects
+    from covey.audit._loading import make_golden, mark_side_effects
     from covey.audit._plugins import load_plugin
 
     if (file is None) == (run is None):
@@ -135,9 +134,6 @@ def audit(
     batching = evaluator_timeout, evaluator_batch_size, evaluator_maximum_request_bytes
     if evaluator_command is None and batching != (_TIMEOUT, None, _REQUEST_BYTES):
         raise UsageError("The other --evaluator options need --evaluator-command.")
-    require_distinct_files(
-        files_in([file] if file else []), [waivers, baseline, output, junit, sarif, html]
-    )
     if write_baseline:
         require_writable(baseline)
     if baseline != _BASELINE and not (write_baseline or baseline.exists()):

@@ -24,7 +24,6 @@ from covey._cli.suites import (
     SkipOption,
     read_contract,
     recorded_suite,
-    require_distinct_files,
     require_run_for,
 )
 from covey._errors import UsageError
@@ -79,8 +78,7 @@ def check(
     good = files_in(reference or ())
     # References may be kept in a folder inside that of the runs.
     new = files_in(files or (), leaving_out=good)
-    require_distinct_files([*new, *good], [out, junit, sarif, html])
-    attributes = [match] if match not in (None, "none") and match else []
+    attributes = [match] if match and match != "none" else []
     with stdout_reserved(as_json):
         rules = read_contract(contract) if contract else None
         loaded = load_all(new, attributes)
