@@ -1,7 +1,11 @@
 """What tests of any part share."""
 
 import asyncio
+import contextlib
 import functools
+import gc
+import io
+import logging
 import os
 import socket
 import subprocess
@@ -13,6 +17,7 @@ from pathlib import Path
 import pytest
 
 import covey
+from covey._cli.app import make_app
 from covey.notebook._sandbox import require_sandbox
 from covey.testing import ScriptedModel, VirtualClock
 
@@ -46,6 +51,29 @@ def covey_command(*arguments, cwd=None, env=None, input="", timeout=120):
         text=True,
         timeout=timeout,
     )
+
+
+def covey_in_process(*arguments):
+    """Like `covey_command`, without the cost of a process. For commands that run no user's code."""
+    out, err = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True), io.StringIO()
+    code = 0
+    root, ours = logging.getLogger(), logging.getLogger("covey")
+    handlers, level, thresholds = root.handlers[:], ours.level, gc.get_threshold()
+    try:
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            make_app()(list(map(str, arguments)), prog_name="covey")
+    except SystemExit as stop:
+        code = stop.code
+    except covey.UsageError as error:
+        code = 2
+        err.write(f"error: {error}\n")
+    finally:
+        root.handlers[:] = handlers
+        ours.setLevel(level)
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
+    printed = out.buffer.getvalue().decode()
+    return subprocess.CompletedProcess(arguments, code, printed, err.getvalue())
 
 
 def run(coroutine):

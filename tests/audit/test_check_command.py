@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
-from support import covey_command
+from support import covey_in_process
 
 w = SimpleNamespace(**runpy.run_path(Path(__file__).with_name("writers.py")))
 
@@ -32,7 +32,7 @@ def traces(name, spans, export=w.otlp):
 
 
 def checked(*arguments):
-    done = covey_command("check", *arguments, "--json")
+    done = covey_in_process("check", *arguments, "--json")
     report = json.loads(done.stdout)
     assert done.returncode == (0 if report["passed"] else 1)
     return report
@@ -50,7 +50,7 @@ def without(spans, *keys):
 
 def test_a_verdict_says_what_it_covered():
     traces("t.json", w.spans_of([(ASK, [LOOKUP, refund()], DONE)]))
-    done = covey_command(
+    done = covey_in_process(
         "check", "t.json", "--side-effecting", "refund", "--skip", "loops", "--strict"
     )
     assert done.returncode == 0
@@ -73,7 +73,7 @@ def test_what_was_not_recorded_is_unchecked_and_no_finding():
     [case] = checked(*flags)["cases"]
     assert case["passed"]
     assert list(gaps(case)) == ["schemas", "side_effects", "false_success", "contract"]
-    done = covey_command("check", *flags, "--strict")
+    done = covey_in_process("check", *flags, "--strict")
     assert done.returncode == 1
     assert "side_effects could not be checked: the arguments of refund" in done.stdout
     assert "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT" in done.stdout
@@ -90,7 +90,7 @@ def test_model_spans_without_content_hide_their_calls():
 
 def test_a_name_that_no_run_knows_fails_only_under_strict():
     transcripts("t.jsonl", {"a": [LOOKUP, refund()]})
-    done = covey_command("check", "t.jsonl", "--side-effecting", "refnud")
+    done = covey_in_process("check", "t.jsonl", "--side-effecting", "refnud")
     assert done.returncode == 0 and 'Did you mean "refund"?' in done.stdout
     assert not checked("t.jsonl", "--side-effecting", "refnud", "--strict")["passed"]
     Path("rules.toml").write_text('[contract]\norder = [["lookup", "refund", ["id"]], ["a", "b"]]')
@@ -148,7 +148,7 @@ def test_runs_are_paired_by_input_by_attribute_or_not_at_all():
         (("--match", "none"), "needs --reference"),
         (("--junit", "runs/new.jsonl"), "would be overwritten"),
     ]:
-        done = covey_command("check", "runs", *flags)
+        done = covey_in_process("check", "runs", *flags)
         assert done.returncode == 2 and message in done.stderr
 
 
@@ -208,12 +208,12 @@ def test_the_reports_point_at_the_span_or_message_at_fault():
 
 def test_sarif_points_into_a_suite(trip):
     Path("s.json").write_text(json.dumps(trip, indent=2))
-    covey_command("audit", "s.json", "--sarif", "o.sarif")
+    covey_in_process("audit", "s.json", "--sarif", "o.sarif")
     lines = [line for rule, _, line in places("o.sarif") if rule == "tool.removed"]
     assert [value_at("s.json", line)["event_id"] for line in lines] == ["quote", "book", "look"]
     trip["cases"][0]["events"][6]["actor_id"] = "lead"
     Path("s.json").write_text(json.dumps(trip, indent=2))
-    covey_command("check", "s.json", "--sarif", "o.sarif")
+    covey_in_process("check", "s.json", "--sarif", "o.sarif")
     assert [value_at(*place)["event_id"] for _, *place in places("o.sarif")] == ["look"]
 
 
@@ -225,12 +225,12 @@ def test_a_baseline_of_the_first_release_still_guards(recorded):
     Path("rules.toml").write_text('[contract]\nrequired = ["refund"]')
     flags = "--baseline", "b.json", "--minimum-kill-rate", "0", "--allow-critical-survivors"
     if recorded == "again":
-        done = covey_command(
+        done = covey_in_process(
             "audit", "t.json", *flags, "--contract", "rules.toml", "--write-baseline"
         )
         assert done.returncode == 0
         traces("t.json", w.spans_of([(ASK, [LOOKUP, refund()], "Refunded.")], seed=2))
-    regressions = json.loads(covey_command("audit", "t.json", *flags, "--json").stdout)[
+    regressions = json.loads(covey_in_process("audit", "t.json", *flags, "--json").stdout)[
         "regressions"
     ]
     assert [name.split(":")[1] for name in regressions["regressed"]] == ["tool.removed"]

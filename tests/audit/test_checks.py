@@ -3,7 +3,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import covey_command, run
+from support import covey_command, covey_in_process, run
 
 import covey
 from covey._demo.audit import audit_run
@@ -283,17 +283,17 @@ def test_a_run_that_began_in_a_program():
     agent = covey.Agent("a", model=model, tools=[look])
     group = covey.Group("g", covey.Pipeline(["a"]), [agent], store=".covey/state.db")
     run(group.run("go", run_id="r"))
-    done = covey_command("audit", "--run", "r", "-o", "out.json", "--baseline", "typo.json")
+    done = covey_in_process("audit", "--run", "r", "-o", "out.json", "--baseline", "typo.json")
     assert "pass --group" in done.stderr and "Resume" not in done.stderr
     assert "no baseline typo.json" in done.stderr
     assert "Evaluator: the built-in checks" in done.stdout and Path("out.json").exists()
-    assert covey_command("check", "--run", "r", "--config", "typo.toml").returncode == 2
+    assert covey_in_process("check", "--run", "r", "--config", "typo.toml").returncode == 2
 
-    covey_command("runs", "export", "r", "--redact", "--out", "r.json")
-    done = covey_command("check", "r.json")
+    covey_in_process("runs", "export", "r", "--redact", "--out", "r.json")
+    done = covey_in_process("check", "r.json")
     assert done.returncode == 0 and "false_success could not be checked" in done.stdout
-    assert "need --run" in covey_command("check", "r.json", "--group", "a:b").stderr
-    assert "is a folder" in covey_command("audit", "r.json", "--junit", ".covey").stderr
+    assert "need --run" in covey_in_process("check", "r.json", "--group", "a:b").stderr
+    assert "is a folder" in covey_in_process("audit", "r.json", "--junit", ".covey").stderr
 
 
 def test_a_run_that_waits_may_have_open_delegations():

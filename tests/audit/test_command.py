@@ -7,7 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from support import covey_command
+from support import covey_command, covey_in_process
 
 from covey import UsageError
 from covey.audit import Command, Suite, audit, load, mutants
@@ -48,7 +48,6 @@ def test_the_request_is_ascii(trip, save):
     ("fault", "message"),
     [
         ("sys.exit(3)", "exited with 3"),
-        ("time.sleep(60)", "did not finish in 3 s"),
         ("print('loading')", "Send logs to standard error. Its output began 'loading"),
         ("request['evaluations'].pop()", "19 evaluations for 20 cases"),
         ("request['evaluations'].reverse()", 'in place of "evaluation-0"'),
@@ -60,13 +59,19 @@ def test_a_broken_evaluator_is_named_and_finished_batches_are_kept(
     trip, save, evaluator, fault, message
 ):
     script = evaluator(f"if batch == 3:\n    print('my own words', file=sys.stderr); {fault}")
-    suite, command = load(save(trip)), Command(script, batch_size=20, timeout=3)
+    suite, command = load(save(trip)), Command(script, batch_size=20)
     with pytest.raises(
         UsageError, match=f"(?s)batch 3.*{message}.*my own words.*40 of 75 verdicts"
     ):
         audit(suite, command, cache="kept")
     assert audit(suite, command, cache="kept").summary.killed == 5
     assert [len(request["evaluations"]) for request in requests()] == [20, 20, 20, 20, 15]
+
+
+def test_an_evaluator_that_hangs_is_stopped(trip, save, evaluator):
+    command = Command(evaluator("time.sleep(1e6)"), timeout=0.2)
+    with pytest.raises(UsageError, match=r"batch 1.*did not finish in 0\.2 s"):
+        audit(load(save(trip)), command)
 
 
 def test_verdicts_of_an_evaluator_that_has_changed_are_not_kept(trip, save, evaluator):
@@ -104,6 +109,32 @@ def test_flags_relax_the_gate_and_bound_the_work(trip, save):
     done = covey_command("audit", file, "--maximum-mutants", "5")
     assert done.returncode == 2 and "70 mutants" in done.stderr
     assert covey_command("audit", file, "--output", file).returncode == 2
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "runs -o runs/suite.json",
+        "runs --sarif link.json",
+        "runs --baseline runs/suite.json --write-baseline",
+        "runs --waivers waivers.json --junit waivers.json",
+        "runs --waivers waivers.json --baseline waivers.json --write-baseline",
+        "runs -o .mendmark-baseline.json",
+        "runs --baseline mendmark-report.json --write-baseline",
+        "runs --junit mendmark-report.json",
+    ],
+)
+def test_an_audit_writes_over_none_of_its_files(trip, save, line):
+    Path("runs").mkdir()
+    Path("link.json").symlink_to(save(trip, "runs/suite.json"))
+    save({}, "waivers.json")
+
+    def files():
+        return {path: path.read_bytes() for path in Path().rglob("*.json")}
+
+    before, passing = files(), ["--minimum-kill-rate", 0, "--allow-critical-survivors"]
+    assert covey_in_process("audit", *line.split(), *passing).returncode == 2
+    assert files() == before
 
 
 PYTHON_SUITE = """

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from support import covey_command
+from support import covey_in_process
 
 from covey.audit import Suite, audit, load
 
@@ -75,7 +75,7 @@ def test_only_a_fault_in_the_outcome_exposes_the_stated_loss(trip, save):
 
 def test_the_headline_says_what_the_rate_is_of(trip, save, evaluator):
     waivers = save({"*:tool.*": "Tools have tests of their own."}, "waivers.json")
-    done = covey_command(
+    done = covey_in_process(
         "audit", str(save(trip)), "--evaluator-command", evaluator(), "--waivers", str(waivers)
     )
     assert "Killed 5 of 70 mutants (10.6% of the 47 that count)" in done.stdout
@@ -84,15 +84,17 @@ def test_the_headline_says_what_the_rate_is_of(trip, save, evaluator):
 def test_a_run_that_failed_is_named_by_both_commands(trip, save):
     trip["cases"][0]["metadata"] = {"covey_status": "failed"}
     file = str(save(trip))
-    assert '"trip" is a run that did not complete (failed)' in covey_command("check", file).stdout
-    [case] = json.loads(covey_command("check", file, "--json").stdout)["cases"]
+    assert (
+        '"trip" is a run that did not complete (failed)' in covey_in_process("check", file).stdout
+    )
+    [case] = json.loads(covey_in_process("check", file, "--json").stdout)["cases"]
     assert case["status"] == "failed"
     assert "these did not complete: trip (failed)" in audit(load(file)).warnings[0]
 
 
 @pytest.mark.parametrize("profile", ["current", "outcome-first"])
 def test_the_file_is_the_report_with_a_line_for_each_mutant(trip, save, tmp_path, profile):
-    done = covey_command("audit", str(save(trip)), "--mutation-profile", profile, "--json")
+    done = covey_in_process("audit", str(save(trip)), "--mutation-profile", profile, "--json")
     text = (tmp_path / "mendmark-report.json").read_text()
     assert json.loads(text) == (report := json.loads(done.stdout))
     assert sum('"mutant_id"' in line for line in text.splitlines()) == report["summary"]["mutants"]
@@ -104,4 +106,4 @@ def test_the_limit_of_nesting_is_exact(trip, save, depth, opens):
     for _ in range(depth - 5):  # the root, its cases, the case and its metadata are four levels
         value = [value]
     trip["cases"][0]["metadata"] = {"deep": value}
-    assert ("nested deeper" not in covey_command("check", str(save(trip))).stderr) == opens
+    assert ("nested deeper" not in covey_in_process("check", str(save(trip))).stderr) == opens

@@ -119,9 +119,10 @@ def test_spans_of_no_agent_are_refused(save):
 
 PROGRAM = """
 import asyncio, covey
+both_under_way = asyncio.Barrier(2)
 @covey.tool(side_effecting=True)
 async def pay(charge: str) -> str:
-    await asyncio.sleep(0.05)
+    await both_under_way.wait()
     return "paid"
 @covey.agent(tools=[pay])
 async def payer(ctx, message):
@@ -143,7 +144,7 @@ if __name__ == "__main__":
 def test_a_live_run_emits_spans_that_read_back(setting, monkeypatch):
     monkeypatch.setenv("COVEY_OTEL", setting)
     Path("program.py").write_text(PROGRAM)
-    Path("t.json").write_bytes(subprocess.check_output([sys.executable, "program.py"], timeout=60))
+    Path("t.json").write_bytes(subprocess.check_output([sys.executable, "program.py"]))
     suite = load("t.json")
     [case] = suite.cases
     asked = [(e.actor_id, e.target_agent_id) for e in case.events if e.kind == "delegation"]

@@ -1,11 +1,14 @@
 import asyncio
 import collections
+import sys
+from types import SimpleNamespace
 
 import nbformat
 import pytest
 from support import skip_without_sandbox
 
 import covey
+from covey.notebook._kernel import Kernel
 from covey.testing import ModelError, ScriptedModel, call
 
 
@@ -54,6 +57,17 @@ class Analysis:
 
 
 @pytest.fixture
-def analysis(tmp_path):
+def analysis(tmp_path, monkeypatch):
+    """Checkpoints go by a fake clock, on which only a cell that begins with "# slow" takes time."""
     skip_without_sandbox()
+    now, execute = [0], Kernel.execute
+
+    def timed(kernel, code):
+        now[0] += 60 * code.startswith("# slow")
+        return execute(kernel, code)
+
+    monkeypatch.setattr(Kernel, "execute", timed)
+    clock = SimpleNamespace(monotonic=lambda: now[0])
+    monkeypatch.setattr("covey.notebook._kernel_cache.time", clock)
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)  # or each kernel compiles pandas again
     return Analysis(tmp_path)

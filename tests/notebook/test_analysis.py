@@ -153,13 +153,15 @@ def test_a_notebook_that_fails_in_a_fresh_kernel_is_no_success(analysis):
 @pytest.mark.slow
 def test_a_killed_command_resumes_without_asking_again(analysis, tmp_path):
     def script(planner, first_cell):
-        worker = [first_cell, code("import time; time.sleep(0.5); answer = total"), said("Four.")]
+        # It hangs in the process that is to be killed, which it knows by the temporary folder.
+        hangs = "import time, os\nwhile '/killed-' in os.getcwd(): time.sleep(1)\nanswer = total"
+        worker = [first_cell, code(hangs), said("Four.")]
         configure(tmp_path, planner=planner, worker=worker)
 
     script([PLANNED, PLANNED, DELEGATED], code("total = df.amount.sum()"))
     line = ["notebook", "sales.csv", "--goal", "Total?", "--out", "n.ipynb", "--run-id", "n"]
     with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as left_behind,
+        tempfile.TemporaryDirectory(prefix="killed-", ignore_cleanup_errors=True) as left_behind,
         subprocess.Popen(
             [*COVEY, *line],
             cwd=tmp_path,

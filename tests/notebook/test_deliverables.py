@@ -74,6 +74,7 @@ def test_a_file_that_the_final_run_does_not_write_is_no_success(analysis, tmp_pa
     assert not analysis.out.exists()
 
 
+@pytest.mark.slow
 def test_the_test_table_cannot_be_overwritten_before_it_is_predicted(analysis, tables):
     # As many rows as the test table has, so that only their ids give it away.
     split = "train, {} = train.iloc[:5], train.iloc[5:]"

@@ -18,6 +18,7 @@ PLOT = "df.plot(); df.to_csv('kept.csv')"
 DOWN = ModelError(status=400)
 
 
+@pytest.mark.slow
 def test_a_failed_run_keeps_its_cells_and_leaves_every_other_notebook_alone(analysis):
     assert analysis.run(worker=[code(TOTAL), said("It is 4.")], reflector=[DONE]).error is None
     assert not analysis.unfinished.exists()
@@ -48,7 +49,7 @@ def test_a_stopped_run_keeps_its_cells_until_it_is_resumed_and_finishes(analysis
     async def stop_midway():
         async def stop():
             task.cancel()
-            await asyncio.sleep(60)
+            await asyncio.Event().wait()
 
         task = asyncio.ensure_future(analysis.start(worker=[code(TOTAL), stop], **run))
         await asyncio.wait([task])

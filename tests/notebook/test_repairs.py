@@ -9,7 +9,7 @@ from covey.testing import call
 
 def slow_cell(log):
     """Without the sandbox, it can count its own runs."""
-    return f"import time\ntime.sleep(2.1)\nopen({str(log)!r}, 'ab', 0).write(b'x')\n"
+    return f"# slow\nopen({str(log)!r}, 'ab', 0).write(b'x')\n"
 
 
 def test_the_roles_see_every_column_and_the_signatures_of_functions(analysis):
@@ -24,6 +24,7 @@ def test_the_roles_see_every_column_and_the_signatures_of_functions(analysis):
     assert "def prepare(rows, clip=0.5)  # Clean rows." in analysis.seen["worker"][1]
 
 
+@pytest.mark.slow
 def test_the_reflector_replaces_a_wrong_cell_of_an_earlier_step(analysis):
     right = "total = df.amount.sum()\nprint(total)"
     result = analysis.run(
@@ -113,8 +114,9 @@ def test_three_failed_cells_do_not_run_a_slow_one_again_and_leave_nothing(analys
     assert "Warning" not in result.output
 
 
+@pytest.mark.slow
 def test_a_variable_that_no_checkpoint_can_hold_is_made_again_only_if_it_is_used(analysis):
-    slow = "import time\ntime.sleep(2.1)\nnumbers = (n for n in range(5, 9))\nnext(numbers)\n"
+    slow = "# slow\nimport time\nnumbers = (n for n in range(5, 9))\nnext(numbers)\n"
     result = analysis.run(
         worker=[code(f"{slow}print(when := time.time())"), code("next(numbers) / 0")],
         reflector=[*repair("print(when); 1 / 0"), *repair("print(when, next(numbers))")],

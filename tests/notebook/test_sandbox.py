@@ -3,11 +3,13 @@ import socket
 import subprocess
 import sys
 
+import msgspec
 import pytest
 from support import skip_without_sandbox
 
 import covey
-from covey.notebook._sandbox import environment
+from covey.notebook._kernel import Kernel
+from covey.notebook._sandbox import cache_bytecode, environment
 from covey.testing import call
 
 TRIALS = """\
@@ -24,7 +26,7 @@ print("own folder:", outcome(lambda: open("mine.txt", "w").close()))
 print("outside:", outcome(lambda: open({outside!r}, "w").close()))
 print("data:", outcome(lambda: open("../sales.csv", "a").close()))
 print("neighbour:", outcome(lambda: open({neighbour!r}).close()))
-print("loopback:", outcome(lambda: socket.create_connection({address!r}, 2).close()))
+print("loopback:", outcome(lambda: socket.create_connection({address!r}).close()))
 print("memory:", outcome(lambda: bytes(3 * 2**30)))
 print("key:", os.environ.get("OPENAI_API_KEY"))
 os.symlink({neighbour!r}, "link.txt")
@@ -61,10 +63,19 @@ def test_the_sandbox_refuses_writes_outside_the_network_and_keys(analysis, tmp_p
 
 
 @pytest.mark.slow
-def test_a_kernel_that_hangs_dies_or_floods_is_rebuilt(analysis):
+def test_a_kernel_that_hangs_dies_or_floods_is_rebuilt(analysis, monkeypatch):
+    execute = Kernel.execute
+
+    def impatient(kernel, code):
+        """Only the cell that hangs gets a short limit, since the others may be slow under load."""
+        if "time.sleep" in code:
+            kernel._job = msgspec.structs.replace(kernel._job, cell_timeout=0.5)
+        return execute(kernel, code)
+
+    monkeypatch.setattr(Kernel, "execute", impatient)
     versions = ["import os; os._exit(7)", "while True: print('x' * 10**5, flush=True)"]
     versions += [
-        "import subprocess\nfor _ in range(40): subprocess.Popen(['sleep', '60'])",
+        "import subprocess\nfor _ in range(40): subprocess.Popen(['sleep', '600'])",
         "print(n)",
     ]
     cells = ["n = df.amount.sum()", "import time; time.sleep(600)"]
@@ -75,12 +86,11 @@ def test_a_kernel_that_hangs_dies_or_floods_is_rebuilt(analysis):
             for version in versions
             for action in (call("update_code", code=version), call("exec_new_version"))
         ],
-        cell_timeout=10,
         max_repairs=4,
     )
     hung, died, flooded, crowded = analysis.seen["reflector"][0:8:2]
     assert "It passed the limit of 32 processes" in crowded
-    assert "It ran past the limit of 10 s" in hung
+    assert "It ran past the limit of 0.5 s" in hung
     assert "The kernel died with status 7" in died
     assert "Its output passed the limit" in flooded
     assert result.trace.calls("run_cell")[-1].tool_call.output["text"] == "4.0"
@@ -91,6 +101,20 @@ def test_without_bubblewrap_it_says_so(analysis, tmp_path, monkeypatch):
     with pytest.raises(covey.UsageError, match=r"bubblewrap is not installed.*--no-sandbox"):
         analysis.run()
     assert not analysis.seen
+
+
+@pytest.mark.parametrize("forbidden", [False, True])
+def test_libraries_are_compiled_once_outside_the_sandbox(tmp_path, monkeypatch, forbidden):
+    (package := tmp_path / "big_library").mkdir()
+    (package / "__init__.py").touch()
+    (package / "part.py").write_text("open('imports', 'a').write('x')")
+    (tmp_path / "imports").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", forbidden)
+    for _ in range(2):
+        cache_bytecode(tmp_path, ["big_library.part", "not_installed.part"])
+    assert (tmp_path / "imports").read_text() == ("" if forbidden else "x")
+    assert any(package.glob("__pycache__/part.*")) != forbidden
 
 
 def test_python_may_be_started_by_a_path_through_another_folder(tmp_path):
@@ -147,6 +171,7 @@ resource.setrlimit = setrlimit
 """
 
 
+@pytest.mark.slow
 def test_without_a_limit_on_address_space_it_starts_and_watches_the_memory(
     analysis, tmp_path, monkeypatch
 ):

@@ -1,7 +1,12 @@
+import contextlib
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
+
+# Playwright waits for conditions. This limit only ends a test that has already failed.
+_PATIENCE_MS = 120_000
+expect.set_options(timeout=_PATIENCE_MS)
 
 # Playwright already turns off background networking, sync and reporting. No name resolves either.
 _OFFLINE = [
@@ -22,9 +27,23 @@ def browser():
 
 
 @pytest.fixture
-def visit(browser):
+def new_context(browser):
+    """Makes browser contexts, which are closed after the test."""
+    with contextlib.ExitStack() as stack:
+
+        def make(**options):
+            context = browser.new_context(viewport={"width": 1280, "height": 800}, **options)
+            context.set_default_timeout(_PATIENCE_MS)
+            stack.callback(context.close)
+            return context
+
+        yield make
+
+
+@pytest.fixture
+def visit(new_context):
     """Opens a page. Each must fit a phone, follow the dark scheme, and fetch and log nothing."""
-    context = browser.new_context(offline=True, viewport={"width": 1280, "height": 800})
+    context = new_context(offline=True)
     trouble = []
 
     def open_page(path):
@@ -44,8 +63,7 @@ def visit(browser):
         page.emulate_media(color_scheme="dark")
         assert page.evaluate(background) != light
         page.set_viewport_size({"width": 360, "height": 700})
-        page.wait_for_function("() => document.documentElement.scrollWidth <= 360", timeout=20_000)
+        page.wait_for_function("() => document.documentElement.scrollWidth <= 360")
         assert page.locator("main img, main script, main a").count() == 0
         assert not {"NaN", "undefined", "null", "false"} & set(page.text_content("main").split())
-    context.close()
     assert not trouble

@@ -41,7 +41,6 @@ model = ScriptedModel(reply)
 clerk = covey.Agent("clerk", model=model, instructions="Be fair.", tools=[refund, hold])
 desk = covey.Group("desk", covey.Pipeline(["clerk"]), [clerk])
 """
-expect.set_options(timeout=60_000)
 
 
 class Served:
@@ -85,13 +84,12 @@ def served(tmp_path_factory):
 
 
 @pytest.fixture
-def console(browser, served):
+def console(new_context, served):
     """Signs in by keyboard. No page may raise an error, or ask another host for anything."""
-    contexts, trouble = [], []
+    trouble = []
 
     def sign_in(view=""):
-        contexts.append(browser.new_context(viewport={"width": 1280, "height": 800}))
-        page = contexts[-1].new_page()
+        page = new_context().new_page()
         page.on("pageerror", lambda error: trouble.append(error.stack))
         page.on("request", lambda sent: sent.url.startswith(served.url) or trouble.append(sent.url))
         assert page.goto(f"{served.url}/console#/{view}").status == 401
@@ -101,8 +99,6 @@ def console(browser, served):
         return page
 
     yield sign_in
-    for context in contexts:
-        context.close()
     assert not trouble
 
 
@@ -133,6 +129,7 @@ def look_over(page, name):
     assert page.locator("main img").count() == 0
 
 
+@pytest.mark.slow
 def test_from_a_message_to_an_edited_approval_its_prompt_and_a_fork_by_keyboard(console, served):
     page = console("talk")
     tab_to(page, page.get_by_label("Message", exact=True))
@@ -227,8 +224,8 @@ uvicorn.run(site, port=int(sys.argv[1]))
 """
 
 
-def test_under_a_prefix_and_behind_a_login(browser, served):
-    port, context = free_port(), browser.new_context()
+def test_under_a_prefix_and_behind_a_login(new_context, served):
+    port, context = free_port(), new_context()
     url = f"http://127.0.0.1:{port}"
     command = [sys.executable, "-c", SITE, str(port)]
     with subprocess.Popen(command, cwd=served.folder, stderr=subprocess.PIPE, text=True) as site:
@@ -246,7 +243,6 @@ def test_under_a_prefix_and_behind_a_login(browser, served):
             page.locator("article a").click()
             expect(page.locator(".transcript")).to_contain_text("dana denied it")
         finally:
-            context.close()
             site.kill()
 
 

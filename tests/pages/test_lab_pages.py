@@ -42,6 +42,7 @@ def test_an_episode_plays_and_scrubs(lab, visit):
     at_start = drawn_places(page)
     assert len(at_start) == 4
 
+    page.get_by_label("Steps a second").select_option("3")  # so that it cannot end before Pause
     page.get_by_role("button", name="Play").press("Space")
     expect(page.get_by_text(re.compile(r"step [1-9]\d* of 500"))).to_be_visible()
     page.get_by_role("button", name="Pause").click()
