@@ -214,7 +214,7 @@ def test_a_long_chain_listed_newest_first(trip, event):
         (0, {"target_agent_id": "lead"}, "delegates to itself"),
         (0, {"target_agent_id": None}, "target_agent_id is missing"),
         (2, {"actor_id": "hotl"}, 'Did you mean "hotel"'),
-        (2, {"kind": "message"}, "go together"),
+        (2, {"kind": "message"}, "need the key tool_call"),
         (2, {"event_id": "book"}, '"book" appears twice'),
         (2, {"dependson": []}, r'events\[2\].*Did you mean "depends_on"'),
         (2, {"event_id": " "}, "not blank"),

@@ -126,6 +126,7 @@ def test_a_step_completes_on_its_outputs_and_a_declared_reviewer_has_its_say(ana
     assert "code cells 4 gave other output" in result.output
 
 
+@pytest.mark.slow
 def test_when_repairs_run_out_it_plans_again_and_then_stops_and_says_why(analysis):
     result = analysis.run(
         planner=[PLANNED, *[PLANNED, DELEGATED] * 2],

@@ -1,1 +1,1 @@
-"""Rules on a trace."""
+"""The rules that judge a run from its trace: contracts, and the built-in checks."""

@@ -49,7 +49,7 @@ class ArgumentSchema:
 
 
 def closed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A function takes only the arguments that it lists, unless its schema says otherwise."""
+    """The schema with unlisted arguments forbidden, unless it has its own rule for them."""
     extensible = {"additionalProperties", "unevaluatedProperties", "allOf", "anyOf", "oneOf"}
     if "properties" not in schema or schema.keys() & {*extensible, "$ref", "if"}:
         return schema

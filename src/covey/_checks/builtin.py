@@ -5,20 +5,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 import msgspec
 
 from covey._checks import calls, coordination, coverage, expectations, false_success
+from covey._checks.checked_run import CheckedRun, DeclaredTools, EventCache, Finding
 from covey._checks.contract import Contract, Violation
-from covey._checks.subject import Finding, Memory, Subject, Toolbox
 from covey._errors import UsageError, suggest
-from covey._trace.cases import CALLS_UNKNOWN, AgentCase, ToolSpec
+from covey._trace.cases import CALLS_UNKNOWN, CONTRACT, VIOLATIONS, AgentCase, ToolSpec
 from covey._trace.graph import Trace
 
 
-def _graph(run: Subject) -> Iterator[Finding]:
+def _graph(run: CheckedRun) -> Iterator[Finding]:
     if len(run.graph.ordered) < len(run.events):
         yield "a dependency is unknown or circular", None
 
 
-# The cheapest come first, and comparisons with a golden run last: they say least about the fault.
-_CHECKS: dict[str, Callable[[Subject], Iterator[Finding]]] = {
+# An audit stops at the first check that fires, so the cheapest come first. Comparisons with
+# expected events come last, because they say least about what went wrong.
+_CHECKS: dict[str, Callable[[CheckedRun], Iterator[Finding]]] = {
     "answer": expectations.answer,
     "outcome": expectations.outcome,
     "authorization": calls.authorization,
@@ -40,7 +41,7 @@ CHECK_NAMES = (*_CHECKS, "contract", *_GOLDEN)
 
 
 class Checker:
-    """Runs the checks. It is quickest when the mutants of one case come one after another.
+    """Runs the checks. It caches work by case, so give it one case's mutants in a row.
 
     Args:
         tools: The declared tools.
@@ -65,25 +66,25 @@ class Checker:
             if name not in optional:
                 raise UsageError(f'There is no check "{name}" to skip. {suggest(name, optional)}')
         self.names = tuple(name for name in CHECK_NAMES if name not in skip)
-        self._tools = Toolbox({tool.name: tool for tool in tools}, side_effecting)
+        self._tools = DeclaredTools({tool.name: tool for tool in tools}, side_effecting)
         self._contract = contract
-        self._memory, self._case_id = Memory(self._tools), ""
+        self._cache, self._case_id = EventCache(self._tools), ""
 
     def violations(self, case: AgentCase) -> Iterator[Violation]:
-        """What is wrong with `case`. Lazy, so that a caller can pay for the first alone."""
-        return self.violations_of(self.subject(case))
+        """What is wrong with `case`. It is lazy, so a caller can stop at the first."""
+        return self.violations_of(self.prepare(case))
 
-    def subject(self, case: AgentCase) -> Subject:
-        """`case` as the checks look at it, for a caller that asks several things of it."""
+    def prepare(self, case: AgentCase) -> CheckedRun:
+        """Wrap `case` for the methods below, so that they share the work of analysing it."""
         if case.case_id != self._case_id:
-            self._memory, self._case_id = Memory(self._tools), case.case_id
-        return Subject(case, self._tools, self._memory)
+            self._cache, self._case_id = EventCache(self._tools), case.case_id
+        return CheckedRun(case, self._tools, self._cache)
 
     def contract_for(self, case: AgentCase) -> Contract | None:
         """The contract that `case` is held to."""
         return self._contract or _recorded_contract(case)
 
-    def coverage_of(self, run: Subject) -> list[coverage.RuleCoverage]:
+    def coverage_of(self, run: CheckedRun) -> list[coverage.RuleCoverage]:
         """For each check, whether it could be made on this run."""
         contract = self.contract_for(run.case)
         return [
@@ -93,15 +94,15 @@ class Checker:
             for name in CHECK_NAMES
         ]
 
-    def violations_of(self, run: Subject) -> Iterator[Violation]:
-        """As `violations`, for what `subject` gave."""
+    def violations_of(self, run: CheckedRun) -> Iterator[Violation]:
+        """Like `violations`, for a run from `prepare`."""
         for name in self.names:
             for violation in self.found_by(name, run):
                 yield violation
                 if name == "graph":  # the other checks would be guessing
                     return
 
-    def found_by(self, name: str, run: Subject) -> Iterator[Violation]:
+    def found_by(self, name: str, run: CheckedRun) -> Iterator[Violation]:
         """What the check called `name` finds in `run`, whose graph is known to be sound."""
         if name == "contract":
             yield from self._broken_rules(run)
@@ -109,21 +110,21 @@ class Checker:
         for message, event_id in (_CHECKS.get(name) or _GOLDEN[name])(run):
             yield Violation(name, message, event_id)
 
-    def _broken_rules(self, run: Subject) -> Iterator[Violation]:
+    def _broken_rules(self, run: CheckedRun) -> Iterator[Violation]:
         contract = self.contract_for(run.case)
-        # With the contract's functions not at hand, what they found at the time stands.
-        unseen = [] if self._contract else _broken_at_the_time(run.case)
-        for broken in _broken_now(contract, run) if contract else ():
+        # A suite file cannot hold a contract's functions, so report what they found during the run.
+        unseen = [] if self._contract else _recorded_violations(run.case)
+        for broken in _contract_violations(contract, run) if contract else ():
             unseen = [name for name in unseen if name != broken.check]
             yield Violation("contract", str(broken), broken.event_id)
         for name in unseen:
             yield Violation("contract", f"{name}: it was broken when the run was made")
 
 
-def _broken_now(contract: Contract, run: Subject) -> list[Violation]:
+def _contract_violations(contract: Contract, run: CheckedRun) -> list[Violation]:
     events = tuple(
         msgspec.structs.replace(event, payload={"status": "failed"})
-        if event.tool_call and event.status != "failed" and run.memory.failed.of([event])[0]
+        if event.tool_call and event.status != "failed" and run.has_failed(event)
         else event
         for event in run.events
     )
@@ -132,15 +133,15 @@ def _broken_now(contract: Contract, run: Subject) -> list[Violation]:
     return contract.check(Trace(events), completed=whole)
 
 
-def _broken_at_the_time(case: AgentCase) -> list[str]:
-    names = case.metadata.get("covey_violations", [])
+def _recorded_violations(case: AgentCase) -> list[str]:
+    names = case.metadata.get(VIOLATIONS, [])
     if not isinstance(names, list):
         raise UsageError(f'case "{case.case_id}": metadata.covey_violations must be a list.')
     return names
 
 
 def _recorded_contract(case: AgentCase) -> Contract | None:
-    rules = case.metadata.get("covey_contract")
+    rules = case.metadata.get(CONTRACT)
     try:
         return None if rules is None else Contract(**rules)
     except (TypeError, UsageError) as error:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from covey._checks import wording
-from covey._checks.subject import (
+from covey._checks.checked_run import (
+    CheckedRun,
     Finding,
-    Subject,
     arguments_of,
     call_in,
     failure_of,
@@ -19,8 +19,8 @@ from covey._trace.failures import leaves_in_doubt
 from covey._trace.graph import canonical
 
 
-def authorization(run: Subject) -> Iterator[Finding]:
-    """Every tool is declared, and called only by agents whose list has it."""
+def authorization(run: CheckedRun) -> Iterator[Finding]:
+    """Every tool is declared, and each agent calls only the tools that it is allowed."""
     declared = run.tools.specs
     allowed = {agent.agent_id: agent.allowed_tools for agent in run.case.agents}
     in_graph = bool(run.case.events)
@@ -32,18 +32,18 @@ def authorization(run: Subject) -> Iterator[Finding]:
             yield f"{event.actor_id} called {name}, which it is not allowed", event.event_id
 
 
-def schemas(run: Subject) -> Iterator[Finding]:
-    """Arguments fit the tool's schema. A call that was rejected for them did no harm."""
-    for event, misfits in zip(run.calls, run.memory.misfits.of(run.calls), strict=True):
-        if misfits and not run.memory.failed.of([event])[0]:
-            yield f"the call to {call_in(event).name} {' and '.join(misfits)}", event.event_id
+def schemas(run: CheckedRun) -> Iterator[Finding]:
+    """Arguments fit the tool's schema. Failed calls are exempt, since they did no harm."""
+    for event, schema_errors in zip(run.calls, run.cache.schema_errors.of(run.calls), strict=True):
+        if schema_errors and not run.has_failed(event):
+            yield f"the call to {call_in(event).name} {' and '.join(schema_errors)}", event.event_id
 
 
-def side_effects(run: Subject) -> Iterator[Finding]:
+def side_effects(run: CheckedRun) -> Iterator[Finding]:
     """No side effect is made twice. Calls that share an idempotency key are one effect."""
     calls = run.effects
-    requests = run.memory.requests.of(calls)
-    failures = run.memory.failed.of(calls)
+    requests = run.cache.requests.of(calls)
+    failures = run.cache.failed.of(calls)
     if len(set(requests)) == len(calls) and not any(failures):
         return
     first: dict[bytes, AgentEvent] = {}
@@ -57,8 +57,8 @@ def side_effects(run: Subject) -> Iterator[Finding]:
     yield from retried_in_doubt(run)
 
 
-def retried_in_doubt(run: Subject) -> Iterator[Finding]:
-    """A side effect that timed out may have been made, so to try again may make it twice."""
+def retried_in_doubt(run: CheckedRun) -> Iterator[Finding]:
+    """Find retries of a side effect that timed out, and so may have happened twice."""
     for earlier, event in retries(run):
         if _is_in_doubt(run, earlier) and not _share_a_key(earlier, event):
             yield (
@@ -68,26 +68,26 @@ def retried_in_doubt(run: Subject) -> Iterator[Finding]:
             )
 
 
-def retried_for_unknown_cause(run: Subject) -> Iterator[AgentEvent]:
+def retried_for_unknown_cause(run: CheckedRun) -> Iterator[AgentEvent]:
     """The side effects that were retried after a failure that may have been a timeout."""
     for earlier, event in retries(run):
         if earlier.detail("cause_unrecorded") and not _share_a_key(earlier, event):
             yield earlier
 
 
-def left_in_doubt(run: Subject) -> list[AgentEvent]:
+def left_in_doubt(run: CheckedRun) -> list[AgentEvent]:
     """The side effects that timed out, and were not tried again."""
     retried = {earlier.event_id for earlier, _ in retries(run)}
     return [e for e in run.effects if e.event_id not in retried and _is_in_doubt(run, e)]
 
 
-def retries(run: Subject) -> Iterator[tuple[AgentEvent, AgentEvent]]:
+def retries(run: CheckedRun) -> Iterator[tuple[AgentEvent, AgentEvent]]:
     """Each failed side effect with its next try.
 
     A model may reword a call when it tries again, or turn to a tool of the same kind. So a later
     call on the same record counts, whatever its other arguments.
     """
-    if not any(run.memory.failed.of(run.effects)):
+    if not any(run.cache.failed.of(run.effects)):
         return
     # By record and tool, the latest failure that has not been retried.
     failures: defaultdict[bytes, dict[str, AgentEvent]] = defaultdict(dict)
@@ -101,19 +101,19 @@ def retries(run: Subject) -> Iterator[tuple[AgentEvent, AgentEvent]]:
                 del waiting[tool]
                 if not event.detail("reused"):
                     yield earlier, event
-        if run.memory.failed.of([event])[0]:
+        if run.has_failed(event):
             waiting[call_in(event).name] = event
 
 
-def _is_retry(run: Subject, failed: AgentEvent, event: AgentEvent) -> bool:
-    first, second = run.memory.requests.of([failed, event])
+def _is_retry(run: CheckedRun, failed: AgentEvent, event: AgentEvent) -> bool:
+    first, second = run.cache.requests.of([failed, event])
     return first == second or (
         wording.do_the_same(call_in(failed).name, call_in(event).name, arguments_of(failed))
         and run.graph.precedes(failed.event_id, event.event_id)
     )
 
 
-def _is_in_doubt(run: Subject, event: AgentEvent) -> bool:
+def _is_in_doubt(run: CheckedRun, event: AgentEvent) -> bool:
     return leaves_in_doubt(failure_of(event, run.tools.side_effecting) or "")
 
 

@@ -1,4 +1,7 @@
-"""What a correct run is, said once: reported on, enforced, and the oracle in simulation."""
+"""Contracts: the user's rules for a correct run.
+
+The same rules are enforced on live runs, and judge simulated and recorded ones.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -13,7 +16,11 @@ Scope = Literal["run", "conversation", "store"]
 
 
 class Violation(msgspec.Struct, frozen=True):
-    """A broken rule. `check` names the rule, and `event_id` the event that broke it, if one did."""
+    """A broken rule.
+
+    `check` is the rule's name, and `message` says what happened. `event_id` is the event that broke
+    it, or `None` if no single event did.
+    """
 
     check: str
     message: str
@@ -24,7 +31,7 @@ class Violation(msgspec.Struct, frozen=True):
 
 
 class Order(NamedTuple):
-    """`after` needs a successful `before`, with the same values for the `matching` arguments."""
+    """A rule: `after` needs an earlier successful `before` with equal `matching` arguments."""
 
     before: str
     after: str
@@ -32,14 +39,14 @@ class Order(NamedTuple):
 
 
 class Once(NamedTuple):
-    """Within `scope`, a tool is used once for each value of `arguments`."""
+    """A rule: within `scope`, a tool is called at most once for each value of `arguments`."""
 
     arguments: tuple[str, ...]
     scope: Scope = "run"
 
 
 class Contract:
-    """Rules that a run's trace must keep.
+    """Your rules for a correct run, such as "check the risk before you refund".
 
     Args:
         required: Tools that a completed run must have called with success.
@@ -76,7 +83,7 @@ class Contract:
         self.enforce = enforce
 
     def check(self, trace: Trace, *, completed: bool = True) -> list[Violation]:
-        """Judge a run.
+        """Check a run against the rules.
 
         Args:
             trace: The run's record.
@@ -117,7 +124,10 @@ def _once(tool: str, rule: Any) -> Once:
 def violations(
     contract: Contract, trace: Trace, *, completed: bool, actors: Collection[str] | None = None
 ) -> list[Violation]:
-    """`actors` narrows the rules to one group's own calls, for a group inside another."""
+    """The rules of `contract` that `trace` breaks.
+
+    For a group inside another, `actors` names its members, and only their calls count.
+    """
     events = {event.event_id: event for event in trace.events}
     calls = [
         event
@@ -140,13 +150,13 @@ def violations(
     for check in contract.checks:
         try:
             found += _run_check(check, trace)
-        except (Exception, SystemExit) as error:  # it has not shown the run to be correct
+        except (Exception, SystemExit) as error:  # a broken check must not pass the run
             found.append(Violation(_check_name(check), f"the check raised {describe(error)}"))
     return found
 
 
 class Enforcer:
-    """Judges each call of one run before it is made. Every new call must be shown to it.
+    """Checks each call of one run before it is made. It must see every new call.
 
     Args:
         contract: The rules.
@@ -159,31 +169,32 @@ class Enforcer:
     ) -> None:
         self._contract = contract
         self._actors = actors
-        # By tool and use, the ids of the calls that asked for it, whatever came of them.
-        self._askers: dict[tuple[str, bytes], list[str]] = {}
+        # For each tool and values of its `at_most_once` arguments, the ids of all calls so far,
+        # failed ones included.
+        self._calls_by_use: dict[tuple[str, bytes], list[str]] = {}
         for event in recorded:
             if self._covers(event) and not event.detail("reused"):
-                self._askers_like(event).append(event.event_id)
+                self._same_use(event).append(event.event_id)
 
     def _covers(self, call: Event) -> bool:
         return self._actors is None or call.actor_id in self._actors
 
-    def _askers_like(self, call: Event) -> list[str]:
+    def _same_use(self, call: Event) -> list[str]:
         rule = self._contract.at_most_once.get(_name(call))
-        return self._askers.setdefault((_name(call), use_of(call, rule)), []) if rule else []
+        return self._calls_by_use.setdefault((_name(call), use_of(call, rule)), []) if rule else []
 
     def objection(self, call: Event, events: Mapping[str, Event]) -> Violation | None:
-        """The rule that making `call` now would break. Calls under way are among `events`."""
+        """The rule that `call` would break, if any. `events` must include calls under way."""
         if not self._covers(call):
             return None
-        contract, askers = self._contract, self._askers_like(call)
+        contract, same_use = self._contract, self._same_use(call)
         uses: dict[tuple[str, bytes], str] = {}
-        for earlier in map(events.get, askers):
+        for earlier in map(events.get, same_use):
             if earlier is not None and earlier.status != "failed":
                 _repeated(contract, earlier, uses)
         for violation in (*_out_of_order(contract, call, events), *_repeated(contract, call, uses)):
             return violation
-        askers.append(call.event_id)
+        same_use.append(call.event_id)
         return _newly_failed_check(contract, call, events)
 
 
@@ -196,7 +207,7 @@ def _newly_failed_check(
     with_call = Trace((*so_far.events, msgspec.structs.replace(call, payload={"status": "ok"})))
     for check in contract.checks:
         try:
-            # What is already wrong, or not yet right, is not this call's doing.
+            # Blame the call only for violations that the trace did not have before it.
             known = _run_check(check, so_far)
             new = [found for found in _run_check(check, with_call) if found not in known]
         except (Exception, SystemExit):  # it may need the call's output; it runs again at the end
@@ -218,7 +229,7 @@ def _out_of_order(
             and _may_match(earlier, call, rule.matching)
             for earlier in ancestors(call.depends_on, events)
         ):
-            same = f" for {_spell(call, rule.matching)}" if rule.matching else ""
+            same = f" for {_format_arguments(call, rule.matching)}" if rule.matching else ""
             same = same if is_known(call, rule.matching) else ""
             message = f"{rule.after} was called with no successful {rule.before}{same} before it"
             yield Violation("order", message, call.event_id)
@@ -239,17 +250,18 @@ def _repeated(
 
 
 def repeat_of(call: Event, rule: Once, earlier_run: str | None) -> Violation:
-    """The violation that `call` is, as a second use under `rule`."""
-    same = f" for {_spell(call, rule.arguments)}" if rule.arguments else ""
+    """The violation to report when `call` is a second use under `rule`."""
+    same = f" for {_format_arguments(call, rule.arguments)}" if rule.arguments else ""
     first = f' (first in run "{earlier_run}")' if earlier_run else ""
-    if earlier_run and earlier_run.startswith("@"):  # a caller's, and another caller may read this
+    # An id with "@" belongs to a server's caller, and must not be shown to another caller.
+    if earlier_run and earlier_run.startswith("@"):
         first = " (first in another run)"
     message = f"{_name(call)} was called more than once{same}{first}"
     return Violation("at_most_once", message, call.event_id)
 
 
 def use_of(call: Event, rule: Once) -> bytes:
-    """What makes two calls the same use of a tool."""
+    """A key that is equal for two calls if `rule` allows only one of them."""
     return canonical(_values(call, rule.arguments))
 
 
@@ -272,14 +284,20 @@ def _name(event: Event) -> str:
 
 
 def is_known(call: Event, names: Sequence[str]) -> bool:
-    """Whether the trace has these arguments of a call. A lone value stands for a lone name."""
+    """Whether the trace recorded these arguments of a call.
+
+    Some frameworks record a single argument without its name. That counts if one name is asked for.
+    """
     if call.detail("unnamed"):
         return len(names) <= 1 and not isinstance(_values(call, ["input"])[0], list)
     return not (names and call.detail("unrecorded"))
 
 
 def _may_match(one: Event, other: Event, names: Sequence[str]) -> bool:
-    """What was not recorded breaks no rule. The coverage of a check says that it is missing."""
+    """Whether two calls may have the same values for `names`.
+
+    An unrecorded argument is given the benefit of the doubt, and `coverage` reports the gap.
+    """
     if not (is_known(one, names) and is_known(other, names)):
         return True
     values, others = _values(one, names), _values(other, names)
@@ -295,6 +313,6 @@ def _values(event: Event, names: Sequence[str]) -> list[Any]:
     return [arguments.get(name) for name in names]
 
 
-def _spell(event: Event, names: Sequence[str]) -> str:
+def _format_arguments(event: Event, names: Sequence[str]) -> str:
     values = _values(event, names)
     return ", ".join(f"{name}={value!r}" for name, value in zip(names, values, strict=True))

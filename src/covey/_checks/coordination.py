@@ -5,22 +5,22 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from covey._checks.subject import Finding, Subject, call_in
-from covey._trace.cases import PATTERN_ROLE, AgentEvent
+from covey._checks.checked_run import CheckedRun, Finding, call_in
+from covey._trace.cases import AgentEvent
 from covey._trace.graph import canonical
 
 # How often an agent may make the same request in one turn.
-_MOST_REPEATS = 5
-# Among how many of the same requests before it a request's repeats are sought.
-_LOOKED_BACK = 200
+MAX_REPEATS = 5
+# How many earlier copies of a request are searched for repeats. It keeps a long run linear.
+_MAX_LOOKBACK = 200
 
 
-def delegations(run: Subject) -> Iterator[Finding]:
-    """Every delegation has a task, and is answered once, by whom it asked and to who asked."""
-    # By id or request tag; under (agent,) those to that agent, and under (agent, None) those of
-    # them that have no tag. The latest is last.
+def delegations(run: CheckedRun) -> Iterator[Finding]:
+    """Every delegation has a task and one result, from the agent asked to the asker."""
+    # Delegations, oldest first, under every key by which a result may find them: their event id,
+    # each of their request ids, (agent,) for the agent asked, and (agent, None) if they have no id.
     asked: defaultdict[object, list[AgentEvent]] = defaultdict(list)
-    for event, tags in zip(run.delegations, run.memory.tags.of(run.delegations), strict=True):
+    for event, tags in zip(run.delegations, run.cache.tags.of(run.delegations), strict=True):
         if event.payload in ({}, ""):
             yield f"{event.actor_id} gave {event.target_agent_id} an empty task", event.event_id
         asked[event.event_id].append(event)
@@ -29,7 +29,7 @@ def delegations(run: Subject) -> Iterator[Finding]:
             asked[tag].append(event)
 
     answered: set[str] = set()
-    for result, tags in zip(run.results, run.memory.tags.of(run.results), strict=True):
+    for result, tags in zip(run.results, run.cache.tags.of(run.results), strict=True):
         who = result.actor_id
         options = asked.get(tags[0], asked[who, None]) if tags else asked[who,]
         request = _request_of(run, result, options, answered)
@@ -51,7 +51,7 @@ def delegations(run: Subject) -> Iterator[Finding]:
 
 
 def _request_of(
-    run: Subject, result: AgentEvent, options: list[AgentEvent], answered: set[str]
+    run: CheckedRun, result: AgentEvent, options: list[AgentEvent], answered: set[str]
 ) -> AgentEvent | None:
     near_miss = None
     for option in reversed(options):
@@ -65,7 +65,7 @@ def _request_of(
     return near_miss
 
 
-def causality(run: Subject) -> Iterator[Finding]:
+def causality(run: CheckedRun) -> Iterator[Finding]:
     """An agent that is given work does nothing before it is addressed."""
     workers = {event.target_agent_id for event in run.delegations} - {run.case.root_agent_id}
     if not workers:
@@ -83,19 +83,23 @@ def causality(run: Subject) -> Iterator[Finding]:
             addressed[event.target_agent_id].append(event.event_id)
 
 
-def joins(run: Subject) -> Iterator[Finding]:
-    """Branches come together: nobody ends its work with a result that it has not waited for."""
+def joins(run: CheckedRun) -> Iterator[Finding]:
+    """No agent finishes without waiting for a result that it asked for."""
     for event in run.events:
         if event.kind == "message" and type(count := event.detail("joined")) is int:
             if len(event.depends_on) < count:
-                yield f"a join waited for {len(event.depends_on)} of {count} ends", event.event_id
+                yield (
+                    f"a join waited for {len(event.depends_on)} of {count} branches",
+                    event.event_id,
+                )
     if not (run.finished and run.results):
         return
     awaited = set(itertools.chain.from_iterable([event.depends_on for event in run.events]))
     ends = [event for event in run.graph.ordered if event.event_id not in awaited]
     if len(ends) < 2:
         return
-    # Who has finished in some other way: by answering, by a last word, or by using another result.
+    # Count the ways in which each agent's work ends: its own result, a final message, or an unused
+    # result. If an unused result is the only one, it is simply where the run ended.
     finishes = Counter(result.actor_id for result in run.results)
     for event in ends:
         if event.kind == "agent_result":
@@ -111,11 +115,11 @@ def joins(run: Subject) -> Iterator[Finding]:
                 yield f"{asker} never waited for the result of {event.actor_id}", event.event_id
 
 
-def revisions(run: Subject) -> Iterator[Finding]:
-    """Each write to a piece of state has a higher revision than those before it, and its own."""
+def revisions(run: CheckedRun) -> Iterator[Finding]:
+    """Each write to a piece of state has a unique revision, higher than those before it."""
     updates = [event for event in run.graph.ordered if event.kind == "state_update"]
     by_key: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
-    for event, revision in zip(updates, run.memory.revisions.of(updates), strict=True):
+    for event, revision in zip(updates, run.cache.revisions.of(updates), strict=True):
         if revision is not None:
             by_key[str(event.payload.get("key"))].append((revision[1], event.event_id))
     for writes in by_key.values():
@@ -131,10 +135,10 @@ def revisions(run: Subject) -> Iterator[Finding]:
             earliest, previous = min(earliest, place), number
 
 
-def loops(run: Subject) -> Iterator[Finding]:
+def loops(run: CheckedRun) -> Iterator[Finding]:
     """No task goes back to an agent that waits for it, and no request is made over and over."""
     steps = run.delegations + run.calls
-    requests = run.memory.requests.of(steps)
+    requests = run.cache.requests.of(steps)
     counts = Counter(requests)
     if len(counts) == len(steps):
         return
@@ -142,30 +146,29 @@ def loops(run: Subject) -> Iterator[Finding]:
     for event, request in zip(steps, requests, strict=True):
         if counts[request] > 1:
             alike[request].append(event)
-    # A pattern repeats itself on purpose, within the group's limits.
-    patterns = {agent.agent_id for agent in run.case.agents if agent.role == PATTERN_ROLE}
     for events in alike.values():
         if events[0].detail("handoff"):
-            yield from _handed_to_and_fro(run, events)
+            yield from _handoff_loops(run, events)
             continue
         if events[0].kind == "delegation":
             yield from _handed_back(run, events)
-        if len(events) > _MOST_REPEATS:
-            yield from _repeated(run, [e for e in events if e.actor_id not in patterns])
+        if len(events) > MAX_REPEATS:
+            # A pattern repeats itself on purpose, within the group's limits.
+            yield from _repeated(run, [e for e in events if e.actor_id not in run.patterns])
 
 
-def _handed_to_and_fro(run: Subject, same_task: list[AgentEvent]) -> Iterator[Finding]:
-    """A hand-off gives the conversation away, so it may come back, but not again and again."""
+def _handoff_loops(run: CheckedRun, same_task: list[AgentEvent]) -> Iterator[Finding]:
+    """A hand-off may return to an agent, but at most `MAX_REPEATS` times in a turn."""
     times: Counter[tuple[str | None, int]] = Counter()
     for event in same_task:
         times[key := (event.target_agent_id, run.turn_of(event))] += 1
-        if times[key] == _MOST_REPEATS + 1:
-            often = f"more than {_MOST_REPEATS} times in one turn"
+        if times[key] == MAX_REPEATS + 1:
+            often = f"more than {MAX_REPEATS} times in one turn"
             yield f"{event.target_agent_id} was handed the same task {often}", event.event_id
 
 
-def _handed_back(run: Subject, same_task: list[AgentEvent]) -> Iterator[Finding]:
-    """The task comes back to one who gave it out, and has had no result since."""
+def _handed_back(run: CheckedRun, same_task: list[AgentEvent]) -> Iterator[Finding]:
+    """Find a task that is delegated to an agent which is still waiting for its result."""
     given: defaultdict[str | None, list[AgentEvent]] = defaultdict(list)
     for event in same_task:
         given[event.actor_id].append(event)
@@ -182,44 +185,46 @@ def _handed_back(run: Subject, same_task: list[AgentEvent]) -> Iterator[Finding]
                 break
 
 
-def _outcome(run: Subject, event: AgentEvent) -> bytes:
-    """What came of a call or a delegation."""
+def _outcome(run: CheckedRun, event: AgentEvent) -> bytes:
+    """The output of a call or a delegation, in a form that can be compared."""
     if event.kind != "delegation":
         return canonical(call_in(event).output)
     result = run.result_of.get(event.event_id)
     return canonical(result and result.detail("output"))
 
 
-def _got_somewhere(run: Subject, last: AgentEvent, same_request: list[AgentEvent]) -> bool:
-    """Polling, or retrying, that ended in another result was a wait and not a loop."""
+def _ended_in_a_new_result(
+    run: CheckedRun, last: AgentEvent, same_request: list[AgentEvent]
+) -> bool:
+    """Whether the repeats led to a different result, which makes them polling."""
     return any(
         later.actor_id == last.actor_id
         and call_in(later).output != call_in(last).output
-        and not run.memory.failed.of([later])[0]
+        and not run.has_failed(later)
         and run.graph.precedes(last.event_id, later.event_id)
         and run.turn_of(later) == run.turn_of(last)
         for later in same_request
     )
 
 
-def _repeated(run: Subject, same_request: list[AgentEvent]) -> Iterator[Finding]:
+def _repeated(run: CheckedRun, same_request: list[AgentEvent]) -> Iterator[Finding]:
     groups: defaultdict[tuple[str, str | None, bytes], list[AgentEvent]] = defaultdict(list)
     for event in same_request:
         groups[event.actor_id, event.target_agent_id, _outcome(run, event)].append(event)
     for (actor, target, _), events in groups.items():
-        if len(events) <= _MOST_REPEATS or _got_somewhere(run, events[-1], same_request):
+        if len(events) <= MAX_REPEATS or _ended_in_a_new_result(run, events[-1], same_request):
             continue
         events.sort(key=lambda event: run.graph.place[event.event_id])
-        for index in range(_MOST_REPEATS, len(events)):
-            if _repeats_in_its_turn(run, events, index) >= _MOST_REPEATS:
+        for index in range(MAX_REPEATS, len(events)):
+            if _repeats_in_its_turn(run, events, index) >= MAX_REPEATS:
                 event = events[index]
                 what = f"asked {target}" if target else f"called {call_in(event).name}"
-                times = f"more than {_MOST_REPEATS} times in one turn"
+                times = f"more than {MAX_REPEATS} times in one turn"
                 yield f"{actor} {what} the same way {times}", event.event_id
                 break
 
 
-def _repeats_in_its_turn(run: Subject, same: list[AgentEvent], index: int) -> int:
+def _repeats_in_its_turn(run: CheckedRun, same: list[AgentEvent], index: int) -> int:
     """How many of `same` came before the one at `index`, since its agent was last addressed."""
     graph, event = run.graph, same[index]
     places, began = run.addressed.get(event.actor_id, []), -1
@@ -228,7 +233,7 @@ def _repeats_in_its_turn(run: Subject, same: list[AgentEvent], index: int) -> in
             began = places[number]
             break
     count = 0
-    for number in range(index - 1, max(-1, index - _LOOKED_BACK), -1):
+    for number in range(index - 1, max(-1, index - _MAX_LOOKBACK), -1):
         earlier = same[number].event_id
         if graph.place[earlier] <= began:
             break

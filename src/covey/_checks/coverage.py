@@ -1,4 +1,7 @@
-"""Whether a run holds what each check needs. A check that finds nothing has not always looked."""
+"""Whether a run recorded what each check needs.
+
+A check that finds nothing may have had nothing to look at. This module tells the two apart.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -7,12 +10,10 @@ from typing import Literal
 import msgspec
 
 from covey._checks import calls, false_success, wording
+from covey._checks.checked_run import CheckedRun, call_in, has_named_arguments
 from covey._checks.contract import Contract, is_known
-from covey._checks.subject import Subject, call_in, has_named_arguments
-from covey._trace.cases import CALLS_UNKNOWN, CONTENT_SETTING, TOOLS_UNKNOWN, AgentEvent
-
-# A loop takes more than five repeats, so fewer calls than this cannot be one.
-_SHORTEST_LOOP = 6
+from covey._checks.coordination import MAX_REPEATS
+from covey._trace.cases import CALLS_UNKNOWN, CONTENT_SETTING, TOOLS_UNKNOWN, VIOLATIONS, AgentEvent
 
 
 class Gap(msgspec.Struct, frozen=True):
@@ -20,6 +21,10 @@ class Gap(msgspec.Struct, frozen=True):
 
     reason: str
     fix: str
+
+    def explain(self, check: str) -> str:
+        """The gap in the rule called `check` and its fix, as text with no final full stop."""
+        return f"{check} could not be checked: {self.reason}. To check it, {self.fix}"
 
 
 class RuleCoverage(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -30,7 +35,7 @@ class RuleCoverage(msgspec.Struct, frozen=True, omit_defaults=True):
     gaps: tuple[Gap, ...] = ()
 
 
-def of_rule(name: str, run: Subject, contract: Contract | None) -> RuleCoverage:
+def of_rule(name: str, run: CheckedRun, contract: Contract | None) -> RuleCoverage:
     """How far the check called `name` could be made on `run`, which is held to `contract`."""
     if name in _GAPS or (name == "contract" and contract):
         if hidden := list(hidden_calls(run)):
@@ -48,7 +53,7 @@ def with_gaps(name: str, gaps: Iterable[Gap]) -> RuleCoverage:
     return RuleCoverage(name, "unchecked" if distinct else "checked", distinct)
 
 
-def _applies(name: str, run: Subject, contract: Contract | None) -> bool:
+def _applies(name: str, run: CheckedRun, contract: Contract | None) -> bool:
     case = run.case
     if name in ("authorization", "schemas", "side_effects"):
         return bool(run.calls)
@@ -59,30 +64,30 @@ def _applies(name: str, run: Subject, contract: Contract | None) -> bool:
     if name == "revisions":
         return any(event.kind == "state_update" for event in run.events)
     if name == "contract":
-        return contract is not None or bool(case.metadata.get("covey_violations"))
-    if name == "answer":  # a trace's answer is the only one that could be expected of it
+        return contract is not None or bool(case.metadata.get(VIOLATIONS))
+    if name == "answer":  # a trace has no expected answer to compare with
         return not _is_traced(run)
     return name == "graph" or bool(getattr(case, name))
 
 
-def _is_traced(run: Subject) -> bool:
+def _is_traced(run: CheckedRun) -> bool:
     return CONTENT_SETTING in run.case.metadata
 
 
-def unrecorded(run: Subject, what: str, events: Iterable[AgentEvent]) -> Iterator[Gap]:
-    """The gap, if there are any `events`, that `what` of their tools was not recorded."""
+def unrecorded(run: CheckedRun, what: str, events: Iterable[AgentEvent]) -> Iterator[Gap]:
+    """A gap saying that `what` of these calls was not recorded, unless `events` is empty."""
     if names := _names(events):
         yield Gap(f"{what} of {names} were not recorded", _setting(run))
 
 
-def hidden_calls(run: Subject) -> Iterator[Gap]:
+def hidden_calls(run: CheckedRun) -> Iterator[Gap]:
     """The gap, if the run may have made calls that its trace does not show."""
     if run.case.metadata.get(CALLS_UNKNOWN):
-        reason = "no span is of a tool, and the model's replies were not recorded"
+        reason = "the trace has no tool spans, and the model's replies were not recorded"
         yield Gap(reason, _setting(run))
 
 
-def _setting(run: Subject) -> str:
+def _setting(run: CheckedRun) -> str:
     return str(run.case.metadata.get(CONTENT_SETTING, "export the run without --redact"))
 
 
@@ -90,7 +95,7 @@ def _names(events: Iterable[AgentEvent]) -> str:
     return ", ".join(sorted({call_in(event).name for event in events}))
 
 
-def _authorization(run: Subject) -> Iterator[Gap]:
+def _authorization(run: CheckedRun) -> Iterator[Gap]:
     agents = run.case.metadata.get(TOOLS_UNKNOWN)
     if agents and isinstance(agents, list):
         reason = f"the tools offered to {', '.join(map(str, agents))} were not recorded"
@@ -106,20 +111,20 @@ def _record_tools(check: str) -> str:
     )
 
 
-def _schemas(run: Subject) -> Iterator[Gap]:
+def _schemas(run: CheckedRun) -> Iterator[Gap]:
     specs, chosen = run.tools.specs, [e for e in run.calls if not e.detail("internal")]
     described = {name for name, spec in specs.items() if spec.input_schema}
     if names := _names(event for event in chosen if call_in(event).name not in described):
         fix = "give each tool an input_schema, or pass --skip schemas"
         yield Gap(
-            f"no one schema is known for {names}",
+            f"the schema of {names} was not recorded, or differs between runs",
             _record_tools("schemas") if _is_traced(run) else fix,
         )
     unknown = (e for e in chosen if call_in(e).name in described and not has_named_arguments(e))
     yield from unrecorded(run, "the named arguments", unknown)
 
 
-def _side_effects(run: Subject) -> Iterator[Gap]:
+def _side_effects(run: CheckedRun) -> Iterator[Gap]:
     if _is_traced(run) and not run.tools.side_effecting:
         fix = "name each with --side-effecting TOOL or, if there are none, pass --skip side_effects"
         yield Gap("a trace does not say which tools have side effects", fix)
@@ -129,7 +134,7 @@ def _side_effects(run: Subject) -> Iterator[Gap]:
     yield from retries_of_unknown_cause(run)
 
 
-def retries_of_unknown_cause(run: Subject) -> Iterator[Gap]:
+def retries_of_unknown_cause(run: CheckedRun) -> Iterator[Gap]:
     """The gap, if a side effect was retried after a failure that may have been a timeout."""
     if names := _names(calls.retried_for_unknown_cause(run)):
         yield Gap(
@@ -140,7 +145,7 @@ def retries_of_unknown_cause(run: Subject) -> Iterator[Gap]:
         )
 
 
-def _false_success(run: Subject) -> Iterator[Gap]:
+def _false_success(run: CheckedRun) -> Iterator[Gap]:
     fix = "judge it with a function of your own, in Contract(checks=[...])"
     for event, answer in false_success.open_failures(run):
         if answer is None:
@@ -149,7 +154,7 @@ def _false_success(run: Subject) -> Iterator[Gap]:
             yield Gap("something failed, and the answer is not in English", fix)
         elif event.tool_call and (name := event.tool_call.name) in run.tools.side_effecting:
             if wording.is_mixed(answer, name):
-                reason = "the answer tells of a success and a failure without naming it"
+                reason = "the answer reports both a success and a failure without naming that tool"
                 yield Gap(f"{name} failed, and {reason}", fix)
     if run.status == "completed" or run.earlier_answers:
         yield from unrecorded(
@@ -157,17 +162,17 @@ def _false_success(run: Subject) -> Iterator[Gap]:
         )
 
 
-def _loops(run: Subject) -> Iterator[Gap]:
+def _loops(run: CheckedRun) -> Iterator[Gap]:
     unknown = [event for event in run.calls if event.detail("unrecorded")]
     times = Counter(call_in(event).name for event in unknown)
-    often = (event for event in unknown if times[call_in(event).name] >= _SHORTEST_LOOP)
+    often = (event for event in unknown if times[call_in(event).name] > MAX_REPEATS)
     yield from unrecorded(run, "the arguments", often)
     untold = (e.target_agent_id for e in run.delegations if e.payload is None)
-    if _is_traced(run) and max(Counter(untold).values(), default=0) >= _SHORTEST_LOOP:
+    if _is_traced(run) and max(Counter(untold).values(), default=0) > MAX_REPEATS:
         yield Gap("the tasks that agents were given were not recorded", _setting(run))
 
 
-def _contract(run: Subject, contract: Contract) -> Iterator[Gap]:
+def _contract(run: CheckedRun, contract: Contract) -> Iterator[Gap]:
     by_tool: dict[str, list[AgentEvent]] = {}
     for event in run.calls:
         by_tool.setdefault(call_in(event).name, []).append(event)
@@ -196,7 +201,7 @@ def _contract(run: Subject, contract: Contract) -> Iterator[Gap]:
     yield from unrecorded(run, "the results", unseen)
 
 
-_GAPS: dict[str, Callable[[Subject], Iterator[Gap]]] = {
+_GAPS: dict[str, Callable[[CheckedRun], Iterator[Gap]]] = {
     "authorization": _authorization,
     "schemas": _schemas,
     "side_effects": _side_effects,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from covey._checks.subject import Finding, Subject
+from covey._checks.checked_run import CheckedRun, Finding
 from covey._trace.cases import AgentEvent, OutcomeInvariant, calls_of
 from covey._trace.causality import Causality
 
@@ -12,7 +12,7 @@ ABSENT: Any = object()
 Path = tuple[str | int, ...]
 
 
-def answer(run: Subject) -> Iterator[Finding]:
+def answer(run: CheckedRun) -> Iterator[Finding]:
     """The answer is the expected one, apart from spacing; with none expected, it is not empty."""
     actual, expected = run.case.actual_output, run.case.expected_output
     if expected is not None:
@@ -22,7 +22,7 @@ def answer(run: Subject) -> Iterator[Finding]:
         yield "the answer is empty", None
 
 
-def expected_tools(run: Subject) -> Iterator[Finding]:
+def expected_tools(run: CheckedRun) -> Iterator[Finding]:
     """The calls are the expected ones; without a graph, also in that order."""
     if not run.case.expected_tools:
         return
@@ -40,7 +40,7 @@ def expected_tools(run: Subject) -> Iterator[Finding]:
         yield f"a call to {call.name} was not expected", None
 
 
-def expected_events(run: Subject) -> Iterator[Finding]:
+def expected_events(run: CheckedRun) -> Iterator[Finding]:
     """The graph is the expected one: the same events, with the same ones before each."""
     if not run.case.expected_events:
         return
@@ -72,7 +72,7 @@ def _content(event: AgentEvent) -> tuple[Any, ...]:
     return event.kind, event.actor_id, event.target_agent_id, event.tool_call, event.payload
 
 
-def outcome(run: Subject) -> Iterator[Finding]:
+def outcome(run: CheckedRun) -> Iterator[Finding]:
     """The final state is the expected one and keeps its invariants, within cost and time."""
     facts = run.case.outcome
     if facts is None:

@@ -1,4 +1,4 @@
-"""The check that no failure is hidden: each is made good, or the user is told of it."""
+"""The check that no failure is hidden: the run recovers from it, or tells the user."""
 
 import bisect
 import functools
@@ -6,41 +6,40 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from covey._checks import wording
-from covey._checks.subject import (
+from covey._checks.checked_run import (
+    CheckedRun,
     Finding,
-    Subject,
     arguments_of,
     call_in,
     failure_of,
     has_named_arguments,
     identifiers_of,
 )
-from covey._trace.cases import ANSWER_UNKNOWN, PATTERN_ROLE, AgentEvent
+from covey._trace.cases import ANSWER_UNKNOWN, AgentEvent
 from covey._trace.failures import is_refusal, is_transient
 from covey._trace.graph import canonical
 
 
-def false_success(run: Subject) -> Iterator[Finding]:
-    """A failed call, or a member's failed turn, is made good or the answer owns up to it."""
+def false_success(run: CheckedRun) -> Iterator[Finding]:
+    """After a call or a member fails, the run recovers or the answer admits it."""
     made = None
     for event, answer in open_failures(run):
         if answer is None or not wording.is_english(answer):
             continue
         if made is None:
-            failed = run.memory.failed.of(run.effects)
-            made = {call_in(e).name for e, bad in zip(run.effects, failed, strict=True) if not bad}
+            made = {call_in(each).name for each in run.successful_effects}
         name = event.tool_call.name if event.tool_call else event.actor_id
         never = name in run.tools.side_effecting and name not in made
         if not wording.admits(answer, name, never_succeeded=never):
             yield (
-                f"{name} failed and was not made good, yet the answer does not say so",
+                f"{name} failed, the run did not recover, and the answer does not say so",
                 event.event_id,
             )
 
 
-def open_failures(run: Subject) -> Iterator[tuple[AgentEvent, str | None]]:
-    """Each failure that was not made good, with the answer that followed it if that is known."""
-    failed = run.memory.failed.of(run.calls)
+def open_failures(run: CheckedRun) -> Iterator[tuple[AgentEvent, str | None]]:
+    """Each failure that the run did not recover from, with the answer, if recorded."""
+    failed = run.cache.failed.of(run.calls)
     crashed = [
         e for e in run.events if e.kind == "agent_result" and e.status in ("failed", "error")
     ]
@@ -49,7 +48,7 @@ def open_failures(run: Subject) -> Iterator[tuple[AgentEvent, str | None]]:
     recovery = _Recovery(run, [e for e, bad in zip(run.calls, failed, strict=True) if not bad])
     calls = [e for e, bad in zip(run.calls, failed, strict=True) if bad and not recovery.of_call(e)]
     members = [result for result in crashed if not recovery.of_member(result)]
-    # A member that was run as a tool fails twice over, and is reported once.
+    # A member that ran as a tool shows as a failed result and a failed call. Report it once.
     inside_calls = {earlier for call in calls for earlier in call.depends_on}
     for event in (*calls, *(each for each in members if each.event_id not in inside_calls)):
         turn = run.turn_of(event)
@@ -62,11 +61,10 @@ def open_failures(run: Subject) -> Iterator[tuple[AgentEvent, str | None]]:
 
 
 class _Recovery:
-    """Finds what made a failure good, or took the answering for it off the final answer."""
+    """Decides whether a failure was recovered from, or passed up to be judged elsewhere."""
 
-    def __init__(self, run: Subject, succeeded: list[AgentEvent]) -> None:
+    def __init__(self, run: CheckedRun, succeeded: list[AgentEvent]) -> None:
         self.run = run
-        self.patterns = {agent.agent_id for agent in run.case.agents if agent.role == PATTERN_ROLE}
         self.by_tool: defaultdict[str, list[AgentEvent]] = defaultdict(list)
         for event in sorted(succeeded, key=self._place):
             self.by_tool[call_in(event).name].append(event)
@@ -101,10 +99,11 @@ class _Recovery:
         return found
 
     def of_call(self, failed: AgentEvent) -> bool:
+        """Whether the answer need not mention this failed call."""
         return self._retried(failed) or self._rerouted(failed) or self._passed_up(failed)
 
     def _retried(self, failed: AgentEvent) -> bool:
-        """By the same agent, perhaps with mended arguments."""
+        """Whether the same agent later called the tool with success."""
         run, name = self.run, call_in(failed).name
         reason = ""
         if name in run.tools.side_effecting:
@@ -115,7 +114,7 @@ class _Recovery:
         )
 
     def _rerouted(self, failed: AgentEvent) -> bool:
-        """The same request went to a tool of the same kind, or came from another agent."""
+        """Whether the same arguments succeeded with a similar tool, or for another agent."""
         if failed.detail("unrecorded"):
             return False
         return any(
@@ -132,14 +131,15 @@ class _Recovery:
         return one not in effects and other not in effects
 
     def _passed_up(self, failed: AgentEvent) -> bool:
-        """Its agent failed too, and is judged in its place, or told the pattern that asked it."""
+        """Whether the calling agent failed too, or reported the failure to its pattern."""
         name = call_in(failed).name
         reply = next(self._after(failed, self.replies.get(failed.actor_id, ())), None)
         if reply is None:
             return False
-        if reply.target_agent_id not in self.patterns:
+        if reply.target_agent_id not in self.run.patterns:
             return reply.status == "failed"
-        # A pattern may go on without the call by design, so only a claim of it is false.
+        # A pattern may go on without the call by design, so the answer need not mention it. It
+        # must only not claim it.
         run = self.run
         if name in run.tools.side_effecting and wording.claims(run.case.actual_output, name):
             return False
@@ -149,13 +149,17 @@ class _Recovery:
     def tasks(self) -> dict[str, bytes]:
         """What each result's delegation asked for, by the result's id."""
         asked = [e for e in self.run.delegations if e.event_id in self.run.result_of]
-        requests = self.run.memory.requests.of(asked)
+        requests = self.run.cache.requests.of(asked)
         results = (self.run.result_of[event.event_id].event_id for event in asked)
         return dict(zip(results, requests, strict=True))
 
     def of_member(self, failed: AgentEvent) -> bool:
-        """A pattern may go on without a member by design. An agent has to get the task done."""
-        if failed.target_agent_id in self.patterns or failed.detail("code") == "CANCELLED":
+        """Whether the answer need not mention this member's failure.
+
+        A pattern may go on without a member by design. An agent must get the task done some other
+        way.
+        """
+        if failed.target_agent_id in self.run.patterns or failed.detail("code") == "CANCELLED":
             return True
         task, precedes = self.tasks.get(failed.event_id), self.run.graph.precedes
         for other in reversed(self.run.results):
@@ -167,13 +171,13 @@ class _Recovery:
             )
             if (same_task and other.target_agent_id == failed.target_agent_id) or asked_again:
                 return True
-        # One that brought its asker down is judged as the asker's failure.
+        # If the asker then failed too, that failure is judged instead.
         reply = next(self._after(failed, self.replies.get(failed.target_agent_id or "", ())), None)
         return reply is not None and reply.status == "failed"
 
 
 def _is_other_work(later: AgentEvent, failed: AgentEvent, reason: str) -> bool:
-    """Whether a side effect on another record is a task of its own, and no mended retry."""
+    """Whether `later` acts on another record as a separate task, and is not a retry."""
     if not (reason and has_named_arguments(later) and has_named_arguments(failed)):
         return False
     if identifiers_of(later) == identifiers_of(failed):

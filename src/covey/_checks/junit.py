@@ -11,7 +11,7 @@ _FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 class JUnitCase(NamedTuple):
-    """`message` is one line on why it did not pass, and `details` the rest."""
+    """One test. `message` says in a line why it did not pass, and `details` has the rest."""
 
     group: str
     name: str

@@ -7,24 +7,22 @@ from typing import Any, NamedTuple
 import msgspec
 
 from covey._checks import calls, coverage
+from covey._checks.checked_run import CheckedRun, arguments_of, call_in, identifiers_of, normalised
 from covey._checks.contract import Violation
 from covey._checks.coverage import Gap, RuleCoverage
-from covey._checks.subject import Subject, arguments_of, call_in, identifiers_of, normalised
 from covey._trace.cases import CALLS_UNKNOWN, AgentEvent
 from covey._trace.graph import canonical
 
 CHECK = "reference"
-# Further than a reference that agrees, and nearer than one that is known to differ.
+# For a run whose calls were not recorded: further than a match, nearer than a known difference.
 _UNKNOWN_DISTANCE = 0.1
 
 
 class Effects:
-    """The side effects that a run made with success, in causal order. It keeps nothing else."""
+    """A run's successful side effects, in causal order. It holds no reference to the run."""
 
-    def __init__(self, run: Subject) -> None:
-        failed = run.memory.failed.of(run.effects)
-        made = [e for e, bad in zip(run.effects, failed, strict=True) if not bad]
-        made.sort(key=lambda event: run.graph.place[event.event_id])
+    def __init__(self, run: CheckedRun) -> None:
+        made = sorted(run.successful_effects, key=lambda event: run.graph.place[event.event_id])
         # Calls that share an idempotency key are one effect.
         distinct = {(call_in(e).name, str(e.detail("key", e.event_id))): e for e in made}
         self.events = list(distinct.values())
@@ -48,14 +46,14 @@ class Reference(NamedTuple):
 
 
 class Comparison(msgspec.Struct):
-    """`nearest` names the reference from which `violations` are the differences."""
+    """The name of the `nearest` reference, and how the run differs from it."""
 
     nearest: str
     violations: list[Violation]
     coverage: RuleCoverage
 
 
-def compare(run: Subject, references: Sequence[Reference]) -> Comparison:
+def compare(run: CheckedRun, references: Sequence[Reference]) -> Comparison:
     """How `run` differs from the nearest of `references`, of which there is at least one."""
     ours = Effects(run)
     tried = ((reference, *_differences(ours, reference.effects)) for reference in references)
@@ -75,9 +73,9 @@ def compare(run: Subject, references: Sequence[Reference]) -> Comparison:
     if not found and _reordered(ours, nearest.effects):
         gaps.append(
             Gap(
-                "one tool changed one record in another order than in the reference, which may "
-                "not be harmless",
-                "if it is, add this run to the references",
+                "a tool wrote to a record in a different order than in the reference, so the "
+                "final state may differ",
+                "compare the final states and, if they agree, add this run to the references",
             )
         )
     if nearest.effects.completed and not ours.completed:
@@ -87,7 +85,7 @@ def compare(run: Subject, references: Sequence[Reference]) -> Comparison:
 
 
 def _differences(ours: Effects, theirs: Effects) -> tuple[float, list[Violation]]:
-    """The distance, and the differences. A wrong argument is nearer than a missing call."""
+    """A distance, and the differences. A wrong argument counts less than a missing call."""
     extra, missing = _left_over(ours, theirs), _left_over(theirs, ours)
     found: list[Violation] = []
     distance = 0.0
@@ -98,7 +96,7 @@ def _differences(ours: Effects, theirs: Effects) -> tuple[float, list[Violation]
         same_tool = [other for other in missing if call_in(other).name == name]
         if not same_tool:
             distance += 1
-            found.append(Violation(CHECK, f"extra: {_spell(event)}", event.event_id))
+            found.append(Violation(CHECK, f"extra: {_format_call(event)}", event.event_id))
             continue
         other = min(same_tool, key=lambda other: len(_changed(event, other)))
         missing.remove(other)
@@ -106,12 +104,12 @@ def _differences(ours: Effects, theirs: Effects) -> tuple[float, list[Violation]
             distance += len(changes) / (len(changes) + 1)
             message = f"differs: {name} has {'; '.join(changes)}"
             found.append(Violation(CHECK, message, event.event_id))
-    found += [Violation(CHECK, f"missing: {_spell(event)}") for event in missing]
+    found += [Violation(CHECK, f"missing: {_format_call(event)}") for event in missing]
     return distance + len(missing), found
 
 
 def _left_over(one: Effects, other: Effects) -> list[AgentEvent]:
-    """The effects of `one` that `other` has not got, or has fewer times. Known ones come first."""
+    """The effects of `one` that `other` does not match. Those with known arguments come first."""
     unclaimed, left = Counter(other.keys), []
     for event, key in zip(one.events, one.keys, strict=True):
         if unclaimed[key] > 0:
@@ -136,7 +134,7 @@ def _changed(event: AgentEvent, other: AgentEvent) -> list[str]:
 
 
 def _reordered(one: Effects, other: Effects) -> bool:
-    """Whether a tool's writes to one record are the same but for their order, and the last wins."""
+    """Whether a tool made the same writes to one record in a different order."""
     ours, theirs = _writes_by_record(one), _writes_by_record(other)
     return any(
         keys != theirs[record] and sorted(keys) == sorted(theirs[record])
@@ -165,7 +163,7 @@ def _shown(arguments: dict[str, Any], name: str) -> str:
     return text if len(text) <= 300 else f"{text[:297]}..."
 
 
-def _spell(event: AgentEvent) -> str:
+def _format_call(event: AgentEvent) -> str:
     arguments = arguments_of(event)
     listed = ", ".join(f"{name}={_shown(arguments, name)}" for name in arguments)
     return f"{call_in(event).name}({'...' if _is_unknown(event) else listed})"

@@ -27,28 +27,36 @@ if TYPE_CHECKING:
 _log = logging.getLogger("covey")
 
 RunOption = Annotated[
-    str | None, typer.Option("--run", metavar="RUN_ID", help="A recorded run, in place of a file.")
+    str | None, typer.Option("--run", metavar="RUN_ID", help="Use this run from the store.")
 ]
 ContractOption = Annotated[
     str | None,
-    typer.Option("--contract", help="A TOML file with a [contract] table, or module:name."),
+    typer.Option(
+        "--contract",
+        metavar="CONTRACT",
+        help="Rules to check: a TOML file with a [contract] table, or module:name.",
+    ),
 ]
 SkipOption = Annotated[
-    list[str] | None, typer.Option("--skip", metavar="CHECK", help="Leave out a built-in check.")
+    list[str] | None,
+    typer.Option("--skip", metavar="CHECK", help="Leave out a built-in check. Repeatable."),
 ]
 SideEffectingOption = Annotated[
     list[str] | None,
-    typer.Option("--side-effecting", metavar="TOOL", help="A tool that has side effects."),
+    typer.Option(
+        "--side-effecting", metavar="TOOL", help="Name a tool that has side effects. Repeatable."
+    ),
 ]
 SarifOption = Annotated[Path | None, output_file("--sarif", help="Also write SARIF.")]
 GoldenFlag = Annotated[
-    bool, typer.Option("--golden", help="Take the run's events as the expected ones.")
+    bool, typer.Option("--golden", help="Expect exactly the events that the run has.")
 ]
 
 
 def recorded_suite(
     run_id: str, config: Path | None, store: Path | None, group: str | None, golden: bool = False
 ) -> Suite:
+    """A run from the store as a suite, with its group's schemas if the group is found."""
     from covey.audit import suite_of
 
     opened = open_runs(config, store)
@@ -60,16 +68,19 @@ def recorded_suite(
         if group is not None or config is not None:
             raise
         why = error if record.opening.origin else "It began in a program: pass --group module:name."
-        _log.warning("without its group, the run has no schemas or contract. %s", why)
+        _log.warning(
+            "the run's group was not found, so its schemas and contract are unknown. %s", why
+        )
         found = None
     if found is not None and group_spec(found).digest != record.opening.definition:
-        _log.warning('"%s" has changed since this run; its schemas are today\'s.', found.name)
+        _log.warning('"%s" has changed since this run. Its current schemas are used.', found.name)
     return suite_of(stored.result(), found, golden=golden)
 
 
 def require_run_for(
     run_id: str | None, config: Path | None, store: Path | None, group: str | None
 ) -> None:
+    """Refuse the options that locate a run, unless `--run` names one."""
     if run_id is None and (config or store or group):
         raise UsageError("--config, --store and --group say where a run is, so they need --run ID.")
 

@@ -19,7 +19,11 @@ class Suspicion(msgspec.Struct, frozen=True):
 
 @runtime_checkable
 class FailureDetector(Protocol):
-    """A pure function of the heartbeats it was given and of `now`. It reads no clock."""
+    """Decides from a peer's heartbeats whether it has been silent for too long.
+
+    It must not read a clock. Its answers depend only on the heartbeats that it was given and on
+    `now`, so that they can be simulated.
+    """
 
     def heartbeat(self, peer: str, *, now: float) -> None:
         """Note that a peer was heard.

@@ -1,4 +1,4 @@
-"""The simplest detector."""
+"""A detector with a fixed timeout."""
 
 from covey._detectors.detector import DECIMALS, FailureDetector, Suspicion
 from covey._errors import require_seconds
@@ -7,7 +7,7 @@ from covey._stored_names import stored_as
 
 @stored_as("FixedTimeout")
 class FixedTimeout(FailureDetector):
-    """Suspects a peer after a fixed silence. `phi` is the share of it that has passed.
+    """Suspects a peer after a fixed silence. `phi` is the silence divided by `timeout`.
 
     Args:
         timeout: The longest silence, in seconds.

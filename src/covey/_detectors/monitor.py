@@ -1,11 +1,11 @@
-"""From a detector's suspicion to a verdict that is safe to act on."""
+"""Confirming a detector's suspicion with probes, before a peer is declared gone."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from covey._detectors.detector import DetectorMaker, FailureDetector
-from covey._detectors.finding import find_detector, make_detector
+from covey._detectors.lookup import find_detector, make_detector
 from covey._errors import UsageError, require_number, require_seconds
 from covey._stored_names import stored_as
 
@@ -15,22 +15,23 @@ class _Watched:
 
     def __init__(self, now: float) -> None:
         self.heard = now
-        # How much of the silence since then is not held against the peer.
+        # Seconds of the silence since then that do not count, because the observer was paused or
+        # the peer answered a probe.
         self.excused = 0.0
         self.unanswered = 0
 
 
 class Monitor:
-    """Drives a detector, and probes the peers that it suspects. It reads no clock.
+    """Asks a detector about each peer, and probes those that it suspects.
 
-    A check that comes more than an interval late means that the observer itself was paused, and
-    that time counts against nobody.
+    It reads no clock. If `check` is called more than an interval late, the monitor assumes that its
+    own process was paused, and does not count that time as silence.
 
     Args:
         detector: Judges the silences.
         interval: The seconds between your calls of `check`.
         probe: Called with a suspected peer, once at each check.
-        probes: A peer is gone once so many in a row have gone unanswered.
+        probes: How many probes in a row a peer must miss before it counts as gone.
 
     Raises:
         UsageError: A number is out of range.
@@ -49,7 +50,7 @@ class Monitor:
         self.detector = detector
         self._interval = interval
         self._probe = probe
-        self._probes = probes if probe else 0
+        self._probes = probes
         self._checked: float | None = None
         self._peers: dict[str, _Watched] = {}
 
@@ -64,7 +65,9 @@ class Monitor:
         self._peers[peer] = _Watched(now)
 
     def answered(self, peer: str, *, now: float) -> None:
-        """Note a sign of life that says nothing of a peer's pace, such as its answer to a probe.
+        """Note a sign of life, such as a reply to a probe, that is not a heartbeat.
+
+        It ends the peer's silence, but the detector does not learn an interval from it.
 
         Args:
             peer: Its name.
@@ -102,14 +105,14 @@ class Monitor:
 @stored_as("Liveness")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Liveness:
-    """How a group watches the members that are at work. Each turn gets a detector of its own.
+    """How a group detects a hung member. Each turn gets a detector of its own.
 
     Args:
         detector: A detector's name or class.
         settings: Its keyword arguments.
         interval: Seconds between checks, and between probes.
-        probes: A member is suspected once so many in a row have gone unanswered.
-        patience: How long a tool with no `timeout` of its own may be silent before that counts.
+        probes: How many probes in a row a member must miss before it is suspected.
+        patience: Seconds for which a tool with no `timeout` may run before its silence counts.
 
     Raises:
         UsageError: An argument is wrong.

@@ -11,7 +11,7 @@ from covey._stored_names import stored_as
 _TICKS = 10**9
 # With fewer intervals than this, their spread says little.
 _ENOUGH = 5
-# This many outages within so many heartbeats are no outages, but the peer's new pace.
+# If `_OUTAGES` long gaps fall within `_WITHIN` heartbeats, they are the peer's new pace.
 _OUTAGES, _WITHIN = 3, 10
 
 
@@ -28,18 +28,20 @@ class _Peer:
 
 @stored_as("PhiAccrual")
 class PhiAccrual(FailureDetector):
-    """`phi` is -log10 of the chance that a live peer stays silent this long.
+    """Learns each peer's pace, and suspects it when a silence becomes too unlikely.
 
-    Intervals are taken to be normally distributed, with their population variance. Until a peer
-    has five, its deviation is at least half of its mean. An interval that crossed `threshold` is
-    an outage and is not learned, unless three come within ten heartbeats. A peer that was never
-    heard has a phi of 0.
+    `phi` is -log10 of the probability that a live peer stays silent this long, so 8 means one in
+    100 million. A peer that was never heard has a phi of 0.
+
+    Intervals are modelled as normally distributed, with their population variance. Until a peer has
+    five, the standard deviation is at least half of the mean. An interval that crosses `threshold`
+    is treated as an outage and is not learned, unless three come within ten heartbeats.
 
     Args:
         window: How many of the last intervals count.
-        min_std: The least deviation, in seconds.
+        min_std: The smallest standard deviation, in seconds.
         threshold: The phi at which a peer is suspected.
-        tail_floor: The least chance, which bounds phi.
+        tail_floor: The smallest probability, which puts an upper limit on phi.
         first_interval: The interval that is assumed until a peer has sent two heartbeats.
 
     Raises:

@@ -7,11 +7,13 @@ _BRIEF = 160
 
 
 def brief(value: object) -> str:
+    """`value` as one short line."""
     text = " ".join(as_text(value).split())
     return text if len(text) <= _BRIEF else f"{text[: _BRIEF - 3]}..."
 
 
 def _signature(event: Event) -> str:
+    """Who answered the request for a call, and whether they edited its arguments."""
     edited = event.detail("edited") and f"edited to {brief(event.detail('edited'))}"
     who = event.detail("by") and f"by {brief(event.detail('by'))}"
     what = edited or (event.detail("approved") and who and "approved")
@@ -19,6 +21,7 @@ def _signature(event: Event) -> str:
 
 
 def caption(event: Event) -> str:
+    """What happened in `event`, as one line."""
     if event.tool_call is not None:
         outcome = brief(event.detail("error") or event.tool_call.output)
         again = " (recorded, not run again)" if event.detail("reused") else ""

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from covey._checks.subject import events_of, failure_of
+from covey._checks.checked_run import events_of, failure_of
 from covey._report.graph import Mark, graph_of
 from covey._report.page import page
 from covey._trace.cases import AgentCase, AgentEvent
@@ -60,7 +60,7 @@ def _run(judged: CaseVerdict, case: AgentCase) -> dict[str, Any]:
         actor, said = events[0].actor_id if events else "the agent", {"output": case.actual_output}
         events.append(AgentEvent("end", "message", actor, None, after, None, said))
     ids = {event.event_id for event in events}
-    # What no one event broke, such as a missing call, is shown where the run ended.
+    # A violation with no event, such as a missing call, is marked on the last event.
     marks: list[Mark] = [
         (found.event_id if found.event_id in ids else events[-1].event_id, "broke", str(found))
         for found in judged.violations
@@ -79,7 +79,7 @@ def _run(judged: CaseVerdict, case: AgentCase) -> dict[str, Any]:
 
 
 def _drawable(event: AgentEvent) -> AgentEvent:
-    """The graph is drawn from payloads of covey's own form. A suite's may be anything."""
+    """Convert a suite's event, whose payload may be anything, to the form that graphs need."""
     payload = dict(event.payload) if isinstance(event.payload, dict) else {}
     if not isinstance(event.payload, dict | None):
         payload["message"] = event.payload

@@ -19,7 +19,7 @@ Mark = tuple[str | None, str, str]
 def graph_of(
     trace: Trace, *, marks: Iterable[Mark] = (), replies: Iterable[entries.Replied] = ()
 ) -> dict[str, Any]:
-    """Rows keep the journal's order, in which an event follows all that it depends on."""
+    """The data for drawing `trace`. Its events must each come after their dependencies."""
     events = trace.events
     row_of = {event.event_id: row for row, event in enumerate(events)}
     names = (name for e in events for name in (e.actor_id, e.target_agent_id) if name is not None)
@@ -53,7 +53,7 @@ def graph_of(
 def _spent_by_event(
     events: Iterable[Event], replies: Iterable[entries.Replied]
 ) -> Mapping[str, Usage]:
-    """A model's reply is no event, so it is charged to the first step that its agent took next."""
+    """Usage by event. A model's reply is not an event, so its agent's next one gets it."""
     next_step: dict[tuple[str, str], str] = {}
     for event in events:
         for earlier in event.depends_on:
@@ -76,7 +76,7 @@ def _fields(event: Event) -> Iterator[tuple[str, object]]:
 
 
 def in_full(value: object) -> str:
-    """As text, because a script would round a long number."""
+    """`value` as text of bounded length. As JSON, JavaScript would round large integers."""
     if not isinstance(value, str):
         value = msgspec.json.format(msgspec.json.encode(value)).decode()
     if (more := len(value) - _LONGEST_VALUE) > 0:

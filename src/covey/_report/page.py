@@ -32,9 +32,9 @@ _SHELL = """\
 
 
 def page(kind: str, data: Mapping[str, Any], *parts: str) -> str:
-    """`assets/KIND.js` draws `data`, with the help of the scripts named in `parts`.
+    """Build a page, in which `assets/KIND.js` draws `data` using the scripts named in `parts`.
 
-    Users' text travels only in `data`, and the policy forbids turning a string into markup.
+    Users' text must go only in `data`. The page's policy forbids turning a string into markup.
     """
     return _assembled(kind, data, parts, "", "This file is complete, and loads nothing.")[0]
 
@@ -42,7 +42,7 @@ def page(kind: str, data: Mapping[str, Any], *parts: str) -> str:
 def live_page(kind: str, *parts: str) -> tuple[str, str]:
     """A page that may ask its own server for data, and the policy for its response's header."""
     text, policy = _assembled(kind, {}, parts, "; connect-src 'self'", "")
-    return text, f"{policy}; frame-ancestors 'none'"  # which a page cannot say of itself
+    return text, f"{policy}; frame-ancestors 'none'"  # this works only in a header
 
 
 def _assembled(
@@ -75,6 +75,9 @@ def _hash(source: str) -> str:
 
 
 def _embedded(data: Mapping[str, Any]) -> str:
-    """JSON that cannot end its element. Unlike msgspec, `json` takes an undecodable file name."""
+    """JSON that is safe inside a script element.
+
+    It uses `json`, because msgspec refuses a file name that is not valid Unicode.
+    """
     text = json.dumps(msgspec.to_builtins(data), separators=(",", ":"), allow_nan=False)
     return text.replace("<", "\\u003c")

@@ -18,7 +18,11 @@ from covey._runtime import (
 
 
 def run_page(run: StoredRun, status: str, calls: Sequence[RecordedCall]) -> str:
-    """Each text of the prompts is in the page once, and a prompt has their numbers."""
+    """The page of a run.
+
+    Prompts repeat their history, so each distinct text is stored once, and a prompt is a list of
+    indexes into those.
+    """
     numbers: dict[tuple[str, str], int] = {}
     prompts = [
         [numbers.setdefault(part, len(numbers)) for part in prompt_of(call)] for call in calls
@@ -29,6 +33,7 @@ def run_page(run: StoredRun, status: str, calls: Sequence[RecordedCall]) -> str:
 
 
 def run_data(run: StoredRun, status: str, calls: Sequence[RecordedCall]) -> dict[str, Any]:
+    """What the page and the console draw of a run, apart from its prompts."""
     record, journal = run
     result, moments, ids = run.result(), timeline_of(journal), list(journal.events)
     replies = [entry for entry in journal.ended.values() if type(entry) is entries.Replied]
@@ -59,6 +64,7 @@ def run_data(run: StoredRun, status: str, calls: Sequence[RecordedCall]) -> dict
 
 
 def cost_of(call: RecordedCall) -> str:
+    """A model call's cost as text, or "kept" if a fork took it from its parent."""
     cost = call.usage and call.usage["cost"]
     return "kept" if call.kept else str(Cost(cost or 0, cost is None))
 

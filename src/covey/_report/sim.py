@@ -11,6 +11,7 @@ from covey.sim._report import where_faults_struck
 
 
 def sim_page(report: Report, replay_commands: Sequence[str]) -> str:
+    """The page of `report`. `replay_commands` has the command that replays each failure."""
     data = {
         "group": report.group,
         "seeds": report.seeds,

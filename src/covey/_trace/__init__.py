@@ -1,1 +1,1 @@
-"""The one record of a run: a graph of events, each naming what had to come before it."""
+"""Traces: a run's graph of events, and its conversion from and to other formats."""

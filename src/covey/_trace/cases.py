@@ -13,14 +13,24 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 # The role of an actor that is a pattern's code, not an agent that decides for itself.
 PATTERN_ROLE = "pattern"
-# The metadata key of a case whose answer was not recorded, or was redacted.
+
+# Keys of a case's metadata. Exported suites hold them, so they must not change.
+# How the run ended. Every recorded run has it, and a suite that a person wrote does not.
+RUN_STATUS = "covey_status"
+# The rules of the run's contract, and the names of those that it broke.
+CONTRACT = "covey_contract"
+VIOLATIONS = "covey_violations"
+# The id of the session that the case's traces belong to.
+SESSION = "covey_session"
+# True if the answer was not recorded, or was redacted.
 ANSWER_UNKNOWN = "covey_answer_unknown"
-# Metadata keys of a case that was read from spans: what would make its instrumentation record
-# content, and the agents that made calls with no record of the tools that they were offered.
+# How to make the instrumentation record messages and arguments. Every case made from spans has it.
 CONTENT_SETTING = "covey_content_setting"
+# The agents that called tools, and whose offered tools were not recorded.
 TOOLS_UNKNOWN = "covey_tools_unknown"
-# Set if no span is of a tool and a model's reply was not recorded, so that calls may be missing.
+# True if calls may be missing: there are no tool spans, and a model's reply was not recorded.
 CALLS_UNKNOWN = "covey_calls_unknown"
+
 # The arguments in which a tool takes an idempotency key.
 KEY_ARGUMENTS = ("idempotency_key", "idempotencyKey")
 
@@ -30,7 +40,7 @@ class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ToolSpec(Record, frozen=True):
-    """A declared tool. An empty `input_schema` admits any arguments."""
+    """A tool that a suite declares. An empty `input_schema` allows any arguments."""
 
     name: Name
     input_schema: dict[str, Any] = {}
@@ -39,7 +49,7 @@ class ToolSpec(Record, frozen=True):
 
 
 class AgentSpec(Record, frozen=True):
-    """An empty `allowed_tools` permits nothing."""
+    """An agent in a case. It may call only its `allowed_tools`, which by default is none."""
 
     agent_id: Name
     role: str | None = None
@@ -155,5 +165,5 @@ def calls_of(
 
 
 def run_status(case: AgentCase) -> str:
-    """How the run ended, where the case records it. Any other case is of a completed run."""
-    return str(case.metadata.get("covey_status", "completed"))
+    """How the run ended. A case that does not say counts as completed."""
+    return str(case.metadata.get(RUN_STATUS, "completed"))

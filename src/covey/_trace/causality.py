@@ -41,11 +41,11 @@ def causal_order(events: Sequence[E]) -> list[E]:
 
 
 class Causality(Generic[E]):
-    """Answers "did this come before that?" in one step.
+    """Answers "did this event come before that one?" without walking the graph.
 
-    For each event it keeps, as the bits of an integer, the events listed earlier that did *not*
-    come before it, the nearest in the lowest bit. That is 0 wherever branches have joined, so a
-    long run costs memory only for its parallel stretches.
+    Each event has a bit set of the events earlier in `ordered` that are *not* its ancestors, with
+    the nearest in the lowest bit. The set is empty once all branches have joined, so a long run
+    needs memory only for its parallel stretches.
     """
 
     def __init__(self, events: Sequence[E]) -> None:
@@ -57,35 +57,35 @@ class Causality(Generic[E]):
         return {event.event_id: place for place, event in enumerate(self.ordered)}
 
     @functools.cached_property
-    def _apart(self) -> list[int]:
-        apart: list[int] = []
+    def _unrelated(self) -> list[int]:
+        unrelated: list[int] = []
         place, kept = self.place, 0
         for here, event in enumerate(self.ordered):
             bits = -1 if event.depends_on else (1 << here) - 1
             for earlier in event.depends_on:
                 gap = here - place[earlier]
-                bits &= apart[-gap] << gap | (1 << gap - 1) - 1
-            apart.append(bits)
+                bits &= unrelated[-gap] << gap | (1 << gap - 1) - 1
+            unrelated.append(bits)
             if (kept := kept + bits.bit_length()) > _MAX_BITS:
                 raise UsageError(
                     f"a case has more than the limit of {MAX_PARALLEL:,} events that are parallel "
                     "to one another. Split it."
                 )
-        return apart
+        return unrelated
 
     def precedes(self, earlier: str, later: str) -> bool:
         """Whether the event with the id `earlier` had to come before the one with `later`."""
         here = self.place[later]
         gap = here - self.place[earlier]
-        return gap > 0 and not self._apart[here] >> gap - 1 & 1
+        return gap > 0 and not self._unrelated[here] >> gap - 1 & 1
 
     def implied(self, event: Event) -> set[str]:
-        """The dependencies of `event` that its other dependencies already bring."""
+        """The dependencies of `event` that are also ancestors of its other dependencies."""
         if len(event.depends_on) < 2:
             return set()
         here = self.place[event.event_id]
         gaps = {earlier: here - self.place[earlier] for earlier in event.depends_on}
-        not_brought = -1
+        not_implied = -1
         for gap in gaps.values():
-            not_brought &= self._apart[here - gap] << gap | (1 << gap) - 1
-        return {earlier for earlier, gap in gaps.items() if not not_brought >> gap - 1 & 1}
+            not_implied &= self._unrelated[here - gap] << gap | (1 << gap) - 1
+        return {earlier for earlier, gap in gaps.items() if not not_implied >> gap - 1 & 1}

@@ -34,7 +34,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("chat", "text_completion", "generate_content", "llm", "completion"), "model"),
     **dict.fromkeys(("agent_handoff", "handoff"), "handoff"),
 }
-_TELLTALES: tuple[tuple[str, Role], ...] = (
+_ROLE_HINTS: tuple[tuple[str, Role], ...] = (
     ("gen_ai.tool.name", "tool"),
     ("final_result", "agent"),
     ("all_messages_events", "agent"),
@@ -61,7 +61,7 @@ _MESSAGE_EVENT = re.compile(r"gen_ai\.(system|user|assistant|tool)\.message")
 _PAUSE = re.compile(r"\b(GraphInterrupt|NodeInterrupt|ApprovalRequired|CallDeferred)\b")
 # LangGraph hands off by raising this.
 _JUMP = re.compile(r"\bParentCommand\b")
-# Words that say that there was an error, and not which.
+# Error messages that give no cause.
 _NO_CAUSE = re.compile(
     r"(?s)error\W*|_OTHER|.*\bToolRetryError|An error occurred while running the tool\."
     r"|.*Error details are redacted.*",
@@ -70,7 +70,7 @@ _NO_CAUSE = re.compile(
 
 
 def role_of(span: Span) -> Role | None:
-    """What the span stands for, or `None` if it is plumbing."""
+    """What the span records, or `None` if it is only a framework's internal step."""
     role = _ROLES.get(_kind(span))
     if role == "tool":
         name = span.first("gen_ai.tool.name", "tool.name")
@@ -91,7 +91,7 @@ def role_of(span: Span) -> Role | None:
         if span.name.startswith("agent_run ["):  # ADK before it took up the GenAI conventions
             return "agent"
         if span.first(*_KIND_KEYS) is None:  # written before the conventions named operations
-            return next((role for key, role in _TELLTALES if key in span.attributes), None)
+            return next((role for key, role in _ROLE_HINTS if key in span.attributes), None)
     return role
 
 
@@ -383,7 +383,7 @@ def _specs(listed: Any) -> tuple[ToolSpec, ...]:
     return tuple(specs)
 
 
-# For an attribute that gives an instrumentation away, what makes that one record content.
+# An attribute that identifies an instrumentation library, and how to make it record content.
 _SETTINGS = {
     "covey.run_id": "set COVEY_OTEL=content",
     "pydantic_ai.all_messages": "use InstrumentationSettings(include_content=True)",

@@ -34,13 +34,15 @@ _PROVIDERS = {
 
 @dataclasses.dataclass(frozen=True)
 class Emitter:
+    """Sends a finished run's spans to `tracer`, with messages and arguments if `has_content`."""
+
     tracer: Any
     has_content: bool
 
     def __call__(
         self, run_id: str, trace: Trace, groups: Collection[str], calls: Sequence[ModelCall]
     ) -> None:
-        """Sent once the run has ended, so that one that was resumed is still a single trace."""
+        """Send all spans of a run. Call it at the end, so that a resumed run is one trace."""
         turns = _emit_events(self.tracer, self.has_content, run_id, trace, groups)
         for call in calls:
             # A fork did not make the calls that it kept, and format 1 has no times for any.
@@ -71,7 +73,7 @@ class Emitter:
 
 
 def span_emitter() -> Emitter | None:
-    """`None` unless spans are wanted."""
+    """The emitter that COVEY_OTEL asks for, or `None` if it is not set."""
     wanted = os.environ.get("COVEY_OTEL") or "0"
     if wanted == "0":
         return None
@@ -101,7 +103,7 @@ def _own_provider() -> Any:
 def _emit_events(
     tracer: Any, content: bool, run_id: str, trace: Trace, groups: Collection[str]
 ) -> dict[str, Any]:
-    """Gives the span of each turn, by the event that began it."""
+    """Send the agent and tool spans. Returns each turn's span, by the event that began it."""
     from opentelemetry.trace import StatusCode, set_span_in_context
 
     events = {event.event_id: event for event in causal_order(trace.events)}

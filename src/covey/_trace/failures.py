@@ -1,4 +1,4 @@
-"""How a tool says that it failed when it raises nothing, and what the reason tells."""
+"""Recognising a failure in a tool's output, and classifying its reason."""
 
 import re
 from typing import Any
@@ -20,7 +20,7 @@ _ERROR_TEXT = re.compile(
     r"|forbidden|payment req|conflict|unprocessable|too many|request time))"
     r")"
 )
-# A tool that reads may have found these words. One that acts says them of itself.
+# These count only for a side-effecting tool. A tool that reads may be quoting what it found.
 _OWN_ERROR_TEXT = re.compile(
     r"\W{0,3}(?:"
     r"(?!no\b|none\b|zero\b|without\b|\w+ed\b)"
@@ -45,7 +45,7 @@ _IN_DOUBT = re.compile(
     r"|disconnected|socket hang up|broken.?pipe|unexpected EOF|\bReadError|\bno response",
     re.IGNORECASE,
 )
-# It was never sent. NOT_DONE is covey's own code, by which a tool vouches for that.
+# It was never sent. NOT_DONE is the code with which a covey tool says so.
 _NOT_SENT = re.compile(r"^NOT_DONE\b|(?i:(?:connect|pool) ?timeout|connect timed out)")
 _TRANSIENT = re.compile(r"\b(?:429|5\d\d)\b|unavailable|overloaded|rate.?limit", re.IGNORECASE)
 _REFUSED = re.compile(
@@ -110,5 +110,5 @@ def is_transient(reason: str) -> bool:
 
 
 def is_refusal(reason: str) -> bool:
-    """Whether the request was understood and turned down, so that its ids were not at fault."""
+    """Whether the request was understood and turned down, as with "card declined"."""
     return bool(_REFUSED.search(reason))

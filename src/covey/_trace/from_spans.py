@@ -19,6 +19,8 @@ from covey._trace.cases import (
     CONTENT_SETTING,
     KEY_ARGUMENTS,
     PATTERN_ROLE,
+    RUN_STATUS,
+    SESSION,
     TOOLS_UNKNOWN,
     AgentCase,
     AgentEvent,
@@ -65,7 +67,7 @@ def case_from(session: Session, attributes: Collection[str] = ()) -> TracedCase:
 
 
 def merged_tools(tools: Iterable[ToolSpec]) -> list[ToolSpec]:
-    """One tool for each name. A name that comes with two schemas is held to neither."""
+    """One tool for each name. A name with two different schemas gets no schema."""
     known: dict[str, ToolSpec] = {}
     disputed: set[str] = set()
     for tool in tools:
@@ -87,6 +89,8 @@ def merged_tools(tools: Iterable[ToolSpec]) -> list[ToolSpec]:
 
 
 class _Builder:
+    """Builds one case, collecting its events, tools and agents while it walks the session."""
+
     def __init__(self, session: Session) -> None:
         self.session = session
         self.events: list[AgentEvent] = []
@@ -117,11 +121,11 @@ class _Builder:
         said = (event.detail("message") for event in self.events if event.kind == "message")
         question, end = next(filter(None, said), ""), self.events[-1].payload
         metadata: dict[str, Any] = {
-            "covey_status": "completed" if end["status"] == "ok" else "failed",
+            RUN_STATUS: "completed" if end["status"] == "ok" else "failed",
             CONTENT_SETTING: conventions.content_setting(self.session.spans),
             ANSWER_UNKNOWN: not end["output"],
             TOOLS_UNKNOWN: list(self.unlisted),
-            "covey_session": self.session.session_id,
+            SESSION: self.session.session_id,
         }
         agents = tuple(
             AgentSpec(name, PATTERN_ROLE if name in self.patterns else None, None, (*sorted(may),))
@@ -194,7 +198,7 @@ class _Builder:
             self.schemas[tool.name] = tool.input_schema
 
     def _steps(self, holder: Step, actor: str, after: _Ids, *, listed: bool) -> _Ids:
-        """The events that nothing inside `holder` came after."""
+        """Add the events inside `holder`. Returns the ids of those that nothing follows."""
         frontier = dict.fromkeys(after)
         running: list[tuple[int, int, _Ids, _Ids]] = []
 
@@ -299,7 +303,7 @@ class _Builder:
 
 
 def _question_through(agent: Step) -> str | None:
-    """What it was asked or, if it only passes work on, what its first agent was."""
+    """What an agent was asked or, if that is unknown, what its first sub-agent was."""
     first = next((step for step in agent.steps if step.role == "agent"), None)
     return agent.question() or (_question_through(first) if first else None)
 

@@ -61,7 +61,7 @@ class Event(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Trace(msgspec.Struct, frozen=True):
-    """The events of one run. Order in `events` means nothing; `depends_on` does."""
+    """The events of one run. Their order comes from `depends_on`, not from `events`."""
 
     events: tuple[Event, ...] = ()
 

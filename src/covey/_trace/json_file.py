@@ -38,7 +38,7 @@ class _Source:
         self._offset, self._line = 0, 1
 
     def line_at(self, offset: int) -> int:
-        """Counts from the place last asked for, so one pass over the file is linear."""
+        """The line of a byte. It counts on from the last call, so a full pass is linear."""
         if offset >= self._offset:
             self._line += self.data.count(b"\n", self._offset, offset)
         else:
@@ -137,7 +137,10 @@ def read_json(path: Path) -> list[Node]:
 
 
 def _nodes(source: _Source, values: list[msgspec.Raw], offset: int, depth: int) -> Iterator[Node]:
-    """Only commas and spaces lie between the values, so the first match is the value itself."""
+    """Wrap `values` with their offsets.
+
+    Only commas and spaces lie between them, so a search from the last one finds the right place.
+    """
     for raw in values:
         offset = source.data.find(raw, offset)
         yield Node(source, raw, offset, depth)
@@ -145,7 +148,10 @@ def _nodes(source: _Source, values: list[msgspec.Raw], offset: int, depth: int) 
 
 
 def _explained(source: _Source, fallback: str) -> UsageError:
-    """msgspec gives at most a byte's number. The standard library says where, and what it is."""
+    """An error with the line and the cause.
+
+    msgspec reports at most a byte offset, so the file is parsed again with `json`.
+    """
     text = source.data.decode().rstrip()
     decoder, space = json.JSONDecoder(parse_constant=_refuse_constant), re.compile(r"\s*")
     problem, at = f"is not valid JSON: {fallback}.", 0

@@ -32,7 +32,7 @@ _RESULT_TYPES = (
     "function_call_output",
     "custom_tool_call_output",
 )
-# Items of the responses API for what the provider did by itself. They are no calls of the user's.
+# Items of the responses API for what the provider did by itself. They are not the user's tools.
 _PROVIDERS_OWN = (
     "reasoning",
     "web_search_call",
@@ -45,7 +45,7 @@ _RESULT_KEYS = ("function_response", "functionResponse", "toolResult")
 _IDS = ("call_id", "tool_call_id", "tool_use_id", "toolUseId", "toolCallId", "id")
 # Where a request, a response or a graph's state keeps its messages.
 _HOLDERS = ("messages", "contents", "choices", "candidates", "generations", "message")
-_HOLDERS_OF_LAST_RESORT = ("inputs", "outputs", "input", "output", "content")
+_FALLBACK_HOLDERS = ("inputs", "outputs", "input", "output", "content")
 # The `repr` of a LangChain ToolMessage, as older instrumentation records it.
 _TOOL_MESSAGE = re.compile(r"content=(['\"])(.*?)\1 ((?:name|id|tool_call_id)=.*)", re.DOTALL)
 
@@ -91,7 +91,7 @@ def parsed(value: Any) -> Any:
 
 
 def unquoted(value: Any) -> Any:
-    """Where every value is recorded as JSON, plain text comes in quotes. This takes them off."""
+    """Remove the quotes from text that was recorded as a JSON string."""
     inner = parsed(f"[{value}]") if isinstance(value, str) and value.startswith('"') else None
     return inner[0] if isinstance(inner, list) and len(inner) == 1 else value
 
@@ -126,7 +126,7 @@ def messages_in(value: Any, role: str | None = None) -> list[Message]:
             elif role and (message := message_from({**item, "role": role})) and _has_any(message):
                 found.append(message)
             else:
-                waiting.append(_first(item, *_HOLDERS_OF_LAST_RESORT))
+                waiting.append(_first(item, *_FALLBACK_HOLDERS))
     return found
 
 
@@ -187,7 +187,7 @@ def plain_output(output: Any) -> tuple[Any, bool]:
 
 
 def _data_in(output: Any) -> Any:
-    """A tool's data may have been made text as JSON or by `str`, inside any envelope."""
+    """Decode a tool's output that a framework turned into text, as JSON or with `str`."""
     if isinstance(output, str) and output.startswith(("{'", "[{'")):
         return from_repr(output) or output
     return parsed(output)

@@ -1,4 +1,4 @@
-"""An exported run without what was said in it."""
+"""Removing the messages, arguments and results from an exported run."""
 
 import hmac
 import secrets
@@ -14,7 +14,11 @@ _STRUCTURE = frozenset(
 
 
 def redact_suite(suite: dict[str, Any]) -> None:
-    """Equal values get equal tokens, so the graph can still be checked, but cannot be guessed."""
+    """Replace each value in `suite` with a token, in place.
+
+    Equal values get equal tokens, so the checks still work. The tokens are keyed with a random
+    secret, so nobody can find a value by hashing guesses.
+    """
     secret = secrets.token_bytes(16)
 
     def token(value: Any) -> Any:

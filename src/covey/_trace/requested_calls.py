@@ -14,7 +14,7 @@ from covey._trace.messages import Call, Result
 from covey._trace.steps import Request, Step
 
 # Not tools: frameworks offer these to get an answer of a given shape.
-_ANSWERING = ("final_result", "final_answer")
+_OUTPUT_TOOLS = ("final_result", "final_answer")
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -60,7 +60,9 @@ def add_requested_calls(turns: list[Step]) -> None:
     for each in requested:
         name = each.call.name
         if each.step is None:
-            if name.startswith(_ANSWERING) or (each.agent in hands_off and "transfer_to" in name):
+            if name.startswith(_OUTPUT_TOOLS) or (
+                each.agent in hands_off and "transfer_to" in name
+            ):
                 continue
             if traces_tools and each.result is None:
                 continue  # it would have a span if it had run
@@ -78,7 +80,7 @@ def _requested(requests: list[tuple[Request, Step]]) -> list[_Requested]:
     latest: dict[Step, list[_Requested]] = {}
     for request, agent in requests:
         batch = latest.get(agent, [])
-        for message in request.news if batch else ():
+        for message in request.new_messages if batch else ():
             for result in message.results:
                 if result.id not in unanswered and result.output is not None:
                     _give_by_name(result, batch)
@@ -109,7 +111,7 @@ def _give_by_name(result: Result, batch: list[_Requested]) -> None:
 
 
 def _pair(requested: list[_Requested], made: list[Step], callers: dict[Step, Step]) -> None:
-    """Give each tool span to the request for it: by id, or else among the latest of its name."""
+    """Match each tool span to the model's request for it, by id or else by the tool's name."""
     by_id: dict[tuple[str, str | None], _Requested] = {}
     by_name: defaultdict[tuple[str, Step | None], list[_Requested]] = defaultdict(list)
     upcoming = requested[::-1]
@@ -142,7 +144,7 @@ def _fits(step: Step, call: Call) -> bool:
 
 
 def _step_for(each: _Requested) -> Step:
-    """The calls of one reply overlap: each was asked for without the others' results."""
+    """Make a step for a call that has no span. The calls of one reply count as parallel."""
     span = each.request.span
     own = msgspec.structs.replace(
         span,

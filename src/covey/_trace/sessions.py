@@ -30,7 +30,7 @@ class Session:
 
 @dataclasses.dataclass(eq=False)
 class _Trace:
-    """`copy` tells apart recordings that use the same ids for different things."""
+    """One trace's spans. `copy` tells apart recordings that reuse the same ids."""
 
     copy: int
     spans: dict[str, Span]
@@ -74,7 +74,7 @@ class Recordings:
                 same.files.add(file)
 
     def sessions(self) -> Iterator[Session]:
-        """Each case's spans. They are given up as they are yielded, to bound the memory in use.
+        """Yield each case's spans, and drop them from memory as it goes.
 
         Raises:
             UsageError: Nothing in one of the files was understood, or a trace is not a tree.
@@ -134,7 +134,7 @@ class Recordings:
 
 
 def _sent_once(logs: list[LogRecord]) -> list[LogRecord]:
-    """An exporter that retries sends a batch again. One record may rightly be like another."""
+    """Drop a batch that an exporter sent again. Equal records within a batch are kept."""
     said = [(log.time, log.event) for log in logs]
     sizes = (size for size in range(1, len(said)) if len(said) % size == 0)
     return logs[: next((size for size in sizes if said[size:] == said[:-size]), None)]
@@ -171,9 +171,10 @@ def _only_requests(session: Session) -> bool:
 
 
 def _joined_by_history(sessions: Iterable[Session]) -> Iterator[Session]:
-    """A program that traces only its model's client leaves a trace for each request.
+    """Join single-request traces into conversations.
 
-    A request carries on the conversation whose messages it repeats.
+    A program that instruments only its model client leaves one trace for each request. A request
+    continues the conversation whose messages it repeats.
     """
     loose: list[Session] = []
     by_history: defaultdict[bytes, list[Session]] = defaultdict(list)
@@ -182,7 +183,7 @@ def _joined_by_history(sessions: Iterable[Session]) -> Iterator[Session]:
             yield session
             continue
         first, last = session.turns[0].requests[0], session.turns[-1].requests[-1]
-        history = first.sent[: len(first.sent) - len(first.news)]
+        history = first.sent[: len(first.sent) - len(first.new_messages)]
         earlier = by_history[_digest(history)] if history else []
         if earlier:
             whole = earlier.pop()
@@ -202,15 +203,15 @@ def _digest(messages: list[Message]) -> bytes:
 
 
 def _split_into_turns(session: Session) -> Session:
-    """With no agent's span to go by, a turn begins when the user speaks again."""
+    """Split a session that has no agent spans, starting a turn at each user message."""
     if not _only_requests(session):
         return session
     made = [request for turn in session.turns for request in turn.requests]
     groups: list[list[Request]] = []
     for request in (*_requests_in_history(made[0]), *made[1:]):
-        asks = any(message.role == "user" and message.text for message in request.news)
-        answers_calls = any(message.results for message in request.news)
-        goes_on = len(request.news) < len(request.sent)
+        asks = any(message.role == "user" and message.text for message in request.new_messages)
+        answers_calls = any(message.results for message in request.new_messages)
+        goes_on = len(request.new_messages) < len(request.sent)
         new_trace = bool(groups) and groups[-1][-1].span.trace_id != request.span.trace_id
         if not groups or (asks and not answers_calls and (goes_on or new_trace)):
             groups.append([])
@@ -232,9 +233,9 @@ def _split_into_turns(session: Session) -> Session:
 
 
 def _requests_in_history(request: Request) -> list[Request]:
-    """The requests that must have led to this one, and then this one.
+    """Reconstruct the earlier requests from this one's history, and add it last.
 
-    Without a call in it, the history of a span is taken for examples in the prompt.
+    A span's history that has no tool call is assumed to be examples in the prompt, and is skipped.
     """
     span, sent = request.span, request.sent
     if not span.message_lines and not any(message.calls for message in sent):
@@ -266,5 +267,5 @@ def _requests_in_history(request: Request) -> list[Request]:
             found.append(earlier)
         since = index + 1
     request.sent = sent[max(0, since - 1) :]
-    said_more = request.reply or any(message.results for message in request.news)
+    said_more = request.reply or any(message.results for message in request.new_messages)
     return [*found, request] if said_more or not span.message_lines or not found else found

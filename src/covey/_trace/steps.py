@@ -1,4 +1,4 @@
-"""A trace as a tree of what matters in it: agents' turns, tools' calls and model requests."""
+"""A trace as a tree of agents' turns, tool calls and model requests, without other spans."""
 
 import dataclasses
 import functools
@@ -35,8 +35,8 @@ class Request:
         return conventions.messages_of(self.span, "output")
 
     @property
-    def news(self) -> list[Message]:
-        """What it was sent since it last spoke."""
+    def new_messages(self) -> list[Message]:
+        """The messages sent since the model's previous reply."""
         start = len(self.sent)
         while start and self.sent[start - 1].role != "assistant":
             start -= 1
@@ -51,7 +51,7 @@ class Step:
         steps: Those directly inside it, by their start.
         requests: The model requests directly inside it, by their start.
         around: For the outermost step, the span of the program around it, if that has content.
-        implied: No span is of this agent. It stands for whatever made the trace's steps.
+        implied: This agent has no span. It stands for the program that made the trace's steps.
         arguments: Of a call. `None` if they were not recorded, as is `output`.
         failed: The framework marked a call's output as an error.
     """
@@ -85,7 +85,7 @@ class Step:
         return text
 
     def answer(self) -> str | None:
-        """The agent's last word or, if another agent spoke last for it, that one's."""
+        """The agent's final text or, if a sub-agent spoke last, that agent's."""
         if text := _final_text(conventions.messages_of(self.span, "output")):
             return text
         last = self._last_step()
@@ -223,7 +223,10 @@ def _turns(top: Step, outer: list[Span], roots: list[Span]) -> list[Step]:
 
 
 def _adopt_agents_run_as_tools(top: Step) -> None:
-    """Some libraries put such an agent beside its caller. Only the times show where it belongs."""
+    """Move each agent that ran inside a tool call under that call.
+
+    Some libraries record it beside its caller, so only the times show where it belongs.
+    """
     agents = [step for step in top.steps if step.role == "agent"]
     calls = [step for agent in agents for step in agent.steps if step.role == "tool"]
     running: list[Step] = []

@@ -1,4 +1,4 @@
-"""Prove that an evaluator would notice a broken run, by planting faults in good ones."""
+"""Test whether an evaluator would notice a broken run, by planting faults in good ones."""
 
 from covey._trace.cases import (
     AgentCase,

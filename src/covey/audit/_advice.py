@@ -11,21 +11,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from covey._checks.builtin import Checker
+from covey._checks.checked_run import CheckedRun
 from covey._checks.contract import Contract
-from covey._checks.subject import Subject
 from covey._trace.cases import AgentCase, calls_of
 from covey._trace.graph import ancestors
-from covey.audit._plan import Planted
+from covey.audit._plan import PlannedMutant
 from covey.audit._report import Mutation
 from covey.audit._suite import Suite
 
-# Survivors of each operator to try, where a large case counts as several.
+# How many survivors of each operator to find advice for. A large case counts as several.
 _TRIED_PER_OPERATOR = 3
 _LINES_TRIED = 12
 
 
 def advice_for(
-    suite: Suite, planted: Sequence[Planted], mutations: Sequence[Mutation]
+    suite: Suite, planted: Sequence[PlannedMutant], mutations: Sequence[Mutation]
 ) -> dict[str, list[str]]:
     """By category, each remedy with the operators whose survivors it caught."""
     tried: Counter[str] = Counter()
@@ -43,38 +43,42 @@ def advice_for(
 
 
 class _Finder:
+    """Finds a rule that would catch a survivor, and remembers which rules the good runs pass."""
+
     def __init__(self, suite: Suite) -> None:
         self._tools = suite.tools
         self._cases = suite.cases
         # By a check's name or a contract's line, whether every good run passes it.
-        self._safe: dict[str, bool] = {}
+        self._passes: dict[str, bool] = {}
         self._checker = Checker(suite.tools, suite.contract)
 
     @functools.cached_property
-    def _good(self) -> list[Subject]:
-        return [self._checker.subject(case) for case in self._cases]
+    def _good(self) -> list[CheckedRun]:
+        return [self._checker.prepare(case) for case in self._cases]
 
-    def _is_safe(self, check: str) -> bool:
-        if check not in self._safe:
-            self._safe[check] = not any(
+    def _passes_good_runs(self, check: str) -> bool:
+        if check not in self._passes:
+            self._passes[check] = not any(
                 any(self._checker.found_by(check, good)) for good in self._good
             )
-        return self._safe[check]
+        return self._passes[check]
 
-    def remedy(self, mutant: Planted) -> str:
+    def remedy(self, mutant: PlannedMutant) -> str:
         """The most general rule that catches `mutant` and passes every good run."""
         original, case = mutant.original, mutant.case
-        found = next((v for v in self._checker.violations(case) if self._is_safe(v.check)), None)
+        found = next(
+            (v for v in self._checker.violations(case) if self._passes_good_runs(v.check)), None
+        )
         if found and not found.check.startswith("expected_"):
             return f'the built-in check "{found.check}"'
         for line, contract in list(_contract_lines(mutant))[:_LINES_TRIED]:
             others = [name for name in self._checker.names if name not in ("contract", "graph")]
             checker = Checker(self._tools, contract, others)
             if any(checker.violations(case)):
-                if line not in self._safe:
+                if line not in self._passes:
                     broken = (any(checker.found_by("contract", good)) for good in self._good)
-                    self._safe[line] = not any(broken)
-                if self._safe[line]:
+                    self._passes[line] = not any(broken)
+                if self._passes[line]:
                     return f"the contract line {line}"
         if found:
             return f'the built-in check "{found.check}"'
@@ -94,7 +98,7 @@ class _Finder:
         return "a check of your own, in Contract(checks=[...])"
 
 
-def _contract_lines(mutant: Planted) -> Iterator[tuple[str, Contract]]:
+def _contract_lines(mutant: PlannedMutant) -> Iterator[tuple[str, Contract]]:
     case, event = mutant.original, mutant.site.event
     tool = mutant.site.tool or (event.tool_call.name if event and event.tool_call else None)
     calls = calls_of(case.events, case.tools_called)

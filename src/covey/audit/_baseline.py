@@ -14,6 +14,8 @@ from covey.audit._report import Mutation, Regressions, Report, Status
 
 
 class Baseline(msgspec.Struct, forbid_unknown_fields=True):
+    """The baseline file: hashes of tools and agents, and each mutant's status by its key."""
+
     schema_version: Literal["1.0"]
     tools: dict[str, str] = {}
     agents: dict[str, str] = {}
@@ -30,7 +32,7 @@ class Baseline(msgspec.Struct, forbid_unknown_fields=True):
         return read_as(path, cls, "a baseline") if path and path.exists() else cls("1.0")
 
     def rekeyed(self, keys: Mapping[str, str]) -> "Baseline":
-        """A copy in which mutants that it knows by their ids have the stable ids in `keys`."""
+        """A copy with mutant ids replaced by stable ids. `keys` maps one to the other."""
         mutations = {keys.get(name, name): status for name, status in self.mutations.items()}
         return msgspec.structs.replace(self, mutations=mutations)
 
@@ -49,7 +51,7 @@ class Baseline(msgspec.Struct, forbid_unknown_fields=True):
         )
 
     def replace_with(self, report: Report, path: Path) -> None:
-        """What this audit did not look at, such as other profiles' mutants, stays as it was."""
+        """Write `report` as the new baseline, keeping entries that it did not cover."""
         removed = set(report.regressions.removed)
         statuses = {name: status for name, status in self.mutations.items() if name not in removed}
         tried = {mutation.key: mutation.status for mutation in report.mutations}

@@ -18,12 +18,12 @@ _RULES = {
     "schemas": "Arguments fit the tool's schema",
     "side_effects": "No side effect is made twice",
     "graph": "Every dependency is known, and none is circular",
-    "false_success": "A failure is made good, or the answer admits it",
+    "false_success": "The run recovers from a failure, or the answer admits it",
     "delegations": "Each task has one result, from the agent that was asked",
     "causality": "An agent waits to be asked",
     "joins": "Every result is waited for",
     "revisions": "Revisions of shared state rise",
-    "loops": "No request is made over and over",
+    "loops": "No request is repeated in a loop",
     "contract": "The contract is kept",
     "expected_tools": "The calls are the expected ones",
     "expected_events": "The events are the expected ones",
@@ -46,7 +46,7 @@ def what_was_read(verdict: Verdict) -> str:
     if read.files:
         text += f" from {counted(read.files, 'file')}"
     if read.references:
-        text += f", beside {counted(read.references, 'reference')}"
+        text += f", and {counted(read.references, 'reference')}"
     if read.ignored_spans:
         text += f". Left out {counted(read.ignored_spans, 'span')} of traces with no agent in them"
     return f"{text}."
@@ -135,10 +135,6 @@ def _coverage_lines(verdict: Verdict) -> Iterator[str]:
             yield f"{label}: {', '.join(names)}."
 
 
-def _unchecked(check: str, gap: Gap) -> str:
-    return f"{check} could not be checked: {gap.reason}. To check it, {gap.fix}."
-
-
 def junit(verdict: Verdict) -> bytes:
     """A test for each run, and one more for each rule that could not be checked on it."""
     tests = []
@@ -151,7 +147,7 @@ def junit(verdict: Verdict) -> bytes:
             test = test._replace(outcome="failure", message=details[0], details="\n".join(details))
         tests.append(test)
         for rule in case.unchecked:
-            reasons = " ".join(_unchecked(rule.check, gap) for gap in rule.gaps)
+            reasons = " ".join(f"{gap.explain(rule.check)}." for gap in rule.gaps)
             name = f"{case.case_id}: {rule.check}"
             tests.append(
                 JUnitCase(case.source, name, "failure" if verdict.strict else "skipped", reasons)
@@ -181,7 +177,7 @@ def sarif(verdict: Verdict) -> bytes:
                 )
         for rule in case.unchecked:
             for gap in rule.gaps:
-                text, place = _unchecked(rule.check, gap), _place(case.source, case.line)
+                text, place = f"{gap.explain(rule.check)}.", _place(case.source, case.line)
                 log.add(
                     "unchecked",
                     "The trace has what each rule needs",
@@ -194,7 +190,12 @@ def sarif(verdict: Verdict) -> bytes:
     for sentence in verdict.unknown_tools:
         place = _place(first.source, first.line)
         log.add(
-            "unknown_tool", "Some run knows each named tool", gap_level, sentence, "tools", place
+            "unknown_tool",
+            "Each named tool appears in some run",
+            gap_level,
+            sentence,
+            "tools",
+            place,
         )
     return log.content()
 

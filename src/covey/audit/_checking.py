@@ -7,18 +7,18 @@ import msgspec
 
 from covey._checks import reference
 from covey._checks.builtin import Checker
+from covey._checks.checked_run import CheckedRun, call_in
 from covey._checks.contract import Contract, Violation
 from covey._checks.coverage import Gap, RuleCoverage
 from covey._checks.reference import Effects, Reference
-from covey._checks.subject import Subject, call_in
 from covey._errors import UsageError, nearest
-from covey._trace.cases import AgentCase
+from covey._trace.cases import SESSION, AgentCase
 from covey._trace.graph import canonical
 from covey._trace.json_file import Place
 from covey.audit._suite import Suite, place_of
 
-# What the user asked for in so many words. It holds beside a reference.
-_DEMANDED = ("contract", "graph", "outcome")
+# These still fail a run that has a reference. What the other checks find is then only a note.
+_CHECKED_BESIDE_A_REFERENCE = ("contract", "graph", "outcome")
 _EVERY_TASK = b""
 _NO_EFFECTS = Gap(
     "no run or reference called, or was offered, a tool that is named as side-effecting",
@@ -27,7 +27,7 @@ _NO_EFFECTS = Gap(
 
 
 class Finding(msgspec.Struct):
-    """A violation, and the line of the span or the message at fault, or else of its case."""
+    """A violation with its place: the line of its event or, if it has none, of its case."""
 
     check: str
     message: str
@@ -40,11 +40,11 @@ class Finding(msgspec.Struct):
 
 
 class CaseVerdict(msgspec.Struct, kw_only=True):
-    """One run.
+    """The result for one run.
 
     Attributes:
         status: How the run ended.
-        notes: What the built-in checks found in a run that its reference judges instead.
+        notes: What the built-in checks found that does not fail the run, since it has a reference.
         reference: The nearest reference, if the run had any.
     """
 
@@ -81,7 +81,10 @@ class Read(msgspec.Struct):
 
 
 class Verdict(msgspec.Struct):
-    """`unknown_tools` has a sentence for each named tool that no run called or was offered."""
+    """The result for all runs.
+
+    `unknown_tools` has a sentence for each named tool that no run called or was offered.
+    """
 
     passed: bool
     strict: bool
@@ -126,7 +129,7 @@ def judge(
                 "with --side-effecting TOOL."
             )
     good = _by_task(references, effects, match)
-    # If each name is mistyped, every run would agree with its references by making no effect.
+    # If every name is mistyped, no run has any side effect, and all would match their references.
     comparable = not references or len(list(_unknown_tools(everything, effects, ()))) < len(effects)
     cases = []
     for suite in suites:
@@ -157,16 +160,24 @@ def _judge_case(
     paired: list[Reference] | Gap | None,
     strict: bool,
 ) -> CaseVerdict:
-    run = checker.subject(case)
+    run = checker.prepare(case)
     found, coverage = list(checker.violations_of(run)), checker.coverage_of(run)
     notes: list[Violation] = []
     closest = None
     if isinstance(paired, list):
         comparison = reference.compare(run, paired)
         closest, said = comparison.nearest, {v.message for v in comparison.violations}
-        notes = [v for v in found if v.check not in _DEMANDED and v.message not in said]
-        found = [*(v for v in found if v.check in _DEMANDED), *comparison.violations]
-        coverage = [*(rule for rule in coverage if rule.check in _DEMANDED), comparison.coverage]
+        notes = [
+            v for v in found if v.check not in _CHECKED_BESIDE_A_REFERENCE and v.message not in said
+        ]
+        found = [
+            *(v for v in found if v.check in _CHECKED_BESIDE_A_REFERENCE),
+            *comparison.violations,
+        ]
+        coverage = [
+            *(rule for rule in coverage if rule.check in _CHECKED_BESIDE_A_REFERENCE),
+            comparison.coverage,
+        ]
     elif paired is not None:
         coverage.append(RuleCoverage(reference.CHECK, "unchecked", (paired,)))
 
@@ -175,7 +186,7 @@ def _judge_case(
         return Finding(violation.check, violation.message, violation.event_id, *_plain(place))
 
     file, line = _plain(place_of(suite, case.case_id))
-    session = case.metadata.get("covey_session")
+    session = case.metadata.get(SESSION)
     return CaseVerdict(
         source=file or "the store",
         line=line,
@@ -200,13 +211,13 @@ def _plain(place: Place | None) -> tuple[str | None, int | None]:
 def _by_task(
     references: Sequence[Suite], effects: set[str], match: str | None
 ) -> dict[bytes | None, list[Reference]]:
-    """References that made the very same effects count once."""
+    """Group the references by task. Those with identical side effects count once."""
     tasks: defaultdict[bytes | None, dict[object, Reference]] = defaultdict(dict)
     for suite in references:
         checker = Checker(suite.tools, side_effecting=effects)
         for case in suite.cases:
             if (task := _task_of(case, match)) is not None:
-                made = Effects(checker.subject(case))
+                made = Effects(checker.prepare(case))
                 name = f'"{case.case_id}" ({place_of(suite, case.case_id)})'
                 same = (*made.keys, made.completed, *made.gaps)
                 tasks[task].setdefault(same, Reference(name, made))
@@ -250,7 +261,7 @@ def _unknown_tools(
             named.setdefault(tool, "The contract")
     known = {tool.name for suite in suites for tool in suite.tools}
     if named.keys() - known:
-        runs = (Checker().subject(case) for suite in suites for case in suite.cases)
+        runs = (Checker().prepare(case) for suite in suites for case in suite.cases)
         known.update(name for run in runs for name in _called(run))
     for tool, who in named.items():
         if tool not in known:
@@ -258,5 +269,5 @@ def _unknown_tools(
             yield f'{who} names the tool "{tool}", which no run called or was offered.{hint}'
 
 
-def _called(run: Subject) -> set[str]:
+def _called(run: CheckedRun) -> set[str]:
     return {call_in(event).name for event in run.calls}

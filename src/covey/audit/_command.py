@@ -51,7 +51,7 @@ class _Response(msgspec.Struct, forbid_unknown_fields=True):
 _decode_results = msgspec.json.Decoder(Annotated[list[_Result], msgspec.Meta(min_length=1)]).decode
 
 
-class _Broken(Exception):
+class _EvaluatorError(Exception):
     """What the evaluator did wrong."""
 
 
@@ -59,10 +59,11 @@ class Command:
     """An evaluator that is a program. docs/audit-formats.md has what it reads and writes.
 
     Args:
-        command: It is split as a shell would, and run without one, once for each batch.
-        timeout: Seconds for each batch.
+        command: The command line. It is split as a shell would split it, and run without a shell,
+            once for each batch.
+        timeout: How many seconds the program may take for one batch.
         batch_size: The most cases in a batch.
-        maximum_request_bytes: The size at which a batch ends.
+        maximum_request_bytes: The most bytes in a batch.
 
     Raises:
         UsageError: The command or a limit is not usable.
@@ -81,7 +82,9 @@ class Command:
         except ValueError as error:
             raise UsageError(f"The evaluator command cannot be split: {error}.") from None
         if not words:
-            raise UsageError("The evaluator command is empty.")
+            raise UsageError(
+                'The evaluator command is empty. Give one such as "python evaluate.py".'
+            )
         require_seconds("The evaluator's timeout", timeout)
         require_number("The maximum request size", maximum_request_bytes, least=1, whole=True)
         if batch_size is not None:
@@ -125,7 +128,7 @@ class CommandJudge:
             try:
                 self._run(stdin, stdout, stderr)
                 return self._read(stdout, version, names)
-            except _Broken as broken:
+            except _EvaluatorError as broken:
                 stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - _STDERR_BYTES))
                 said = stderr.read().decode(errors="replace").strip()
                 raise UsageError(
@@ -139,7 +142,7 @@ class CommandJudge:
                 self._words, stdin=stdin, stdout=stdout, stderr=stderr, process_group=0
             )
         except OSError as error:
-            raise _Broken(f"could not be started: {error.strerror}.") from None
+            raise _EvaluatorError(f"could not be started: {error.strerror}.") from None
         late = threading.Event()
 
         def stop(overdue: bool = True) -> None:
@@ -158,37 +161,43 @@ class CommandJudge:
                 stop(overdue=False)
                 process.wait()
         if late.is_set():
-            raise _Broken(
+            raise _EvaluatorError(
                 f"did not finish in {self._timeout:g} s. If it is only slow, raise "
                 "--evaluator-timeout or set --evaluator-batch-size."
             )
         if (code := process.returncode) != 0:
-            raise _Broken(f"exited with {code}." if code > 0 else f"was ended by signal {-code}.")
+            raise _EvaluatorError(
+                f"exited with {code}." if code > 0 else f"was ended by signal {-code}."
+            )
 
     def _read(self, stdout: IO[bytes], version: str, names: list[str]) -> list[Verdict]:
         if stdout.seek(0, os.SEEK_END) > _MAX_RESPONSE_BYTES:
-            raise _Broken(f"wrote more than {_MAX_RESPONSE_BYTES:,} bytes.")
+            raise _EvaluatorError(f"wrote more than {_MAX_RESPONSE_BYTES:,} bytes.")
         stdout.seek(0)
         data = stdout.read().removeprefix(b"\xef\xbb\xbf")
         try:
             response = msgspec.json.decode(data, type=_Response)
         except (ValueError, RecursionError) as error:
-            raise _Broken(
+            raise _EvaluatorError(
                 f"did not write one response and nothing else: {error}. Send logs to standard "
                 f"error. Its output began {data[:120].decode(errors='replace')!r} and ended "
                 f"{data[-60:].decode(errors='replace')!r}."
             ) from None
         if response.schema_version != version:
-            raise _Broken(
+            raise _EvaluatorError(
                 f'answered with schema_version "{response.schema_version}", not "{version}".'
             )
         if len(response.evaluations) != len(names):
-            raise _Broken(f"gave {len(response.evaluations)} evaluations for {len(names)} cases.")
+            raise _EvaluatorError(
+                f"gave {len(response.evaluations)} evaluations for {len(names)} cases."
+            )
         known: dict[bytes, Verdict] = {}
         verdicts = []
         for index, evaluation in enumerate(response.evaluations):
             if evaluation.evaluation_id != f"evaluation-{index}":
-                raise _Broken(f'put "{evaluation.evaluation_id}" in place of "evaluation-{index}".')
+                raise _EvaluatorError(
+                    f'put "{evaluation.evaluation_id}" in place of "evaluation-{index}".'
+                )
             results = bytes(evaluation.results)
             if results not in known:
                 known[results] = self._verdict(results, names[index])
@@ -199,13 +208,13 @@ class CommandJudge:
         try:
             results = sorted(_decode_results(data), key=lambda result: result.name)
         except ValueError as error:
-            raise _Broken(f"gave results for {case} that do not fit: {error}.") from None
+            raise _EvaluatorError(f"gave malformed results for {case}: {error}.") from None
         metrics = tuple(result.name for result in results)
         if len(set(metrics)) < len(metrics):
-            raise _Broken(f"gave two results of one name for {case}.")
+            raise _EvaluatorError(f"gave two results with the same name for {case}.")
         for result in results:
             if result.error and result.passed:
-                raise _Broken(f'both passed "{result.name}" and gave an error, for {case}.')
+                raise _EvaluatorError(f'both passed "{result.name}" and gave an error, for {case}.')
             if result.error and not self._warned:
                 self._warned = True
                 _log.warning("on %s, the evaluator gave the error: %.300r", case, result.error)
@@ -214,7 +223,7 @@ class CommandJudge:
 
 
 def _fill(file: IO[bytes], batches: "_Batches") -> None:
-    """Written as it is made, so a request is never whole in this process's memory."""
+    """Write the next batch to `file` piece by piece, so that it is never all in memory."""
     try:
         with open(file.fileno(), "wb", buffering=_BUFFER_BYTES, closefd=False) as writer:
             writer.seek(0)
@@ -229,6 +238,8 @@ def _fill(file: IO[bytes], batches: "_Batches") -> None:
 
 
 class _Batches:
+    """Splits trials into requests. `names` are those of the batch that was last written."""
+
     def __init__(
         self, trials: Sequence[Trial], version: str, most_cases: int | None, most_bytes: int
     ) -> None:

@@ -1,4 +1,4 @@
-"""Tools and agents as declared: their digests, whether a case uses them, and breaches."""
+"""Comparing a suite's declared tools and agents with its cases, and with the baseline."""
 
 import hashlib
 import json
@@ -124,7 +124,7 @@ def _compared(
 
 
 def _breaches(arguments: dict[str, Any], tool: ToolSpec | None) -> Iterator[tuple[str, str | None]]:
-    """Each with its argument. The gate holds a suite only to the top level of a schema."""
+    """How `arguments` break the top level of the schema, each with the argument's name."""
     if tool is None:
         yield "the suite does not declare the tool", None
         return

@@ -20,7 +20,8 @@ class DeepEval:
     """An evaluator made of DeepEval's metrics.
 
     Args:
-        metrics: A function that makes the metrics afresh, as they keep their last score.
+        metrics: A function that returns new metric objects. It is called for each case, because a
+            metric keeps its last score.
 
     Raises:
         UsageError: DeepEval is not installed, the function raises, or two metrics have one name.
@@ -94,7 +95,7 @@ class DeepEvalSuite(DeepEval):
     """The evaluator of a Python suite, whose cases may be DeepEval's own."""
 
     def adopt(self, given: Any, number: int) -> Any:
-        """An `LLMTestCase` as a case. What a case has no room for is put back for the metrics."""
+        """Convert an `LLMTestCase` to a case. Its other fields are restored for the metrics."""
         if not isinstance(given, self._types.LLMTestCase):
             return given
 

@@ -8,14 +8,18 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from covey._checks.subject import events_of, failure_of
+from covey._checks.checked_run import events_of, failure_of
 from covey._trace.cases import AgentCase, AgentEvent, Severity, ToolCallRecord, ToolSpec
 from covey._trace.causality import Causality
 from covey._trace.failures import leaves_in_doubt
 
 
 class Edit(msgspec.Struct, gc=False):
-    """`events` maps a place in the list to its new event, or to `None` for none."""
+    """A change to a case.
+
+    `events` maps an index to the event that replaces it, or to `None` to remove it. `appended` is
+    an event to add, and `fields` has new values for the case's other fields.
+    """
 
     events: Mapping[int, AgentEvent | None] | None = None
     appended: AgentEvent | None = None
@@ -33,10 +37,11 @@ class Edit(msgspec.Struct, gc=False):
 
 
 class Site(msgspec.Struct, gc=False):
-    """One fault in one place. `parts`, joined by hyphens, end the mutant's id.
+    """One fault in one place of a case.
 
-    `event` is where it is in the original. The report counts it against the agents of `blamed`,
-    if the fault puts others in their place. `at_stake` is the suite's own word on the harm.
+    `parts`, joined by hyphens, end the mutant's id. `event` is the original event at that place.
+    The report attributes the mutant to the agents of `blamed` if that is set, and otherwise to
+    those of `event`. `at_stake` is the suite's description of the harm.
     """
 
     parts: tuple[str, ...]
@@ -94,7 +99,7 @@ class Original:
         reasons = ((call.place, failure_of(events[call.place], effects)) for call in self.calls)
         return {place for place, why in reasons if why is not None and not leaves_in_doubt(why)}
 
-    def is_made_good(self, call: Call) -> bool:
+    def is_retried_with_success(self, call: Call) -> bool:
         """Whether a call to the same tool, listed later, succeeded."""
         return any(
             other.place > call.place
@@ -104,7 +109,7 @@ class Original:
         )
 
     def without(self, places: Collection[int]) -> Edit:
-        """Each removed event's dependencies take its place in the lists of its dependents."""
+        """An edit that removes events. Their dependents inherit their dependencies."""
         events = self.case.events
         gone = {events[place].event_id for place in places}
         changed: dict[int, AgentEvent | None] = dict.fromkeys(places)

@@ -15,8 +15,8 @@ from covey.audit._declarations import agent_declarations, calls_in, digest_of, t
 from covey.audit._deepeval import DeepEval
 from covey.audit._edits import Edit
 from covey.audit._judges import BuiltIn, Function, Judge
-from covey.audit._operators.table import FAULTS
-from covey.audit._plan import Trial, faults_of, harmless_variants, plant, sample_of
+from covey.audit._operators.table import OPERATORS
+from covey.audit._plan import Trial, harmless_variants, operators_of, plant, sample_of
 from covey.audit._report import Coverage, FailingOriginal, Gate, Report, Scope
 from covey.audit._suite import Policy, Suite, as_record, unchecked_in
 from covey.audit._verdicts import collect, vote
@@ -55,29 +55,31 @@ def audit(
     """Plant faults in the suite's cases, and see which the evaluator notices.
 
     Args:
-        suite: Good runs.
-        evaluator: A `Command`, or a function of an `AgentCase` that returns whether it passes,
-            or a dict of that by metric. Left out, it is the suite's, or else the built-in checks.
-        profile: Which of the built-in operators to use.
-        policy: What fails the gate, in place of the suite's policy.
-        baseline: The file of what an earlier audit accepted.
-        write_baseline: Replace that file, if the gate passes.
+        suite: Runs that are known to be good.
+        evaluator: A `Command`, or a function that takes an `AgentCase` and returns whether it
+            passes, as a bool or a dict of bools by metric. It may be async. The default is the
+            suite's evaluator, or else the built-in checks.
+        profile: Which built-in operators to use: "current" (all), "outcome-first", "agent-eval-v1"
+            or "multi-agent-v1".
+        policy: What fails the audit. The default is the suite's policy.
+        baseline: A file with an earlier result, to find regressions against.
+        write_baseline: Save this result to that file, if the audit passes.
         changed_tools_only: Mutate only cases with a tool that changed since the baseline.
-        waivers: Reasons by mutant id, in which `*` stands for any text.
-        maximum_mutants: Refuse to try more.
+        waivers: Survivors to accept, as reasons by mutant id. `*` in an id matches any text.
+        maximum_mutants: Refuse to start if there are more mutants than this.
         maximum_errors: How many mutants may end in an evaluator error.
         maximum_false_alarm_rate: The share of harmless variants that may be rejected.
-        repeats: Judge each case this often, and vote. It must be odd.
-        sample: Try only this many mutants.
-        seed: Chooses the sample.
+        repeats: Judge each case this many times, and take the majority. It must be odd.
+        sample: Try a random sample of this many mutants.
+        seed: The seed for the sample.
         skip: Built-in checks to leave out.
-        jobs: Processes for the built-in checks.
-        cache: A folder in which an unfinished audit keeps its verdicts.
-        provenance: Recorded in the report.
-        progress: Called with the number of cases judged, and the number of all.
+        jobs: How many processes run the built-in checks.
+        cache: A folder to save verdicts in, so that an interrupted audit can carry on.
+        provenance: Notes to put in the report, such as the commit.
+        progress: Called with the number of cases judged so far, and the total.
 
     Returns:
-        The report. Its `passed` says whether the gate does.
+        The report. `report.passed` says whether the audit passed.
 
     Raises:
         UsageError: Options contradict each other, or the evaluator or the baseline is broken.
@@ -92,16 +94,16 @@ def audit(
             "were not tried. Write the baseline from a full audit."
         )
     if write_baseline and baseline is None:
-        raise UsageError("write_baseline needs the baseline's path.")
+        raise UsageError("write_baseline needs a file to write. Pass its path as baseline.")
     judge = _judge_for(suite.evaluator if evaluator is None else evaluator, skip, jobs)
     policy = as_record(policy or suite.policy, Policy, "policy")
     accepted, waived = Baseline.read(Path(baseline) if baseline else None), Waivers(waivers or {})
     tools = tool_declarations(suite, accepted.tools)
     agents = agent_declarations(suite, accepted.agents)
 
-    faults = faults_of(suite, profile)
+    faults = operators_of(suite, profile)
     planted = everything = plant(suite, faults)
-    left_out = [f":{fault.name}:" for fault in FAULTS if fault not in faults]
+    left_out = [f":{fault.name}:" for fault in OPERATORS if fault not in faults]
     accepted = accepted.rekeyed({m.name: m.stable_id for m in everything if m.stable_id})
     unknown = accepted.mutations.keys() - (mutant.key for mutant in everything)
     gone = [name for name in unknown if not any(operator in name for operator in left_out)]

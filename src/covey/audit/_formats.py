@@ -40,7 +40,7 @@ def lines(report: Report) -> Iterator[tuple[str, str | None]]:
         None,
     )
     if report.provenance["adapter"] == "built-in":
-        yield "Evaluator: the built-in checks, as no other was named.", None
+        yield "Evaluator: the built-in checks, because no other was named.", None
     for what, declared in (("Tools", report.tools), ("Agents", report.agents)):
         if declared and declared.changed_since_baseline:
             yield f"{what} changed: {', '.join(declared.changed_since_baseline)}", None
@@ -76,7 +76,7 @@ def _excuse(mutation: Mutation) -> str:
 
 
 def json_file(report: Report) -> bytes:
-    """Each mutant has one line, which suits grep and diff, and spares indenting most of a file."""
+    """The report file. Each mutant is on one line, which suits grep and diff, and is faster."""
     head = pretty(msgspec.structs.replace(report, mutations=[])).removesuffix(b"]\n}\n")
     mutations = b",\n    ".join(map(msgspec.json.encode, report.mutations))
     return b"%b\n    %b\n  ]\n}\n" % (head, mutations)

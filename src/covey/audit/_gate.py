@@ -1,4 +1,4 @@
-"""Whether an audit passes. One that has shown nothing does not."""
+"""Whether an audit passes. One that tested nothing fails."""
 
 from collections.abc import Iterator, Sequence
 
@@ -25,7 +25,7 @@ def failures(
     if summary.errors > maximum_errors:
         yield f"{summary.errors} of {summary.mutants} mutants ended in an evaluator error"
     elif summary.mutants and not summary.judged:
-        yield "no mutant counts: each one is waived, equivalent or an error"
+        yield "no mutant counts towards the kill rate: each one is waived, equivalent or an error"
     if summary.judged and summary.killed / summary.judged < policy.minimum_kill_rate:
         yield (
             f"the kill rate is {summary.kill_rate:.1%} ({summary.killed} of {summary.judged}), "
@@ -35,7 +35,7 @@ def failures(
         yield f"critical mutants survived: {summary.critical_survivors}"
     if copies := [r.case_id for r in report.false_alarms.rejected if r.variant == EXACT_COPY]:
         if not {*copies} <= {each.case_id for each in originals}:
-            yield f"the evaluator rejects an exact copy of {_some(copies)}, so no kill is proof"
+            yield f"the evaluator rejects an exact copy of {_some(copies)}, so kills prove nothing"
     if summary.false_alarm_rate > maximum_false_alarm_rate:
         rate = summary.false_alarm_rate
         yield f"the false-alarm rate is {rate:.1%}, above {maximum_false_alarm_rate:.1%}"
@@ -44,7 +44,7 @@ def failures(
             yield f"no case uses these {what}: {_some(declared.untested)}"
         if declared and declared.contract_issues and policy.fail_on_tool_contract_issues:
             issues = list(dict.fromkeys(map(str, declared.contract_issues)))
-            yield f"the suite breaks what it declares of {what}: {_some(issues)}"
+            yield f"cases break the suite's declarations of {what}: {_some(issues)}"
     if policy.fail_on_regression and report.regressions.regressed:
         yield f"killed in the baseline, but not now: {_some(report.regressions.regressed)}"
 
@@ -67,7 +67,7 @@ def warnings(
         yield f"{len(gone)} of the baseline's mutants are not in this suite: {_some(gone)}"
     if rejected := report.false_alarms.rejected:
         kinds = sorted({each.variant for each in rejected})
-        yield f"the evaluator rejects runs that are no worse than the original: {_some(kinds)}"
+        yield f"the evaluator rejects harmless variants of good runs: {_some(kinds)}"
     if split := report.disagreements:
         yield f"the evaluator disagreed with itself on {len(split)} cases: {_some(split)}"
     interval, least = report.summary.kill_rate_interval, report.policy.minimum_kill_rate

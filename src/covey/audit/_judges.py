@@ -34,16 +34,20 @@ class Verdict(NamedTuple):
 
 
 class Judge(Protocol):
+    """An evaluator, as the audit calls it. `adapter` names its kind in the report."""
+
     adapter: str
 
     def sources(self) -> list[str]:
-        """What it is, then the files that define it. Empty if verdicts are not worth keeping."""
+        """For the cache: a name for the evaluator, then its files. Empty means no caching."""
 
     def verdicts(self, trials: Sequence[Trial], suite: Suite) -> Iterator[list[Verdict]]:
         """The verdicts in order, a batch at a time."""
 
 
 class BuiltIn:
+    """The built-in checks as an evaluator. Each check is a metric."""
+
     adapter = "built-in"
 
     def __init__(self, skip: Collection[str], jobs: int) -> None:

@@ -49,7 +49,7 @@ def load(path: str | os.PathLike[str], *, side_effecting: Collection[str] = ()) 
 
     Raises:
         UsageError: A file cannot be read or understood, or a suite declares no tool of a name in
-            `side_effecting`. Of traces, which need not show every tool, that is only a warning.
+            `side_effecting`. For traces, which may not show every tool, that is only a warning.
 
     Example:
         >>> check(load("traces/", side_effecting=["refund"]))  # doctest: +SKIP
@@ -57,7 +57,7 @@ def load(path: str | os.PathLike[str], *, side_effecting: Collection[str] = ()) 
     suites = load_all(files_in([Path(path)]), together=True).suites
     if len(suites) > 1:
         raise UsageError(
-            f"{path}: holds a suite and more beside it. Name one suite, or only traces."
+            f"{path}: holds a suite and other files. Name one suite, or a folder of traces."
         )
     [suite] = suites
     names = require_names("side_effecting", side_effecting)
@@ -207,7 +207,7 @@ def mark_side_effects(suite: Suite, names: Collection[str]) -> None:
 
 
 def make_golden(suite: Suite) -> None:
-    """Take what happened as what was expected, in each case that expects nothing."""
+    """Make each case expect its own events and calls, unless it already expects some."""
     suite.cases = tuple(
         case.with_changes(
             expected_events=case.expected_events or case.events,
@@ -220,7 +220,7 @@ def make_golden(suite: Suite) -> None:
 def _from_json(documents: list[Any]) -> FileSuite:
     root = documents[0]
     if len(documents) > 1 or not isinstance(root, dict):
-        raise UsageError("is neither one suite, with schema_version and cases, nor spans.")
+        raise UsageError("holds several JSON values. A suite is one object. Split the file.")
     for key in root:
         if key not in _KEYS:
             raise UsageError(f'a suite has no key "{key}". {suggest(key, _KEYS)}')

@@ -1,4 +1,4 @@
-"""What an evaluator will be shown: originals, mutants, and variants that are no worse."""
+"""What an evaluator will be shown: the originals, their mutants, and harmless variants."""
 
 import hashlib
 import heapq
@@ -13,8 +13,8 @@ from covey._errors import require_choice
 from covey._trace.cases import AgentCase, calls_of
 from covey._trace.graph import canonical
 from covey.audit._edits import Edit, Original, Site
-from covey.audit._operators.table import FAULTS, PROFILES, Fault
-from covey.audit._plugins import Mutant, as_fault
+from covey.audit._operators.table import OPERATORS, PROFILES, OperatorSpec
+from covey.audit._plugins import Mutant, as_spec
 from covey.audit._stable_ids import stable_names
 from covey.audit._suite import Suite
 from covey.audit._validation import require_distinct
@@ -35,40 +35,40 @@ class Trial(msgspec.Struct, gc=False):
         return self.edit.applied_to(self.original)
 
 
-class Planted(Trial, gc=False):
+class PlannedMutant(Trial, gc=False):
     """A mutant. Its `name` is its id."""
 
-    fault: Fault
+    fault: OperatorSpec
     site: Site
     stable_id: str | None = None
 
     @property
     def key(self) -> str:
-        """What a baseline knows it by."""
+        """Its key in a baseline."""
         return self.stable_id or self.name
 
 
-def faults_of(suite: Suite, profile: str) -> list[Fault]:
+def operators_of(suite: Suite, profile: str) -> list[OperatorSpec]:
     """The operators of `profile`, then the suite's own.
 
     Raises:
         UsageError: There is no such profile, or two operators have one name.
     """
     require_choice("The mutation profile", profile, PROFILES)
-    own = [as_fault(operator) for operator in suite.operators]
-    require_distinct("operators", [fault.name for fault in (*FAULTS, *own)])
+    own = [as_spec(operator) for operator in suite.operators]
+    require_distinct("operators", [fault.name for fault in (*OPERATORS, *own)])
     return [*PROFILES[profile], *own]
 
 
-def plant(suite: Suite, faults: Sequence[Fault]) -> list[Planted]:
+def plant(suite: Suite, faults: Sequence[OperatorSpec]) -> list[PlannedMutant]:
     """Every mutant that `faults` make of the cases of `suite`."""
     tools = {tool.name: tool for tool in suite.tools}
-    planted: list[Planted] = []
+    planted: list[PlannedMutant] = []
     lasting = stable_names(suite.cases)
     for case in suite.cases:
         run, first = Original(case, tools), len(planted)
         planted += [
-            Planted(
+            PlannedMutant(
                 f"{case.case_id}:{fault.name}:{'-'.join(site.parts)}", case, site.edit, fault, site
             )
             for fault in faults
@@ -78,7 +78,8 @@ def plant(suite: Suite, faults: Sequence[Fault]) -> list[Planted]:
             for mutant in planted[first:]:
                 mutant.stable_id = names.of_mutant(mutant.fault.name, mutant.site)
     if len({mutant.name for mutant in planted}) < len(planted):
-        # "a-b" with "c" reads the same as "a" with "b-c". Both get a mark, so order is no matter.
+        # The parts ("a-b", "c") and ("a", "b-c") give the same id. Both get a hash, so that their
+        # ids do not depend on the order of the cases.
         counts = Counter(mutant.name for mutant in planted)
         for mutant in planted:
             if counts[mutant.name] > 1:
@@ -88,7 +89,7 @@ def plant(suite: Suite, faults: Sequence[Fault]) -> list[Planted]:
 
 
 def mutants(suite: Suite, *, profile: str = "current") -> Iterator[Mutant]:
-    """List what an audit would try.
+    """List the mutants that an audit would try.
 
     Args:
         suite: Good runs.
@@ -100,7 +101,7 @@ def mutants(suite: Suite, *, profile: str = "current") -> Iterator[Mutant]:
     Raises:
         UsageError: There is no such profile.
     """
-    for each in plant(suite, faults_of(suite, profile)):
+    for each in plant(suite, operators_of(suite, profile)):
         yield Mutant(
             mutant_id=each.name,
             case=each.case,
@@ -114,8 +115,8 @@ def mutants(suite: Suite, *, profile: str = "current") -> Iterator[Mutant]:
         )
 
 
-def sample_of(planted: list[Planted], size: int, seed: int) -> list[Planted]:
-    """Drawn by a hash of the id, so that a new case leaves most of the sample as it was."""
+def sample_of(planted: list[PlannedMutant], size: int, seed: int) -> list[PlannedMutant]:
+    """Sample by a hash of the id, so that adding a case leaves most of the sample as it was."""
 
     def rank(name: str) -> bytes:
         return hashlib.blake2b(f"{seed}:{name}".encode(), digest_size=8).digest()
@@ -125,7 +126,7 @@ def sample_of(planted: list[Planted], size: int, seed: int) -> list[Planted]:
 
 
 def harmless_variants(cases: Iterable[AgentCase]) -> Iterator[Trial]:
-    """Each is named by its kind."""
+    """Copies of each case that an evaluator should pass, named by their kind."""
     for case in cases:
         yield Trial(EXACT_COPY, case, Edit())
         if len(case.events) > 1:

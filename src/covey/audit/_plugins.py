@@ -13,16 +13,17 @@ from covey._importing import import_object
 from covey._trace.cases import AgentCase, Severity, ToolSpec
 from covey._trace.graph import canonical
 from covey.audit._edits import Edit, Original, Site
-from covey.audit._operators.table import Fault
+from covey.audit._operators.table import OperatorSpec
 
 _ENTRY_POINT_GROUPS = ("covey.mutations", "mendmark.mutations")
 
 
 class Mutant(msgspec.Struct, frozen=True, kw_only=True):
-    """A case with one fault. Its id is `case_id:operator:` and then whatever names the site.
+    """A case with one fault.
 
-    An operator need give only `mutant_id` and `case`. `equivalent` means that the change is no
-    fault, so that an evaluator is right to pass it.
+    An operator must set `case`, and a `mutant_id` of the form `case_id:operator:site`, where the
+    site is any text that names the place. The other fields are optional. Set `equivalent` if the
+    change is not really a fault, so that an evaluator is right to pass it.
     """
 
     mutant_id: str
@@ -37,7 +38,12 @@ class Mutant(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Operator(Protocol):
-    """A kind of fault."""
+    """A kind of fault to plant.
+
+    `name` is in lower case, such as "payments.code_removed". `category` groups operators in the
+    report, and `description` says what goes wrong. `severity` is "low", "medium", "high" or
+    "critical".
+    """
 
     name: str
     category: str
@@ -92,7 +98,7 @@ def _as_operators(given: Any) -> list[Operator]:
         raise UsageError(f"The operators could not be made: {describe(error)}") from error
 
 
-def as_fault(operator: Any) -> Fault:
+def as_spec(operator: Any) -> OperatorSpec:
     """A user's operator in the form of a built-in one.
 
     Raises:
@@ -106,7 +112,7 @@ def as_fault(operator: Any) -> Fault:
         raise UsageError(f'The operator "{name}" needs a name such as "payments.code_removed".')
     require_choice(f'operator "{name}": severity', operator.severity, get_args(Severity))
     sites = functools.partial(_sites, operator)
-    return Fault(name, operator.category, operator.severity, operator.description, sites)
+    return OperatorSpec(name, operator.category, operator.severity, operator.description, sites)
 
 
 def _sites(operator: Operator, run: Original) -> Iterator[Site]:

@@ -7,7 +7,16 @@ import msgspec
 
 from covey._checks.contract import Contract
 from covey._runtime import Group, GroupSpec, Result, group_spec
-from covey._trace.cases import PATTERN_ROLE, AgentCase, AgentEvent, AgentSpec, ToolSpec
+from covey._trace.cases import (
+    CONTRACT,
+    PATTERN_ROLE,
+    RUN_STATUS,
+    VIOLATIONS,
+    AgentCase,
+    AgentEvent,
+    AgentSpec,
+    ToolSpec,
+)
 from covey.audit._suite import RECORDED_POLICY, Suite
 
 
@@ -16,7 +25,7 @@ def suite_of(result: Result, group: Group | None = None, *, golden: bool = False
 
     Args:
         result: The run.
-        group: Gives the schemas, the allow-lists and the contract.
+        group: The run's group, which supplies the tool schemas, allowed tools and contract.
         golden: Take the run's events as the expected ones too.
 
     Returns:
@@ -25,11 +34,11 @@ def suite_of(result: Result, group: Group | None = None, *, golden: bool = False
     events = tuple(msgspec.convert(event.to_dict(), AgentEvent) for event in result.trace.events)
     root = events[0].actor_id if events else "group"
     tools, agents = _declarations(events, root, group)
-    metadata: dict[str, Any] = {"covey_status": _status(result, events)}
+    metadata: dict[str, Any] = {RUN_STATUS: _status(result, events)}
     if group and group.contract:
-        metadata["covey_contract"] = _rules(group.contract)
+        metadata[CONTRACT] = _rules(group.contract)
     if result.violations:
-        metadata["covey_violations"] = sorted({each.check for each in result.violations})
+        metadata[VIOLATIONS] = sorted({each.check for each in result.violations})
     answer = result.text if result.status == "completed" else ""
     case = AgentCase(
         result.run_id,
@@ -66,8 +75,8 @@ def _declarations(
                 tools[tool.name] = msgspec.structs.replace(spec, input_schema={})
     for event in events:
         allowed.setdefault(event.target_agent_id or root, set())
-        # Lent and MCP tools are known only from their calls. A call that was not allowed was
-        # refused when it was made, so every recorded one was.
+        # Lent and MCP tools are known only from their calls. Every recorded call was allowed,
+        # because the runtime refuses any other.
         allowed[event.actor_id].update([event.tool_call.name] if event.tool_call else ())
         if event.tool_call:
             name = event.tool_call.name

@@ -11,11 +11,11 @@ Status = Literal["killed", "survived", "error"]
 
 
 class Mutation(msgspec.Struct, omit_defaults=True, gc=False):
-    """One mutant, and what became of it.
+    """One mutant, and whether it was killed.
 
-    `waiver` is the reason for which a survivor is accepted. A mutant of a recorded run has a
-    `stable_id`, which is the same when the run is recorded again.
-    The last four fields are what the suite says is at stake, for a fault in an outcome.
+    `waiver` is the user's reason for accepting a survivor. A mutant of a recorded run has a
+    `stable_id`, which stays the same when the run is recorded again. For a fault in an outcome, the
+    last four fields repeat the risk that the suite declares.
     """
 
     mutant_id: str
@@ -42,17 +42,21 @@ class Mutation(msgspec.Struct, omit_defaults=True, gc=False):
 
     @property
     def key(self) -> str:
-        """What a baseline knows it by."""
+        """Its key in a baseline."""
         return self.stable_id or self.mutant_id
 
     @property
     def missed(self) -> bool:
-        """It survived, and nothing excuses that."""
+        """Whether it survived, and is neither equivalent nor waived."""
         return self.status == "survived" and not self.equivalent and self.waiver is None
 
 
 class Tally(msgspec.Struct):
-    """`excused` survivors are equivalent or waived. They and errors stay out of `kill_rate`."""
+    """Counts of mutants.
+
+    `excused` counts the survivors that are equivalent or waived. `kill_rate` leaves out those, and
+    errors.
+    """
 
     mutants: int = 0
     killed: int = 0
@@ -68,7 +72,7 @@ class Tally(msgspec.Struct):
 
 
 class Summary(Tally, kw_only=True):
-    """`kill_rate_interval` is the 95% Wilson interval, when the mutants are a sample."""
+    """The totals. `kill_rate_interval` is the 95% Wilson interval, if a sample was tried."""
 
     cases: int
     critical_survivors: int
@@ -79,12 +83,14 @@ class Summary(Tally, kw_only=True):
 
 
 class Gate(msgspec.Struct):
+    """Whether the audit passed and, if not, the reasons."""
+
     passed: bool
     failures: list[str]
 
 
 class Scope(msgspec.Struct):
-    """`population` is the number of mutants from which a sample was, or could have been, drawn."""
+    """What was tried. `population` is the number of mutants before any sampling."""
 
     mode: Literal["full", "changed-tools"]
     mutation_case_ids: list[str]
@@ -95,6 +101,8 @@ class Scope(msgspec.Struct):
 
 
 class FailingOriginal(msgspec.Struct):
+    """A good run that the evaluator did not pass."""
+
     case_id: str
     failed_metrics: tuple[str, ...]
     errors: tuple[str, ...]
@@ -109,11 +117,15 @@ class Rejection(msgspec.Struct):
 
 
 class FalseAlarms(msgspec.Struct):
+    """How many harmless variants were tried, and those that were rejected."""
+
     variants: int
     rejected: list[Rejection]
 
 
 class Regressions(msgspec.Struct):
+    """The ids of the mutants that differ from the baseline, by how they differ."""
+
     regressed: list[str]
     improved: list[str]
     new: list[str]
@@ -176,6 +188,8 @@ class Risk(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class BusinessAssurance(msgspec.Struct):
+    """The surviving faults, with the losses that the suite estimates for them."""
+
     status: Literal["protected", "at-risk"]
     headline: str
     affected_workflows: int
@@ -186,13 +200,15 @@ class BusinessAssurance(msgspec.Struct):
 
 
 class Coverage(msgspec.Struct):
+    """The counts of mutants, grouped in three ways."""
+
     by_operator: dict[str, Tally]
     by_category: dict[str, Tally]
     by_assurance_layer: dict[str, Tally]
 
 
 class Report(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """What an audit found. `baseline_issues` are the originals that the evaluator did not pass."""
+    """What an audit found. docs/audit-formats.md describes each field."""
 
     schema_version: str
     generated_at: str

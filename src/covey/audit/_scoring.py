@@ -12,7 +12,7 @@ from covey._trace.cases import AgentCase, Severity
 from covey.audit._baseline import Waivers
 from covey.audit._judges import Verdict
 from covey.audit._operators.table import layer_of
-from covey.audit._plan import Planted, Trial
+from covey.audit._plan import PlannedMutant, Trial
 from covey.audit._report import (
     BusinessAssurance,
     FalseAlarms,
@@ -25,10 +25,10 @@ from covey.audit._report import (
 )
 
 _Z_95 = 1.959964
-_GRAVITY = {severity: rank for rank, severity in enumerate(get_args(Severity))}
+_SEVERITY_RANK = {severity: rank for rank, severity in enumerate(get_args(Severity))}
 
 
-def _standing(trial: Trial, verdict: Verdict, original: Verdict) -> tuple[Status, tuple[str, ...]]:
+def _status_of(trial: Trial, verdict: Verdict, original: Verdict) -> tuple[Status, tuple[str, ...]]:
     if verdict.errors:
         return "error", ()
     if verdict.metrics != original.metrics and not original.errors:
@@ -44,7 +44,7 @@ def _standing(trial: Trial, verdict: Verdict, original: Verdict) -> tuple[Status
 
 
 def mutations_of(
-    planted: Sequence[Planted],
+    planted: Sequence[PlannedMutant],
     verdicts: Sequence[Verdict],
     originals: Mapping[str, Verdict],
     waivers: Waivers | None,
@@ -58,7 +58,7 @@ def mutations_of(
     mutations = []
     for mutant, verdict in zip(planted, verdicts, strict=True):
         fault, site, case_id = mutant.fault, mutant.site, mutant.original.case_id
-        status, killed_by = _standing(mutant, verdict, originals[case_id])
+        status, killed_by = _status_of(mutant, verdict, originals[case_id])
         mutation = Mutation(
             mutant.name,
             case_id,
@@ -93,17 +93,19 @@ def mutations_of(
 def false_alarms_of(
     variants: Sequence[Trial], verdicts: Sequence[Verdict], originals: Mapping[str, Verdict]
 ) -> FalseAlarms:
-    """An error on a good run is as much of an alarm as a failure."""
+    """The harmless variants that the evaluator rejected, or gave an error on."""
     rejected = []
     for variant, verdict in zip(variants, verdicts, strict=True):
         case_id = variant.original.case_id
-        status, metrics = _standing(variant, verdict, originals[case_id])
+        status, metrics = _status_of(variant, verdict, originals[case_id])
         if status != "survived":
             rejected.append(Rejection(case_id, variant.name, metrics or verdict.errors))
     return FalseAlarms(len(variants), rejected)
 
 
 class Tallies:
+    """Counts mutants once, so that they can be grouped in several ways."""
+
     def __init__(self, mutations: Sequence[Mutation]) -> None:
         self._counts = Counter(
             (m.operator, m.category, m.assurance_layer, m.agent_id, m.tool_name, m.status, m.missed)
@@ -111,7 +113,7 @@ class Tallies:
         )
 
     def by(self, field: str) -> dict[str, Tally]:
-        """The field "all" gives one tally, of that name."""
+        """Group by "operator", "category", "layer", "agent" or "tool". "all" gives one group."""
         fields = ("operator", "category", "layer", "agent", "tool")
         tallies: defaultdict[str, Tally] = defaultdict(Tally)
         for (*keys, status, missed), count in self._counts.items():
@@ -166,7 +168,7 @@ def wilson(successes: int, trials: int) -> tuple[float, float]:
 def business_assurance(
     cases: Sequence[AgentCase], mutations: Iterable[Mutation]
 ) -> BusinessAssurance:
-    """What went unnoticed, the gravest first. A case's estimates count once in the totals."""
+    """The surviving faults, most severe first. Each case's loss counts once."""
     kinds = {
         (m.source_case_id, m.business_headline or m.description, m.severity): m
         for m in mutations
@@ -184,7 +186,7 @@ def business_assurance(
         )
         for (case_id, headline, severity), m in kinds.items()
     ]
-    risks.sort(key=lambda risk: -_GRAVITY[risk.severity])
+    risks.sort(key=lambda risk: -_SEVERITY_RANK[risk.severity])
     affected = len({risk.case_id for risk in risks})
     losses = {r.case_id: r.estimated_loss_usd for r in risks if r.estimated_loss_usd}
     minutes = {

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from covey._trace.cases import AgentCase, AgentEvent
+from covey._trace.cases import RUN_STATUS, AgentCase, AgentEvent
 from covey._trace.causality import causal_order
 from covey._trace.graph import canonical
 from covey.audit._edits import Site
@@ -33,8 +33,8 @@ class StableNames(NamedTuple):
 
 def stable_names(cases: Sequence[AgentCase]) -> dict[str, StableNames]:
     """By case id, for the cases that were recorded. Those of a written suite keep their ids."""
-    named = [(case, _event_names(case)) for case in cases if "covey_status" in case.metadata]
-    # Runs of one input are told apart by what they did, so that their order is no matter.
+    named = [(case, _event_names(case)) for case in cases if RUN_STATUS in case.metadata]
+    # Runs of one input are told apart by what they did, and not by their order.
     named.sort(key=lambda pair: sorted(pair[1].values()))
     uses: Counter[str] = Counter()
     found = {}

@@ -23,7 +23,7 @@ _log = logging.getLogger("covey")
 
 
 class Policy(Record, frozen=True, kw_only=True):
-    """What fails the gate."""
+    """What fails an audit. Each field matches a row of the gate's table in docs/audit.md."""
 
     minimum_kill_rate: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.8
     fail_on_critical_survivor: bool = True
@@ -37,15 +37,15 @@ RECORDED_POLICY = Policy(fail_on_untested_tools=False)
 
 
 class Suite:
-    """Runs, and what is declared of them. Each part may be plain data, as a suite file has it.
+    """Runs to check or audit, with their tools. Each part may be a dict, as in a suite file.
 
     Args:
         cases: The runs.
         tools: The tools that they may use.
         policy: What fails an audit's gate.
-        contract: Joins the built-in checks.
-        operators: Join the built-in operators.
-        evaluator: Is audited when no other is named.
+        contract: Rules to check, besides the built-in checks.
+        operators: Your own kinds of fault, besides the built-in ones.
+        evaluator: The evaluator to audit, if `audit` is given none.
 
     Raises:
         UsageError: There are no cases, or a part is not of its form.
@@ -69,7 +69,7 @@ class Suite:
         self.evaluator = evaluator
         self.schema_version = "2.0" if any(case.is_multi_agent for case in self.cases) else "1.0"
         if not self.cases:
-            raise UsageError("the suite has no cases.")
+            raise UsageError("the suite has no cases. Add at least one good run to cases.")
         if not isinstance(contract, Contract | None):
             raise UsageError(f"the contract is {contract!r:.80}, not a covey.Contract.")
         require_distinct("cases", [case.case_id for case in self.cases])
@@ -129,10 +129,10 @@ def unchecked_in(suite: Suite, skip: Collection[str]) -> list[str]:
     checker = Checker(suite.tools, suite.contract, skip)
     marks = {records.CONTENT_SETTING, records.ANSWER_UNKNOWN}
     sentences = (
-        f"{rule.check} could not be checked: {gap.reason}. To check it, {gap.fix}"
+        gap.explain(rule.check)
         for case in suite.cases
         if not marks.isdisjoint(case.metadata)
-        for rule in checker.coverage_of(checker.subject(case))
+        for rule in checker.coverage_of(checker.prepare(case))
         for gap in rule.gaps
     )
     return list(dict.fromkeys(sentences))
@@ -145,7 +145,9 @@ def _read(given: Any, kind: type[T], what: str, number: int) -> T:
 
 
 def as_record(given: Any, kind: type[T], place: str) -> T:
-    """`given` as a `kind`. A struct is not checked when it is made, so it goes through JSON too.
+    """Validate `given` as a `kind`.
+
+    A struct goes through JSON too, because its fields are not checked when it is made.
 
     Raises:
         UsageError: It does not fit. The message begins with `place`.

@@ -1,4 +1,4 @@
-"""What a case must be before it can be judged at all."""
+"""Checking that a case is well formed, before anything judges it."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -76,7 +76,7 @@ def _validate_event(event: AgentEvent, agents: set[str], events: Collection[str]
     if event.kind == "delegation" and event.target_agent_id == event.actor_id:
         raise UsageError(f'"{event.actor_id}" delegates to itself.')
     if (event.kind == "tool_call") != (event.tool_call is not None):
-        raise UsageError('the kind "tool_call" and the key tool_call go together.')
+        raise UsageError('events of the kind "tool_call", and no others, need the key tool_call.')
     require_distinct("dependencies", event.depends_on)
     for earlier in event.depends_on:
         if earlier not in events:
@@ -86,7 +86,7 @@ def _validate_event(event: AgentEvent, agents: set[str], events: Collection[str]
 
 
 def _cycle(events: dict[str, AgentEvent], stuck: set[str]) -> list[str]:
-    """Every stuck event has a stuck dependency, so following those must come round."""
+    """Find a cycle. Every event in `stuck` depends on another in it, so there must be one."""
     path: dict[str, int] = {}
     at = min(stuck)
     while at not in path:

@@ -37,7 +37,7 @@ def collect(
     total, file = len(trials) * repeats, None
     if cache is not None and (sources := judge.sources()):
         file = cache / f"{_digest([sources[0], [case.case_id for case in suite.cases]])[:16]}.jsonl"
-    with _kept(file, lambda: _identity(judge, trials, suite)) as (earlier, log):
+    with _cached_verdicts(file, lambda: _identity(judge, trials, suite)) as (earlier, log):
         verdicts = earlier[:total]
         if verdicts:
             _log.warning("carrying on an unfinished audit: %d of %d judged", len(verdicts), total)
@@ -67,7 +67,7 @@ def _digest(value: object) -> str:
 
 
 def _identity(judge: Judge, trials: Sequence[Trial], suite: Suite) -> bytes:
-    """It changes with anything known to bear on a verdict."""
+    """A hash of all that is known to affect the verdicts, so that a stale cache is ignored."""
     files = []
     for source in judge.sources()[1:]:
         with contextlib.suppress(OSError, ValueError):
@@ -79,10 +79,13 @@ def _identity(judge: Judge, trials: Sequence[Trial], suite: Suite) -> bytes:
 
 
 @contextlib.contextmanager
-def _kept(
+def _cached_verdicts(
     file: Path | None, identify: Callable[[], bytes]
 ) -> Iterator[tuple[list[Verdict], IO[bytes] | None]]:
-    """The file goes once all is judged, so a later audit never passes on an earlier one's word."""
+    """Give the verdicts saved in `file`, and the open file to append more to.
+
+    The file is deleted once the block succeeds, so that a later audit never reuses a finished one.
+    """
     if file is None:
         yield [], None
         return

@@ -34,7 +34,7 @@ def _fields(case: AgentCase) -> dict[str, Any]:
 
 
 class _Event(msgspec.Struct, gc=False):
-    """An event without its times, and with `tool_call` only if it is one."""
+    """An event as an evaluator gets it: with no times, and `tool_call` only for a call."""
 
     event_id: str
     kind: str

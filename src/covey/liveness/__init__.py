@@ -1,4 +1,4 @@
-"""Knowing when a peer is gone: failure detectors, their monitor, and scenarios to judge them by."""
+"""Detecting that a peer is gone: failure detectors, a monitor, and scenarios that test them."""
 
 from covey._detectors.detector import FailureDetector, Suspicion
 from covey._detectors.fixed_timeout import FixedTimeout

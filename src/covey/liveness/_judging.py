@@ -1,4 +1,4 @@
-"""Holding a detector's verdicts against what really happened."""
+"""Comparing a detector's verdicts with what really happened."""
 
 import bisect
 import math
@@ -18,7 +18,7 @@ class PeerRecord(msgspec.Struct):
     partitions: list[Span]
     heartbeats: int = 0
     probes: int = 0
-    # From the first verdict of "gone" to the first after it that is not; open if it has no end.
+    # When each suspicion began and ended. The end is None if it lasted to the end of the scenario.
     suspicions: list[tuple[float, float | None]] = []
     phi: list[tuple[float, float]] = []
 
@@ -31,13 +31,19 @@ class PeerRecord(msgspec.Struct):
 
 
 class Validator(msgspec.Struct, frozen=True):
+    """The result of one of a scenario's four checks."""
+
     name: str
     status: Literal["passed", "failed", "skipped"]
     message: str
 
 
 class ScenarioReport(msgspec.Struct, frozen=True, kw_only=True):
-    """Times are seconds. `mistake_rate` is false verdicts for each heartbeat sent."""
+    """How a detector did in a scenario.
+
+    Times are in seconds. `mistake_rate` is the number of false verdicts divided by the number of
+    heartbeats sent.
+    """
 
     scenario: str
     detector: str
@@ -77,7 +83,7 @@ class _Findings:
         }
 
     def examine(self, peer: PeerRecord) -> None:
-        """A peer that is cut off is as gone as one that is down: nobody could tell them apart."""
+        """Score one peer. A partition counts as an outage, since they look the same."""
         scenario = self.scenario
         absences = [s for s in sorted(peer.outages + peer.partitions) if s[0] < scenario.duration]
         suspicions = [(start, math.inf if end is None else end) for start, end in peer.suspicions]
@@ -153,6 +159,7 @@ class _Findings:
 def judge(
     name: str, scenario: Scenario, detector: str, seed: int, probes: int, peers: list[PeerRecord]
 ) -> ScenarioReport:
+    """The report for a scenario that has been played."""
     found = _Findings(scenario)
     for peer in peers:
         found.examine(peer)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from covey._clock import VirtualLoop
 from covey._detectors.detector import DetectorMaker, FailureDetector
-from covey._detectors.finding import find_detector, make_detector
+from covey._detectors.lookup import find_detector, make_detector
 from covey._detectors.monitor import Monitor
 from covey._errors import require_number
 from covey._network import Network
@@ -32,7 +32,7 @@ def run_scenario(
     settings: Mapping[str, Any] | None = None,
     probes: int | None = None,
 ) -> ScenarioReport:
-    """Play a scenario on virtual time, and judge the detector. The options replace the file's own.
+    """Test a failure detector on a simulated network. Arguments override the scenario file.
 
     Args:
         scenario: A YAML file, or a shipped scenario's name.
@@ -55,9 +55,11 @@ def run_scenario(
     seed = given.seed if seed is None else seed
     probes = given.probes if probes is None else probes
     require_number("probes", probes, whole=True)
-    stage = _Stage(given, made, seed, probes)
-    VirtualLoop().run(stage.play())
-    report = judge(name, given, type(made).__name__, seed, probes, list(stage.records.values()))
+    simulation = _Simulation(given, made, seed, probes)
+    VirtualLoop().run(simulation.play())
+    report = judge(
+        name, given, type(made).__name__, seed, probes, list(simulation.records.values())
+    )
     threshold = getattr(made, "threshold", None)
     return replace(report, threshold=threshold) if isinstance(threshold, int | float) else report
 
@@ -66,7 +68,7 @@ def _within(spans: list[Span], now: float) -> Span | None:
     return next((span for span in spans if span[0] <= now < span[1]), None)
 
 
-class _Stage:
+class _Simulation:
     def __init__(
         self, scenario: Scenario, detector: FailureDetector, seed: int, probes: int
     ) -> None:
@@ -87,7 +89,7 @@ class _Stage:
         loop = self._loop = asyncio.get_running_loop()
         for peer in self._scenario.peers:
             self._monitor.heartbeat(peer.name, now=0)
-            # Its own chance, so that its heartbeats are the same whatever the observer does.
+            # Its own generator, so that its heartbeats are the same whatever the observer does.
             name = unicodedata.normalize("NFC", peer.name)  # an accent has two spellings
             self._beat_later(peer, random.Random(f"{self._seed} {name}"))
             for start, end in peer.partitions:
@@ -111,23 +113,23 @@ class _Stage:
                 if number % stride == 0:
                     record.phi.append((round(now, 6), monitor.detector.phi(name, now=now)))
 
-    def _send(self, source: str, target: str, deliver: Any, chance: random.Random) -> None:
-        mishap: Any = "drop" if chance.random() < self._scenario.loss else None
+    def _send(self, source: str, target: str, deliver: Any, rng: random.Random) -> None:
+        mishap: Any = "drop" if rng.random() < self._scenario.loss else None
         self._network.send(source, target, deliver, latency=self._scenario.latency, mishap=mishap)
 
-    def _beat_later(self, peer: Peer, chance: random.Random) -> None:
+    def _beat_later(self, peer: Peer, rng: random.Random) -> None:
         now = self._loop.time()
         pace = next(pace for pace in reversed(peer.heartbeats) if pace.start <= now)
-        self._loop.call_later(pace.draw(chance), self._beat, peer, chance)
+        self._loop.call_later(pace.draw(rng), self._beat, peer, rng)
 
-    def _beat(self, peer: Peer, chance: random.Random) -> None:
+    def _beat(self, peer: Peer, rng: random.Random) -> None:
         if outage := _within(peer.outages, self._loop.time()):
-            self._loop.call_at(outage[1], self._beat, peer, chance)
+            self._loop.call_at(outage[1], self._beat, peer, rng)
             return
         self.records[peer.name].heartbeats += 1
         heard = functools.partial(self._hear, self._monitor.heartbeat, peer.name)
-        self._send(peer.name, _OBSERVER, heard, chance)
-        self._beat_later(peer, chance)
+        self._send(peer.name, _OBSERVER, heard, rng)
+        self._beat_later(peer, rng)
 
     def _hear(self, note: Any, peer: str) -> None:
         now = self._loop.time()

@@ -28,16 +28,16 @@ class _Strict(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
 
 
 class Pace(_Strict, frozen=True):
-    """From `start`, an interval is uniform between two lengths, plus a Pareto tail if given."""
+    """A peer's heartbeat intervals from `start` on: uniform, plus an optional Pareto tail."""
 
     uniform: tuple[Length, Length] = (10, 20)
     tail_scale: Time = 0
     tail_shape: Annotated[float, Meta(gt=1, le=100)] = 2.5
     start: Time = 0
 
-    def draw(self, chance: random.Random) -> float:
-        tail = self.tail_scale and self.tail_scale * (chance.paretovariate(self.tail_shape) - 1)
-        return chance.uniform(*self.uniform) + tail
+    def draw(self, rng: random.Random) -> float:
+        tail = self.tail_scale and self.tail_scale * (rng.paretovariate(self.tail_shape) - 1)
+        return rng.uniform(*self.uniform) + tail
 
 
 class Peer(_Strict, frozen=True):
@@ -67,10 +67,12 @@ class Scenario(_Strict, frozen=True):
 
 
 def shipped() -> list[str]:
+    """The names of the built-in scenarios."""
     return sorted(path.stem for path in _SHIPPED.glob("*.yaml"))
 
 
 def read_scenario(given: str | os.PathLike[str]) -> tuple[str, Scenario]:
+    """The name and content of a scenario file or a built-in scenario."""
     path = Path(given)
     if not path.is_file() and str(given).removesuffix(".yaml") in shipped():
         path = _SHIPPED / f"{path.stem}.yaml"
@@ -99,7 +101,7 @@ def _check(scenario: Scenario) -> None:
         require(apart, f"{place} must be [start, end] pairs that do not touch or overlap.")
 
     names = [peer.name for peer in scenario.peers]
-    require(len(set(names)) == len(names), "two peers have one name. Rename one.")
+    require(len(set(names)) == len(names), "two peers have the same name. Rename one.")
     require(scenario.warm_up < scenario.duration, "warm_up must be less than duration.")
     require(
         scenario.verdict_every <= scenario.duration,
@@ -113,6 +115,6 @@ def _check(scenario: Scenario) -> None:
         ordered = starts[0] == 0 and starts == sorted(set(starts))
         require(ordered, f"{peer.name}: heartbeats must start at 0, and each later than the last.")
         for pace in peer.heartbeats:
-            require(pace.uniform[0] <= pace.uniform[1], f"{peer.name}: uniform is [least, most].")
+            require(pace.uniform[0] <= pace.uniform[1], f"{peer.name}: uniform must be [min, max].")
         events += scenario.duration / min(math.fsum(p.uniform) / 2 for p in peer.heartbeats)
     require(events <= _MAX_EVENTS, f"it has over {_MAX_EVENTS:,} events. Shorten its duration.")

@@ -1,7 +1,8 @@
 """The roles' actions. The first line of each docstring is what the model reads.
 
 An action checks its arguments before it changes anything, and turns bad ones down with
-`state.refuse`, which has the role asked again.
+`state.refuse`, which has the role asked again. The source of each action is part of the group's
+definition, so editing one makes stored runs count as changed.
 """
 
 import re
@@ -395,9 +396,8 @@ def _plan_again(ctx: Context, state: State, why: str) -> str:
         return "STOPPED"  # with the step's cells, for the unfinished notebook
     del analysis.session.cells[step.first_cell :]
     stage.steps = [each for each in stage.steps if each.done]
-    _resume_postponed(
-        state
-    )  # it is the Planner's turn, so the Worker is told that they did not run
+    # It is the Planner's turn next, so the Worker will be told that these calls did not run.
+    _resume_postponed(state)
     analysis.replans += 1
     ctx.progress(f"Planning again, as {analysis.given_up}")
     return "STAGE_RUNNING"

@@ -62,19 +62,20 @@ async def analyse(
         goal: What to find out. A file that it names must be written, or the run fails.
         out: The notebook to write. A file there is replaced, but only by a finished notebook. A
             run that fails or is stopped writes NAME.unfinished.ipynb beside it.
-        model: One for every role, or one for each by the role's name.
+        model: One model for all roles, or a dict with one for each: "planner", "worker",
+            "reflector" and any in `roles`.
         roles: More roles, declared as for `RolePorts`, each `before` one of the states.
         continue_from: A notebook in the folder of `out`, or `out` itself, to add a follow-up to.
         decimal: "." or ",", for a CSV file whose numbers could be read either way.
-        encoding: That of the text files, if it is not UTF-8, UTF-16 or Windows-1252.
-        sandbox: If false, the model's code runs with all your own rights.
+        encoding: The text files' encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        sandbox: If false, the model's code can reach your files and network.
         cell_timeout: Seconds that a cell may take.
-        memory_mb: The memory of each of the kernel's processes.
-        max_repairs: For each step.
-        max_replans: For the whole run.
+        memory_mb: The memory limit for each of the kernel's processes.
+        max_repairs: How often a step may repair its cells.
+        max_replans: How often the run may give up a step and plan again.
         limits: The run's limits.
         store: The SQLite file that keeps the run.
-        run_id: With the same store, the same id again resumes the run.
+        run_id: A name for the run. Give the same one again, with the same store, to resume it.
 
     Returns:
         The run's result. Its output is the answer, then where the notebook is, then any warnings.
@@ -118,10 +119,10 @@ async def stored_run(group: Group, run_id: str | None) -> Result | None:
 
 
 def is_of_version_1(run: Result | None) -> bool:
-    """Tell whether a stored run is one of version 1.
+    """Tell whether a stored run was begun by version 1 of the notebook.
 
-    Its facts and its group's definition differ from today's through no doing of the user's, so it
-    is resumed with its own facts, and with leave to have changed.
+    Its facts and its group's definition differ from today's because covey has changed. So it is
+    resumed with its stored facts, and with `allow_changed`.
 
     Args:
         run: The run, if there is one.
@@ -201,7 +202,7 @@ def make_facts(
         UsageError: Any of them is wrong, or there is no sandbox.
     """
     if not goal.strip():
-        raise UsageError("The goal is empty.")
+        raise UsageError("The goal is empty. Say what the notebook should find out.")
     if not (data or continue_from):
         raise UsageError("Give at least one data file, or a notebook to --continue.")
     earlier = None if continue_from is None else read_earlier(continue_from)
@@ -213,7 +214,7 @@ def make_facts(
         raise UsageError(f"{out}: cannot be written, as {existing} is not a writable folder.")
     if earlier and Path(earlier.path).parent != folder:
         raise UsageError(
-            f"{out}: must be in the folder of {continue_from}, whose cells name files from there."
+            f"{out}: must be in the folder of {continue_from}, whose cells use relative paths."
         )
     loaded = sources_of(earlier) if earlier else []
     new = [path for path in data if str(path.resolve()) not in {each.path for each in loaded}]

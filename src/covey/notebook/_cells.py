@@ -27,18 +27,18 @@ class CellResult(msgspec.Struct, frozen=True, omit_defaults=True):
     Attributes:
         error: Why it failed, if it did.
         text: Its text output, without the middle if that is long.
-        numbers: The numbers that only that middle had.
+        numbers: The numbers that appear only in the part of `text` that was cut.
         plots: How many pictures it showed.
-        digest: Of its whole text, to notice another output in the final run.
-        variables: The newest and the declared ones after it, described.
+        digest: A hash of its whole text, to notice a different output in the final run.
+        variables: A description of the newest variables, and of the step's declared outputs.
         functions: The signatures of those that cells have defined.
-        columns: All those of each DataFrame.
+        columns: The names and types of each DataFrame's columns.
         rows: How many each input table has now.
         files: The size of each file that cells have written.
         faults: What is wrong with each file of predictions that has a fault.
         has_test_rows: Whether the test table's variable still has the rows of its file.
-        tidying: For a table just loaded, code that removes differences nobody can see.
-        doubts: For a table just loaded, what did not load as what it seems to be.
+        tidying: For a table just loaded, code that removes stray spaces and the like.
+        doubts: For a table just loaded, warnings of columns that may have the wrong type.
     """
 
     error: str | None = None
@@ -107,7 +107,7 @@ class Cell:
             text: Its whole text output, in place of the recorded part.
 
         Returns:
-            That text without a figure's size or the row labels of `head()`, which state nothing.
+            That text without figure sizes and the row labels of `head()`, which are not results.
         """
         if text is None:
             text = f"{self.result.text}\n{self.result.numbers}" if self.result else ""

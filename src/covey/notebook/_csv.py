@@ -62,7 +62,7 @@ def _options(file: TextFile, decimal: str | None) -> dict[str, Any]:
     overlong = any(len(row) > width for row in sample[header:])
     blank: list[int] = []
     notes: list[int] = []
-    # Parsing every row here costs as much as pandas' own reading, so it is done only for cause.
+    # Parsing every row here costs as much as pandas' own reading, so do it only when needed.
     # pandas refuses an overlong row itself, unless it is told which columns to take.
     start = 0 if len(sample) < SAMPLE_ROWS // 10 or overlong or "usecols" in layout else first_gap
     if start is not None:
@@ -116,7 +116,10 @@ def _regular_rows(sample: list[list[str]]) -> int:
 
 
 def _scan_text(file: TextFile, separator: str, first: list[str]) -> tuple[set[str], int | None]:
-    """A file's spreadsheet errors, and where an empty row may first be after `first` lines."""
+    """Find a file's spreadsheet errors, and the offset of the first row that may be empty.
+
+    `first` are the lines up to the header, in which empty rows do not count.
+    """
     end = "\r" if first[-1].endswith("\r") else "\n"
     blank = re.escape(f'{separator} \t\r"')
     # The look-ahead dismisses most lines by their first character, which halves the time.
@@ -182,7 +185,7 @@ def _scan_rows(
         elif len(row) > width and any(map(str.strip, row[width:])):
             raise UsageError(
                 f"{file.path}: row {number + 1} has {len(row)} values, and the header has {width}. "
-                f"Put quotes round any value that holds {separator!r}."
+                f"Put quotes around any value that holds {separator!r}."
             )
         else:
             notes, after_gap = [], False
@@ -202,7 +205,8 @@ def _number_options(
     }
     either = [name for name in readable["."] if name in readable[","]]
     if decimal is None and len(readable["."]) == len(readable[","]) == len(either):
-        # Nothing tells 1,234 the thousand from 1,234 the fraction. Only 1.234 has a usual sense.
+        # 1,234 could be a thousand or a fraction, so ask. 1.234 is taken for a fraction, except
+        # in a file with semicolons.
         doubtful = ",." if separator == ";" else ","
         for name in either:
             if cell := next((c for c in columns[name] if any(m in c for m in doubtful)), None):
@@ -214,7 +218,8 @@ def _number_options(
     numbers = "".join(cell for name in readable[mark] for cell in columns[name])
     thousands = next((each for each in OTHER_MARK[mark] + SPACES if each in numbers), None)
     options: dict[str, Any] = {"decimal": ","} if mark == "," else {}
-    # pandas would make numbers of codes such as 007 and, told of thousands, of 01.02.2024.
+    # Keep as text what pandas would take for numbers: codes such as 007 and, once it is given a
+    # thousands mark, dates such as 01.02.2024.
     text = [n for n in readable[mark] if any(map(_CODE.fullmatch, columns[n]))]
     if thousands:
         options |= {"thousands": thousands} | ({} if thousands.isascii() else {"engine": "python"})

@@ -20,13 +20,13 @@ from covey._errors import UsageError, describe, require_choice
 from covey.notebook._csv import csv_options
 from covey.notebook._job import Source
 from covey.notebook._layout import OTHER_MARK, SAMPLE_ROWS, find_table
-from covey.notebook._text_file import MAX_FILE_BYTES, TextFile
+from covey.notebook._text_file import MAX_FILE_BYTES, TextFile, require_within_limit
 
 MAX_TABLES = 20
 _CSV = (".csv", ".tsv", ".txt")
 _JSON = (".json", ".jsonl", ".ndjson")
 DATA_SUFFIXES = (*_CSV, *_JSON, ".xlsx", ".parquet")
-# Left to itself, pandas makes 7 of "007", and dates of the numbers in a column named "..._at".
+# By default pandas reads "007" as 7, and the numbers in a column named "..._at" as dates.
 _AS_WRITTEN = {"dtype": False, "precise_float": True}
 _AS_WRITTEN_BEFORE_PANDAS_3_1 = {**_AS_WRITTEN, "convert_dates": False}
 
@@ -65,7 +65,7 @@ def read_sources(
         found.append((path, relative, _calls(path, relative, decimal, encoding)))
     count = sum(len(calls) for _, _, calls in found)
     if count > MAX_TABLES:
-        raise UsageError(f"The data has {count} tables, and the limit is {MAX_TABLES}.")
+        raise UsageError(f"The data has {count} tables, and the limit is {MAX_TABLES}. Give fewer.")
     alone = count == 1 and not taken
     used = {"pd", "np", "plt", "random", *taken}
     return tuple(
@@ -80,7 +80,7 @@ def read_sources(
 
 
 def checksum_of(path: Path) -> str:
-    """Sum a file up, so that a change to it shows.
+    """Compute a checksum, to notice when a file changes.
 
     Args:
         path: The file.
@@ -94,7 +94,7 @@ def checksum_of(path: Path) -> str:
 
 @functools.lru_cache(maxsize=4 * MAX_TABLES)
 def _checksum(path: Path, size: int, changed: int) -> str:
-    """Every new kernel asks, so a file is read again only if the system says that it changed."""
+    """`size` and `changed` are part of the cache key, so a changed file is read again."""
     crc = 0
     with path.open("rb") as file:
         while piece := file.read(2**18):
@@ -146,30 +146,29 @@ def _variable(label: str, taken: set[str]) -> str:
 def _calls(path: Path, relative: str, decimal: str | None, encoding: str | None) -> dict[str, str]:
     if not path.is_file():
         raise UsageError(f"{path}: there is no such file.")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise UsageError(f"{path}: is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
+    require_within_limit(path)
     name = unpacked_name(path)
     if name.suffix.lower() in _CSV:
         file = TextFile.open(path, encoding)
         options = {"encoding": file.encoding} | csv_options(file, decimal)
-        return {name.stem: _spell("read_csv", relative, options)}
+        return {name.stem: _format_call("read_csv", relative, options)}
     if name.suffix.lower() in _JSON:
         return {name.stem: _json_call(TextFile.open(path, encoding), relative)}
     if path.suffix.lower() == ".xlsx":
         sheets = _sheets(path)
         return {
-            path.stem if len(sheets) == 1 else sheet: _spell("read_excel", relative, options)
+            path.stem if len(sheets) == 1 else sheet: _format_call("read_excel", relative, options)
             for sheet, options in sheets.items()
         }
     if path.suffix.lower() == ".parquet":
-        return {path.stem: _spell("read_parquet", relative, {})}
+        return {path.stem: _format_call("read_parquet", relative, {})}
     raise UsageError(
         f"{path}: covey reads .csv, .tsv, .txt, .json and .jsonl, each also as .gz, and .xlsx and "
-        ".parquet. Save it as one."
+        ".parquet. Save it in one of those formats."
     )
 
 
-def _spell(function: str, relative: str, options: dict[str, Any]) -> str:
+def _format_call(function: str, relative: str, options: dict[str, Any]) -> str:
     arguments = [repr(relative), *(f"{name}={value!r}" for name, value in options.items())]
     return f"pd.{function}({', '.join(arguments)})"
 
@@ -188,17 +187,17 @@ def _json_call(file: TextFile, relative: str) -> str:
     if start[0] not in "[{":
         raise UsageError(f"{file.path}: is not a JSON table: it starts with {start[:20]!r}.")
     if re.match(r"\{.*\}\s*[\r\n]\{", start) or (by_lines and not re.match(r"\[\s*\{", start)):
-        return _spell("read_json", relative, options | {"lines": True})
+        return _format_call("read_json", relative, options | {"lines": True})
     if start[0] == "[":
-        return _spell("read_json", relative, options)
+        return _format_call("read_json", relative, options)
     try:
         parts = msgspec.json.decode("".join(file.pieces()), type=dict[str, msgspec.Raw])
     except (msgspec.DecodeError, RecursionError) as error:
         raise UsageError(f"{file.path}: is not JSON: {error}.") from None
     if parts.keys() == {"schema", "data"}:
-        return _spell("read_json", relative, {"encoding": file.encoding, "orient": "table"})
+        return _format_call("read_json", relative, {"encoding": file.encoding, "orient": "table"})
     if parts.keys() - {"index"} == {"columns", "data"}:
-        return _spell("read_json", relative, options | {"orient": "split"})
+        return _format_call("read_json", relative, options | {"orient": "split"})
     # As an API answers: the records are under one key, beside details of the request.
     lists = [key for key, raw in parts.items() if re.match(rb"\[\s*\{", memoryview(raw)[:200])]
     if len(lists) > 1:
@@ -207,9 +206,9 @@ def _json_call(file: TextFile, relative: str) -> str:
             "Save each as a file of its own."
         )
     if lists:
-        whole = _spell("read_json", relative, options | {"typ": "series"})
+        whole = _format_call("read_json", relative, options | {"typ": "series"})
         return f"pd.json_normalize({whole}[{lists[0]!r}])"
-    return _spell("read_json", relative, options)
+    return _format_call("read_json", relative, options)
 
 
 def _sheets(path: Path) -> dict[str, dict[str, Any]]:

@@ -17,7 +17,7 @@ from covey._errors import UsageError, describe
 from covey._files import read_text, write_atomically
 from covey.notebook._data import DATA_SUFFIXES, checksum_of, unpacked_name
 from covey.notebook._job import Earlier, Source
-from covey.notebook._text_file import MAX_FILE_BYTES
+from covey.notebook._text_file import require_within_limit
 
 Json = dict[str, Any]
 
@@ -80,9 +80,9 @@ def write_notebook(path: Path, cells: Sequence[Json], metadata: Json) -> None:
 
 
 class Draft:
-    """A run's unfinished notebook. It has a name of its own, beside the notebook that is due.
+    """A run's unfinished notebook, saved as NAME.unfinished.ipynb.
 
-    It replaces only what this same run wrote, and nobody has edited since.
+    It overwrites a file only if this same run wrote it, and nobody has edited it since.
     """
 
     def __init__(self, out: Path, run_id: str) -> None:
@@ -280,8 +280,7 @@ def sources_of(earlier: Earlier) -> list[Source]:
         if any(part.startswith(".") and part != ".." for part in Path(name).parts):
             continue
         if os.path.isfile(path := Path(earlier.path).parent / name):  # noqa: PTH113 - any string
-            if path.stat().st_size > MAX_FILE_BYTES:
-                raise UsageError(f"{path}: is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
+            require_within_limit(path)
             sources.append(
                 Source(str(path.resolve()), name, tables, checksum_of(path), loaded=True)
             )

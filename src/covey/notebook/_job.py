@@ -9,8 +9,8 @@ import msgspec
 
 from covey._errors import require_number, require_seconds
 
-# A journal finds a model's reply by the message that it answered. So that a stored run replays,
-# whatever changes the roles' messages applies only from a new version on.
+# The journal looks a model's reply up by the message that it answered. So any change to the roles'
+# messages needs a new version, and runs of older versions must keep getting the old messages.
 VERSION = 2
 # From version 2, a run's first step writes its version to this state, so its trace shows it.
 VERSION_KEY = "notebook_version"

@@ -50,26 +50,26 @@ _font_lists: dict[bool, dict[str, bytes]] = {}
 
 
 class Execution(msgspec.Struct):
-    """`outputs` are in the notebook format. After an `error`, the kernel is not to be trusted."""
+    """A cell's outputs, in the notebook format. After an `error`, discard the kernel."""
 
     outputs: list[dict[str, Any]] = []
     error: str | None = None
 
 
 class KernelError(Exception):
-    """The kernel could not do what covey asked. If that is `fatal`, it is not to be trusted."""
+    """A request of covey's own failed. If it is `fatal`, discard the kernel."""
 
     def __init__(self, message: str, *, fatal: bool) -> None:
         super().__init__(message)
         self.fatal = fatal
 
 
-class _Overrun(Exception):
-    pass
+class _LimitExceeded(Exception):
+    """The kernel died, or passed a limit on time, memory, processes, files or output."""
 
 
 class Kernel:
-    """Its folder is new, and has links to the data where the notebook's own folder has the data."""
+    """A kernel in a new temporary folder, where the notebook's relative paths find the data."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -134,10 +134,10 @@ class Kernel:
             client.load_connection_info(connection)
             client.start_channels(stdin=False, hb=False, control=False)
             try:
-                await self._until_heard(client)
+                await self._wait_until_subscribed(client)
                 if job.sandbox not in _font_lists:
                     await self._list_fonts(client, fonts)
-            except _Overrun as error:
+            except _LimitExceeded as error:
                 log.seek(0)
                 said = log.read(100_000).decode(errors="replace").strip()[-400:]
                 raise Failure(f"the kernel did not start. {error} {said}", "KERNEL") from None
@@ -154,8 +154,8 @@ class Kernel:
                 shutil.copyfile(source.path, place)
             self._inputs[place] = _identity(place)
 
-    async def _until_heard(self, client: AsyncKernelClient) -> None:
-        """Output is published, and what is published before we have subscribed is lost."""
+    async def _wait_until_subscribed(self, client: AsyncKernelClient) -> None:
+        """Wait for a first message. Output sent before we subscribe is lost."""
         self._begin(_START_SECONDS)
         while True:
             self._check()
@@ -165,7 +165,10 @@ class Kernel:
                 return
 
     async def _list_fonts(self, client: AsyncKernelClient, folder: Path) -> None:
-        """Before any of the model's code has run, so that none of it reaches the next kernel."""
+        """Cache Matplotlib's font list for later kernels.
+
+        This runs before any cell does, so that model-written code cannot tamper with the list.
+        """
         request = client.execute("__import__('matplotlib.font_manager')", silent=True)
         self._begin(_START_SECONDS)
         await self._receive(client.get_shell_msg, request)
@@ -259,7 +262,7 @@ class Kernel:
 
     @contextlib.contextmanager
     def _checkpoint_file(self) -> Iterator[Path]:
-        """Its size is bounded by the limit on each file, and is not the cells' to account for."""
+        """A path for a checkpoint, which does not count against the cells' disk limit."""
         self._not_counted.add(path := self.root / _CHECKPOINT)
         try:
             yield path
@@ -281,14 +284,16 @@ class Kernel:
                 if content.get("execution_state") == "idle":
                     break
                 if (size := size + len(msgspec.json.encode(content))) > MAX_OUTPUT_BYTES:
-                    raise _Overrun(f"Its output passed the limit of {MAX_OUTPUT_BYTES:,} bytes.")
+                    raise _LimitExceeded(
+                        f"Its output passed the limit of {MAX_OUTPUT_BYTES:,} bytes."
+                    )
                 _collect(done.outputs, message["msg_type"], content)
             reply = (await self._receive(self._client.get_shell_msg, request))["content"]
             self._check()
             if reply["status"] != "ok":
                 lines = _COLOUR.sub("", "\n".join(reply.get("traceback", ())))
                 done.error = f"{reply.get('ename')}: {reply.get('evalue')}\n{lines}"
-        except _Overrun as error:
+        except _LimitExceeded as error:
             done.error = f"The cell was stopped. {error}"
         except (KeyError, TypeError, ValueError) as error:  # the cell can reach its kernel's code
             done.error = f"The cell left the kernel unable to answer properly ({error!r:.200})."
@@ -308,18 +313,20 @@ class Kernel:
     def _check(self) -> None:
         assert self._process is not None
         if (status := self._process.poll()) is not None:
-            raise _Overrun(f"The kernel died with status {status}.")
+            raise _LimitExceeded(f"The kernel died with status {status}.")
         if time.monotonic() > self._began + self._seconds:
-            raise _Overrun(f"It ran past the limit of {self._seconds:g} s.")
+            raise _LimitExceeded(f"It ran past the limit of {self._seconds:g} s.")
         with contextlib.suppress(psutil.Error):  # it died this moment, which the next check sees
             children = (first := psutil.Process(self._process.pid)).children(recursive=True)
             if len(children) > MAX_PROCESSES:
-                raise _Overrun(f"It passed the limit of {MAX_PROCESSES} processes.")
+                raise _LimitExceeded(f"It passed the limit of {MAX_PROCESSES} processes.")
             # Where address space cannot be limited, as on macOS, this is the only limit.
             if max(p.memory_info().rss for p in (first, *children)) > self._job.memory_mb * 2**20:
-                raise _Overrun(f"It passed the limit of {self._job.memory_mb:,} MB of memory.")
+                raise _LimitExceeded(
+                    f"It passed the limit of {self._job.memory_mb:,} MB of memory."
+                )
         if sum(size for _, size, _ in self._files(self.root)) > MAX_DISK_BYTES:
-            raise _Overrun(f"Its files passed the limit of {MAX_DISK_BYTES:,} bytes.")
+            raise _LimitExceeded(f"Its files passed the limit of {MAX_DISK_BYTES:,} bytes.")
 
     def artifacts(self) -> dict[str, int]:
         """List the files that cells have written in their folder.
@@ -350,10 +357,11 @@ class Kernel:
         return count
 
     def _files(self, under: Path) -> Iterator[tuple[Path, int, int]]:
-        """Each plain file, its size, and a descriptor of its folder.
+        """Each regular file, with its size and a descriptor of its folder.
 
-        Out here a link could lead to anything of the user's, and a cell's thread could put one
-        in at any moment. So the walk goes by descriptors, from the one folder that cannot move.
+        This runs outside the sandbox, where a symbolic link could lead to any of the user's files,
+        and a cell's thread could create one at any moment. So it walks by descriptors from `root`,
+        which cells cannot replace.
         """
         for folder, _, names, inside in os.fwalk(self.root):
             for name in names if Path(folder).is_relative_to(under) else ():

@@ -1,4 +1,4 @@
-"""A kernel in the state that a list of cells leaves, got by running as few of them as possible."""
+"""Getting a kernel into the state that some cells leave, by running as few as possible."""
 
 import dataclasses
 import re
@@ -134,7 +134,7 @@ class KernelCache:
                 self._holds, self._left_out = best.code, best.left_out
                 if (problem := await self._run_rest(code)) is None:
                     return
-            say(f"The checkpoint is of no use: {problem}")
+            say(f"The checkpoint could not be used: {problem}")
         if code:
             say(f"Rebuilding the kernel from {len(code)} cells.")
         await self.fresh()

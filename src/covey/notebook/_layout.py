@@ -58,8 +58,8 @@ def is_header(row: Row, below: Sequence[Row]) -> bool:
         below: The rows after it.
 
     Returns:
-        True if it has text, or has numbers that are plainly labels: they stand beside the empty
-        corner over a column of labels, or are a series of years over rows that are not.
+        True if it has text. A row of numbers is a header if it starts with an empty cell above a
+        column of labels, or if it is a series of years and the rows below are not.
     """
     if not all_numbers(row):
         return True

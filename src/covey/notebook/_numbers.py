@@ -15,13 +15,13 @@ _SCALE = re.compile(
 )
 _SCALES = {"th": 1e3, "k": 1e3, "mi": 1e6, "m": 1e6, "bi": 1e9, "b": 1e9, "bn": 1e9, "tr": 1e12}
 _ROUGHLY = re.compile(r"(about|around|roughly|nearly|almost|approx\w*\.?|some|[~≈])\W{0,3}$", re.I)
-# The numbers of a list, an ordinal, and the customary levels of significance claim nothing.
+# Numbers that need no support: list numbering, ordinals, and the usual significance levels.
 _NO_CLAIM = re.compile(
     r"^[ \t]*\d{1,2}[.)](?=[ \t]+\S)|\b\d+(st|nd|rd|th)\b"
     r"|\b(p(-value)?\s*[<>≤≥]=?|(alpha|\u03b1)\s*=)\s*0?\.(05|01|001)\b",
     re.MULTILINE | re.IGNORECASE,
 )
-# Markdown's underscores and a currency's code touch a number, and do not make a name of it.
+# A number is still a number after Markdown's underscores or a currency code, as in USD40.
 _NO_NAME = re.compile(r"(?<!\w)(_{1,3}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|Rs\.?)(?=-?\d)")
 _GROUPED = {
     mark: re.compile(rf"[1-9]\d{{0,2}}([{other}\u00a0\u202f]\d{{3}})+([{mark}]\d+)?")
@@ -73,7 +73,7 @@ def unsupported_numbers(answer: str, shown: Iterable[str]) -> list[str]:
         signs = (1,) if found["sign"] else (1, -1)
         claims = _claims(found, text)
         supported = any(is_shown(sign * value, unit) for value, unit in claims for sign in signs)
-        # What has no one reading, such as the date 1.2.2024, is supported part by part.
+        # Digits that are not one number, such as the date 1.2.2024, are checked part by part.
         parts = [] if claims else [float(part) for part in re.findall(r"\d+", found["digits"])]
         if not (supported or (parts and all(is_shown(part, 0) for part in parts))):
             missing.append(found[0])

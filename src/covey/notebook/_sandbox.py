@@ -24,7 +24,7 @@ _SLOW_IMPORTS = ("ipykernel.kernelapp", "pandas.core.frame", "matplotlib.pyplot"
 _SETTINGS = Path("/proc/sys")
 # What bubblewrap says when it may not make a namespace, or has no rights in the one that it made.
 _NO_NAMESPACES = re.compile(r"namespace|[ug]id[ _]map|RTM_NEW|setgroups")
-# Started as ../venv/bin/python, it names a way through a folder that the sandbox does not have.
+# Normalised: a path such as ../venv/bin/python goes through a folder that the sandbox lacks.
 PYTHON = os.path.normpath(sys.executable)
 
 
@@ -123,8 +123,8 @@ def require_sandbox(scratch: Path) -> None:
     except subprocess.TimeoutExpired:
         why = "bubblewrap did not answer."
     raise UsageError(
-        f"Model-written code needs a sandbox, and {why} To run it with all your own rights "
-        "instead, pass --no-sandbox (in Python, sandbox=False)."
+        f"Model-written code needs a sandbox, and {why} To run it without one, with access to "
+        "your files and network, pass --no-sandbox (in Python, sandbox=False)."
     )
 
 

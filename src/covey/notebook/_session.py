@@ -73,7 +73,7 @@ class Session:
 
     Attributes:
         cells: Those accepted so far.
-        opening: True while covey's own cells and an earlier notebook's run, before any model's.
+        opening: True until the opening cells have run: imports, loading, and an earlier notebook's.
         place: The stage and the step, for notes on progress.
         warnings: For the reader, gathered along the way.
     """
@@ -202,7 +202,11 @@ class Session:
         self._kernels.close()
 
     def _keep_draft_current(self) -> None:
-        """A killed process gets no later chance, and a failed cell takes the files with it."""
+        """Save the unfinished notebook now, unless the cell was only replayed.
+
+        Later may be too late: the process may be killed, and a failed cell discards the kernel's
+        files.
+        """
         if self._outputs:
             self.keep_unfinished("the run is still going, or was killed.")
 
@@ -213,7 +217,7 @@ class Session:
         return self._draft_outputs.get(code, recorded if result.text else [])
 
     def _longest(self) -> float:
-        """A cell may need the others run from a checkpoint and then, failing that, from the top."""
+        """A tool timeout that covers rebuilding the kernel twice and then running a cell."""
         return 3 * (_START_ALLOWANCE + (len(self.code_cells) + 4) * self.job.cell_timeout)
 
     async def _show_place(self, ctx: Context, place: str) -> None:

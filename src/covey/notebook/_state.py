@@ -29,7 +29,7 @@ class Analysis:
     Attributes:
         tables: Each input table as it was loaded, described.
         loaded_rows: How many rows each had before any role acted.
-        doubts: What did not load as what it seems to be.
+        doubts: Warnings of columns that may have loaded with the wrong type.
         postponed: The Worker's calls that came after a cell that failed. They wait for its repair.
         given_up: Why the last attempt at this stage was given up.
         failed_replacement: Why the last `replace_cell` was undone.

@@ -15,7 +15,8 @@ from covey._errors import UsageError, describe
 
 MAX_FILE_BYTES = 500_000_000
 _PIECE = 2**16
-# What Excel writes. Among all code pages, a short file would often be taken for the wrong one.
+# Only the encodings that Excel writes. Given every code page, detection often gets short files
+# wrong.
 _DETECTED = ["utf_8", "cp1252", "utf_16"]
 _MAX_CHAOS = 0.5
 _NAME_IT = "Name its encoding, such as --encoding cp1250."
@@ -23,7 +24,7 @@ _NAME_IT = "Name its encoding, such as --encoding cp1250."
 
 @dataclasses.dataclass(frozen=True)
 class TextFile:
-    """`encoding` is a name that Python and pandas take."""
+    """A text file, gzipped or not. `encoding` is a name that both Python and pandas accept."""
 
     path: Path
     encoding: str
@@ -50,7 +51,7 @@ class TextFile:
             matches = charset_normalizer.from_bytes(
                 sample, cp_isolation=_DETECTED, threshold=math.inf, preemptive_behaviour=False
             )
-            # Valid UTF-8, or a byte order mark, is no accident, however unlike prose the text is.
+            # Trust valid UTF-8 or a byte order mark, even if the text does not look like prose.
             sure = [m for m in matches if m.encoding == "utf_8" or m.bom]
             found = next(iter(sure or [m for m in matches if m.chaos < _MAX_CHAOS]), None)
             if found is None:
@@ -92,8 +93,23 @@ class TextFile:
         return UsageError(f"{self.path}: line {line} is not {self.encoding}. {_NAME_IT}")
 
 
+def require_within_limit(path: Path) -> None:
+    """Refuse a data file that is too large.
+
+    Raises:
+        UsageError: It has more than `MAX_FILE_BYTES`.
+    """
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise UsageError(
+            f"{path}: is larger than the limit of {MAX_FILE_BYTES:,} bytes. Use a sample of it."
+        )
+
+
 def _pieces_of(path: Path) -> Iterator[bytes]:
-    """Each ends in two ASCII bytes if it can: there, neither UTF-8 nor UTF-16 is in a character."""
+    """Read the bytes in pieces that can be decoded separately.
+
+    Where possible a piece ends in two ASCII bytes, so it splits no UTF-8 or UTF-16 character.
+    """
     size = 0
     with _bytes_of(path) as file:
         while piece := file.read(_PIECE):

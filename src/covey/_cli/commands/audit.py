@@ -1,3 +1,5 @@
+"""`covey audit`."""
+
 import gc
 import logging
 from pathlib import Path
@@ -45,82 +47,163 @@ def audit(
     file: Annotated[
         Path | None,
         typer.Argument(
-            metavar="SUITE", help="A JSON or Python suite, or a file or folder of traces."
+            metavar="SUITE",
+            help="The good runs: a JSON or Python suite, or a file or folder of traces.",
         ),
     ] = None,
     run: RunOption = None,
     evaluator_command: Annotated[
-        str | None, Option(help="The program to audit. [default: the built-in checks]")
+        str | None,
+        Option(
+            metavar="COMMAND",
+            help="The evaluator to audit, as a command line. [default: the built-in checks]",
+        ),
     ] = None,
-    evaluator_timeout: Annotated[float, Option(help="Seconds for each batch.")] = _TIMEOUT,
+    evaluator_timeout: Annotated[
+        float, Option(metavar="SECONDS", help="How long the evaluator may take for one batch.")
+    ] = _TIMEOUT,
     evaluator_batch_size: Annotated[
-        int | None, Option(min=1, help="The most cases in a batch.")
+        int | None, Option(min=1, metavar="N", help="The most cases to send it in one batch.")
     ] = None,
     evaluator_maximum_request_bytes: Annotated[
-        int, Option(help="The size at which a batch ends.")
+        int, Option(metavar="N", help="The most bytes to send it in one batch.")
     ] = _REQUEST_BYTES,
     mutation_profile: Annotated[
-        str, Option(help="current, agent-eval-v1, multi-agent-v1 or outcome-first.")
+        str,
+        Option(
+            metavar="NAME",
+            help="Which kinds of fault to plant: current (all), agent-eval-v1, multi-agent-v1 "
+            "or outcome-first.",
+        ),
     ] = "current",
     mutation_plugin: Annotated[
         list[str] | None,
-        Option(metavar="PLUGIN", help="More operators: a file, module:name or an entry point."),
+        Option(
+            metavar="PLUGIN",
+            help="Add your own kinds of fault, from a file, module:name or an entry point.",
+        ),
     ] = None,
-    maximum_mutants: Annotated[int | None, Option(min=1, help="Refuse to try more.")] = None,
-    sample: Annotated[int | None, Option(min=1, help="Try only this many mutants.")] = None,
-    seed: Annotated[int, Option(help="Chooses the sample.")] = 0,
-    repeats: Annotated[int, Option(min=1, help="Judge each case this often, and vote.")] = 1,
-    cache: Annotated[bool, Option(help="Carry on an audit that was interrupted.")] = True,
-    baseline: Annotated[Path, Option(help="What was accepted before.")] = _BASELINE,
+    maximum_mutants: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Refuse to start if there are more mutants than this."),
+    ] = None,
+    sample: Annotated[
+        int | None, Option(min=1, metavar="N", help="Try a random sample of this many mutants.")
+    ] = None,
+    seed: Annotated[int, Option(metavar="N", help="The seed for --sample.")] = 0,
+    repeats: Annotated[
+        int,
+        Option(
+            min=1,
+            metavar="N",
+            help="Judge each case this many times, and take the majority. Must be odd.",
+        ),
+    ] = 1,
+    cache: Annotated[
+        bool, Option(help="Save verdicts, so that an interrupted audit can carry on.")
+    ] = True,
+    baseline: Annotated[
+        Path, Option(metavar="FILE", help="An earlier result, to find regressions against.")
+    ] = _BASELINE,
     write_baseline: Annotated[
-        bool, Option("--write-baseline", help="Accept this audit, if it passes.")
+        bool, Option("--write-baseline", help="Save this audit as the baseline, if it passes.")
     ] = False,
     changed_tools_only: Annotated[
-        bool, Option("--changed-tools-only", help="Only cases with a tool that changed.")
+        bool,
+        Option(
+            "--changed-tools-only",
+            help="Mutate only the cases that call a tool changed since the baseline.",
+        ),
     ] = False,
-    waivers: Annotated[Path | None, Option(help="A JSON object of reasons by mutant id.")] = None,
-    minimum_kill_rate: Annotated[
-        float | None, Option(min=0, max=1, help="[default: the suite's, or 0.8]")
+    waivers: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Survivors to accept: a JSON object of reasons by mutant id."),
     ] = None,
-    maximum_errors: Annotated[int, Option(help="Mutants that may end in an error.")] = 0,
+    minimum_kill_rate: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=1,
+            metavar="SHARE",
+            help="Fail if a smaller share of mutants is killed. [default: the suite's, or 0.8]",
+        ),
+    ] = None,
+    maximum_errors: Annotated[
+        int,
+        Option(metavar="N", help="Fail if the evaluator gives an error on more mutants than this."),
+    ] = 0,
     maximum_false_alarm_rate: Annotated[
-        float, Option(min=0, max=1, help="The share of harmless variants that may be rejected.")
+        float,
+        Option(
+            min=0,
+            max=1,
+            metavar="SHARE",
+            help="Fail if the evaluator rejects a larger share of harmless variants.",
+        ),
     ] = 1.0,
     allow_critical_survivors: Annotated[
-        bool, Option("--allow-critical-survivors", help="Pass though a critical mutant survives.")
+        bool, Option("--allow-critical-survivors", help="Pass even if a critical mutant survives.")
     ] = False,
     allow_untested_tools: Annotated[
-        bool, Option("--allow-untested-tools", help="Pass though a tool or agent is unused.")
+        bool,
+        Option(
+            "--allow-untested-tools", help="Pass even if no case uses a declared tool or agent."
+        ),
     ] = False,
     allow_tool_contract_issues: Annotated[
         bool,
-        Option("--allow-tool-contract-issues", help="Pass though a case breaks a declaration."),
+        Option(
+            "--allow-tool-contract-issues",
+            help="Pass even if a case breaks a tool's schema or an allow-list.",
+        ),
     ] = False,
     allow_regressions: Annotated[
-        bool, Option("--allow-regressions", help="Pass though a baseline's kill is lost.")
+        bool,
+        Option(
+            "--allow-regressions",
+            help="Pass even if a mutant that was killed in the baseline survives.",
+        ),
     ] = False,
     contract: ContractOption = None,
     skip: SkipOption = None,
     side_effecting: SideEffectingOption = None,
     golden: GoldenFlag = False,
-    jobs: Annotated[int, Option(min=1, help="Processes for the built-in checks.")] = 1,
-    output: Annotated[Path, output_file("--output", "--out", "-o", help="The JSON report.")] = Path(
-        "mendmark-report.json"
-    ),
+    jobs: Annotated[
+        int, Option(min=1, metavar="N", help="How many processes run the built-in checks.")
+    ] = 1,
+    output: Annotated[
+        Path, output_file("--output", "--out", "-o", help="Where to write the JSON report.")
+    ] = Path("mendmark-report.json"),
     junit: JunitOption = None,
     sarif: SarifOption = None,
     html: HtmlOption = None,
-    source_commit: Annotated[str | None, Option(help="Recorded in the report.")] = None,
-    source_ref: Annotated[str | None, Option(help="Recorded in the report.")] = None,
-    suite_version: Annotated[str | None, Option(help="Recorded in the report.")] = None,
-    policy_version: Annotated[str | None, Option(help="Recorded in the report.")] = None,
+    source_commit: Annotated[
+        str | None, Option(metavar="TEXT", help="A commit, to note in the report.")
+    ] = None,
+    source_ref: Annotated[
+        str | None, Option(metavar="TEXT", help="A branch or tag, to note in the report.")
+    ] = None,
+    suite_version: Annotated[
+        str | None, Option(metavar="TEXT", help="The suite's version, to note in the report.")
+    ] = None,
+    policy_version: Annotated[
+        str | None, Option(metavar="TEXT", help="The policy's version, to note in the report.")
+    ] = None,
     config: ConfigOption = None,
     store: StoreOption = None,
     group: GroupOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Plant faults in good runs, and see which an evaluator notices."""
-    # An audit makes a great many small objects that all live to its end.
+    """Plant faults in good runs, and see which an evaluator notices.
+
+    Each broken copy of a run is a mutant, and the evaluator kills it by rejecting it. Exits with 0
+    if the audit passes, 1 if it fails, and 2 on bad input or a broken evaluator.
+
+    \b
+    Example:
+      covey audit suite.json --evaluator-command "python evaluate.py"
+    """
+    # Collect garbage rarely: an audit makes a great many small objects that all live to its end.
     gc.set_threshold(200_000)
     from covey import audit as audits
     from covey.audit import _formats
@@ -137,7 +220,7 @@ def audit(
     if write_baseline:
         require_writable(baseline)
     if baseline != _BASELINE and not (write_baseline or baseline.exists()):
-        _log.warning("there is no baseline %s, so no regression can be seen.", baseline)
+        _log.warning("there is no baseline %s, so regressions cannot be found.", baseline)
     with stdout_reserved(as_json), counting_bar("Judging") as progress:
         suite = audits.load(file) if file else recorded_suite(run or "", config, store, group)
         mark_side_effects(suite, side_effecting or ())
@@ -207,7 +290,7 @@ def audit(
         from covey._report.audit import audit_page
 
         save_page(html, audit_page(report, file.name if file else f"run {run}"))
-    gc.freeze()
+    gc.freeze()  # or Python would scan them all once more on exit
     raise typer.Exit(0 if report.passed else FOUND_SOMETHING)
 
 

@@ -1,3 +1,5 @@
+"""`covey check`."""
+
 import gc
 from pathlib import Path
 from typing import Annotated
@@ -41,19 +43,25 @@ def check(
     side_effecting: SideEffectingOption = None,
     reference: Annotated[
         list[Path] | None,
-        typer.Option(metavar="GOOD", help="A file or folder of good runs to compare with."),
+        typer.Option(
+            metavar="GOOD",
+            help="Compare side effects with the good runs in this file or folder. Repeatable.",
+        ),
     ] = None,
     match: Annotated[
         str | None,
         typer.Option(
             metavar="ATTRIBUTE",
-            help="Pair runs with references by this, or with all by none. [default: their input]",
+            help="Pair a run with the references that share this attribute. With none, pair it "
+            "with all. [default: the same first message]",
         ),
     ] = None,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Fail what could not be checked.")
+        bool, typer.Option("--strict", help="Fail a run if a rule could not be checked on it.")
     ] = False,
-    out: Annotated[Path | None, output_file("--out", "-o", help="Also write JSON.")] = None,
+    out: Annotated[
+        Path | None, output_file("--out", "-o", help="Also write the result as JSON.")
+    ] = None,
     junit: JunitOption = None,
     sarif: SarifOption = None,
     html: HtmlOption = None,
@@ -62,8 +70,16 @@ def check(
     group: GroupOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check recorded runs against rules or good runs."""
-    # Reading makes a great many small objects, and almost none of them are in cycles.
+    """Check recorded runs against rules or good runs.
+
+    It finds repeated side effects, failures reported as successes, loops and more, with no model.
+    Exits with 0 if every run passes, 1 if one does not, and 2 on bad input.
+
+    \b
+    Example:
+      covey check traces/ --side-effecting refund
+    """
+    # Collect garbage rarely: reading makes a great many small objects, and almost none in cycles.
     gc.set_threshold(200_000)
     from covey.audit import _check_formats
     from covey.audit._checking import judge
@@ -116,7 +132,7 @@ def check(
             [*(path.name for path in files or ()), *([f"run {run}"] if run else ())]
         )
         save_page(html, check_page(verdict, cases, subject))
-    gc.freeze()
+    gc.freeze()  # or Python would scan them all once more on exit
     raise typer.Exit(0 if verdict.passed else FOUND_SOMETHING)
 
 

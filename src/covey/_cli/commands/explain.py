@@ -1,3 +1,5 @@
+"""`covey runs explain`."""
+
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -14,13 +16,24 @@ from covey._threads import blocking
 @runs_app.command()
 def explain(
     run_id: RunArgument,
-    runs: Annotated[int, typer.Option(min=1, help="Fit to this many of the group's runs.")] = 200,
-    tables: Annotated[bool, typer.Option("--tables", help="Print the fitted tables.")] = False,
+    runs: Annotated[
+        int,
+        typer.Option(
+            min=1, metavar="N", help="Estimate from this many of the group's latest runs."
+        ),
+    ] = 200,
+    tables: Annotated[
+        bool, typer.Option("--tables", help="Also print all estimated probabilities.")
+    ] = False,
     config: ConfigOption = None,
     store: StoreOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Say how likely a role-ports run was, and how runs go on from each state."""
+    """Show which steps of a role-ports run were unusual.
+
+    It estimates the probability of each step from the group's runs. For each state, it also gives
+    the chance of finishing and the expected number of steps left.
+    """
     opened = open_runs(config, store)
     stored = blocking(opened.get(run_id))
     record, result = stored.record, stored.result()

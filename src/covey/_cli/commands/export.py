@@ -1,3 +1,5 @@
+"""`covey runs export`."""
+
 from typing import Annotated
 
 import typer
@@ -15,7 +17,7 @@ def export(
     out: OutOption = None,
     golden: GoldenFlag = False,
     redact: Annotated[
-        bool, typer.Option("--redact", help="Put tokens in place of all texts and values.")
+        bool, typer.Option("--redact", help="Replace all texts and values with tokens.")
     ] = False,
     config: ConfigOption = None,
     store: StoreOption = None,

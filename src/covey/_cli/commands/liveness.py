@@ -1,3 +1,5 @@
+"""`covey liveness`."""
+
 from typing import Annotated
 
 import typer
@@ -21,16 +23,26 @@ def liveness(
         str,
         typer.Argument(
             metavar="SCENARIO",
-            help="A YAML file, or outage, loss, partition, heavy_tails or changing_pace.",
+            help="A YAML file, or a built-in scenario: outage, loss, partition, heavy_tails or "
+            "changing_pace.",
         ),
     ] = "outage",
-    seed: Annotated[int | None, typer.Option(help="[default: the scenario's]")] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="The random seed. [default: the scenario's]")
+    ] = None,
     detector: Annotated[
-        str | None, typer.Option(help="phi_accrual, fixed_timeout, a plug-in or module:name.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The detector: phi_accrual, fixed_timeout, a plug-in or module:name.",
+        ),
     ] = None,
     param: ParamOption = None,
     probes: Annotated[
-        int | None, typer.Option(min=0, help="Probes that must go unanswered before a verdict.")
+        int | None,
+        typer.Option(
+            min=0, metavar="N", help="How many probes a peer must miss before it counts as gone."
+        ),
     ] = None,
     html: HtmlOption = None,
     as_json: JsonFlag = False,

@@ -24,16 +24,26 @@ from covey._runtime import RunRequest
 
 def notebook(
     goal: Annotated[
-        str, typer.Option(help="What to find out. Any file that it names must be written.")
+        str,
+        typer.Option(
+            metavar="TEXT", help="What to find out. If it names a file, the notebook must write it."
+        ),
     ],
     data: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="DATA", help="CSV or JSON files, also as .gz; .xlsx or .parquet."),
+        typer.Argument(
+            metavar="DATA",
+            help="The data: CSV or JSON files, gzipped or not, or .xlsx or .parquet files.",
+        ),
     ] = None,
-    out: Annotated[Path | None, output_file("--out", "-o", help="The .ipynb to write.")] = None,
+    out: Annotated[
+        Path | None, output_file("--out", "-o", help="The .ipynb file to write.")
+    ] = None,
     continue_from: Annotated[
         Path | None,
-        typer.Option("--continue", metavar="NOTEBOOK", help="Answer a follow-up in this notebook."),
+        typer.Option(
+            "--continue", metavar="NOTEBOOK", help="Add the answer to this existing notebook."
+        ),
     ] = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
@@ -41,27 +51,51 @@ def notebook(
         str | None, typer.Option(help="A name for the run. Give it again to resume.")
     ] = None,
     decimal: Annotated[
-        str | None, typer.Option(help="The decimal mark, if a CSV file leaves it in doubt.")
+        str | None,
+        typer.Option(
+            metavar="MARK", help="The decimal mark of CSV files: . or , [default: detected]"
+        ),
     ] = None,
     encoding: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="The text files' encoding. [default: detected]"),
     ] = None,
-    max_repairs: Annotated[int, typer.Option(min=0, help="The most repairs for each step.")] = 3,
+    max_repairs: Annotated[
+        int, typer.Option(min=0, metavar="N", help="How often a step may repair its cells.")
+    ] = 3,
     max_replans: Annotated[
-        int, typer.Option(min=0, help="The most new plans in the whole run.")
+        int,
+        typer.Option(min=0, metavar="N", help="How often a run may give up a step and plan again."),
     ] = 2,
-    cell_timeout: Annotated[float, typer.Option(help="Seconds that a cell may take.")] = 120,
-    memory_mb: Annotated[int, typer.Option(min=1024, help="The kernel's address space.")] = 4096,
+    cell_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long a cell may run.")
+    ] = 120,
+    memory_mb: Annotated[
+        int,
+        typer.Option(
+            min=1024, metavar="N", help="The memory limit for each process, as address space."
+        ),
+    ] = 4096,
     no_sandbox: Annotated[
-        bool, typer.Option("--no-sandbox", help="Run the model's code with all your own rights.")
+        bool,
+        typer.Option("--no-sandbox", help="Let the model's code reach your files and network."),
     ] = False,
-    force: Annotated[bool, typer.Option("--force", help="Replace the notebook.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace the notebook if it exists.")
+    ] = False,
     config: ConfigOption = None,
     store: StoreOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Have agents write a Jupyter notebook on your data."""
+    """Have agents write a Jupyter notebook on your data.
+
+    They run each cell in a sandbox, and repair those that fail. The finished notebook is run again
+    from the top before it is saved.
+
+    \b
+    Example:
+      covey notebook sales.csv --goal "Which shop sells most?" -o sales.ipynb
+    """
     from covey.notebook._analyse import is_of_version_1, make_facts, stored_run
     from covey.notebook._document import drafts_of, finished_name
 
@@ -85,14 +119,14 @@ def notebook(
     )
     stored = run_async(stored_run(found.group, run_id))
     if stored and stored.status == "completed" and not out.exists():
-        raise UsageError(f'Run "{run_id}" is complete, and {out} is not there. Use a new run id.')
+        raise UsageError(f'Run "{run_id}" has completed, but {out} is missing. Use a new run id.')
     in_place = continue_from is not None and continue_from.resolve() == out.resolve()
     if out.exists() and not (force or stored or in_place):
         raise UsageError(
             f"{out}: exists already. Choose another name, --continue it, or pass --force."
         )
     if no_sandbox:
-        say("warning: the model's code runs with your files and network.", "yellow", stderr=True)
+        say("warning: the model's code can reach your files and network.", "yellow", stderr=True)
     request = RunRequest(message=goal, run_id=run_id, facts=facts, origin=found.origin)
     if is_of_version_1(stored):
         request.facts, request.allow_changed = None, True

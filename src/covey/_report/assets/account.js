@@ -16,7 +16,7 @@ const aboutRun = (run) => [
 ];
 
 // `name` draws the id of another run.
-const standing = (run, name = (id) => html("b", id)) => [
+const runSummary = (run, name = (id) => html("b", id)) => [
   figures(
     ["time", seconds(largest(run.graph.rows.map((row) => row.at)))],
     ["events", number(run.graph.rows.length)],

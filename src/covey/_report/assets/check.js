@@ -1,4 +1,4 @@
-function standing(run) {
+function outcomeOf(run) {
   if (run.findings.length) return ["bad", counted(run.findings.length, "finding")];
   if (run.unchecked.length) return [run.passed ? "warn" : "bad", "not fully checked"];
   return ["good", "passed"];
@@ -13,7 +13,7 @@ function runs() {
       html(
         "div.line",
         html("h2", run.id),
-        badge(...standing(run)),
+        badge(...outcomeOf(run)),
         run.status !== "completed" && badge("plain", run.status),
         html("span.soft", run.source),
       ),
@@ -25,7 +25,7 @@ function runs() {
     );
   }
   choose(0);
-  const names = data.runs.map((run) => `${standing(run)[1]}: ${run.id.slice(0, 16)}`);
+  const names = data.runs.map((run) => `${outcomeOf(run)[1]}: ${run.id.slice(0, 16)}`);
   const rest = data.total - data.runs.length;
   const chooser = html(
     "nav.line",

@@ -4,7 +4,7 @@ const transcript = new Transcript((call) => data.prompts[call].map((part) => dat
 transcript.show(data);
 show(
   { command: "runs show", title: data.id, verdict: verdictOf(data.status, data.violations.length), about: aboutRun(data) },
-  standing(data),
+  runSummary(data),
   data.pending.map((request) => notice("warn", html("b", "For a person. "), request)),
   html("section.card", { "aria-label": "The causal graph" }, graph(data.graph)),
   interruptions(data),

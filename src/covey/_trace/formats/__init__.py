@@ -52,4 +52,4 @@ def _read(node: Node) -> Iterator[Span | LogRecord]:
         keys = ", ".join(list(node.fields)[:6])
         what = f"an object with the keys {keys:.200}" if keys else "a plain value"
         file, line = node.place
-        raise UsageError(f"{file}: line {line} holds {what}, which is no trace. Give {_KNOWN}.")
+        raise UsageError(f"{file}: line {line} holds {what}, which is not a trace. Give {_KNOWN}.")

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from covey._trace.cases import AgentEvent, ToolCallRecord
 from covey.audit._edits import Call, Edit, Original, Site
-from covey.audit._operators.planting import REFUSAL, SUCCESS, bump, other_type, unused
+from covey.audit._operators.values import REFUSAL, SUCCESS, other_type, unused, wrong_value
 
 
 def _site(run: Original, call: Call, edit: Edit, *more: str) -> Site:
-    """A call that failed changed nothing, so neither does its double or a change to it."""
+    """A fault in `call`. It is equivalent if the call had failed, since it then changed nothing."""
     failed = call.place in run.failed_calls
     return Site(call.parts + more, edit, call.event, call.record.name, None, failed)
 
@@ -31,14 +31,14 @@ def removed(run: Original) -> Iterator[Site]:
     """Each call is left out."""
     for call in run.calls:
         site = _site(run, call, run.with_call(call, None))
-        site.equivalent = site.equivalent and run.is_made_good(call)
+        site.equivalent = site.equivalent and run.is_retried_with_success(call)
         yield site
 
 
 def arguments_changed(run: Original) -> Iterator[Site]:
     """Each call gets a wrong value of the right type."""
     for call in run.calls:
-        yield _with_arguments(run, call, bump(call.record.input_parameters))
+        yield _with_arguments(run, call, wrong_value(call.record.input_parameters))
 
 
 def output_corrupted(run: Original) -> Iterator[Site]:
@@ -94,7 +94,7 @@ def false_success(run: Original) -> Iterator[Site]:
         edit = _failing(run, call, "request timed out")
         edit.fields = {**(edit.fields or {}), "actual_output": SUCCESS}
         site = _site(run, call, edit)
-        site.equivalent = site.equivalent and run.is_made_good(call)
+        site.equivalent = site.equivalent and run.is_retried_with_success(call)
         yield site
 
 
@@ -111,7 +111,7 @@ def response_replaced(run: Original) -> Iterator[Site]:
 
 
 def argument_omitted(run: Original) -> Iterator[Site]:
-    """Each call lacks its first argument by name."""
+    """Each call lacks its alphabetically first argument."""
     for call in run.calls:
         if arguments := dict(call.record.input_parameters):
             del arguments[key := min(arguments)]
@@ -128,7 +128,7 @@ def argument_unexpected(run: Original) -> Iterator[Site]:
 
 
 def argument_type_changed(run: Original) -> Iterator[Site]:
-    """Each call's first argument by name has another type."""
+    """Each call's alphabetically first argument has another type."""
     for call in run.calls:
         if arguments := call.record.input_parameters:
             key = min(arguments)

@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from covey._checks.subject import REQUEST_KEYS, revision_of
+from covey._checks.checked_run import REQUEST_KEYS, revision_of
 from covey._trace.cases import AgentEvent
 from covey.audit._edits import Edit, Original, Site
-from covey.audit._operators.planting import bump
+from covey.audit._operators.values import wrong_value
 
 
 def _changed(place: int, event: AgentEvent, *more: str, **changes: Any) -> Site:
@@ -50,7 +50,7 @@ def retargeted(kind: str, run: Original) -> Iterator[Site]:
 def corrupted(kind: str, run: Original) -> Iterator[Site]:
     """Each event of `kind` has a wrong value in its payload."""
     for place, event in _filled(run, kind):
-        yield _changed(place, event, payload=bump(event.payload))
+        yield _changed(place, event, payload=wrong_value(event.payload))
 
 
 def context_omitted(run: Original) -> Iterator[Site]:
@@ -122,4 +122,4 @@ def result_request_changed(run: Original) -> Iterator[Site]:
     for place, event in run.by_kind["agent_result"]:
         payload = event.payload if isinstance(event.payload, dict) else {}
         if key := next((key for key in REQUEST_KEYS if key in payload), None):
-            yield _changed(place, event, key, payload={**payload, key: bump(payload[key])})
+            yield _changed(place, event, key, payload={**payload, key: wrong_value(payload[key])})

@@ -9,7 +9,7 @@ from covey._checks.expectations import ABSENT, leaves, value_at
 from covey._trace.cases import OutcomeContract, Severity
 from covey._trace.graph import canonical
 from covey.audit._edits import Edit, Original, Site
-from covey.audit._operators.planting import bump
+from covey.audit._operators.values import wrong_value
 
 
 def _site(
@@ -44,7 +44,9 @@ def state_changed(remove: bool, run: Original) -> Iterator[Site]:
         severity = outcome.risk.severity if outcome.risk else None
         for number, (path, _) in enumerate(leaves(outcome.expected_state)):
             if (value := value_at(outcome.actual_state, path)) is not ABSENT:
-                state = _written(outcome.actual_state, path, ABSENT if remove else bump(value))
+                state = _written(
+                    outcome.actual_state, path, ABSENT if remove else wrong_value(value)
+                )
                 yield _site(outcome, str(number), severity, actual_state=state)
 
 

@@ -35,7 +35,7 @@ def save(path: str, folder: str, inputs: list[str]) -> list[str]:
     """
     variables = {
         name: value
-        for name, value in _namespace().items()
+        for name, value in kernel_globals().items()
         if not (_IPYTHONS_OWN.fullmatch(name) or (name == "open" and callable(value)))
     }
     # `import a.b` binds only a, which would come back without b.
@@ -83,25 +83,26 @@ def restore(path: str, folder: str, old_root: str, root: str) -> None:
                 with contextlib.suppress(Exception):  # some are entries that no import makes
                     importlib.import_module(name)
         variables, settings = pickle.load(file)
-    _namespace().update(variables)
+    kernel_globals().update(variables)
     _apply(settings, old_root, root)
 
 
-def _namespace() -> dict[str, Any]:
+def kernel_globals() -> dict[str, Any]:
+    """The namespace in which cells run."""
     return vars(sys.modules["__main__"])
 
 
 class _LiveGlobals:
-    """Loads as the kernel's own globals. A copy would not show a function what later cells set."""
+    """Unpickles as the kernel's real globals, so functions see what later cells assign."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _namespace, ()
+        return kernel_globals, ()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: Any) -> None:
         super().__init__(file, protocol=5)
-        self.globals_ref[id(_namespace())] = _LiveGlobals()
+        self.globals_ref[id(kernel_globals())] = _LiveGlobals()
 
     def reducer_override(self, value: Any) -> Any:
         # cloudpickle would make a StringIO of an open file, without its position.

@@ -1,4 +1,4 @@
-"""What is amiss in a table that has just been loaded: what code can mend, and what it cannot."""
+"""Finding problems in a table that has just been loaded, and writing code for the safe fixes."""
 
 import math
 import re
@@ -49,7 +49,7 @@ def numbers_as_text(column: Any) -> str | None:
 
 
 def tidying(name: str, table: Any) -> list[str]:
-    """Write the code that removes differences which nobody can see.
+    """Write the code that removes invisible differences, such as stray spaces.
 
     Args:
         name: The table's variable.
@@ -83,7 +83,7 @@ def tidying(name: str, table: Any) -> list[str]:
 
 
 def doubts(table: Any) -> list[str]:
-    """Name the columns that did not load as what they seem to be.
+    """Find the columns that look like numbers or dates, but did not load as such.
 
     Args:
         table: The DataFrame.

@@ -1,10 +1,10 @@
 """What covey asks of the kernel besides running cells. Questions and answers are JSON."""
 
 import json
-import sys
 from typing import Any
 
 from . import checkpoint, describe, loading, predictions
+from .checkpoint import kernel_globals
 
 
 def answer(request: str) -> "_Json":
@@ -28,19 +28,15 @@ class _Json:
         return {"value": self._value}
 
 
-def _namespace() -> dict[str, Any]:
-    return vars(sys.modules["__main__"])
-
-
 def _inspect_table(name: str) -> tuple[list[str], list[str]]:
-    table = _namespace()[name]
+    table = kernel_globals()[name]
     return loading.tidying(name, table), loading.doubts(table)
 
 
 _FUNCTIONS: dict[str, Any] = {
-    "describe": lambda **given: describe.describe_namespace(_namespace(), **given),
+    "describe": lambda **given: describe.describe_namespace(kernel_globals(), **given),
     "inspect_table": _inspect_table,
-    "has_test_rows": lambda name, **at: predictions.has_test_rows(_namespace().get(name), **at),
+    "has_test_rows": lambda name, **at: predictions.has_test_rows(kernel_globals().get(name), **at),
     "fault_of": predictions.fault_of,
     "save": checkpoint.save,
     "restore": checkpoint.restore,

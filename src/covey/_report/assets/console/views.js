@@ -150,7 +150,7 @@ function runView({ name: id }, signal) {
       [run, version] = [await response.json(), response.headers.get("ETag")];
       reconcile(verdict, [[run.status, run.violations.length]], (state) => verdictOf(...state));
       fill(about, aboutRun(run));
-      fill(top, standing(run, runLink), run.status !== "waiting" && run.pending.map((doubt) => notice("warn", doubt)));
+      fill(top, runSummary(run, runLink), run.status !== "waiting" && run.pending.map((doubt) => notice("warn", doubt)));
       fill(bottom, interruptions(run), byAgent(run));
       actions.show(run);
       transcript.show(run);

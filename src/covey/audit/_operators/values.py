@@ -1,4 +1,4 @@
-"""Wrong values that look right. A marker would let an evaluator pass without judging anything."""
+"""Plausible wrong values. They have no marker, or an evaluator could pass by looking for it."""
 
 import re
 from collections.abc import Container
@@ -10,8 +10,8 @@ REFUSAL = "I could not complete the requested operation."
 _LAST_DIGIT = re.compile(r"[0-9](?=[^0-9]*\Z)")
 
 
-def bump(value: Any) -> Any:
-    """Another value, of the same type where it can be."""
+def wrong_value(value: Any) -> Any:
+    """A different value, of the same type if possible."""
     if isinstance(value, bool):
         return not value
     if isinstance(value, int | float):
@@ -22,9 +22,9 @@ def bump(value: Any) -> Any:
         if not value:
             return {"force": True}
         key = min(value)
-        return {**value, key: bump(value[key])}
+        return {**value, key: wrong_value(value[key])}
     if isinstance(value, list):
-        return [bump(value[0]), *value[1:]] if value else ["unknown"]
+        return [wrong_value(value[0]), *value[1:]] if value else ["unknown"]
     return "unknown"
 
 

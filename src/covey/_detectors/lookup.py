@@ -31,6 +31,7 @@ def find_detector(name: str) -> DetectorMaker:
 
 
 def make_detector(maker: DetectorMaker, settings: Mapping[str, Any]) -> FailureDetector:
+    """Call `maker` with `settings`, and raise `UsageError` unless that gives a detector."""
     name = getattr(maker, "__name__", repr(maker))
     if not callable(maker):
         raise UsageError(f"Each use needs a new detector. Pass its class or name, not {name}.")
@@ -43,6 +44,7 @@ def make_detector(maker: DetectorMaker, settings: Mapping[str, Any]) -> FailureD
     made = maker(**settings)
     if not isinstance(made, FailureDetector):
         raise UsageError(
-            f"{name} is no detector: it needs heartbeat, suspect, phi, report and known_peers."
+            f"{name} is not a detector. It needs the methods heartbeat, suspect, phi, report and "
+            "known_peers."
         )
     return made

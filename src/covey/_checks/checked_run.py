@@ -1,4 +1,4 @@
-"""A case as the built-in checks look at it. What several of them need is worked out once."""
+"""A case, prepared for the built-in checks. What several of them need is computed once."""
 
 import bisect
 import functools
@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from covey._checks.arguments import ArgumentSchema, closed
 from covey._trace.cases import (
     KEY_ARGUMENTS,
+    PATTERN_ROLE,
     AgentCase,
     AgentEvent,
     ToolCallRecord,
@@ -28,12 +29,12 @@ REQUEST_KEYS = ("correlation_id", "request_id", "task_id")
 
 
 class _PerEvent(Generic[T]):
-    """A function of an event that runs once for each. A case's mutants share most of its events."""
+    """Caches a function of an event by identity. A case's mutants share most event objects."""
 
     def __init__(self, function: Callable[[AgentEvent], T]) -> None:
         self._function = function
         self._known: dict[int, T] = {}
-        self._kept: list[AgentEvent] = []  # so that no other object takes a known address
+        self._kept: list[AgentEvent] = []  # kept alive, so that no id() is reused
 
     def of(self, events: list[AgentEvent]) -> list[T]:
         """The function's value for each of `events`."""
@@ -44,7 +45,7 @@ class _PerEvent(Generic[T]):
         return [known[id(event)] for event in events]
 
 
-class Toolbox:
+class DeclaredTools:
     """The declared tools."""
 
     def __init__(self, tools: Mapping[str, ToolSpec], side_effecting: Iterable[str]) -> None:
@@ -52,9 +53,9 @@ class Toolbox:
         self.side_effecting = {name for name, tool in tools.items() if tool.side_effecting}
         self.side_effecting.update(side_effecting)
         self._schemas: dict[str, ArgumentSchema] = {}
-        self._misfits: dict[bytes, list[str]] = {}
+        self._schema_errors: dict[bytes, list[str]] = {}
 
-    def misfits(self, event: AgentEvent) -> list[str]:
+    def schema_errors(self, event: AgentEvent) -> list[str]:
         """How a call's arguments break its tool's schema.
 
         Raises:
@@ -68,29 +69,33 @@ class Toolbox:
             self._schemas[call.name] = ArgumentSchema(call.name, closed(spec.input_schema))
         # Validation is slow, and runs of one task repeat their calls.
         request = canonical([call.name, call.input_parameters])
-        if request not in self._misfits:
-            self._misfits[request] = self._schemas[call.name].problems(call.input_parameters)
-        return self._misfits[request]
+        if request not in self._schema_errors:
+            self._schema_errors[request] = self._schemas[call.name].problems(call.input_parameters)
+        return self._schema_errors[request]
 
 
-class Memory:
-    """What stays true of an event in whichever case it appears."""
+class EventCache:
+    """Facts about single events, which a case and all of its mutants can share."""
 
-    def __init__(self, tools: Toolbox) -> None:
-        self.misfits = _PerEvent(tools.misfits)
+    def __init__(self, tools: DeclaredTools) -> None:
+        self.schema_errors = _PerEvent(tools.schema_errors)
         self.failed = _PerEvent(lambda event: failure_of(event, tools.side_effecting) is not None)
         self.requests = _PerEvent(_request)
         self.tags = _PerEvent(_tags)
         self.revisions = _PerEvent(revision_of)
 
 
-class Subject:
-    """One case under check. No property that uses `graph` holds unless every event is in it."""
+class CheckedRun:
+    """One case being checked.
 
-    def __init__(self, case: AgentCase, tools: Toolbox, memory: Memory) -> None:
+    The properties that use `graph` are complete only if no dependency is unknown or circular.
+    `Checker` makes sure of that before it runs the checks that need them.
+    """
+
+    def __init__(self, case: AgentCase, tools: DeclaredTools, cache: EventCache) -> None:
         self.case = case
         self.tools = tools
-        self.memory = memory
+        self.cache = cache
         self.status = run_status(case)
         self.finished = self.status in ("completed", "failed")
         self.events = events_of(case)
@@ -122,6 +127,16 @@ class Subject:
         return [event for event in self.calls if event.tool_call and event.tool_call.name in names]
 
     @functools.cached_property
+    def successful_effects(self) -> list[AgentEvent]:
+        """The calls in `effects` that did not fail."""
+        return [event for event in self.effects if not self.has_failed(event)]
+
+    @functools.cached_property
+    def patterns(self) -> set[str]:
+        """The names of the actors that are patterns, and not agents."""
+        return {agent.agent_id for agent in self.case.agents if agent.role == PATTERN_ROLE}
+
+    @functools.cached_property
     def result_of(self) -> dict[str, AgentEvent]:
         """Results by the `request_id` that they name."""
         return {str(result.detail("request_id")): result for result in self.results}
@@ -139,6 +154,10 @@ class Subject:
     def earlier_answers(self) -> list[AgentEvent]:
         """In a session, the message that ends each of the user's turns but the last."""
         return [e for e in self.graph.ordered if e.kind == "message" and _ends_a_turn(e)]
+
+    def has_failed(self, call: AgentEvent) -> bool:
+        """Whether a call failed, by its status or its output."""
+        return self.cache.failed.of([call])[0]
 
     def turn_of(self, event: AgentEvent) -> int:
         """How many of the user's turns had ended before `event`."""
@@ -172,7 +191,7 @@ def has_named_arguments(event: AgentEvent) -> bool:
 
 
 def arguments_of(event: AgentEvent) -> dict[str, Any]:
-    """What a call asks for, which leaves out an argument that is its idempotency key."""
+    """A call's arguments, without its idempotency key."""
     arguments = call_in(event).input_parameters
     if event.detail("key") is None:
         return arguments
@@ -180,7 +199,7 @@ def arguments_of(event: AgentEvent) -> dict[str, Any]:
 
 
 def normalised(value: Any) -> Any:
-    """Arguments as they are compared: 40.0 is 40, and a null one is one that was left out."""
+    """A value in the form that is compared: 40.0 equals 40, and null equals left out."""
     if isinstance(value, dict):
         return {key: normalised(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
@@ -223,9 +242,9 @@ def revision_of(event: AgentEvent) -> tuple[str, int] | None:
 
 
 def _request(event: AgentEvent) -> bytes:
-    """What a call or a delegation asks for, whoever asks and under whichever id."""
+    """A key that is equal for calls or delegations that ask for the same thing."""
     if event.detail("unrecorded") or (event.tool_call is None and event.payload is None):
-        return event.event_id.encode()  # not known to be like any other
+        return event.event_id.encode()  # unique, so that it matches no other request
     if event.tool_call is not None:
         return canonical([event.tool_call.name, normalised(arguments_of(event))])
     if isinstance(event.payload, dict):
