@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from covey._agents.prompt import with_result_files, with_text_files
+from covey._agents.prompt import with_text_files
 from covey._agents.summary import Summarizer
 from covey._runtime import (
     AnyTool,
@@ -95,7 +95,7 @@ class BudgetedMessages:
     def _readable(self, messages: Sequence[Message]) -> list[Message]:
         """Every message comes in through here, and is measured."""
         if any(map(operator.attrgetter("files"), messages)):
-            messages = with_text_files(with_result_files(messages, self._limits.max_result_tokens))
+            messages = with_text_files(messages)
         for message in messages:
             self._characters += math.inf if message.files else len(message.text)
         return list(messages)

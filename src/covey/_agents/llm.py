@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from covey._agents.budget import BudgetedMessages
 from covey._agents.model import as_model
-from covey._agents.prompt import alternating, with_result_files
+from covey._agents.prompt import alternating
 from covey._agents.remembering import Remembering
 from covey._agents.summary import Summarizer
 from covey._errors import Failure, UsageError, require_number
@@ -239,7 +239,7 @@ class _ChosenMessages:
         answered = {message.call_id for message in chosen}
         kept = [
             replace(message, calls=tuple(call for call in message.calls if call.id in answered))
-            for message in with_result_files(chosen, self._ctx.limits.max_result_tokens)
+            for message in chosen
             if message.role != "tool" or message.call_id in called
         ]
         # Nor do strict servers take a conversation that a user did not begin.

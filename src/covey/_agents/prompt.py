@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from covey._runtime import Message, shortened
+from covey._runtime import Message, inline_text_files
 
 
 def as_one_message(earlier: Sequence[tuple[str, str]], message: str) -> str:
@@ -15,26 +15,7 @@ def as_one_message(earlier: Sequence[tuple[str, str]], message: str) -> str:
 
 def with_text_files(messages: Sequence[Message]) -> list[Message]:
     """With each text file in its message's text, where any model can read it."""
-    return [_with_text_files(message) if message.files else message for message in messages]
-
-
-def with_result_files(messages: Sequence[Message], max_tokens: int) -> list[Message]:
-    """With the text files of tools in their results, which then have at most that many tokens."""
-
-    def bounded(result: Message) -> Message:
-        whole = _with_text_files(result)
-        return replace(whole, text=shortened(whole.text, max_tokens))
-
-    return [
-        bounded(each) if each.role == "tool" and any(f.is_text for f in each.files) else each
-        for each in messages
-    ]
-
-
-def _with_text_files(message: Message) -> Message:
-    texts = (f"[File: {f}]\n{f.data.decode('utf-8-sig')}" for f in message.files if f.is_text)
-    others = tuple(file for file in message.files if not file.is_text)
-    return replace(message, text="\n\n".join([message.text, *texts]).lstrip("\n"), files=others)
+    return [inline_text_files(message) if message.files else message for message in messages]
 
 
 def alternating(messages: Sequence[Message]) -> list[Message]:

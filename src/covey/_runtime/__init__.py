@@ -51,6 +51,7 @@ from covey._runtime.definitions.messages import (
     Passage,
     Reasoning,
     ToolRequest,
+    inline_text_files,
 )
 from covey._runtime.definitions.plain import read_json
 from covey._runtime.definitions.result import (
@@ -268,6 +269,7 @@ __all__ = [
     "hints_of",
     "history_note",
     "hold",
+    "inline_text_files",
     "invoke",
     "is_async",
     "is_deadline",

@@ -56,6 +56,14 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.role == "tool" or bool(self.calls)
 
 
+def inline_text_files(message: Message) -> Message:
+    """With its text files in its text, where any model can read them."""
+    texts = (f"[File: {f}]\n{f.data.decode('utf-8-sig')}" for f in message.files if f.is_text)
+    others = tuple(file for file in message.files if not file.is_text)
+    text = "\n\n".join([message.text, *texts]).lstrip("\n")
+    return msgspec.structs.replace(message, text=text, files=others)
+
+
 class Cut(msgspec.Struct, frozen=True):
     """Where one member's view of a conversation begins, by the numbers of passages."""
 

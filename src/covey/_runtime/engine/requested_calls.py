@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from covey._errors import Failure
 from covey._runtime.definitions.codec import as_text
 from covey._runtime.definitions.files import MAX_FILES
-from covey._runtime.definitions.messages import Message, ToolRequest
+from covey._runtime.definitions.messages import Message, ToolRequest, inline_text_files
 from covey._runtime.definitions.plain import read_json
 from covey._runtime.definitions.tokens import shortened
 from covey._runtime.definitions.tool import AnyTool, MergingTool
@@ -88,12 +88,14 @@ async def _make_call(turn: Turn, call: ToolRequest, helpers: Mapping[str, AnyToo
         call = replace(call, name=re.sub(r"[^\w-]", "_", name)[:64] or "_")
         told = Message("tool", shortened(text, most), call_id=call.id, tool=call.name)
         return call, replace(told, failed=True, error_code=failure.code), None
-    text = as_text(result.value.data) or "Done."
+    text, files = as_text(result.value.data) or "Done.", result.value.files[:MAX_FILES]
     if not result.tool.ends_turn:  # whose result is the answer, and is not for the model
+        if files:
+            whole = inline_text_files(Message("tool", text, files=files))
+            text, files = whole.text, whole.files
         text = shortened(text, most)
     if result.edited:
         changes = as_text(dict(result.edited))
         text = f"[A person approved the call, but changed its arguments to {changes}.]\n{text}"
-    files = result.value.files[:MAX_FILES]
     told = Message("tool", text, call_id=call.id, tool=call.name, files=files)
     return call, told, result.value.data
