@@ -254,6 +254,27 @@ def test_a_file_reaches_the_model(desk, server):
     assert "data:image/png;base64,iVBORw0KGgo=" in json.dumps(server.requests[0])
 
 
+def test_a_text_file_from_a_lent_tool_is_bounded_now_and_in_the_history(make, server, bank):
+    @covey.tool
+    async def log() -> covey.File:
+        return covey.File(b"line\n" * 100_000 + b"the end", name="log.txt")
+
+    class Lending:
+        async def run(self, ctx, message):
+            return await ctx.ask("desk", message, tools=[log])
+
+    server.replies[:] = [{"calls": [("log", {})]}, {"text": "Read"}]
+    member = covey.adopt(make(server.url, bank.tools()), name="desk")
+    group = covey.Group("g", Lending(), [member], limits=covey.Limits(max_result_tokens=500))
+
+    async def talk():
+        return [(await group.run(text, conversation="c")).text for text in "ab"]
+
+    assert asyncio.run(talk()) == ["Read", "Read"]
+    for sent in map(json.dumps, server.requests[1:]):
+        assert "the end" in sent and len(sent) < 6000
+
+
 @pytest.mark.parametrize("kind", ["pydantic_ai", "create_agent", "openai_agents"])
 def test_a_typed_answer_passes_through_a_resume_and_a_simulation(kind, server, bank):
     agent = DESKS[kind](server.url, bank.tools(), Receipt)

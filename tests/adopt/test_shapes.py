@@ -1,6 +1,7 @@
 """What is particular to each framework: the shapes that people write, and what is refused."""
 
 import asyncio
+import base64
 import json
 import socket
 import sys
@@ -22,9 +23,12 @@ from adopt.runs import APPROVAL, ASK, CHARGE, approved, group_of, in_turn, one_n
 from langchain.agents.middleware import ToolRetryMiddleware, wrap_tool_call
 from langchain.chat_models import init_chat_model
 from langchain.tools import ToolRuntime
-from langchain_core.messages import ToolMessage
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import FakeMessagesListChatModel
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import tools_condition
 from langgraph.types import Command, interrupt
@@ -71,7 +75,7 @@ def test_a_command_context_and_middleware_survive_a_resume(server, bank):
     calls = []
 
     @tool
-    def note(runtime: ToolRuntime) -> Command:
+    def note(runtime: ToolRuntime[str]) -> Command:
         """Take a note."""
         calls.append(runtime.context)
         said = ToolMessage(f"{len(runtime.state['messages'])}", tool_call_id=runtime.tool_call_id)
@@ -101,7 +105,7 @@ def test_more_plain_nodes_wait_at_once_than_the_loop_has_threads(server, bank):
     assert {result.text for result in asyncio.run(many())} == {"Hello"}
 
 
-def test_a_model_that_covey_cannot_find_is_stopped_before_it_is_asked(server):
+def test_a_model_that_covey_cannot_find_is_stopped_before_it_is_asked(server, caplog):
     def node(state):
         try:
             return {"messages": [chat_model(server.url).invoke("Hello")]}
@@ -110,6 +114,38 @@ def test_a_model_that_covey_cannot_find_is_stopped_before_it_is_asked(server):
 
     error = asyncio.run(group_of(one_node(node)).run(ASK)).error
     assert 'the node "only" used a model' in error.message and not server.requests
+    assert not caplog.records
+
+
+def test_a_models_own_callbacks_hear_its_tokens_and_only_when_it_is_really_asked(server, bank):
+    heard = []
+
+    class Listener(BaseCallbackHandler):
+        def on_llm_new_token(self, token, **_):
+            heard.append(token)
+
+    model = chat_model(server.url)
+    model.callbacks = [Listener()]
+    server.replies[:] = [{"text": "One moment. ", "calls": [("refund", CHARGE)]}, {"text": "Paid."}]
+    result = approved(group_of(create_agent(model, bank.tools()), options=APPROVAL))
+    assert ("".join(heard), result.total_usage.tokens > 0) == ("One moment. Paid.", True)
+
+
+def test_a_model_that_requires_a_finish_signal_still_refuses_a_stream_without_one(server):
+    model = chat_model(server.url)
+    model.require_finish_signal = True
+    server.replies[:] = [{"text": "It is all paid back now", "cut": True}]
+    member, limits = covey.adopt(create_agent(model), name="desk"), covey.Limits(retries=0)
+    result = asyncio.run(
+        covey.Group("g", covey.Pipeline(["desk"]), [member], limits=limits).run(ASK)
+    )
+    assert result.error.code == "MODEL_ERROR"
+
+
+def test_a_model_that_cannot_stream():
+    model = FakeMessagesListChatModel(responses=[AIMessage("Whole")])
+    graph = one_node(lambda state: {"messages": list(model.stream(state["messages"]))})
+    assert asyncio.run(group_of(graph).run(ASK)).text == "Whole"
 
 
 @pytest.mark.parametrize(
@@ -200,6 +236,52 @@ def test_context_its_own_approval_and_its_wording_of_errors_in_the_sdk(server, b
     assert result.text == str(["Sorry, Ada", "charge_id='ch_1' amount=80", "Refunded 80"])
 
 
+# Results that are more than text
+
+LONG, PICTURE = "line " * 50_000 + "the end", b"\x89PNG\r\n\x1a\n" + bytes(50_000)
+ENCODED = base64.b64encode(PICTURE).decode()
+URL = f"data:image/png;base64,{ENCODED}"
+
+
+def rich_result(kind):
+    if kind == "pydantic_ai":
+        picture = pydantic_ai.BinaryContent(PICTURE, media_type="image/png")
+        log = pydantic_ai.BinaryContent(LONG.encode(), media_type="text/plain")
+        return pydantic_ai.ToolReturn({"log": LONG}, content=[LONG, log, picture])
+    if kind == "openai_agents":
+        return [agents.ToolOutputText(text=LONG), agents.ToolOutputImage(image_url=URL)]
+    return [{"type": "text", "text": LONG}, {"type": "image_url", "image_url": {"url": URL}}]
+
+
+@pytest.mark.parametrize("kind", ["pydantic_ai", "langgraph", "openai_agents"])
+def test_the_text_of_a_rich_result_is_bounded_and_its_image_stays_whole(kind, server):
+    def look():
+        """Look."""
+        return rich_result(kind)
+
+    # All use the Responses API, since chat completions take no image in a result.
+    if kind == "pydantic_ai":
+        provider = OpenAIProvider(server.url, api_key="none")
+        agent = pydantic_ai.Agent(OpenAIResponsesModel("gpt-4o", provider=provider), tools=[look])
+    elif kind == "langgraph":
+        model = chat_model(server.url).model_copy(update={"use_responses_api": True})
+        agent = create_agent(model, [look])
+    else:
+        agent = DESKS["handoff"](server.url, [look]).handoffs[0]
+    server.replies[:] = [{"calls": [("look", {})]}, {"text": "Seen"}]
+    member = covey.adopt(agent, name="desk")
+    limits = covey.Limits(max_result_tokens=500)
+    group = covey.Group("g", covey.Pipeline(["desk"]), [member], limits=limits)
+
+    async def talk():
+        return [(await group.run(text, conversation="c")).text for text in "ab"]
+
+    assert asyncio.run(talk()) == ["Seen", "Seen"]
+    _, now, later = map(json.dumps, server.requests)
+    assert URL in now and len(now) - len(URL) < 10_000 and len(later) < 5000
+    assert "the end" in now and "the end" in later
+
+
 # What is refused
 
 
@@ -207,6 +289,7 @@ def refusals():
     tools, helper = Bank("unused").tools(), agents.Agent("helper")
     desk, graph = DESKS["pydantic_ai"](NOWHERE, tools), DESKS["state_graph"](NOWHERE, tools)
     sometimes = agents.function_tool(tools[2], needs_approval=lambda *_: True)
+    pay = task(tools[2])
     search = [pydantic_ai.capabilities.WebSearch()]
     prefixed = [pydantic_ai.FunctionToolset(tools).prefixed("bank")]
     return [
@@ -218,6 +301,8 @@ def refusals():
         (desk, {"side_effecting": ["refund"], "options": {"refund": {"key": ["id"]}}}, '"id"'),
         (object(), {}, "adopt takes"),
         (graph.builder, {}, "compile"),
+        (entrypoint()(lambda given: given), {}, "functional API.*nodes of a StateGraph"),
+        (one_node(lambda _: pay("ch_1").result()), {}, "functional API"),
         (create_agent(init_chat_model(), tools), {}, "no configurable_fields"),
         (graph.builder.compile(InMemorySaver()), {}, "graph.builder.compile"),
         (graph.builder.compile(interrupt_before=["tools"]), {}, "approval"),

@@ -214,7 +214,7 @@ def test_the_simulator_stands_in_for_a_tools_file():
     assert (report.failures, report.unreached_tools) == ([], [])
 
 
-@pytest.mark.parametrize("options", [{}, {"history": lambda ctx, messages: messages}])
+@pytest.mark.parametrize("options", [{}, {"history": lambda ctx, messages: messages}, None])
 def test_a_text_file_from_a_tool_is_bounded_like_any_result(options):
     @covey.tool
     async def log() -> File:
@@ -224,8 +224,15 @@ def test_a_text_file_from_a_tool_is_bounded_like_any_result(options):
         results.extend(message for message in request.messages if message.role == "tool")
         return "ok" if request.index else call("log")
 
-    results = []
-    agent = covey.Agent("a", model=ScriptedModel(reply), tools=[log], **options)
+    @covey.agent(tools=[log])
+    async def a(ctx, message):
+        messages = ctx.messages
+        while (said := (await ctx.complete(model, messages, tools=ctx.tools)).message).calls:
+            messages += await ctx.call_tools(said)
+        return said.text
+
+    results, model = [], ScriptedModel(reply)
+    agent = a if options is None else covey.Agent("a", model=model, tools=[log], **options)
     group = Group("g", Pipeline(["a"]), [agent], limits=covey.Limits(max_result_tokens=500))
     assert [run(group.run(text, conversation="c")).output for text in "ab"] == ["ok", "ok"]
     assert len(results) == 4

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from covey._adopt.matching import Place, RequestList, model_request, tool_request
 from covey._adopt.models import NATIVE, TheirModel
-from covey._adopt.tools import BODY, Body, as_the_tool_gets_them, json_object
+from covey._adopt.tools import BODY, NATIVE_RESULT, Body, as_the_tool_gets_them, json_object
 from covey._errors import Failure
 from covey._runtime import (
     AnyTool,
@@ -29,6 +29,7 @@ from covey._runtime import (
     as_text,
     codec_for,
     digest,
+    shortened,
 )
 
 T = TypeVar("T")
@@ -45,6 +46,11 @@ class ToolResult(NamedTuple):
 
     message: Message
     value: Any
+
+    @property
+    def native(self) -> Any:
+        """The framework's own form, if the tool's body gave a `native_result`."""
+        return self.value.get(NATIVE_RESULT) if isinstance(self.value, dict) else None
 
     @property
     def for_model(self) -> Any:
@@ -151,12 +157,16 @@ class Bridge:
 
     def refuse(self, reason: str) -> NoReturn:
         """Fail the turn, even if the framework catches the error."""
+        raise self.fail(reason)
+
+    def fail(self, reason: str) -> Failure:
+        """Fail the turn, from any thread."""
         failure = Failure(reason, "MEMBER_ERROR", self.ctx.agent)
         if asyncio._get_running_loop() is self.loop:
             self.end(failure)
         else:
             self.loop.call_soon_threadsafe(self.end, failure)
-        raise failure
+        return failure
 
     async def until_over(self, call: Awaitable[T]) -> T:
         """For a call from a thread, which the cancelling of the framework's loop would miss."""
@@ -342,7 +352,18 @@ class Bridge:
             raise
         if not arrival.result.done():
             arrival.result.set_result(result)
+        if result.native is not None:  # later turns are shown its words alone
+            return replace(result.message, text=self.bounded(result.value["text"]) or "Done.")
         return result.message
+
+    def bounded(self, content: Any) -> Any:
+        """A text, or a list of texts and blocks, with each text cut to `max_result_tokens`."""
+        if isinstance(content, list):
+            return [self.bounded(piece) for piece in content]
+        if isinstance(content, dict) and isinstance(content.get("text"), str):
+            return {**content, "text": self.bounded(content["text"])}
+        most = self.ctx.limits.max_result_tokens
+        return shortened(content, most) if isinstance(content, str) else content
 
     async def _with_arguments(self, call: ToolRequest, arrival: _Arrival) -> ToolRequest:
         """Arguments that the agent's code wrote are those of its first run, as a model's are."""

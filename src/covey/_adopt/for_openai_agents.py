@@ -21,6 +21,7 @@ from agents import (
     MultiProvider,
     RunConfig,
     Runner,
+    ToolOriginType,
     ToolOutputFileContent,
     ToolOutputImage,
     ToolOutputText,
@@ -28,6 +29,7 @@ from agents import (
     handoff,
 )
 from agents.tool import (
+    get_function_tool_origin,
     maybe_invoke_function_tool_failure_error_function,
     set_function_tool_failure_error_function,
 )
@@ -37,7 +39,7 @@ from openai.types.responses import Response, ResponseOutputItem
 from covey._adopt.adapter import Adapter, FoundTool, provider_runs
 from covey._adopt.bridge import CURRENT_BRIDGE, Bridge
 from covey._adopt.models import NATIVE, TheirModel, priced
-from covey._adopt.tools import json_object, way_out
+from covey._adopt.tools import json_object, native_result, way_out
 from covey._agents.prompt import with_text_files
 from covey._clock import is_virtual
 from covey._errors import Failure, UsageError
@@ -54,6 +56,8 @@ from covey._runtime import (
     as_text,
 )
 
+# If this hook had moved, covey's override of it would never be called.
+_HOOK = Model._get_request_settings  # noqa: SLF001
 _ITEMS = pydantic.TypeAdapter(list[ResponseOutputItem])
 _RICH_KINDS = (ToolOutputText, ToolOutputImage, ToolOutputFileContent)
 _REASONING = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
@@ -113,7 +117,9 @@ class OpenAIAgents(Adapter):
         needs = None
         if callable(tool.needs_approval):
             needs = "approval", "has a needs_approval function, which covey cannot wait on"
-        elif tool._is_agent_tool:  # noqa: SLF001
+        elif (
+            origin := get_function_tool_origin(tool)
+        ) and origin.type is ToolOriginType.AGENT_AS_TOOL:
             needs = "side_effecting", "is an agent, whose own calls covey records only as one"
         if self._originals.setdefault(tool.name, tool) is not tool:
             raise UsageError(f'Two different tools are named "{tool.name}". Rename one.')
@@ -168,6 +174,8 @@ def _journaled(tool: FunctionTool) -> FunctionTool:
 
         bridge = CURRENT_BRIDGE.get()
         result = await bridge.call_tool(tool.name, context.tool_call_id, json_object(text), body)
+        if result.native is not None:
+            return bridge.bounded(result.native)
         if result.message.error_code != "TOOL_ERROR":
             return result.for_model
         # How much of an error the model may read is its owner's choice.
@@ -188,8 +196,9 @@ def _as_data(result: Any) -> Any:
     """Data where the SDK would word that as it words the value itself, and otherwise its words."""
     pieces = result if isinstance(result, list) and result else [result]
     data = pydantic_core.to_jsonable_python(result, exclude_none=True, fallback=str)
-    is_rich = all(isinstance(piece, _RICH_KINDS) for piece in pieces)
-    return data if is_rich or str(data) == str(result) else str(result)
+    if all(isinstance(piece, _RICH_KINDS) for piece in pieces):
+        return native_result(_text_in(data if isinstance(data, list) else [data]), data)
+    return data if str(data) == str(result) else str(result)
 
 
 class _Provider(ModelProvider):

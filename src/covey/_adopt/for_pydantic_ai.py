@@ -35,7 +35,7 @@ from pydantic_ai.usage import RequestUsage
 from covey._adopt.adapter import Adapter, FoundTool, provider_runs
 from covey._adopt.bridge import Bridge
 from covey._adopt.models import NATIVE, TheirModel
-from covey._adopt.tools import json_object, way_out
+from covey._adopt.tools import json_object, native_result, way_out
 from covey._agents.providers.exchange import can_stream, chunk_of
 from covey._agents.providers.messages import to_wire
 from covey._agents.providers.prices import usage_of
@@ -56,10 +56,10 @@ from covey._runtime import (
 _HOOKS = operator.attrgetter(
     "get_wrapper_model", "get_wrapper_toolset", "before_tool_validate", "after_tool_validate"
 )(AbstractCapability)
+_MEDIA = wire.BinaryContent | wire.FileUrl
 _BYTES = pydantic.ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 _ANY = pydantic.TypeAdapter[Any](Any, config=_BYTES)
 _RICH_RESULT = pydantic.TypeAdapter[Any](list[wire.ToolReturn], config=_BYTES)
-_RICH = "pydantic_ai.ToolReturn"
 
 
 class PydanticAI(Adapter):
@@ -361,8 +361,7 @@ class _Toolset(WrapperToolset[Any]):
             except (exceptions.ModelRetry, exceptions.ToolFailed) as error:
                 raise ErrorResult(error.message) from error
             except (exceptions.ApprovalRequired, exceptions.CallDeferred):
-                with contextlib.suppress(Exception):
-                    bridge.refuse(_deferred(name))
+                bridge.fail(_deferred(name))
                 raise NotDone(_deferred(name)) from None
 
         is_lent = any(each.name == name for each in bridge.lent)
@@ -370,9 +369,17 @@ class _Toolset(WrapperToolset[Any]):
         result = await bridge.call_tool(name, ctx.tool_call_id, given, None if is_lent else body)
         if result.message.failed:
             raise exceptions.ToolFailed(result.message.text)
-        if isinstance(result.value, dict) and _RICH in result.value:
-            return _RICH_RESULT.validate_json(pydantic_core.to_json([result.value[_RICH]]))[0]
-        return result.for_model
+        if result.native is None:
+            return result.for_model
+        (rich,) = _RICH_RESULT.validate_json(pydantic_core.to_json([result.native]))
+        rich.return_value, rich.content = map(self._bounded, (rich.return_value, rich.content))
+        return rich
+
+    def _bounded(self, part: Any) -> Any:
+        if isinstance(part, list) and any(isinstance(piece, _MEDIA) for piece in part):
+            return [self._bounded(piece) for piece in part]
+        text = _text_of(part)
+        return part if (short := self.bridge.bounded(text)) == text else short
 
     def _to_validate(
         self, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
@@ -387,14 +394,24 @@ class _Toolset(WrapperToolset[Any]):
         return only if isinstance(only, dict) and given.keys().isdisjoint(named) else given
 
 
-def _plain(arguments: dict[str, Any]) -> Any:
-    return _ANY.dump_python(arguments, mode="json", by_alias=True, fallback=str)
+def _plain(value: Any) -> Any:
+    return _ANY.dump_python(value, mode="json", by_alias=True, fallback=str)
+
+
+def _text_of(part: Any) -> str:
+    """What a model would read of a result, as opposed to look at."""
+    if isinstance(part, list):
+        return "\n".join(filter(None, map(_text_of, part)))
+    if isinstance(part, wire.BinaryContent) and part.media_type.startswith("text/"):
+        return part.data.decode(errors="replace")
+    return "" if part is None or isinstance(part, _MEDIA) else as_text(_plain(part))
 
 
 def _as_data(result: Any) -> Any:
     pieces = result if isinstance(result, list) else [result]
-    if any(isinstance(piece, wire.BinaryContent | wire.FileUrl) for piece in pieces):
+    if any(isinstance(piece, _MEDIA) for piece in pieces):
         result = wire.ToolReturn(result)
     if isinstance(result, wire.ToolReturn):
-        return {_RICH: _RICH_RESULT.dump_python([result], mode="json")[0]}
+        text = _text_of([result.return_value, result.content])
+        return native_result(text, _RICH_RESULT.dump_python([result], mode="json")[0])
     return _ANY.dump_python(result, mode="json", by_alias=True)

@@ -19,6 +19,9 @@ Body = Callable[[dict[str, Any]], Awaitable[Any]]
 # That of the call which is being made. A side effect's task inherits it from its caller.
 BODY: contextvars.ContextVar[Body | None] = contextvars.ContextVar("body", default=None)
 
+# A key of what `native_result` gives. A stored name.
+NATIVE_RESULT = "native_result"
+
 _SCALARS = {"integer": int, "number": float, "boolean": bool}
 
 
@@ -42,6 +45,11 @@ def way_out(name: str, description: str | None, schema: Mapping[str, Any]) -> An
 def _way_out(name: str, description: str, schema: str) -> AnyTool:
     legal = re.sub(r"[^A-Za-z0-9_-]|^(?=[\d-])", "_", name)[:64]
     return as_tool(legal, json.loads(schema), {"description": description, "ends_turn": True})
+
+
+def native_result(text: str, native: Any) -> dict[str, Any]:
+    """A result that is more than data, such as one with an image: its words, and its own form."""
+    return {"text": text, NATIVE_RESULT: native}
 
 
 def json_object(text: str) -> dict[str, Any] | None:

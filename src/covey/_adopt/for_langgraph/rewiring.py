@@ -11,6 +11,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import pydantic
+
 from covey._errors import UsageError
 from covey._importing import is_users_module
 
@@ -76,6 +78,18 @@ def rewired(root: Any, replace: Callable[[Any], Any], may_enter: Callable[[Any],
             if id(part) in changed:
                 put(key, copy_of(part))
     return result
+
+
+def as_subclass(original: pydantic.BaseModel, methods: dict[str, Any], **fields: Any) -> Any:
+    """A copy that is still of the original's class, as `bind_tools` and `isinstance` expect."""
+    kind, twin = type(original), original.model_copy(update=fields)
+    body = {"__module__": kind.__module__, "model_config": {"defer_build": True}, **methods}
+    object.__setattr__(
+        twin,
+        "__class__",
+        types.new_class(kind.__name__, (kind,), {}, lambda space: space.update(body)),
+    )
+    return twin
 
 
 def _parts_of(each: Any, may_enter: Callable[[Any], bool]) -> Iterator[tuple[Any, Any]]:
