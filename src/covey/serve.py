@@ -13,7 +13,7 @@ if not all(map(importlib.util.find_spec, ("a2a", "prometheus_client", "starlette
 from starlette.requests import Request
 
 from covey._runtime import Group
-from covey._serve.announcing import Wait, deliverer
+from covey._serve.announcing import Wait, make_deliver
 from covey._serve.callers import Caller
 from covey._serve.guard import TOKEN_VARIABLE, Guard
 from covey._serve.mounted import App
@@ -79,11 +79,11 @@ def app(
     if not (isinstance(grace, int | float) and grace >= 0):
         raise UsageError(f"grace must be a number of seconds, not {grace!r:.80}.")
     served, guard = Served.of_groups(groups), Guard(auth, origins, max_body)
-    if not guard.asks_who:
+    if not guard.requires_login:
         raise UsageError(
             f"Anyone who reaches this app could approve calls. Give auth, or set {TOKEN_VARIABLE}."
         )
-    deliver = None if on_wait is None else deliverer(on_wait)
+    deliver = None if on_wait is None else make_deliver(on_wait)
 
     def build() -> tuple[Server, Routes]:
         server = Server(served, grace=grace, max_runs=max_runs, deps=deps, on_wait=deliver)

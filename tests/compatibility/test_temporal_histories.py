@@ -14,9 +14,9 @@ from temporalio.client import Client, WorkflowHistory
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
 from covey._runtime import group_spec
-from covey._temporal.executor import Served
+from covey._temporal.executor import WorkerGroup
 from covey._temporal.shared_state import SharedStateWorkflow
-from covey._temporal.workflow import SERVED, RunWorkflow
+from covey._temporal.workflow import WORKER_GROUPS, RunWorkflow
 
 # The oldest first. Those of the runs that were killed end in mid-flight.
 HISTORIES = sample("temporal")
@@ -40,8 +40,10 @@ def test_a_history_replays(workflow_id, history, monkeypatch):
     queue = started(history)["taskQueue"]["name"]
     if "/" in queue:
         shared, _, name = queue.partition("/")
-        served = Served(group_spec(released.GROUPS[name]()), shared, {}, None)
-        monkeypatch.setitem(SERVED, "replay-today", served)  # The queue that a Replayer names.
+        served = WorkerGroup(group_spec(released.GROUPS[name]()), shared, {}, None)
+        monkeypatch.setitem(
+            WORKER_GROUPS, "replay-today", served
+        )  # The queue that a Replayer names.
     monkeypatch.delenv("RECORDING", raising=False)
     replayer = Replayer(
         workflows=[RunWorkflow, SharedStateWorkflow],

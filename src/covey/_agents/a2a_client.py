@@ -1,4 +1,4 @@
-"""One job at an A2A agent: send it, and ask how it stands until it stops."""
+"""A client for one job at an A2A agent: send it, and poll it until it stops."""
 
 import asyncio
 import contextlib
@@ -18,11 +18,15 @@ from covey._errors import CoveyError, describe
 from covey._runtime import as_text
 
 _State = a2a.TaskState
-AT_WORK = (_State.TASK_STATE_SUBMITTED, _State.TASK_STATE_WORKING, _State.TASK_STATE_UNSPECIFIED)
+_IN_PROGRESS = (
+    _State.TASK_STATE_SUBMITTED,
+    _State.TASK_STATE_WORKING,
+    _State.TASK_STATE_UNSPECIFIED,
+)
 
 _MAX_REPLY_BYTES = 10_000_000
 _FIRST_POLL, _SLOWEST_POLL = 0.02, 1.0
-_BRIEF_SECONDS = 5
+_CONNECT_SECONDS = 5
 _HINTS = {
     **dict.fromkeys((401, 403), "; check its headers"),
     404: "; check its url, which for `covey serve` ends with /a2a/GROUP",
@@ -35,12 +39,12 @@ REQUEST_KEY = "covey.request"
 
 
 class RemoteError(CoveyError):
-    """A request failed. It may be `passing`; and unless it was `turned_away`, it may have acted."""
+    """A request failed. Unless the job `never_started`, the agent may have acted on it."""
 
-    def __init__(self, message: str, *, passing: bool, turned_away: bool) -> None:
+    def __init__(self, message: str, *, is_transient: bool, never_started: bool) -> None:
         super().__init__(message)
-        self.passing = passing
-        self.turned_away = turned_away
+        self.is_transient = is_transient
+        self.never_started = never_started
 
 
 def request_named_in(message: a2a.Message) -> str | None:
@@ -68,7 +72,7 @@ def answer_of(task: a2a.Task) -> str:
 
 
 @contextlib.contextmanager
-def _troubles() -> Iterator[None]:
+def _as_remote_errors() -> Iterator[None]:
     try:
         yield
     except (A2AError, httpx2.HTTPError, ParseError, ValueError) as error:
@@ -76,11 +80,11 @@ def _troubles() -> Iterator[None]:
         if isinstance(cause, httpx2.HTTPStatusError):
             status = cause.response.status_code
             text = f"HTTP {status} from {cause.request.url}{_HINTS.get(status, '')}"
-            passing = status in (408, 429) or status >= 500
-            raise RemoteError(text, passing=passing, turned_away=status < 500) from None
+            is_transient = status in (408, 429) or status >= 500
+            raise RemoteError(text, is_transient=is_transient, never_started=status < 500) from None
         if isinstance(cause, httpx2.TransportError):
             unsent = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout)
-            raise RemoteError(describe(cause), passing=True, turned_away=unsent) from None
+            raise RemoteError(describe(cause), is_transient=True, never_started=unsent) from None
         code = (getattr(error, "data", None) or {}).get("code")
         busy = code in ("TOO_MANY_RUNS", "STOPPING")
         unclear = isinstance(error, InternalError | A2AClientError) or not isinstance(
@@ -88,12 +92,12 @@ def _troubles() -> Iterator[None]:
         )
         raise RemoteError(
             describe(error),
-            passing=isinstance(error, InternalError),
-            turned_away=busy or not unclear or isinstance(error, TaskNotFoundError),
+            is_transient=isinstance(error, InternalError),
+            never_started=busy or not unclear or isinstance(error, TaskNotFoundError),
         ) from None
 
 
-class _Bounded(httpx2.AsyncByteStream):
+class _SizeLimitedStream(httpx2.AsyncByteStream):
     def __init__(self, stream: httpx2.AsyncByteStream) -> None:
         self._stream = stream
 
@@ -101,16 +105,18 @@ class _Bounded(httpx2.AsyncByteStream):
         size = 0
         async for piece in self._stream:
             if (size := size + len(piece)) > _MAX_REPLY_BYTES:
-                raise RemoteError("its reply is over 10 MB", passing=False, turned_away=False)
+                raise RemoteError(
+                    "its reply is over 10 MB", is_transient=False, never_started=False
+                )
             yield piece
 
     async def aclose(self) -> None:
         await self._stream.aclose()
 
 
-async def _bound(response: httpx2.Response) -> None:
+async def _limit_size(response: httpx2.Response) -> None:
     if isinstance(response.stream, httpx2.AsyncByteStream):
-        response.stream = _Bounded(response.stream)
+        response.stream = _SizeLimitedStream(response.stream)
 
 
 class A2AConnection:
@@ -121,9 +127,9 @@ class A2AConnection:
         self._private = bool(headers)
         self._http = httpx2.AsyncClient(
             headers={"Accept-Encoding": "identity", **headers},
-            timeout=httpx2.Timeout(None, connect=_BRIEF_SECONDS),
+            timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
             verify=_tls(),
-            event_hooks={"response": [_bound]},
+            event_hooks={"response": [_limit_size]},
         )
         self._client: Client | None = None
 
@@ -134,7 +140,7 @@ class A2AConnection:
         if self._client is not None:
             return self._client
         try:
-            with _troubles():
+            with _as_remote_errors():
                 card = await A2ACardResolver(self._http, self._url).get_agent_card()
                 config = ClientConfig(
                     streaming=False,
@@ -144,8 +150,8 @@ class A2AConnection:
                 )
                 self._keep_headers_private(card, config.supported_protocol_bindings)
                 self._client = ClientFactory(config).create(card)
-        except RemoteError as trouble:
-            trouble.turned_away = True
+        except RemoteError as error:
+            error.never_started = True
             raise
         return self._client
 
@@ -154,7 +160,9 @@ class A2AConnection:
             elsewhere = urlsplit(interface.url)[:2] != urlsplit(self._url)[:2]
             if elsewhere and interface.protocol_binding in bindings:
                 message = f"its card points to {interface.url}, which is not given its headers"
-                raise RemoteError(f"{message}. Use that address", passing=False, turned_away=True)
+                raise RemoteError(
+                    f"{message}. Use that address", is_transient=False, never_started=True
+                )
 
     async def send(self, text: str, message_id: str, task_id: str) -> a2a.Task:
         """A plain message in reply is given as a task that has completed."""
@@ -162,11 +170,11 @@ class A2AConnection:
         message = a2a.Message(
             message_id=message_id,
             task_id=task_id,
-            context_id=(await self.look(task_id)).context_id if task_id else "",
+            context_id=(await self.get_task(task_id)).context_id if task_id else "",
             role=a2a.Role.ROLE_USER,
             parts=[a2a.Part(text=text)],
         )
-        with _troubles():
+        with _as_remote_errors():
             request = a2a.SendMessageRequest(message=message)
             [reply] = [each async for each in client.send_message(request)]
         if reply.HasField("task"):
@@ -174,39 +182,41 @@ class A2AConnection:
         status = a2a.TaskStatus(state=_State.TASK_STATE_COMPLETED, message=reply.message)
         return a2a.Task(status=status)
 
-    async def look(self, task_id: str) -> a2a.Task:
+    async def get_task(self, task_id: str) -> a2a.Task:
         client = await self.open()
-        with _troubles():
+        with _as_remote_errors():
             return await client.get_task(a2a.GetTaskRequest(id=task_id))
 
     async def follow(
-        self, task: a2a.Task, on_word: Callable[[a2a.Task], None], patience: float
+        self, task: a2a.Task, on_update: Callable[[a2a.Task], None], patience: float
     ) -> a2a.Task:
         """Polling is what every agent must offer, and it outlasts the agent's restart."""
         clock, pause = asyncio.get_running_loop().time, _FIRST_POLL
         heard = clock()
-        while task.status.state in AT_WORK:
+        while task.status.state in _IN_PROGRESS:
             await asyncio.sleep(pause := min(1.3 * pause, _SLOWEST_POLL))
             try:
                 async with asyncio.timeout(patience):
-                    task = await self.look(task.id)
-            except (RemoteError, TimeoutError) as trouble:
-                if not getattr(trouble, "passing", False) or clock() - heard > patience:
-                    raise RemoteError(describe(trouble), passing=False, turned_away=False) from None
+                    task = await self.get_task(task.id)
+            except (RemoteError, TimeoutError) as error:
+                if not getattr(error, "is_transient", False) or clock() - heard > patience:
+                    raise RemoteError(
+                        describe(error), is_transient=False, never_started=False
+                    ) from None
             else:
                 heard = clock()
-                on_word(task)
+                on_update(task)
         return task
 
     async def cancel(self, task_id: str) -> None:
         """An agent that is gone cannot be told, and nothing depends on it."""
-        with contextlib.suppress(RemoteError, TimeoutError), _troubles():
-            async with asyncio.timeout(_BRIEF_SECONDS - 1):
+        with contextlib.suppress(RemoteError, TimeoutError), _as_remote_errors():
+            async with asyncio.timeout(_CONNECT_SECONDS - 1):
                 await (await self.open()).cancel_task(a2a.CancelTaskRequest(id=task_id))
 
-    async def answers(self) -> bool:
+    async def is_reachable(self) -> bool:
         with contextlib.suppress(RemoteError, TimeoutError):
-            async with asyncio.timeout(_BRIEF_SECONDS):
+            async with asyncio.timeout(_CONNECT_SECONDS):
                 await self.open()
             return True
         return False

@@ -83,7 +83,7 @@ class BudgetedMessages:
         self._instructions, self._fixed = "", 0
         self._tools: Sequence[AnyTool] = ()
         # What a single message may have is divided by this, when nothing else is left to go.
-        self._squeeze = 1
+        self._shrink_factor = 1
         self._shows_files = True
         # Whether nothing has been left out, or put in the place of what was.
         self._is_whole = not self._summary
@@ -102,7 +102,7 @@ class BudgetedMessages:
 
     async def to_send(self, instructions: str, tools: Sequence[AnyTool]) -> list[Message]:
         """The messages for the next request, after a cut if one is due."""
-        self._instructions, self._tools, self._squeeze = instructions, tools, 1
+        self._instructions, self._tools, self._shrink_factor = instructions, tools, 1
         self._budget = self._find_budget()
         if self._budget is not None:
             self._fixed = self._size_beside_messages()
@@ -144,8 +144,8 @@ class BudgetedMessages:
             self._remembered = learned
             self._keep()
 
-    def leave_out_suspects(self) -> None:
-        """The last request was refused. Drop what else than the message may be the cause.
+    def leave_out_likely_causes(self) -> None:
+        """The last request was refused. Drop whatever may have caused that, but the new message.
 
         That is the files of earlier messages and of results, and earlier messages that were refused
         themselves.
@@ -197,13 +197,13 @@ class BudgetedMessages:
         if self._budget is None:
             return self._current
         room = self._budget * 7 // 8 - self._fixed
-        if self._squeeze == 1 and _total(self._current) <= room:
+        if self._shrink_factor == 1 and _total(self._current) <= room:
             return self._current
-        most = max(room // len(self._current), _LEAST_ANSWERED * self._squeeze)
+        most = max(room // len(self._current), _LEAST_ANSWERED * self._shrink_factor)
         return [self._short(each, most) for each in self._current]
 
     def _short(self, message: Message, most: int) -> Message:
-        text = shortened(message.text, max(most // self._squeeze, _LEAST_SHOWN))
+        text = shortened(message.text, max(most // self._shrink_factor, _LEAST_SHOWN))
         return message if text is message.text else replace(message, text=text)
 
     # Cutting
@@ -243,8 +243,8 @@ class BudgetedMessages:
                 self._first_step = max(self._first_step, index)
         if self._budget is not None:
             self._summary = shortened(self._summary, max(self._budget // 4, _LEAST_SHOWN))
-            while self._is_over(self._messages()) and self._squeeze < self._budget:
-                self._squeeze *= 2
+            while self._is_over(self._messages()) and self._shrink_factor < self._budget:
+                self._shrink_factor *= 2
 
     def _test_for_room(self, latest: int, share: float) -> Callable[[], bool]:
         """Whether the old messages take no more than this share of the room that is left them."""

@@ -9,9 +9,9 @@ import msgspec
 from msgspec.structs import replace
 
 from covey._agents.budget import BudgetedMessages
+from covey._agents.memory_tools import MemoryTools
 from covey._agents.model import as_model
 from covey._agents.prompt import alternating
-from covey._agents.remembering import Remembering
 from covey._agents.summary import Summarizer
 from covey._errors import Failure, UsageError, require_number
 from covey._runtime import (
@@ -173,7 +173,7 @@ class Agent(Participant):
                 if error.kind == "too_long":
                     messages.learn_from_overflow()
                 elif error.kind not in ("no_credit", "bad_key"):
-                    messages.leave_out_suspects()
+                    messages.leave_out_likely_causes()
 
     def _objection(self, ctx: Context, results: Sequence[Message]) -> str | None:
         """Why it may not answer yet, given the results of its calls in this turn."""
@@ -182,7 +182,7 @@ class Agent(Participant):
     async def _respond(self, ctx: Context, message: str) -> Any:
         own = await self._own_instructions(ctx)
         instructions = "\n\n".join(filter(None, [own, ctx.instructions]))
-        messages, memory, limits = self._messages_for(ctx), Remembering(ctx), ctx.limits
+        messages, memory, limits = self._messages_for(ctx), MemoryTools(ctx), ctx.limits
         memory_tools = memory.tools()
         all_results: list[Message] = []
         mistakes = 0

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 _CLIENT = "covey._agents.a2a_client"
 _MOST_RESTARTS = 20
-_FAREWELL_SECONDS = 1
+_CANCEL_SECONDS = 1
 
 
 async def import_a2a(module: str) -> Any:
@@ -131,7 +131,7 @@ class Remote(Participant):
         yield
         # The process may end with the run, before the agent has been told to stop.
         if leaving := [j for j, ctx in self._jobs.items() if ctx.cancelled and j.cancelling()]:
-            await asyncio.wait(leaving, timeout=_FAREWELL_SECONDS)
+            await asyncio.wait(leaving, timeout=_CANCEL_SECONDS)
 
     def _read_headers(self) -> dict[str, str]:
         try:
@@ -164,47 +164,51 @@ class Remote(Participant):
             reply = await ctx.call(self._tool, member=self.name, message=onward, task=reply.task)
         raise Failure(f"it paused {ctx.limits.max_steps} times (max_steps)", "MAX_STEPS")
 
-    def _line(self) -> contextlib.aclosing[A2AConnection]:
+    def _connection(self) -> contextlib.aclosing[A2AConnection]:
         from covey._agents.a2a_client import A2AConnection
 
         return contextlib.aclosing(A2AConnection(self.url, self._read_headers()))
 
     async def _answers_probe(self) -> bool:
-        async with self._line() as line:
-            return await line.answers()
+        async with self._connection() as connection:
+            return await connection.is_reachable()
 
     async def _job(self, ctx: Context, member: str, message: str, task: str = "") -> str | Paused:
         """Send a message, unless it is empty and `task` is given, and wait for what comes of it."""
         # It gets a task of its own, since a turn that is over may not linger to cancel the job.
-        job = asyncio.ensure_future(self._see_through(ctx, message, task))
+        job = asyncio.ensure_future(self._run_job(ctx, message, task))
         self._jobs[job] = ctx
         job.add_done_callback(self._jobs.pop)
         return await job
 
-    async def _see_through(self, ctx: Context, message: str, task: str) -> str | Paused:
+    async def _run_job(self, ctx: Context, message: str, task: str) -> str | Paused:
         from covey._agents.a2a_client import RemoteError, text_of
 
         notes = [""]
 
-        def on_word(now: Task) -> None:
+        def on_update(now: Task) -> None:
             note = text_of(now.status.message.parts)
             ctx.progress("" if note == notes[0] else note)
             notes[0] = note
 
-        async with self._line() as line:
-            begun = await self._begin(ctx, line, message, task)
-            on_word(begun)
+        async with self._connection() as connection:
+            begun = await self._begin(ctx, connection, message, task)
+            on_update(begun)
             try:
-                return self._outcome(await line.follow(begun, on_word, ctx.limits.turn_timeout))
+                return self._outcome(
+                    await connection.follow(begun, on_update, ctx.limits.turn_timeout)
+                )
             except RemoteError as error:
                 raise Failure(f"{self.url}: {error}", "REMOTE_ERROR") from None
             except asyncio.CancelledError:
                 # If this whole process is stopping instead, the job is wanted again on resume.
                 if ctx.cancelled:
-                    await line.cancel(begun.id)
+                    await connection.cancel(begun.id)
                 raise
 
-    async def _begin(self, ctx: Context, line: A2AConnection, message: str, task: str) -> Task:
+    async def _begin(
+        self, ctx: Context, connection: A2AConnection, message: str, task: str
+    ) -> Task:
         from a2a.types import TaskState
 
         from covey._agents.a2a_client import RemoteError
@@ -214,18 +218,20 @@ class Remote(Participant):
         while True:
             try:
                 if task and not message:
-                    return await line.look(task)
-                begun = await line.send(message, message_id, task)
+                    return await connection.get_task(task)
+                begun = await connection.send(message, message_id, task)
             except RemoteError as error:
                 failures += 1
-                if error.passing and failures <= ctx.limits.retries:
-                    if error.turned_away or not acts:
+                if error.is_transient and failures <= ctx.limits.retries:
+                    if error.never_started or not acts:
                         await asyncio.sleep(backoff(failures))
                         continue
                 reason = f"{self.url}: {error}"
-                if acts and error.turned_away:
+                if acts and error.never_started:
                     raise NotDone(reason) from None
-                raise Failure(reason, "SUSPECTED" if error.passing else "REMOTE_ERROR") from None
+                raise Failure(
+                    reason, "SUSPECTED" if error.is_transient else "REMOTE_ERROR"
+                ) from None
             cancelled = begun.status.state == TaskState.TASK_STATE_CANCELED
             if not cancelled or acts or task or restarts == _MOST_RESTARTS:
                 return begun

@@ -13,8 +13,8 @@ from covey._config.context import read_context
 from covey._config.memory import block_tables, make_block
 from covey._config.models import Override, make_model, model_table, overridden
 from covey._config.sources import Source, make_sources
-from covey._config.table import Table
-from covey._config.tool_rules import AgentWithDuties, ToolRules
+from covey._config.table import NOT_USED, Table
+from covey._config.tool_rules import AgentWithRequiredCalls, ToolRules
 from covey._importing import import_object
 from covey._runtime import Participant, spec_of
 
@@ -37,7 +37,6 @@ AGENT_KEYS: tuple[str, ...] = (
 _REMOTE_KEYS = ("url", "headers", "side_effecting", "idempotent")
 AGENT_KEYS += ("memory", "data_sources", "adopt", "options", *_REMOTE_KEYS)
 
-NOT_USED = "is not used by covey"
 UNUSED_AGENT_KEYS = {
     "bluesky_handle": NOT_USED,
 }
@@ -53,7 +52,7 @@ _MCP_KEYS: dict[str, Any] = {
 
 
 def read_agent_file(member: Table) -> Table:
-    with member.blaming():
+    with member.locating_errors():
         file = Table.read(member.path("config_path"))
     return agent_in(file)
 
@@ -78,7 +77,7 @@ class AgentSource:
         self.name = name
         self.layers = layers
 
-    def _with(self, *keys: str) -> Table:
+    def _layer_with(self, *keys: str) -> Table:
         holders = (table for table in reversed(self.layers) if any(key in table for key in keys))
         return next(holders, self.layers[-1])
 
@@ -93,29 +92,29 @@ class AgentSource:
         }
 
     def data_sources(self) -> list[Source]:
-        return make_sources(self._with("data_sources"), self.name)
+        return make_sources(self._layer_with("data_sources"), self.name)
 
     def build(self, default_model: Table | None, override: Override) -> Participant:
         options: dict[str, Any] = {
-            "description": self._with("description").get("description", str, ""),
-            "capabilities": self._with("capabilities").texts("capabilities"),
+            "description": self._layer_with("description").get("description", str, ""),
+            "capabilities": self._layer_with("capabilities").texts("capabilities"),
         }
-        if "adopt" in self._with("adopt"):
+        if "adopt" in self._layer_with("adopt"):
             return self._adopted(options)
         self._refuse(["options"], "an agent without adopt")
-        if "url" in self._with("url"):
+        if "url" in self._layer_with("url"):
             self._not_enforced("a url")
             return self._remote(options)
         self._refuse(_REMOTE_KEYS, "an agent without a url")
         options["tools"] = [*self._tools(), *self._mcp_servers()]
         options["memory"] = [make_block(*block) for block in self.block_tables().items()]
-        if "function" in self._with("function"):
+        if "function" in self._layer_with("function"):
             self._not_enforced("a function")
             return self._function_agent(options)
-        with (ruled := self._with("tool_rules")).blaming():
+        with (ruled := self._layer_with("tool_rules")).locating_errors():
             rules = ToolRules(ruled, self.name, options["tools"])
         options["tools"] = rules.tools
-        table = self._with("model")
+        table = self._layer_with("model")
         chosen = self.model_table(default_model)
         if chosen is not None and override.model and chosen.data.get("provider") == "scripted":
             chosen = None
@@ -125,35 +124,37 @@ class AgentSource:
             raise table.error(
                 'has no model. Add model = "provider:name" here or at the top of the file.'
             )
-        fallbacks = self._with("fallback_models")
+        fallbacks = self._layer_with("fallback_models")
         options["fallback_models"] = [
             make_model(model_table(fallbacks, each, chosen) or fallbacks, self.name)
             for each in ([] if stand_in else fallbacks.get("fallback_models", list, []))
         ]
-        if "output" in (output := self._with("output")):
+        if "output" in (output := self._layer_with("output")):
             options["output"] = self._import(output, output.text("output"))
-        context = read_context(self._with("context").table("context"))
-        window = self._with("max_messages", "context")
+        context = read_context(self._layer_with("context").table("context"))
+        window = self._layer_with("max_messages", "context")
         options["max_messages"] = window.get("max_messages", int, context.max_messages)
-        summarize = (holder := self._with("summarize")).data.get("summarize", context.summarize)
+        summarize = (holder := self._layer_with("summarize")).data.get(
+            "summarize", context.summarize
+        )
         if not isinstance(summarize, bool):
             named = None if stand_in else model_table(holder, summarize, chosen)
             summarize = True if named is None else make_model(named, self.name)
-        with self.layers[-1].blaming():
-            agent = (AgentWithDuties if rules.required else Agent)(
+        with self.layers[-1].locating_errors():
+            agent = (AgentWithRequiredCalls if rules.required else Agent)(
                 self.name,
                 model=model,
                 instructions=self._instructions(),
                 summarize=summarize,
                 **options,
             )
-        if isinstance(agent, AgentWithDuties):
+        if isinstance(agent, AgentWithRequiredCalls):
             agent.required = rules.required
         spec_of(agent).contract = rules.contract
         return agent
 
     def _import(self, table: Table, reference: str) -> Any:
-        with table.blaming():
+        with table.locating_errors():
             # Modules are beside the file that names them, or else beside the main one.
             top = reference.partition(":")[0].partition(".")[0]
             # Unlike a Path's method, this says no to a name that no file could have.
@@ -163,11 +164,11 @@ class AgentSource:
 
     def _refuse(self, keys: Sequence[str], kind: str) -> None:
         for key in keys:
-            if key in (holder := self._with(key)):
+            if key in (holder := self._layer_with(key)):
                 raise holder.error(f"{kind} has no use for {key}.")
 
     def _not_enforced(self, kind: str) -> None:
-        if "tool_rules" in (table := self._with("tool_rules")):
+        if "tool_rules" in (table := self._layer_with("tool_rules")):
             table.warn(
                 f'"tool_rules" restricts this agent, but covey does not enforce it on {kind}.'
             )
@@ -175,9 +176,9 @@ class AgentSource:
     def _remote(self, options: dict[str, Any]) -> Remote:
         self._refuse([*_MODEL_KEYS, "function", "tools", "mcp", "memory"], "an agent with a url")
         for key, kind in (("headers", dict), ("side_effecting", bool), ("idempotent", bool)):
-            if key in (holder := self._with(key)):
+            if key in (holder := self._layer_with(key)):
                 options[key] = holder.get(key, kind, None)
-        with (table := self._with("url")).blaming():
+        with (table := self._layer_with("url")).locating_errors():
             return Remote(self.name, url=table.text("url"), **options)
 
     def _adopted(self, about: dict[str, Any]) -> Participant:
@@ -192,11 +193,11 @@ class AgentSource:
             "idempotent",
         ]
         self._refuse([*_MODEL_KEYS, *others], "an adopted agent")
-        table = self._with("adopt")
+        table = self._layer_with("adopt")
         found = self._import(table, table.text("adopt"))
-        effects = self._with("side_effecting").texts("side_effecting")
-        options = self._with("options").get("options", dict, {})
-        with table.blaming():
+        effects = self._layer_with("side_effecting").texts("side_effecting")
+        options = self._layer_with("options").get("options", dict, {})
+        with table.locating_errors():
             agent = adopt(found, name=self.name, side_effecting=effects, options=options)
         agent.description = about["description"] or agent.description
         agent.capabilities = tuple(about["capabilities"])
@@ -204,7 +205,7 @@ class AgentSource:
 
     def _function_agent(self, options: dict[str, Any]) -> Participant:
         self._refuse(_MODEL_KEYS, "an agent that is a function")
-        table = self._with("function")
+        table = self._layer_with("function")
         found = self._import(table, table.text("function"))
         if isinstance(found, FunctionAgent):
             options["description"] = options["description"] or found.description
@@ -222,16 +223,16 @@ class AgentSource:
                     f'{found!r} is complete: name it "{found.name}", with no tools or memory.'
                 )
             return found
-        with table.blaming():
+        with table.locating_errors():
             return FunctionAgent(found, name=self.name, **options)
 
     def _instructions(self) -> str:
         keys = ("system_prompt", "persona", "instructions")
-        parts = (self._with(key, f"{key}_path").text_or_file(key) for key in keys)
+        parts = (self._layer_with(key, f"{key}_path").text_or_file(key) for key in keys)
         return "\n\n".join(filter(None, parts))
 
     def _tools(self) -> list[Any]:
-        table = self._with("tools")
+        table = self._layer_with("tools")
         references = table.texts("tools")
         for bare in (reference for reference in references if ":" not in reference):
             table.warn(
@@ -242,12 +243,12 @@ class AgentSource:
 
     def _mcp_servers(self) -> list[MCPServer]:
         servers = []
-        for table in self._with("mcp").tables("mcp", "mcp"):
+        for table in self._layer_with("mcp").tables("mcp", "mcp"):
             table.allow(_MCP_KEYS)
             given: dict[str, Any] = {
                 key: table.get(key, _MCP_KEYS[key], None) for key in table.data
             }
-            with table.blaming():
+            with table.locating_errors():
                 servers.append(
                     MCPServer(**given, cwd=None if "url" in given else table.file.parent)
                 )

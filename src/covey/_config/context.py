@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from covey._config.table import Table
+from covey._config.table import NOT_USED, Table
 from covey._errors import suggest
 
-_NOT_USED = "is not used by covey"
 _BY_AGE = "is not used by covey, which keeps the latest messages"
 # For each strategy: the keys that add up to its window, and those that covey has no use for.
 _STRATEGIES = {
@@ -14,7 +13,7 @@ _STRATEGIES = {
         [],
         {
             "chunk_size": "is not used by covey, which summarizes half of the window at a time",
-            "summarization_prompt": _NOT_USED,
+            "summarization_prompt": NOT_USED,
         },
     ),
     "importance_based": (["keep_recent", "keep_important"], {}),
@@ -30,7 +29,7 @@ class ContextOptions(NamedTuple):
 
 def read_context(table: Table) -> ContextOptions:
     known = ["max_messages", "compression_strategy"]
-    table.allow(known, {key: _NOT_USED for key in table.data if key not in known})
+    table.allow(known, {key: NOT_USED for key in table.data if key not in known})
     window = table.get("max_messages", int, 0) if "max_messages" in table else None
     if "compression_strategy" not in table:
         return ContextOptions(window)

@@ -12,7 +12,7 @@ import tomlkit
 from tomlkit.items import AoT
 
 from covey._config.exporting import export, is_module_path
-from covey._config.project import PLACE_KEYS, Project
+from covey._config.project import MEMBER_KEYS, Project
 from covey._config.table import MAX_FILE_BYTES, Table, shown
 from covey._errors import UsageError, suggest
 from covey._files import read_text, write_atomically
@@ -98,7 +98,7 @@ class Editor:
         known: dict[str, dict[str, Any]] = {}
         for member in (m for group in plain.get("groups", ()) for m in group.get("members", ())):
             keys = member.items() if isinstance(member, dict) else ()
-            own = {k: v for k, v in keys if k not in PLACE_KEYS or k == "capabilities"}
+            own = {k: v for k, v in keys if k not in MEMBER_KEYS or k == "capabilities"}
             known.setdefault(_name_of(member), own)
         older = [plain["agent"]] if "agent" in plain else []
         known |= {_name_of(agent): {} for agent in (*plain.get("agents", ()), *older)}
@@ -155,7 +155,7 @@ class Editor:
         if name in self.members(group):
             raise UsageError(f'"{name}" is a member of "{group}" already.')
         known = self.known_members()
-        defined = keys.keys() - set(PLACE_KEYS)
+        defined = keys.keys() - set(MEMBER_KEYS)
         if not defined and name not in known:
             raise UsageError(
                 f'{shown(self.file)}: no agent "{name}". {suggest(name, known)} '

@@ -10,7 +10,7 @@ import tomlkit
 
 from covey._config.agents import AGENT_KEYS, AgentSource
 from covey._config.memory import block_tables
-from covey._config.project import PLACE_KEYS, Project
+from covey._config.project import MEMBER_KEYS, Project
 from covey._config.table import MAX_FILE_BYTES, Table
 from covey._files import read_text
 from covey._runtime import Group, group_spec
@@ -42,10 +42,10 @@ def _group(project: Project, group: Group, files: dict[str, str]) -> dict[str, A
         data["limits"] = limits
     if blocks := block_tables(table, "shared_memory"):
         data["shared_memory"] = {label: _inlined(block) for label, block in blocks.items()}
-    _gather(data, [table.file.parent], files)
+    _collect_modules(data, [table.file.parent], files)
     data["members"] = []
     for member, given in zip(group.members, table.tables("members", "member"), strict=True):
-        place = {key: value for key, value in given.data.items() if key in PLACE_KEYS}
+        place = {key: value for key, value in given.data.items() if key in MEMBER_KEYS}
         if isinstance(member.agent, Group):
             place["group"] = member.name
         else:
@@ -61,13 +61,13 @@ def _agent(project: Project, source: AgentSource, files: dict[str, str]) -> dict
     for key in ("name", "id"):
         data.pop(key, None)
     model = source.model_table(project.default_model)
-    if model and not data.keys() & {"function", "url"}:
+    if model and not data.keys() & {"function", "url", "adopt"}:
         data["model"] = dict(model.data)
         if isinstance(replies := model.data.get("replies"), dict):
             data["model"]["replies"] = replies[source.name]
     if blocks := source.block_tables():
         data["memory"] = {label: _inlined(block) for label, block in blocks.items()}
-    _gather(data, [layer.file.parent for layer in source.layers], files)
+    _collect_modules(data, [layer.file.parent for layer in source.layers], files)
     return data
 
 
@@ -87,7 +87,7 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _gather(data: Any, folders: list[Path], files: dict[str, str]) -> None:
+def _collect_modules(data: Any, folders: list[Path], files: dict[str, str]) -> None:
     """The modules and scripts that `data` names, and those beside them that they import."""
     wanted: list[str] = []
     for text in _strings(data):

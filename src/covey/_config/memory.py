@@ -1,6 +1,6 @@
 """The `memory` key of an agent and the `shared_memory` key of a group."""
 
-from covey._config.table import Table
+from covey._config.table import NOT_USED, Table
 from covey._runtime import Memory
 
 _KINDS: dict[str, type] = {
@@ -14,7 +14,7 @@ _KINDS: dict[str, type] = {
 }
 _UNUSED = {
     "pinned": "is not used by covey: core and working blocks always stand in the prompt",
-    "id": "is not used by covey",
+    "id": NOT_USED,
 }
 
 
@@ -26,5 +26,5 @@ def block_tables(owner: Table, key: str) -> dict[str, Table]:
 def make_block(label: str, table: Table) -> Memory:
     table.allow(["content", "content_path", *_KINDS], _UNUSED)
     options = {key: table.get(key, kind, None) for key, kind in _KINDS.items() if key in table}
-    with table.blaming():
+    with table.locating_errors():
         return Memory(label, table.text_or_file("content"), **options)  # type: ignore[arg-type]

@@ -77,7 +77,7 @@ def make_model(table: Table, agent: str) -> LanguageModel:
     settings: dict[str, Any] = {
         key: table.get(key, kind, None) for key, kind in _SETTINGS.items() if key in table
     }
-    with table.blaming():
+    with table.locating_errors():
         return Model(
             f"{table.data['provider']}:{name}" if "provider" in table else name, **settings
         )
@@ -115,5 +115,5 @@ def _scripted(table: Table, agent: str) -> ScriptedModel:
             return call(request.text("tool"), **request.get("arguments", dict, {}))
         return given
 
-    with table.blaming():
+    with table.locating_errors():
         return ScriptedModel(list(map(reply, replies)), delay=table.get("delay", float, 0))

@@ -127,7 +127,7 @@ def construct(kind: type, table: Table) -> Any:
             raise table.error(f"{name} is missing.")
         if parameter.annotation in (bool, str):
             table.get(name, parameter.annotation, None)
-    with table.blaming():
+    with table.locating_errors():
         try:
             return kind(**table.data)
         except (TypeError, AttributeError) as error:
@@ -135,5 +135,5 @@ def construct(kind: type, table: Table) -> Any:
 
 
 def _import(table: Table, reference: str) -> Any:
-    with table.blaming():
+    with table.locating_errors():
         return import_object(reference, table.file.parent)

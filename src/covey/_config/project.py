@@ -7,7 +7,6 @@ from typing import Any
 
 from covey._config.agents import (
     AGENT_KEYS,
-    NOT_USED,
     UNUSED_AGENT_KEYS,
     AgentSource,
     agent_in,
@@ -18,7 +17,7 @@ from covey._config.models import Override, model_table
 from covey._config.patterns import make_contract, make_limits, make_liveness, make_pattern
 from covey._config.serving import serve_settings
 from covey._config.sources import Source, make_sources
-from covey._config.table import Table
+from covey._config.table import NOT_USED, Table
 from covey._errors import UsageError, suggest
 from covey._patterns.pipeline import Pipeline
 from covey._patterns.sleeptime.pattern import Sleeptime
@@ -55,7 +54,7 @@ _GROUP_KEYS = (
     "data_sources",
 )
 _UNUSED_GROUP_KEYS = {"id": NOT_USED}
-PLACE_KEYS = ("name", "role", "domain", "active", "is_active", "capabilities")
+MEMBER_KEYS = ("name", "role", "domain", "active", "is_active", "capabilities")
 _SOURCE_KEYS = ("agent_id", "config_path", "agent_config", "group")
 
 
@@ -76,12 +75,12 @@ def _first_in(folders: list[Path]) -> Path | None:
 def store_of(top: Table) -> StorePlace:
     if "store" not in top:
         return top.file.parent / DEFAULT_STORE
-    with top.blaming():
+    with top.locating_errors():
         return store_place(text if is_url(text := top.text("store")) else top.path("store"))
 
 
 def temporal_of(top: Table) -> str | None:
-    """As `Group` takes it."""
+    """The file's Temporal service as `Group` takes it, "host:port/namespace/queue", if any."""
     runtime = top.table("runtime") if "runtime" in top else None
     if runtime is None or not runtime.data:
         return None
@@ -90,7 +89,7 @@ def temporal_of(top: Table) -> str | None:
         raise runtime.error('on Temporal there is no store file. Remove "store", or this table.')
     namespace = runtime.text("namespace") if "namespace" in runtime else ""
     queue = runtime.get("task_queue", str, TemporalAddress.task_queue)
-    with runtime.blaming():
+    with runtime.locating_errors():
         TemporalAddress.parse(address := runtime.text("temporal"))
         TemporalAddress.parse(place := f"{address}/{namespace}/{queue}")
     return place
@@ -221,7 +220,7 @@ class Project:
         if not members:
             raise table.error("has no members. Add a [[groups.members]] table with a name.")
         pattern = make_pattern(table, members)
-        with self.top.blaming():
+        with self.top.locating_errors():
             self.groups[name] = Group(
                 name,
                 pattern,
@@ -237,10 +236,10 @@ class Project:
         return self.groups[name]
 
     def _member(self, table: Table) -> Member:
-        table.allow([*PLACE_KEYS, *_SOURCE_KEYS, *AGENT_KEYS], UNUSED_AGENT_KEYS)
+        table.allow([*MEMBER_KEYS, *_SOURCE_KEYS, *AGENT_KEYS], UNUSED_AGENT_KEYS)
         role, domain = _role(table)
         agent = self._participant(table)
-        with table.blaming():
+        with table.locating_errors():
             return Member(
                 agent,
                 role=role,
@@ -252,7 +251,7 @@ class Project:
     def _participant(self, member: Table) -> Participant:
         if "group" in member:
             inner = member.text("group")
-            member.allow([*PLACE_KEYS, "group"])
+            member.allow([*MEMBER_KEYS, "group"])
             if inner not in self._group_tables:
                 raise member.error(f'no group "{inner}". {suggest(inner, self._group_tables)}')
             if member.get("name", str, inner) != inner:
@@ -260,7 +259,7 @@ class Project:
             return self._group(inner)
         name = member.text("name")
         listed = self._listed_agent(member, name)
-        own = {key: value for key, value in member.data.items() if key not in PLACE_KEYS}
+        own = {key: value for key, value in member.data.items() if key not in MEMBER_KEYS}
         own.pop("agent_id", None)
         if listed is None and not own:
             if name in self._group_tables and name != self._building[-1]:

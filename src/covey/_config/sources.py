@@ -132,7 +132,7 @@ def make_sources(owner: Table, name: str) -> list[Source]:
 
 
 def _source(owner: str, key: str, table: Table) -> Source:
-    with table.blaming():
+    with table.locating_errors():
         require_choice("type", kind := table.get("type", str, key).casefold(), _FEEDS)
         when_full = table.get("when_full", str, "wait")
         require_choice("when_full", when_full, ("wait", "drop_oldest", "drop_newest"))

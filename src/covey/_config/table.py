@@ -15,6 +15,7 @@ from covey._files import is_deeper_than, pasting_fixes, read_text
 T = TypeVar("T")
 
 MAX_FILE_BYTES = 2_000_000
+NOT_USED = "is not used by covey"
 _MAX_PATH_CHARS = 4096
 _MAX_DEPTH = 100
 # tomllib takes time and memory by the square of a dotted key's parts, so this is looked for first.
@@ -78,8 +79,8 @@ class Table:
         _log.warning("%s", self._placed(message))
 
     @contextlib.contextmanager
-    def blaming(self) -> Iterator[None]:
-        """Give this place to any mistake found inside."""
+    def locating_errors(self) -> Iterator[None]:
+        """Add this file and table to the message of any `UsageError` raised inside."""
         try:
             yield
         except PlacedError:
@@ -145,6 +146,6 @@ class Table:
             return self.get(key, str, "")
         if key in self.data:
             raise self.error(f"give {key} or {key}_path, not both.")
-        with self.blaming():
+        with self.locating_errors():
             text = read_text(self.path(f"{key}_path"), max_bytes=MAX_FILE_BYTES)
         return text.replace("\r\n", "\n").strip()

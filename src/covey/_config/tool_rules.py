@@ -149,7 +149,7 @@ class ToolRules:
             self.required.append(name)
         elif kind in ("MaxCalls", "Cooldown"):
             amount: Any = value.get("secs") if isinstance(value, dict) else value
-            with table.blaming():
+            with table.locating_errors():
                 require_number(f"{kind}: value", amount, whole=kind == "MaxCalls")
             self._rules.append(_Rule(self._agent, kind, name, amount=amount))
         else:
@@ -201,8 +201,8 @@ def _lists_in(rule: Table, value: Any) -> list[list[str]]:
     return lists
 
 
-class AgentWithDuties(Agent):
-    """One whose model is sent back to work if it answers before it has called some tools."""
+class AgentWithRequiredCalls(Agent):
+    """An agent whose answer is refused until it has called each of the `required` tools."""
 
     required: Sequence[str] = ()
 

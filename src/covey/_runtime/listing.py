@@ -97,7 +97,7 @@ async def page_of_runs(
     cursor: str | None = None,
     *,
     look_at: int | None = None,
-    in_hand: Collection[str] = (),
+    active: Collection[str] = (),
 ) -> tuple[list[Listed], str | None]:
     """The runs, and the cursor of the next page if there may be one.
 
@@ -107,7 +107,7 @@ async def page_of_runs(
         limit: The most to give.
         cursor: From the page before.
         look_at: Stop after this many runs, so that a search for something rare ends soon.
-        in_hand: The runs that the caller is about to drive, and which so are running.
+        active: The runs that the caller is about to drive, and which so are running.
     """
     if cursor is not None and not (cursor.isdecimal() and len(cursor) < 19):
         raise UsageError(f'A cursor is the "next" of the page before, not "{cursor:.40}".')
@@ -115,8 +115,8 @@ async def page_of_runs(
     looked_at, last = 0, cursor
     async for place, record in _candidates(service, wanted, limit + 1, cursor):
         if wanted.fits(record):
-            is_in_hand = record.id in in_hand and record.status == "running"
-            status = "running" if is_in_hand else await service.status_of(record)
+            is_active = record.id in active and record.status == "running"
+            status = "running" if is_active else await service.status_of(record)
             if wanted.status in (None, status):
                 if len(page) == limit:
                     return page, last

@@ -161,7 +161,7 @@ class RunRequest:
 
 
 def new_run_id() -> str:
-    return f"run-{secrets.token_hex(6)}"
+    return f"run-{secrets.token_hex(8)}"
 
 
 class Answer(NamedTuple):

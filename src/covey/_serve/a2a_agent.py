@@ -172,7 +172,7 @@ class _Handler(RequestHandler):
             )
         # An answer that names its question cannot slip on to the next one.
         answer = Answer.resolve(request_named_in(message) or question, text)
-        await self._access.carry_on(run.run_id, answer)
+        await self._access.resume(run.run_id, answer)
         return run.run_id
 
     async def _updates(self, run: Run) -> AsyncGenerator[Any]:

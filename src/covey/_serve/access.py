@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import secrets
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any
 
@@ -26,22 +25,25 @@ from covey._runtime import (
     StoreError,
     StoreUnavailable,
     group_spec,
+    new_run_id,
 )
-from covey._serve.callers import NAMELESS, Caller, prefix_of
+from covey._serve.callers import ANONYMOUS_OPERATOR, Caller, prefix_of
 from covey._serve.refusal import Refusal
 from covey._serve.runs import Run, Runs
 
-_MAY_QUOTE = frozenset(ErrorCode) - {"FAILED", "CANCELLED"}
+_CODES_THAT_MAY_QUOTE_A_MODEL = frozenset(ErrorCode) - {"FAILED", "CANCELLED"}
 
 
 class Access:
-    """A run may be named in full, or as its caller named it. Another's then names no run at all."""
+    """Checks one caller's rights, and puts their prefix on every run id and conversation.
+
+    So another caller's run id names no run at all, and gives a 404.
+    """
 
     def __init__(self, runs: Runs, caller: Caller) -> None:
         self.caller = caller
         self._runs = runs
         self._prefix = prefix_of(caller)
-        self._owner = None if caller.operator else caller.name
 
     def own(self, name: str) -> str:
         """What the store calls a run or a conversation that this caller has named."""
@@ -62,7 +64,7 @@ class Access:
         return self.groups[name]
 
     @contextlib.contextmanager
-    def _discreetly(self) -> Iterator[None]:
+    def _hiding_store_errors(self) -> Iterator[None]:
         """A store's error says where the store is, which is not for customers to know."""
         try:
             yield
@@ -83,10 +85,10 @@ class Access:
         if request.conversation is not None:
             request.conversation = self.own(request.conversation)
         is_new = request.run_id is None
-        request.run_id = self.own(request.run_id or f"run-{secrets.token_hex(8)}")
-        with self._discreetly():
+        request.run_id = self.own(request.run_id or new_run_id())
+        with self._hiding_store_errors():
             await self._runs.submit(
-                name, request, self.caller.facts, is_new=is_new, owner=self._owner
+                name, request, self.caller.facts, is_new=is_new, prefix=self._prefix
             )
         return request.run_id
 
@@ -102,21 +104,21 @@ class Access:
         return group is not None and group_spec(group).has_drafts
 
     async def file(self, run_id: str, sha256: str) -> tuple[File, bytes]:
-        with self._discreetly():
+        with self._hiding_store_errors():
             return await self._runs.file(self.own(run_id), sha256, of_tools=self.caller.operator)
 
     async def history(self, name: str, conversation: str, latest: int) -> list[Message]:
-        """A note lists a run's calls for its agents. A customer gets only its code."""
+        """The note on an unfinished run lists its tool calls, so a customer gets only its code."""
         self.group(name)
         RunRequest(conversation=conversation).check()
-        with self._discreetly():
+        with self._hiding_store_errors():
             messages = await self._runs.history(name, self.own(conversation), latest)
         if self.caller.operator:
             return messages
         return [replace(each, text="") if each.failed else each for each in messages]
 
     async def read(self, run_id: str) -> Run:
-        with self._discreetly():
+        with self._hiding_store_errors():
             return self._shown(await self._runs.read(self.own(run_id)))
 
     async def list_runs(
@@ -125,7 +127,7 @@ class Access:
         """A caller who is no operator gets their own."""
         conversation = wanted.conversation and self.own(wanted.conversation)
         wanted = dataclasses.replace(wanted, conversation=conversation, prefix=self._prefix or None)
-        with self._discreetly():
+        with self._hiding_store_errors():
             runs, after = await self._runs.list_runs(wanted, limit, cursor)
         for _, run in runs:
             run.conversation = run.conversation and run.conversation.removeprefix(self._prefix)
@@ -135,7 +137,7 @@ class Access:
         return runs, after
 
     async def _require_operator_on(self, run_id: str, what: str) -> None:
-        """Another caller's run is not there at all."""
+        """A 403 for the caller's own run, but a 404 for another's, which they must not learn of."""
         if not self.caller.operator:
             await self.read(run_id)
             self.require_operator(what)
@@ -152,20 +154,20 @@ class Access:
         """Gives the fork's id."""
         await self._require_operator_on(parent, "fork a run")
         RunRequest(run_id=run_id).check()
-        run_id = run_id or f"run-{secrets.token_hex(8)}"
-        by = None if self.caller is NAMELESS else self.caller.name
+        run_id = run_id or new_run_id()
+        by = None if self.caller is ANONYMOUS_OPERATOR else self.caller.name
         await self._runs.fork(parent, at, run_id, by)
         return run_id
 
     async def stopped(self, run_id: str) -> Run:
-        with self._discreetly():
+        with self._hiding_store_errors():
             return self._shown(await self._runs.stopped(self.own(run_id)))
 
     async def cancel(self, run_id: str) -> None:
-        with self._discreetly():
+        with self._hiding_store_errors():
             await self._runs.cancel(self.own(run_id))
 
-    async def carry_on(
+    async def resume(
         self, run_id: str, answer: Answer | None, *, allow_changed: bool = False
     ) -> None:
         """A caller who is no operator may answer questions, and try a failed run again."""
@@ -174,11 +176,11 @@ class Access:
             answer = answer and self._to_a_question(run, answer)
         if allow_changed:
             self.require_operator("resume a run whose group has changed")
-        if answer is not None and self.caller is not NAMELESS:
+        if answer is not None and self.caller is not ANONYMOUS_OPERATOR:
             answer = answer._replace(by=self.caller.name)
-        with self._discreetly():
-            await self._runs.carry_on(
-                self.own(run_id), answer, allow_changed=allow_changed, owner=self._owner
+        with self._hiding_store_errors():
+            await self._runs.resume(
+                self.own(run_id), answer, allow_changed=allow_changed, prefix=self._prefix
             )
 
     def _to_a_question(self, run: Run, answer: Answer) -> Answer:
@@ -189,20 +191,20 @@ class Access:
         return answer._replace(kinds=["question"])
 
     async def has_events_after(self, run_id: str, number: int) -> bool:
-        """Or may yet have."""
+        """Whether the run has events after this one, or may yet have."""
         runs, own = self._runs, self.own(run_id)
         await self.read(run_id)
-        with self._discreetly():
+        with self._hiding_store_errors():
             if await runs.has_more_to_come(own) or await runs.events.after(own, number):
                 return True
         return (await self.read(run_id)).status == "interrupted"
 
     async def last_event(self, run_id: str) -> tuple[int, dict[str, Any]]:
-        with self._discreetly():
+        with self._hiding_store_errors():
             return await self._runs.events.last(self.own(run_id))
 
     async def follow(self, run_id: str, after: int = 0) -> AsyncIterator[tuple[int, str] | None]:
-        with self._discreetly():
+        with self._hiding_store_errors():
             async for event in self._runs.follow(self.own(run_id), after):
                 yield event and (event[0], self._shown_event(event[1]))
 
@@ -224,5 +226,5 @@ def _without_drafts(run: dict[str, Any]) -> dict[str, Any]:
     """A call's arguments, a violation and a member's error may all quote what a model wrote."""
     pending = _without_calls(run["pending"])
     # Any other failure is in the user's own words, as a guardrail's abort is.
-    error = "it failed" if run["error_code"] in _MAY_QUOTE else run["error"]
+    error = "it failed" if run["error_code"] in _CODES_THAT_MAY_QUOTE_A_MODEL else run["error"]
     return {**run, "pending": pending, "violations": [], "error": error}

@@ -22,7 +22,7 @@ from covey._serve.hooks import call_hook
 
 _log = logging.getLogger("covey")
 
-_LOOK_SECONDS = 1
+_POLL_SECONDS = 1
 _DELIVERY_SECONDS = 30
 _AT_ONCE = 20
 
@@ -50,7 +50,7 @@ class Wait(msgspec.Struct, frozen=True):
 Deliver = Callable[[Wait], Awaitable[Any]]
 
 
-def deliverer(on_wait: Callable[[Wait], Any] | str) -> Deliver:
+def make_deliver(on_wait: Callable[[Wait], Any] | str) -> Deliver:
     """Raises `UsageError` unless it is a function or a URL."""
     if callable(on_wait):
         return lambda wait: call_hook(on_wait, wait)
@@ -91,7 +91,7 @@ class Announcer:
             with contextlib.suppress(StoreUnavailable):
                 await self._announce_all()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.news.wait(), _LOOK_SECONDS)
+                await asyncio.wait_for(self.news.wait(), _POLL_SECONDS)
 
     async def _announce_all(self) -> None:
         page, owed = op.ListRuns(self._group, limit=_AT_ONCE, unannounced=True), set[str]()

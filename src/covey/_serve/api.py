@@ -25,6 +25,7 @@ from covey._serve.wire import (
     Endpoint,
     as_events,
     as_json,
+    as_number,
     base_path,
     read_json,
     read_number,
@@ -35,9 +36,9 @@ _WAIT = {"?wait": "With true, the answer comes when the run has stopped."}
 _LATEST = 100
 _PAGE, _LARGEST_PAGE = 50, 500
 _FILTERS = {
-    "group": "Only this group's.",
+    "group": "Only runs of this group.",
     "status": "Only those with this status.",
-    "conversation": "Only this conversation's.",
+    "conversation": "Only runs of this conversation.",
     "error_code": "Only those that failed with this code.",
     "waiting_for": "Only those that wait for an approval, a question or a doubt.",
     "search": "Words that are all in the id, conversation, message, answer or error code.",
@@ -60,8 +61,8 @@ class StoredFile(msgspec.Struct):
     sha256: str
 
 
-class Said(msgspec.Struct):
-    """A message or an answer; or with a `note`, the code of how a run stopped short of one."""
+class HistoryMessage(msgspec.Struct):
+    """A message or an answer. If a run stopped without answering, `note` is the code of why."""
 
     role: str
     text: str
@@ -151,7 +152,10 @@ class Api:
             (self.cancel, "End a run for good", None),
         ]
         resuming = {"Last-Event-ID": _AFTER, "?after": _AFTER}
-        item = {"Idempotency-Key": "The item's identity.", "?conversation": "Whose history it is."}
+        item = {
+            "Idempotency-Key": "The item's identity.",
+            "?conversation": "The run's conversation.",
+        }
         history = "/groups/{group}/history/{conversation}"
         latest = {"?latest": f"How many of the last messages. By default {_LATEST}."}
         paging = {f"?{name}": meaning for name, meaning in _FILTERS.items()} | {
@@ -170,7 +174,15 @@ class Api:
                 list[dict[str, Any]],
             ),
             Endpoint("GET", "/groups", self.groups, "List the groups", None, list[GroupSummary]),
-            Endpoint("GET", history, self.history, "Read a conversation", None, list[Said], latest),
+            Endpoint(
+                "GET",
+                history,
+                self.history,
+                "Read a conversation",
+                None,
+                list[HistoryMessage],
+                latest,
+            ),
             Endpoint("POST", "/runs", self.start, "Start a run", NewRun, Run, _WAIT),
             Endpoint(
                 *("GET", "/runs/{run_id}/events", self.events, "Stream a run's events"),
@@ -236,7 +248,7 @@ class Api:
         latest, names = read_number(request, "latest", _LATEST), request.path_params
         return as_json(
             [
-                Said(
+                HistoryMessage(
                     each.role,
                     each.text,
                     each.agent,
@@ -261,13 +273,12 @@ class Api:
     async def events(self, request: Request, access: Access) -> Response:
         run_id = request.path_params["run_id"]
         given = request.headers.get("Last-Event-ID") or request.query_params.get("after", "0")
-        if not (given.isdecimal() and len(given) < 19):
-            raise UsageError(f'An event\'s id is a number, not "{given:.40}".')
-        if not await access.has_events_after(run_id, int(given)):
+        after = as_number("An event's id", given)
+        if not await access.has_events_after(run_id, after):
             return Response(status_code=204)  # which tells an EventSource not to come back
 
         async def frames() -> AsyncIterator[str]:
-            async for event in access.follow(run_id, int(given)):
+            async for event in access.follow(run_id, after):
                 if event is None:
                     yield KEEP_ALIVE
                 else:
@@ -276,22 +287,22 @@ class Api:
 
         return as_events(frames())
 
-    async def _carry_on(
+    async def _answer_and_resume(
         self, request: Request, access: Access, body: Resumption, answer: Answer | None
     ) -> Response:
         waits, run_id = _waits(request), request.path_params["run_id"]
-        await access.carry_on(run_id, answer, allow_changed=body.allow_changed)
+        await access.resume(run_id, answer, allow_changed=body.allow_changed)
         return await self._show(request, access, run_id, waits)
 
     async def approve(self, request: Request, access: Access) -> Response:
         body = await read_json(request, Approval)
         answer = Answer.approve(body.request, body.arguments, body.by)
-        return await self._carry_on(request, access, body, answer)
+        return await self._answer_and_resume(request, access, body, answer)
 
     async def deny(self, request: Request, access: Access) -> Response:
         body = await read_json(request, Denial)
         answer = Answer.deny(body.request, body.reason, body.by)
-        return await self._carry_on(request, access, body, answer)
+        return await self._answer_and_resume(request, access, body, answer)
 
     async def resolve(self, request: Request, access: Access) -> Response:
         body = await read_json(request, Resolution)
@@ -299,10 +310,12 @@ class Api:
             answer = Answer.resolve(body.request, body.answer, body.done, body.result, body.by)
         except UsageError as error:
             raise Refusal(409, "CONFLICT", str(error)) from None
-        return await self._carry_on(request, access, body, answer)
+        return await self._answer_and_resume(request, access, body, answer)
 
     async def resume(self, request: Request, access: Access) -> Response:
-        return await self._carry_on(request, access, await read_json(request, Resumption), None)
+        return await self._answer_and_resume(
+            request, access, await read_json(request, Resumption), None
+        )
 
     async def cancel(self, request: Request, access: Access) -> Response:
         waits, run_id = _waits(request), request.path_params["run_id"]
@@ -320,10 +333,10 @@ class Api:
         identity = request.headers.get(feed.id_header) or secrets.token_hex(16)
         conversation = request.query_params.get("conversation", "").strip() or None
         item = Item(identity, text, conversation=conversation)
-        if (fate := await inbox.offer(item, CLIENT_PATIENCE)) is None:
+        if (status := await inbox.offer(item, CLIENT_PATIENCE)) is None:
             message = f"The queue of {name} holds {inbox.source.queue_size}, and is full."
             raise Refusal(429, "QUEUE_FULL", f"{message} Send the item again soon.")
-        return as_json(Receipt(inbox.run_id(item), fate), 202 if fate == "queued" else 200)
+        return as_json(Receipt(inbox.run_id(item), status), 202 if status == "queued" else 200)
 
 
 def _waits(request: Request) -> bool:

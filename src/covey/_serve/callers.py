@@ -52,7 +52,7 @@ class Caller:
 
 
 # Whoever has COVEY_TOKEN, or reaches a server on loopback that has none. Compare it with `is`.
-NAMELESS = Caller("operator", operator=True)
+ANONYMOUS_OPERATOR = Caller("operator", operator=True)
 # On a route that is open to anyone. No `auth` function is asked, and the route reads no run.
 NOBODY = Caller("nobody")
 

@@ -28,7 +28,7 @@ def console_endpoints() -> list[Endpoint]:
 
 
 def _shell(status: int = 200) -> Response:
-    """It has no data, and goes with a refusal too: it is what asks a person for the token."""
+    """The page holds no data. It is sent with a 401 too, since it is what asks for the token."""
     page, policy = console_page()
     headers = {
         "Content-Security-Policy": policy,

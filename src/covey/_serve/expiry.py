@@ -1,4 +1,4 @@
-"""Carrying on the runs whose approvals have expired. It is the resumed run that denies them."""
+"""Resuming runs whose approvals have expired. The resumed run then denies the call itself."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from covey import _clock
 from covey._errors import UsageError
-from covey._runtime import Group, RunRecord, RunRequest, StoreUnavailable, group_spec
+from covey._runtime import Group, RunRecord, StoreUnavailable, group_spec
 from covey._runtime import operations as op
 from covey._serve.drives import Drives
 
@@ -42,24 +42,22 @@ class Expiry:
             await asyncio.sleep(max(due - _clock.now(), _SHORTEST_PAUSE))
 
     async def _look(self) -> list[float]:
-        """Gives when each of the others expires."""
+        """Resume the runs that are due, and give the time at which each of the others will be."""
         times, page = [], op.ListRuns(self._group.name, "waiting", _PAGE)
         while records := await self._drives.served.store.apply(page):
             page = replace(page, before=records[-1].number)
             for record in records:
                 if record.expires is None or record.id in self._stuck:
                     continue
-                if record.expires > _clock.now() or len(self._drives.live) >= self._max_runs:
+                if record.expires > _clock.now() or len(self._drives.active) >= self._max_runs:
                     times.append(record.expires)
                 else:
                     self._resume(record)
         return times
 
     def _resume(self, record: RunRecord) -> None:
-        request = RunRequest(run_id=record.id, conversation=record.conversation)
         try:
-            request.check_against(group_spec(self._group), record)
-            self._drives.launch(record.group, request, accepted=True)
+            self._drives.resume(record)
         except UsageError as error:
             self._stuck.add(record.id)
             _log.warning('Run "%s" has an approval that has expired: %s', record.id, error)

@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.types import Message, Receive
 
 from covey._errors import UsageError
-from covey._serve.callers import NAMELESS, Caller
+from covey._serve.callers import ANONYMOUS_OPERATOR, Caller
 from covey._serve.hooks import call_hook
 from covey._serve.refusal import Refusal
 
@@ -51,8 +51,8 @@ class Guard:
                     f'origins must be a list such as ["https://app.example.com"], with no path '
                     f"or wildcard, but has {origin!r:.80}."
                 )
-        self.asks_who = bool(token or auth)
-        if origins and not self.asks_who:
+        self.requires_login = bool(token or auth)
+        if origins and not self.requires_login:
             raise UsageError(f"To let pages of other origins in, set auth or {TOKEN_VARIABLE}.")
         self._token, self._auth = token.encode(), auth
         self.origins = [origin.casefold() for origin in origins]
@@ -77,7 +77,7 @@ class Guard:
         headers = request.headers
         self._check_origin(headers)
         if self._token and self._has_token(headers):
-            return NAMELESS
+            return ANONYMOUS_OPERATOR
         if self._auth is not None:
             return await self._ask(self._auth, request)
         if self._token:
@@ -87,7 +87,7 @@ class Guard:
             # A page can point its own name at 127.0.0.1, but it cannot change this header.
             advice = f"To be reached by another name, the server needs {TOKEN_VARIABLE}."
             raise Refusal(403, "BAD_HOST", f"Call this server 127.0.0.1 or localhost. {advice}")
-        return NAMELESS
+        return ANONYMOUS_OPERATOR
 
     def _check_origin(self, headers: Headers) -> None:
         """A browser sends a login's cookies for any site's page, so those must be kept out."""

@@ -21,11 +21,12 @@ T = TypeVar("T")
 
 _log = logging.getLogger("covey")
 
-# Before a group's name, the queue of requests that wait for their turn in a conversation.
-ASKED = "\nasked of "
+# With a group's name added: the queue of requests that wait for their turn in a conversation.
+# Stores hold this text.
+REQUEST_QUEUE = "\nasked of "
 
-Fate = Literal["queued", "duplicate", "dropped"]
-_FATES: dict[op.OfferResult, Fate | None] = {
+OfferStatus = Literal["queued", "duplicate", "dropped"]
+_STATUS_OF_RESULT: dict[op.OfferResult, OfferStatus | None] = {
     "queued": "queued",
     "duplicate": "duplicate",
     "full": None,
@@ -39,7 +40,7 @@ _WHEN_FULL = {
 }
 _WARN_EVERY_SECONDS = 60
 _LONGEST_PAUSE = 2
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 class Item(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -69,7 +70,7 @@ def queued_run(queue: str, request: RunRequest) -> op.QueuedRun:
     return op.QueuedRun(queue, run_id, request.conversation, message, *given)
 
 
-async def patiently(call: Callable[[], Awaitable[T]]) -> T:
+async def retrying_the_store(call: Callable[[], Awaitable[T]]) -> T:
     """For work that no client waits for: try again for as long as the store is unavailable."""
     failures = 0
     while True:
@@ -102,7 +103,7 @@ class Inbox:
     async def advance(self, cursor: Any) -> None:
         if cursor is not None:
             write = op.WriteCursor(self.source.name, cursor)
-            await patiently(lambda: self._store.apply(write))
+            await retrying_the_store(lambda: self._store.apply(write))
             self._remember(cursor)
 
     def _remember(self, cursor: Any) -> None:
@@ -113,7 +114,7 @@ class Inbox:
         name = re.sub(r"\W+", "-", self.source.name).strip("-").casefold()[:30]
         return f"{name}-{digest(repr([self.source.name, str(item.id)]), 12)}"
 
-    async def put(self, item: Item) -> Fate:
+    async def put(self, item: Item) -> OfferStatus:
         """Wait for a place. An item that could never run is left out, so that the rest can."""
         try:
             self._as_run(item)
@@ -123,9 +124,9 @@ class Inbox:
             return "dropped"
         while True:
             self._room.clear()
-            if fate := await patiently(lambda: self.offer(item)):
+            if status := await retrying_the_store(lambda: self.offer(item)):
                 await asyncio.sleep(0)
-                return fate
+                return status
             await self._room.wait()
 
     def _as_run(self, item: Item) -> op.QueuedRun:
@@ -137,7 +138,7 @@ class Inbox:
         request.check_size()
         return run
 
-    async def offer(self, item: Item, patience: float = PATIENCE) -> Fate | None:
+    async def offer(self, item: Item, patience: float = PATIENCE) -> OfferStatus | None:
         """`None` if the item must wait for a place."""
         source, run = self.source, self._as_run(item)
         async with self._changing:
@@ -150,7 +151,7 @@ class Inbox:
         if result != "full" and item.cursor is not None:
             self._remember(item.cursor)
         self._arrived.set()
-        return _FATES[result]
+        return _STATUS_OF_RESULT[result]
 
     def _warn_that_it_is_full(self) -> None:
         now, source = asyncio.get_running_loop().time(), self.source
@@ -166,12 +167,12 @@ class Inbox:
         async with self._taking:
             while True:
                 self._arrived.clear()
-                run = await patiently(self._take_next)
+                run = await retrying_the_store(self._take_next)
                 self._room.set()
                 if run is not None:
                     return run
                 with contextlib.suppress(TimeoutError):  # another server may have queued one
-                    await asyncio.wait_for(self._arrived.wait(), _LOOK_SECONDS)
+                    await asyncio.wait_for(self._arrived.wait(), _POLL_SECONDS)
 
     async def _take_next(self) -> op.QueuedRun | None:
         async with self._changing:

@@ -14,7 +14,7 @@ from covey._errors import UsageError
 from covey._runtime import StoreError
 from covey._runtime import operations as op
 from covey._serve.access import Access
-from covey._serve.drives import CLIENT_PATIENCE, Stop
+from covey._serve.drives import CLIENT_PATIENCE, RunStop
 from covey._serve.server import Server
 from covey._serve.wire import Endpoint, as_json
 
@@ -45,8 +45,8 @@ class Monitor:
         self._unfinished = gauge("runs", "Unfinished runs in the store", "group", "status")
         self._oldest = gauge("oldest_wait_seconds", "The longest wait for a person", "group")
         self._store_up = gauge("store_up", "Whether the store answered this scrape")
-        in_hand = gauge("runs_in_hand", "Runs that count towards this server's --max-runs")
-        in_hand.set_function(lambda: len(server.drives.live))
+        active = gauge("runs_active", "Runs that count towards this server's --max-runs")
+        active.set_function(lambda: len(server.drives.active))
         registry.register(self)
         for group, status in itertools.product(server.served.targets, _STOPPED):
             self._stops.labels(group, status)
@@ -56,7 +56,7 @@ class Monitor:
         failures = self._store.store_failures
         yield CounterMetricFamily("covey_store_errors", "Calls to the store that failed", failures)
 
-    def _count(self, stop: Stop) -> None:
+    def _count(self, stop: RunStop) -> None:
         group = stop.group.name
         self._stops.labels(group, stop.status).inc()
         if stop.seconds:

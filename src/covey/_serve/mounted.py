@@ -19,7 +19,7 @@ from covey._serve.wire import as_refusal
 _log = logging.getLogger("covey")
 
 
-class _Life:
+class _RunningServer:
     """One server, at work on the running loop until `task` is cancelled."""
 
     def __init__(self, server: Server, routes: Routes) -> None:
@@ -50,16 +50,16 @@ class App:
         self._build = build
         # Made now, so that what is wrong with it is found before the first request.
         self._unused: tuple[Server, Routes] | None = build()
-        self._lives: dict[asyncio.AbstractEventLoop, _Life] = {}
+        self._servers: dict[asyncio.AbstractEventLoop, _RunningServer] = {}
 
-    async def _life(self) -> _Life:
+    async def _running_server(self) -> _RunningServer:
         loop = asyncio.get_running_loop()
-        if (life := self._lives.get(loop)) is None or life.task.done():
+        if (running := self._servers.get(loop)) is None or running.task.done():
             parts, self._unused = self._unused or self._build(), None
-            self._lives = {on: each for on, each in self._lives.items() if not on.is_closed()}
-            life = self._lives[loop] = _Life(*parts)
-        await life.until_ready()
-        return life
+            self._servers = {on: each for on, each in self._servers.items() if not on.is_closed()}
+            running = self._servers[loop] = _RunningServer(*parts)
+        await running.until_ready()
+        return running
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Answer a request, or the lifespan events of a server that runs this app by itself.
@@ -74,7 +74,7 @@ class App:
         if scope["type"] != "http":
             return await WebSocketClose()(scope, receive, send)
         try:
-            app = (await self._life()).routes.app
+            app = (await self._running_server()).routes.app
         except CoveyError:  # nobody has been identified yet, so only the log says more
             app = as_refusal(Refusal(503, "STORE_ERROR", "The server cannot use its store."))
         return await app(scope, receive, send)
@@ -95,10 +95,10 @@ class App:
         Raises:
             StoreError: The store cannot be opened.
         """
-        await self._life()
+        await self._running_server()
         try:
             yield
         finally:
-            task = self._lives[asyncio.get_running_loop()].task
+            task = self._servers[asyncio.get_running_loop()].task
             task.cancel()
             await asyncio.wait([task])

@@ -12,7 +12,7 @@ from covey._serve.wire import Endpoint, Refused
 _TEXT = {"type": "string"}
 
 
-def describe(endpoints: Sequence[Endpoint], base_path: str, asks_who: bool) -> dict[str, Any]:
+def describe(endpoints: Sequence[Endpoint], base_path: str, requires_login: bool) -> dict[str, Any]:
     types = [Refused, *dict.fromkeys(t for e in endpoints for t in (e.takes, e.gives) if t)]
     listed, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
@@ -50,7 +50,7 @@ def describe(endpoints: Sequence[Endpoint], base_path: str, asks_who: bool) -> d
             "schemas": components,
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
-        "security": [{"token": []}] if asks_who else [],
+        "security": [{"token": []}] if requires_login else [],
     }
 
 

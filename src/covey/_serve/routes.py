@@ -103,7 +103,7 @@ class Routes:
         return await endpoint.handle(request, access)
 
     async def openapi(self, request: Request, access: Access) -> Response:
-        return as_json(describe(self._endpoints, base_path(request), self._guard.asks_who))
+        return as_json(describe(self._endpoints, base_path(request), self._guard.requires_login))
 
     async def _a2a_module(self) -> Any:
         if self._a2a is None:
@@ -114,7 +114,7 @@ class Routes:
         group = access.group(request.path_params["group"])
         path = f"{base_path(request)}/a2a/{quote(group.name, safe='')}"
         url, module = str(request.base_url.replace(path=path)), await self._a2a_module()
-        return as_json(module.card_of(group, url, has_token=self._guard.asks_who))
+        return as_json(module.card_of(group, url, has_token=self._guard.requires_login))
 
     async def a2a(self, request: Request, access: Access) -> Response:
         name = access.group(request.path_params["group"].removesuffix("/")).name

@@ -6,12 +6,12 @@ import logging
 from typing import Any
 
 from covey._serve.callers import owner_of
-from covey._serve.drives import Stop
+from covey._serve.drives import RunStop
 
 _log = logging.getLogger("covey.runs")
 
 
-def line_for(stop: Stop, *, with_text: bool) -> str:
+def line_for(stop: RunStop, *, with_text: bool) -> str:
     """Without `with_text` it has nothing that a customer, a model or a tool wrote but the id."""
     result, used = stop.result, stop.used
     fields: dict[str, Any] = {
@@ -35,6 +35,6 @@ def line_for(stop: Stop, *, with_text: bool) -> str:
     return json.dumps(fields)
 
 
-def log_stop(stop: Stop, *, with_text: bool) -> None:
+def log_stop(stop: RunStop, *, with_text: bool) -> None:
     if _log.isEnabledFor(logging.INFO):
         _log.info("%s", line_for(stop, with_text=with_text))

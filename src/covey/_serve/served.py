@@ -47,7 +47,7 @@ class Served:
         local = [*map(project.group_table, timed), *(s.table for s in project.sources.values())]
         if project.temporal and local:
             raise local[0].error(
-                "timers and data sources need the embedded store, and this file is on Temporal. "
+                "timers and data sources need SQLite or PostgreSQL, and this file is on Temporal. "
                 "Move this to a file without [runtime], where a remote member can reach the rest."
             )
         if isinstance(project.store, Path):

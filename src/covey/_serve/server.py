@@ -1,4 +1,4 @@
-"""A server's life: it takes up what is owed, runs its timers and sources, and stops cleanly.
+"""A server's life cycle: resume unfinished runs, run the timers and sources, and stop cleanly.
 
 Any number of servers may share a store. Each job runs on one of them, and the others stand by.
 """
@@ -16,11 +16,11 @@ from covey._patterns.sleeptime.pattern import Sleeptime
 from covey._patterns.sleeptime.watcher import Watcher
 from covey._runtime import StoreError, StoreUnavailable, Taken
 from covey._serve.announcing import Announcer, Deliver
-from covey._serve.bluesky import read_bluesky
-from covey._serve.drives import Drives, Stop, wait_after, wait_for_all
+from covey._serve.bluesky_source import read_bluesky
+from covey._serve.drives import Drives, RunStop, back_off, wait_for_all
 from covey._serve.expiry import Expiry, shortest_timeout
-from covey._serve.following import read_file
-from covey._serve.generators import read_generator
+from covey._serve.file_source import read_file
+from covey._serve.generator_source import read_generator
 from covey._serve.inbox import Inbox
 from covey._serve.served import Served
 from covey._serve.takeover import Takeover
@@ -29,7 +29,7 @@ Job = Callable[[], Coroutine[Any, Any, None]]
 
 _STANDBY_SECONDS = 1
 # Once the runs have stopped, the time for last replies and events to go out. It is part of grace.
-_FAREWELL_SECONDS = 0.5
+_FLUSH_SECONDS = 0.5
 
 
 class Server:
@@ -62,7 +62,7 @@ class Server:
         self._announcers = {n: Announcer(store, n, on_wait) for n in served.targets if on_wait}
         self.drives.on_stop.append(self._tell_announcer)
 
-    def _tell_announcer(self, stop: Stop) -> None:
+    def _tell_announcer(self, stop: RunStop) -> None:
         if stop.status == "waiting" and (announcer := self._announcers.get(stop.group.name)):
             announcer.news.set()
 
@@ -75,7 +75,7 @@ class Server:
         tasks: list[asyncio.Task[None]] = []
         try:
             await self.takeover.at_start()
-            jobs = [self._in_turn(name, job) for name, job in self._jobs()]
+            jobs = [self._run_as_leader(name, job) for name, job in self._jobs()]
             tasks += map(asyncio.create_task, [*(job() for job in also), *jobs])
             tasks.append(asyncio.create_task(self.takeover.watch()))
             on_ready()
@@ -86,11 +86,11 @@ class Server:
                 task.cancel()
             clock = asyncio.get_running_loop().time
             end = clock() + self.grace
-            await self.drives.stop(self.grace, spare=min(_FAREWELL_SECONDS, self.grace / 4))
+            await self.drives.stop(self.grace, spare=min(_FLUSH_SECONDS, self.grace / 4))
             if self.drives.events and (writer := self.drives.events.writer):
                 tasks.append(writer)
-            runs = [live.task for live in self.drives.live.values()]
-            await wait_for_all([*tasks, *runs], min(_FAREWELL_SECONDS, end - clock()))
+            runs = [live.task for live in self.drives.active.values()]
+            await wait_for_all([*tasks, *runs], min(_FLUSH_SECONDS, end - clock()))
 
     def _jobs(self) -> Iterator[tuple[str, Job]]:
         for name, watcher in self.watchers.items():
@@ -104,15 +104,15 @@ class Server:
             for group in filter(shortest_timeout, map(self.served.target, self.served.targets)):
                 yield f"expire:{group.name}", Expiry(self.drives, group, self.max_runs).watch
 
-    async def _in_turn(self, name: str, job: Job) -> None:
-        """Do a job whenever no other live process does."""
+    async def _run_as_leader(self, name: str, job: Job) -> None:
+        """Run a job whenever this process holds its lock, so that one server at a time runs it."""
         while True:
             with contextlib.suppress(Taken, StoreUnavailable):
                 async with self._store.alone(name, ""):
-                    await self._while_alone(name, asyncio.create_task(job()))
+                    await self._run_while_leader(name, asyncio.create_task(job()))
             await asyncio.sleep(_STANDBY_SECONDS)
 
-    async def _while_alone(self, name: str, job: asyncio.Task[None]) -> None:
+    async def _run_while_leader(self, name: str, job: asyncio.Task[None]) -> None:
         try:
             while not (await asyncio.wait([job], timeout=_STANDBY_SECONDS))[0]:
                 with contextlib.suppress(StoreUnavailable):
@@ -148,12 +148,12 @@ class Server:
                 raise
             except Exception as error:
                 failures = failures + 1 if inbox.cursor == before else 1
-                await wait_after(inbox.source.name, error, failures)
+                await back_off(inbox.source.name, error, failures)
 
     async def _work(self, inbox: Inbox) -> None:
         while True:
             run = await inbox.take()
-            await self.drives.run_owed(inbox.source.name, inbox.source.target, run)
+            await self.drives.run_queued(inbox.source.name, inbox.source.target, run)
             inbox.done(run.id)
 
 

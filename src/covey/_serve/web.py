@@ -37,9 +37,9 @@ class Web:
     """It listens from the moment that it is made, so that a port in use is found at once."""
 
     def __init__(
-        self, app: ASGIApp, host: str, port: int, *, max_runs: int, asks_who: bool
+        self, app: ASGIApp, host: str, port: int, *, max_runs: int, requires_login: bool
     ) -> None:
-        if not (asks_who or is_loopback(host)):
+        if not (requires_login or is_loopback(host)):
             raise UsageError(
                 f'Others can reach "{host}", so serving there needs a token: {MAKE_A_TOKEN}'
             )

@@ -60,7 +60,10 @@ async def read_json(request: Request, kind: type[T]) -> T:
 
 
 def read_number(request: Request, name: str, default: int) -> int:
-    given = request.query_params.get(name, str(default))
+    return as_number(name, request.query_params.get(name, str(default)))
+
+
+def as_number(name: str, given: str) -> int:
     if not (given.isdecimal() and len(given) < 19):
         raise UsageError(f'{name} is a number, not "{given:.40}".')
     return int(given)

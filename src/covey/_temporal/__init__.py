@@ -1,4 +1,9 @@
-"""Runs as Temporal workflows, with models and tools as activities."""
+"""Runs as Temporal workflows, with models and tools as activities.
+
+`service` is the caller's side. In a `worker`, each run is a `workflow` that drives the ordinary
+runtime with its own `executor` and `storage`. Those send calls to `activities`, and shared data to
+the workflows of `shared_state`. `wire` has all that crosses between them.
+"""
 
 import importlib.util
 

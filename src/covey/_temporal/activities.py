@@ -32,7 +32,7 @@ from covey._runtime import (
 )
 from covey._runtime import operations as op
 from covey._temporal import shared_state, wire
-from covey._temporal.executor import WORKER_SILENCE, Served
+from covey._temporal.executor import WORKER_SILENCE, WorkerGroup
 from covey._temporal.turns import as_listed, described_tool, turn_from
 
 _POLL_SECONDS = 0.1
@@ -41,9 +41,9 @@ _WRITE_SECONDS = 2
 
 
 class Activities:
-    def __init__(self, client: Client, served: Served) -> None:
+    def __init__(self, client: Client, served: WorkerGroup) -> None:
         self._client = client
-        self._served = served
+        self._worker_group = served
         # Side effects that nobody waits for any longer. They are never cancelled.
         self._unattended: set[asyncio.Task[bytes]] = set()
         self._writers = weakref.WeakValueDictionary[str, asyncio.Event]()
@@ -58,23 +58,25 @@ class Activities:
             "covey.keep": self._apply,
             "covey.take_turn": self._take_turn,
         }
-        return [activity.defn(name=name)(_beating(work)) for name, work in named.items()]
+        return [activity.defn(name=name)(_with_heartbeats(work)) for name, work in named.items()]
 
     def _turn(self, ref: wire.TurnRef) -> TurnInfo:
-        return turn_from(ref, self._served.group, self._served.tools, self._served.deps)
+        return turn_from(
+            ref, self._worker_group.group, self._worker_group.tools, self._worker_group.deps
+        )
 
     async def _list_tools(self, data: bytes) -> bytes:
-        agent = self._served.group.everyone[wire.decode(data, str)]
+        agent = self._worker_group.group.everyone[wire.decode(data, str)]
 
         async def listed() -> list[wire.ListedTool]:
-            tools = self._served.tools[agent.name] = await LocalExecutor().list_tools(agent)
+            tools = self._worker_group.tools[agent.name] = await LocalExecutor().list_tools(agent)
             return [as_listed(tool) for name, tool in tools.items() if name not in agent.tools]
 
         return await _as_reply(listed())
 
     async def _connect(self, job: wire.ToolJob) -> None:
         """It may have been another worker that listed the agent's tools."""
-        agent, served = self._served.group.everyone.get(job.turn.agent), self._served
+        agent, served = self._worker_group.group.everyone.get(job.turn.agent), self._worker_group
         if agent and agent.toolsets and job.tool not in served.tools.get(agent.name, agent.tools):
             try:
                 served.tools[agent.name] = await LocalExecutor().list_tools(agent)
@@ -127,7 +129,7 @@ class Activities:
 
     async def _file_operation(self, operation: op.ReadFile | op.StoreFile) -> Any:
         sent = wire.SentOperation.of(shared_state.workflow_for(operation) or "", operation, None)
-        return wire.decode(await self._send(sent), wire.Reply).open(bytes | None)
+        return wire.decode(await self._send(sent), wire.Reply).unwrap(bytes | None)
 
     async def _probe(self, data: bytes) -> bytes:
         return await _as_reply(LocalExecutor().probe(self._turn(wire.decode(data, wire.TurnRef))))
@@ -135,7 +137,7 @@ class Activities:
     def _find_model(self, job: wire.ModelJob) -> LanguageModel:
         if job.settings is not None:
             return Model(**job.settings)
-        return self._served.group.everyone[job.owner or job.agent].all_models[job.model]
+        return self._worker_group.group.everyone[job.owner or job.agent].all_models[job.model]
 
     async def _model(self, data: bytes) -> bytes:
         job = wire.decode(data, wire.ModelJob)
@@ -174,7 +176,7 @@ class Activities:
                 written.set()
 
     async def _wait_to_write(self, run: str, target: str) -> None:
-        """Losers try again one at a time. All at once, they would need a round for each winner.
+        """Let runs that lost a race to write try again one at a time, not all at once.
 
         This only saves work: revisions keep the data right, also across workers.
         """
@@ -188,7 +190,7 @@ class Activities:
             loop.call_later(_WRITE_SECONDS, written.set)
 
     def _send(self, sent: wire.SentOperation) -> Coroutine[Any, Any, bytes]:
-        return shared_state.send(self._client, self._served.task_queue, sent)
+        return shared_state.send(self._client, self._worker_group.task_queue, sent)
 
     async def _take_turn(self, data: bytes) -> bytes:
         """Wait until no other run is at work in this conversation."""
@@ -196,12 +198,12 @@ class Activities:
 
         async def turn(old: str, new: str, id: str | None) -> str:
             sent = wire.SentOperation.of(conversation, op.PassTurn(old, new), id)
-            return str(wire.decode(await self._send(sent), wire.Reply).open())
+            return str(wire.decode(await self._send(sent), wire.Reply).unwrap())
 
         info, tries = activity.info(), 0
         holder = await turn("", "", None)
         while holder != run_id:
-            if holder and await self._is_at_work(holder):
+            if holder and await self._is_open(holder):
                 await asyncio.sleep(_POLL_SECONDS)
                 holder = await turn("", "", None)
             else:
@@ -210,9 +212,9 @@ class Activities:
                 holder = await turn(holder, run_id, id)
         return b""
 
-    async def _is_at_work(self, run_id: str) -> bool:
+    async def _is_open(self, run_id: str) -> bool:
         """A run that someone terminated in Temporal never passes its turn on."""
-        handle = self._client.get_workflow_handle(f"{self._served.task_queue}/run/{run_id}")
+        handle = self._client.get_workflow_handle(f"{self._worker_group.task_queue}/run/{run_id}")
         try:
             return (await handle.describe()).close_time is None
         except RPCError as error:
@@ -238,7 +240,9 @@ async def _as_reply(call: Awaitable[Any]) -> bytes:
     return wire.encode(wire.Reply(problem=problem))
 
 
-def _beating(work: Callable[[bytes], Awaitable[bytes]]) -> Callable[[bytes], Awaitable[bytes]]:
+def _with_heartbeats(
+    work: Callable[[bytes], Awaitable[bytes]],
+) -> Callable[[bytes], Awaitable[bytes]]:
     """These heartbeats tell Temporal that the worker lives. Deadlines judge the work itself."""
 
     async def beat() -> None:

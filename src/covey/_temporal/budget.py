@@ -30,18 +30,18 @@ _LARGE = _Size(10_000_000, 10_000)
 # From here, new calls wait for that moment.
 _OVERDUE = _Size(20_000_000, 20_000)
 # From here, a run whose journal is too large to hand on fails. The rest is for calls under way.
-_SPENT = _Size(35_000_000, 40_000)
+_GIVE_UP = _Size(35_000_000, 40_000)
 _FULL = _Size(46_000_000, 49_000)
 _BYTES_A_TASK = 3_000_000
 
 
-def applies() -> bool:
-    """False only as a history of the first release is replayed, which must go as it went."""
+def limits_apply() -> bool:
+    """False only while replaying a history of the first release, which had no such limits."""
     return workflow.patched("covey.budget")
 
 
-class Budget:
-    """One execution's. Every activity of a drive is made inside `spending`."""
+class HistoryBudget:
+    """Tracks one execution's history. Every activity of a drive is made inside `scheduling`."""
 
     def __init__(self) -> None:
         self._limit = _LARGE
@@ -52,25 +52,25 @@ class Budget:
         self._task, self._task_bytes = 0, 0
 
     @property
-    def is_spent(self) -> bool:
-        return _SPENT.is_reached()
+    def is_exhausted(self) -> bool:
+        return _GIVE_UP.is_reached()
 
     def needs_new_execution(self) -> bool:
-        """Then, as after a crash between two steps, the journal has all that was done."""
+        """True only while no call is under way, so that the journal has all that was done."""
         return self._is_on and not self._under_way and self._limit.is_reached()
 
-    def stay(self) -> None:
+    def stay_in_this_execution(self) -> None:
         """The run could not be handed on, so it uses the rest of this history."""
-        self._limit, self._is_on = _SPENT, applies()
+        self._limit, self._is_on = _GIVE_UP, limits_apply()
 
     async def before_a_step(self) -> None:
         """A side effect passes here before its start is recorded, so that none is left in doubt."""
         if self._limit.is_reached() and (not self._under_way or _OVERDUE.is_reached()):
-            if applies():
+            if limits_apply():
                 await workflow.wait_condition(lambda: not self._limit.is_reached())
 
     @contextlib.asynccontextmanager
-    async def spending(self, size: int, *, is_call: bool) -> AsyncIterator[None]:
+    async def scheduling(self, size: int, *, is_call: bool) -> AsyncIterator[None]:
         """Wait until an activity with an input of `size` bytes may be scheduled.
 
         Raises:
@@ -79,7 +79,7 @@ class Budget:
         self._under_way += 1
         try:
             await self._wait_for_room(size)
-            if is_call and _FULL.is_reached() and applies():
+            if is_call and _FULL.is_reached() and limits_apply():
                 raise NotDone("the run's history is too large for Temporal")
             self._task_bytes = self._sent_in_this_task() + size
             self._task = workflow.info().get_current_history_length()
@@ -93,9 +93,9 @@ class Budget:
 
     async def _wait_for_room(self, size: int) -> None:
         while True:
-            if not self._has_room_for_a_result() and applies():
+            if not self._has_room_for_a_result() and limits_apply():
                 await workflow.wait_condition(self._has_room_for_a_result)
-            elif self._sent_in_this_task() + size > _BYTES_A_TASK and applies():
+            elif self._sent_in_this_task() + size > _BYTES_A_TASK and limits_apply():
                 await asyncio.sleep(0.001)  # a timer, which begins another workflow task
             else:
                 return

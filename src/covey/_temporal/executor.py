@@ -37,7 +37,7 @@ from covey._runtime import (
     signature_of,
 )
 from covey._temporal import wire
-from covey._temporal.budget import Budget, applies
+from covey._temporal.budget import HistoryBudget, limits_apply
 from covey._temporal.turns import describe_tool, listed_tool, reference_to
 
 # A worker that is silent for this long is taken to be dead, and its activities to be lost.
@@ -49,7 +49,7 @@ _TOOL_ERRORS = {"not_done": NotDone, "error_result": ErrorResult, "raised": Cove
 
 
 @dataclasses.dataclass
-class Served:
+class WorkerGroup:
     """A group as one worker has it: with the tools of the toolsets that it has connected."""
 
     group: GroupSpec
@@ -63,7 +63,7 @@ class _WorkerLost(CoveyError):
 
 
 async def run_activity(
-    budget: Budget, name: str, job: Any, *, tries: int, is_call: bool = False
+    budget: HistoryBudget, name: str, job: Any, *, tries: int, is_call: bool = False
 ) -> bytes:
     """Activities return their errors, so Temporal retries one only when its worker has died.
 
@@ -71,12 +71,12 @@ async def run_activity(
         NotDone: It is a call to a tool or a model, and there is no room for it.
         Failure: It is anything else, and too large.
     """
-    if len(data := wire.encode(job)) > wire.MAX_PAYLOAD and applies():
+    if len(data := wire.encode(job)) > wire.MAX_PAYLOAD and limits_apply():
         failure = wire.too_large("The call" if is_call else "What is to be stored", len(data))
         raise NotDone(failure.message) if is_call else failure
     retries = RetryPolicy(maximum_attempts=tries, maximum_interval=timedelta(seconds=5))
     try:
-        async with budget.spending(len(data), is_call=is_call):
+        async with budget.scheduling(len(data), is_call=is_call):
             reply: bytes = await workflow.execute_activity(
                 name,
                 data,
@@ -95,11 +95,11 @@ async def run_activity(
 class TemporalExecutor(Executor):
     relays_progress = False
 
-    def __init__(self, served: Served, budget: Budget) -> None:
+    def __init__(self, served: WorkerGroup, budget: HistoryBudget) -> None:
         super().__init__()
         self._run_activity = functools.partial(run_activity, budget)
         self._budget = budget
-        self._served = served
+        self._worker_group = served
         self._callers: dict[asyncio.Task[Any] | None, None] = {}
 
     def withdraw_calls(self) -> None:
@@ -128,14 +128,14 @@ class TemporalExecutor(Executor):
             )
         except _WorkerLost as error:
             raise Failure(str(error), "UNAVAILABLE", agent.name) from None
-        listed = wire.decode(data, wire.Reply).open(list[wire.ListedTool])
+        listed = wire.decode(data, wire.Reply).unwrap(list[wire.ListedTool])
         return {**agent.tools, **{tool.name: tool for tool in map(listed_tool, listed)}}
 
     async def probe(self, turn: TurnInfo) -> bool:
         with contextlib.suppress(_WorkerLost):
             job = reference_to(turn, turn.key, with_details=False)
             reply = await self._run_activity("covey.probe", job, tries=1)
-            return bool(wire.decode(reply, wire.Reply).open())
+            return bool(wire.decode(reply, wire.Reply).unwrap())
         return False
 
     async def run_tool(self, call: ToolCall) -> Any:
@@ -167,7 +167,7 @@ class TemporalExecutor(Executor):
         reply = wire.decode(data, wire.Reply)
         if (problem := reply.problem) and problem.kind in _TOOL_ERRORS:
             raise _TOOL_ERRORS[problem.kind](problem.message)
-        return Stored(reply.open(), reply.exact, reply.files)
+        return Stored(reply.unwrap(), reply.exact, reply.files)
 
     async def run_model(self, call: ModelCall) -> ModelReply:
         request = call.request

@@ -63,7 +63,7 @@ _POLLS_A_SECOND = 20
 _MOST_LISTED = 200
 # More than any journal has, so that a view brings the record alone.
 _ALL_ROWS = 2**31
-_PASSING = (
+_TRANSIENT = (
     RPCStatusCode.DEADLINE_EXCEEDED,
     RPCStatusCode.CANCELLED,
     RPCStatusCode.UNAVAILABLE,
@@ -71,7 +71,7 @@ _PASSING = (
     RPCStatusCode.RESOURCE_EXHAUSTED,
 )
 
-_Midstream = (
+_StreamedEvent = (
     events.AgentStarted
     | events.TextChunk
     | events.ReasoningChunk
@@ -107,14 +107,14 @@ class TemporalRunService(RunService):
         self._followed = 0
 
     @contextlib.asynccontextmanager
-    async def _calling(self) -> AsyncIterator[Client]:
+    async def _connected(self) -> AsyncIterator[Client]:
         self._client = self._client or await connect(self._place)
         try:
             yield self._client
         except WorkflowUpdateFailedError as error:
             raise UsageError(getattr(error.cause, "message", str(error.cause))) from None
         except RPCError as error:
-            hint = " Is `covey worker` running?" if error.status in _PASSING else ""
+            hint = " Is `covey worker` running?" if error.status in _TRANSIENT else ""
             raise StoreError(f"Temporal at {self._place.address}: {error}.{hint}") from None
 
     def _handle(self, client: Client, run_id: str) -> WorkflowHandle[Any, Any]:
@@ -132,7 +132,7 @@ class TemporalRunService(RunService):
         if request.deps is not None:
             raise UsageError("On Temporal, tools run in the workers. Use `covey worker --deps`.")
         started, run_id = time.time(), request.run_id or new_run_id()
-        async with self._calling() as client:
+        async with self._connected() as client:
             await self._require_worker(client, group)
             record = (await self._view(client, run_id, _ALL_ROWS, None)).record
             if record is not None:
@@ -172,7 +172,7 @@ class TemporalRunService(RunService):
     async def _order(
         self, client: Client, group: GroupSpec, run_id: str, request: RunRequest
     ) -> None:
-        order = wire.Order(
+        order = wire.StartRequest(
             group.digest,
             request.message,
             request.conversation,
@@ -208,7 +208,7 @@ class TemporalRunService(RunService):
                     client, run_id, len(rows), events_read if listener else None
                 )
             except RPCError as error:
-                if error.status not in _PASSING:
+                if error.status not in _TRANSIENT:
                     raise
                 await asyncio.sleep(_SLOW_POLL)  # a worker died, and another will take over
                 continue
@@ -237,7 +237,9 @@ class TemporalRunService(RunService):
         is_large = False
         while True:
             try:
-                view = await _page(handle, rows_read + len(rows), events_read, is_large=is_large)
+                view = await _read_page(
+                    handle, rows_read + len(rows), events_read, is_large=is_large
+                )
             except RPCError as error:
                 if error.status == RPCStatusCode.NOT_FOUND and not _is_about_namespace(error):
                     return wire.View()
@@ -253,11 +255,11 @@ class TemporalRunService(RunService):
                 return view
 
     async def find(self, run_id: str) -> RunRecord | None:
-        async with self._calling() as client:
+        async with self._connected() as client:
             return (await self._view(client, run_id, _ALL_ROWS, None)).record
 
     async def read(self, run_id: str) -> StoredRun | None:
-        async with self._calling() as client:
+        async with self._connected() as client:
             view = await self._view(client, run_id, 0, None)
         if view.record is None:
             return None
@@ -280,7 +282,7 @@ class TemporalRunService(RunService):
         wanted = f"WorkflowType = '{wire.RUN}' AND ExecutionStatus != 'ContinuedAsNew'"
         most = limit if limit and status is None else _MOST_LISTED
         run_ids: dict[str, None] = {}
-        async with self._calling() as client:
+        async with self._connected() as client:
             async for each in client.list_workflows(wanted):
                 fits = group is None or each.task_queue == wire.queue_of(self._place, group)
                 if fits and each.id.startswith(prefix):
@@ -292,16 +294,16 @@ class TemporalRunService(RunService):
 
     async def answer(self, run_id: str, answer: Answer, *, patience: float = PATIENCE) -> None:
         entry = wire.encode(answer.entry_for(await self.get_record(run_id)))
-        async with self._calling() as client:
+        async with self._connected() as client:
             reply = await self._handle(client, run_id).execute_update(RunWorkflow.answer, entry)
-        wire.decode(reply, wire.Reply).open()
+        wire.decode(reply, wire.Reply).unwrap()
 
     async def cancel(self, run_id: str, *, patience: float = PATIENCE) -> None:
         status = (await self.get_record(run_id)).status
         if status == "completed":
             raise nothing_to_cancel(run_id)
         if status != "cancelled":
-            async with self._calling() as client:
+            async with self._connected() as client:
                 await self._handle(client, run_id).execute_update(RunWorkflow.cancel)
 
     async def cancel_unstarted(self, group: GroupSpec, request: RunRequest) -> None:
@@ -310,14 +312,14 @@ class TemporalRunService(RunService):
     async def apply(self, operation: op.Operation[T], *, patience: float = PATIENCE) -> T:
         target = shared_state.workflow_for(operation) or "shared"
         once = secrets.token_hex(16) if operation.writes else None
-        async with self._calling() as client:
+        async with self._connected() as client:
             sent = wire.SentOperation.of(target, operation, once)
             sending = shared_state.send(client, self._place.task_queue, sent)
             try:
                 reply = await asyncio.wait_for(sending, _QUERY_TIMEOUT.total_seconds())
             except TimeoutError:
                 raise StoreError("No worker answers. Start one with: covey worker") from None
-        value: T = wire.decode(reply, wire.Reply).open(wire.result_type(type(operation)))
+        value: T = wire.decode(reply, wire.Reply).unwrap(wire.result_type(type(operation)))
         return value
 
     async def delete(self, run_ids: Sequence[str], *, force: bool = False) -> NoReturn:
@@ -335,16 +337,16 @@ class TemporalRunService(RunService):
         _refuse("Sleeptime's timer")
 
 
-async def _page(
+async def _read_page(
     handle: WorkflowHandle[Any, Any], rows_read: int, events_read: int | None, *, is_large: bool
 ) -> wire.View:
     if not is_large:
-        view = wire.decode(await _ask(handle, "view", rows_read, events_read), wire.View)
+        view = wire.decode(await _query(handle, "view", rows_read, events_read), wire.View)
         if not view.in_parts:
             return view
     data, digest = b"", ""
     while True:
-        sent = await _ask(handle, "view_part", rows_read, events_read, len(data))
+        sent = await _query(handle, "view_part", rows_read, events_read, len(data))
         part = wire.decode(sent, wire.ViewPart)
         if data and part.digest != digest:  # the run has moved on meanwhile
             data = b""
@@ -355,7 +357,7 @@ async def _page(
             return msgspec.structs.replace(view, in_parts=True)
 
 
-async def _ask(handle: WorkflowHandle[Any, Any], query: str, *arguments: Any) -> bytes:
+async def _query(handle: WorkflowHandle[Any, Any], query: str, *arguments: Any) -> bytes:
     """A busy worker may run out of time as it replays a large run, and succeed the next time."""
     ask = functools.partial(
         handle.query, query, args=arguments, result_type=bytes, rpc_timeout=_QUERY_TIMEOUT
@@ -369,7 +371,7 @@ async def _ask(handle: WorkflowHandle[Any, Any], query: str, *arguments: Any) ->
 
 
 def _refuse(feature: str) -> NoReturn:
-    raise UsageError(f"{feature} needs the embedded store, and this group is on Temporal.")
+    raise UsageError(f"{feature} needs SQLite or PostgreSQL, and this group is on Temporal.")
 
 
 def _is_about_namespace(error: RPCError) -> bool:
@@ -383,7 +385,7 @@ def _pass_on(
     """Only here are the members' types known, so each typed answer is made again."""
     answers: dict[str, entries.Answered] | None = None
     for data in sent:
-        event = msgspec.json.decode(data, type=_Midstream)
+        event = msgspec.json.decode(data, type=_StreamedEvent)
         if isinstance(event, events.AgentCompleted):
             if answers is None:
                 ended = Journal.from_rows(rows).ended.values()

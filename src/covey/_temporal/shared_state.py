@@ -15,7 +15,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from covey._runtime import MemoryStorage
 from covey._runtime import operations as op
 from covey._temporal import wire
-from covey._temporal.budget import applies
+from covey._temporal.budget import limits_apply
 
 # A history must stay short, so after so many writes or bytes a workflow starts anew.
 WRITES_IN_A_HISTORY = 500
@@ -61,7 +61,7 @@ class SharedStateWorkflow:
             await workflow.wait_condition(
                 lambda: self._is_long() and workflow.all_handlers_finished()
             )
-            if self._writes < WRITES_IN_A_HISTORY and not applies():
+            if self._writes < WRITES_IN_A_HISTORY and not limits_apply():
                 self._most_bytes = math.inf
                 continue
             packed = self._pack()

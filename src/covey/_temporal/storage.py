@@ -10,7 +10,7 @@ from temporalio import workflow
 from covey._runtime import PATIENCE, Lease, MemoryStorage, StoreError
 from covey._runtime import operations as op
 from covey._temporal import wire
-from covey._temporal.budget import Budget
+from covey._temporal.budget import HistoryBudget
 from covey._temporal.executor import run_activity
 from covey._temporal.shared_state import workflow_for
 
@@ -23,7 +23,7 @@ class WorkflowStorage(MemoryStorage):
     # The whole journal must fit in one payload when the run goes on in a new execution.
     room_for_prompts = wire.MAX_PAYLOAD // 6
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: HistoryBudget) -> None:
         super().__init__()
         self._budget = budget
         self._lost_a_race = False
@@ -93,5 +93,5 @@ class WorkflowStorage(MemoryStorage):
         reply = wire.decode(data, wire.Reply)
         if reply.problem and reply.problem.kind == "store":
             raise StoreError(reply.problem.message)
-        value: T = reply.open(wire.result_type(type(operation)))
+        value: T = reply.unwrap(wire.result_type(type(operation)))
         return value

@@ -119,7 +119,7 @@ class Reply(msgspec.Struct):
     exact: list[Any] | None = None
     files: tuple[File, ...] = ()
 
-    def open(self, kind: Any = Any) -> Any:
+    def unwrap(self, kind: Any = Any) -> Any:
         if self.problem is not None:
             raise self.problem.as_error()
         return decode(bytes(self.value), kind)
@@ -130,7 +130,7 @@ def reply_with(value: Any) -> bytes:
     return encode(Reply(msgspec.Raw(encode(stored.data)), exact=stored.exact, files=stored.files))
 
 
-class Order(msgspec.Struct):
+class StartRequest(msgspec.Struct):
     """A request to start or resume a run, from a client whose group has this `definition`."""
 
     definition: str

@@ -11,10 +11,10 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 from covey._runtime import Group, LocalExecutor, TemporalAddress, group_spec
 from covey._temporal import wire
 from covey._temporal.activities import Activities
-from covey._temporal.executor import Served
+from covey._temporal.executor import WorkerGroup
 from covey._temporal.service import connect
 from covey._temporal.shared_state import SharedStateWorkflow
-from covey._temporal.workflow import SERVED, RunWorkflow
+from covey._temporal.workflow import WORKER_GROUPS, RunWorkflow
 
 # How long calls under way may take to finish when a worker is told to stop.
 _GRACE = timedelta(seconds=10)
@@ -38,7 +38,7 @@ async def working(
         for group in map(group_spec, groups):
             tools = await LocalExecutor().connect(group, stack)
             queue = wire.queue_of(place, group.name)
-            SERVED[queue] = served = Served(group, place.task_queue, tools, deps)
+            WORKER_GROUPS[queue] = served = WorkerGroup(group, place.task_queue, tools, deps)
             activities = Activities(client, served).all()
             workers.append(
                 Worker(

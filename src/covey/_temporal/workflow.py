@@ -28,8 +28,8 @@ from covey._runtime import (
 )
 from covey._runtime import operations as op
 from covey._temporal import wire
-from covey._temporal.budget import Budget, applies
-from covey._temporal.executor import Served, TemporalExecutor, run_activity
+from covey._temporal.budget import HistoryBudget, limits_apply
+from covey._temporal.executor import TemporalExecutor, WorkerGroup, run_activity
 from covey._temporal.shared_state import conversation_workflow
 from covey._temporal.storage import WorkflowStorage
 
@@ -48,10 +48,10 @@ _LARGE_JOURNAL = 10_000_000
 _Event = msgspec.Raw | events.GroupEvent
 
 # By task queue. The worker fills this in before it polls.
-SERVED: dict[str, Served] = {}
+WORKER_GROUPS: dict[str, WorkerGroup] = {}
 
 
-class _Carried(msgspec.Struct):
+class _Continuation(msgspec.Struct):
     """What one execution hands to the next."""
 
     store: bytes = b""
@@ -59,7 +59,7 @@ class _Carried(msgspec.Struct):
     events: list[msgspec.Raw] = []
     problem: wire.Problem | None = None
     # If the run was handed on in mid-drive: what drives it, and how many events were left behind.
-    order: wire.Order | None = None
+    order: wire.StartRequest | None = None
     events_before: int = 0
 
 
@@ -69,17 +69,17 @@ class RunWorkflow:
 
     @workflow.init
     def __init__(self, run_id: str, packed: bytes) -> None:
-        carried = wire.decode(zlib.decompress(packed), _Carried) if packed else _Carried()
+        carried = wire.decode(zlib.decompress(packed), _Continuation) if packed else _Continuation()
         self._run_id = run_id
-        self._served = SERVED[workflow.info().task_queue]
-        self._budget = Budget()
+        self._worker_group = WORKER_GROUPS[workflow.info().task_queue]
+        self._budget = HistoryBudget()
         self._storage = WorkflowStorage(self._budget)
         wire.unpack(carried.store, self._storage, map(bytes, carried.rows))
-        self._executor = TemporalExecutor(self._served, self._budget)
+        self._executor = TemporalExecutor(self._worker_group, self._budget)
         self._service = LocalRunService(self._storage, self._executor)
         self._events: list[_Event] = [*carried.events]
         self._problem = carried.problem
-        self._is_handed_on = False
+        self._has_continued = False
         self._order, self._events_before = carried.order, carried.events_before
 
     def _record(self) -> RunRecord | None:
@@ -103,13 +103,17 @@ class RunWorkflow:
                 if record is None or record.status == "failed":
                     break
                 # An approval has expired. The drive denies it, and goes on.
-                self._take(wire.Order(self._served.group.digest, None, None, None, False, None))
+                self._take(
+                    wire.StartRequest(
+                        self._worker_group.group.digest, None, None, None, False, None
+                    )
+                )
             if self._order is not None:
                 await self._drive_within_limits(self._order)
                 self._order = None
                 await workflow.wait_condition(workflow.all_handlers_finished)
                 if self._order is None:
-                    self._hand_on(None)
+                    self._continue_as_new(None)
         await self._note_if_cancelled()
         return self._status()
 
@@ -124,14 +128,14 @@ class RunWorkflow:
         record = self._record()
         if record is None or record.status == "failed":
             return _KEEP_FAILED
-        if record.expires is None or record.opening.definition != self._served.group.digest:
+        if record.expires is None or record.opening.definition != self._worker_group.group.digest:
             return None
         return timedelta(seconds=max(record.expires - workflow.time(), 0.001))
 
-    def _take(self, order: wire.Order) -> None:
+    def _take(self, order: wire.StartRequest) -> None:
         self._order, self._events, self._events_before, self._problem = order, [], 0, None
 
-    def _hand_on(self, order: wire.Order | None) -> None:
+    def _continue_as_new(self, order: wire.StartRequest | None) -> None:
         """Go on in a new execution. This returns only if the run is too large for that."""
         rows = self._rows()
         size = sum(map(len, rows))
@@ -140,35 +144,37 @@ class RunWorkflow:
             return
         if order is not None:  # the next drive gives the events again, as replayed
             kept = []
-        elif size > _LARGE_JOURNAL and applies():
+        elif size > _LARGE_JOURNAL and limits_apply():
             kept = _latest(self._events)
         else:
             kept = list(map(_encoded, self._events))
         left = self._events_before + len(self._events) - len(kept)
-        carried = _Carried(wire.pack(self._storage), rows, kept, self._problem, order, left)
+        carried = _Continuation(wire.pack(self._storage), rows, kept, self._problem, order, left)
         if packed := wire.compressed([wire.encode(carried)]):
-            self._is_handed_on = True
+            self._has_continued = True
             workflow.continue_as_new(args=[self._run_id, packed])
 
     def _rows(self) -> list[msgspec.Raw]:
         found = run_now(self._storage.apply(op.ReadRun(self._run_id)))
         return list(map(msgspec.Raw, found[1])) if found else []
 
-    async def _drive_within_limits(self, order: wire.Order) -> None:
+    async def _drive_within_limits(self, order: wire.StartRequest) -> None:
         budget, drive = self._budget, asyncio.create_task(self._drive(order))
         try:
             while True:
                 await workflow.wait_condition(lambda: drive.done() or budget.needs_new_execution())
                 if drive.done():
                     return drive.result()
-                if applies() and self._status() == "running":
-                    self._hand_on(wire.Order(order.definition, None, None, None, False, None))
-                if budget.is_spent and applies():
+                if limits_apply() and self._status() == "running":
+                    self._continue_as_new(
+                        wire.StartRequest(order.definition, None, None, None, False, None)
+                    )
+                if budget.is_exhausted and limits_apply():
                     drive.cancel()
                     await workflow.wait_condition(drive.done)
                     await self._fail(Failure(_TOO_LONG, "TOO_LARGE"))
-                    return await self._let_go()
-                budget.stay()
+                    return await self._release()
+                budget.stay_in_this_execution()
         except asyncio.CancelledError:
             drive.cancel()
             raise
@@ -187,8 +193,8 @@ class RunWorkflow:
             with contextlib.suppress(StoreError, Failure):
                 await self._storage.apply(note)
 
-    async def _drive(self, order: wire.Order) -> None:
-        group, storage = self._served.group, self._storage
+    async def _drive(self, order: wire.StartRequest) -> None:
+        group, storage = self._worker_group.group, self._storage
         if order.definition != group.digest:
             # This fails the workflow's task, not the workflow, and Temporal offers it again.
             raise RuntimeError(
@@ -204,12 +210,12 @@ class RunWorkflow:
             await self._service.start(group, request, self._listen)
         except (UsageError, StoreError, Failure) as error:
             self._problem = wire.Problem("usage", str(error))
-            if self._status() == "running" and applies():
+            if self._status() == "running" and limits_apply():
                 as_failure = Failure(str(error), "STORE_ERROR")
                 await self._fail(error if isinstance(error, Failure) else as_failure)
-        await self._let_go()
+        await self._release()
 
-    async def _let_go(self) -> None:
+    async def _release(self) -> None:
         self._executor.withdraw_calls()
         run = self._record() or self._order
         if run and run.conversation is not None:
@@ -217,13 +223,13 @@ class RunWorkflow:
                 turn = op.PassTurn(self._run_id, "")
                 await self._storage.send(conversation_workflow(run.conversation), turn)
 
-    def _request(self, order: wire.Order) -> RunRequest:
+    def _request(self, order: wire.StartRequest) -> RunRequest:
         return RunRequest(
             message=order.message,
             run_id=self._run_id,
             conversation=order.conversation,
             facts=order.facts,
-            deps=self._served.deps,
+            deps=self._worker_group.deps,
             allow_changed=order.allow_changed,
             origin=order.origin,
             files=order.files,
@@ -244,14 +250,14 @@ class RunWorkflow:
     @workflow.update(name="order")
     def order(self, data: bytes) -> bytes:
         """Start or resume the run. If it is under way, the caller just follows it."""
-        order = wire.decode(data, wire.Order)
+        order = wire.decode(data, wire.StartRequest)
         if self._order is None:
             self._take(order)
         return b""
 
     @order.validator
     def _check_order(self, data: bytes) -> None:
-        order, group = wire.decode(data, wire.Order), self._served.group
+        order, group = wire.decode(data, wire.StartRequest), self._worker_group.group
         if order.definition != group.digest:
             raise UsageError(
                 f'The workers have another definition of "{group.name}" than this process has. '
@@ -259,7 +265,7 @@ class RunWorkflow:
             )
         if record := self._record():
             self._request(order).check_against(group, record)
-            if record.status == "failed" and self._budget.is_spent:
+            if record.status == "failed" and self._budget.is_exhausted:
                 raise UsageError(f'Run "{record.id}" cannot go on: {_TOO_LONG}.')
 
     @workflow.update(name="answer")
@@ -282,7 +288,7 @@ class RunWorkflow:
 
     @workflow.query(name="view")
     def view(self, rows_read: int, events_read: int | None) -> bytes:
-        page = self._page(rows_read, events_read, len)
+        page = self._read_page(rows_read, events_read, len)
         page.in_parts = page.more
         data = wire.encode(page)
         return data if len(data) <= wire.MAX_PAYLOAD else wire.encode(wire.View(in_parts=True))
@@ -290,18 +296,18 @@ class RunWorkflow:
     @workflow.query(name="view_part")
     def view_part(self, rows_read: int, events_read: int | None, start: int) -> bytes:
         """Compressed, since a finished run is replayed for each query, and so needs few."""
-        data = zlib.compress(wire.encode(self._page(rows_read, events_read, _packed_size)), 1)
+        data = zlib.compress(wire.encode(self._read_page(rows_read, events_read, _packed_size)), 1)
         end = start + _PART_BYTES
         part = wire.ViewPart(hashlib.sha256(data).hexdigest(), data[start:end], end >= len(data))
         return wire.encode(part)
 
-    def _page(
+    def _read_page(
         self, rows_read: int, events_read: int | None, size_of: Callable[[Any], int]
     ) -> wire.View:
         """It has at least one row or event, however large. Only the last page has the record."""
         # A query may arrive just too late, and be answered by a replay, in which a validator's
         # default has come out differently. What counts is what the next execution was handed.
-        if self._is_handed_on:
+        if self._has_continued:
             return wire.View(more=True)
         view, room = wire.View(), _PART_BYTES
         unread: list[_Event] = []

@@ -116,7 +116,7 @@ def _says_more(choice: Any) -> bool:
     return any((choice.finish_reason, choice.logprobs, delta.content, delta.refusal, *extras))
 
 
-class MendedStream:
+class NormalizedStream:
     """The chunks of one reply, in the form that OpenAI itself could have sent."""
 
     def __init__(self, chunks: AsyncIterable[Any], on_progress: Callable[[], None]) -> None:

@@ -9,7 +9,7 @@ from pydantic_ai.models import Model, StreamedResponse
 from pydantic_ai.settings import ModelSettings
 
 from covey._agents.providers.access import provider_named
-from covey._agents.providers.chat_stream import MendedStream
+from covey._agents.providers.chat_stream import NormalizedStream
 from covey._agents.providers.errors import (
     blaming_files,
     explain,
@@ -58,7 +58,7 @@ class Exchange:
         self._prices = prices
         self._key = key
         self._stream: StreamedResponse | None = None
-        self._chat: MendedStream | None = None
+        self._chat: NormalizedStream | None = None
 
     @property
     def _address(self) -> str:
@@ -106,7 +106,7 @@ class Exchange:
                 cast(Any, stream)._response = before_peek()  # noqa: SLF001
             # This is the hook that pydantic-ai's chat completions streams read their chunks from.
             if chunks := getattr(stream, "validate_chunks", None):
-                self._chat = MendedStream(chunks(), lambda: self._on_chunk("", False))
+                self._chat = NormalizedStream(chunks(), lambda: self._on_chunk("", False))
                 cast(Any, stream).validate_chunks = self._chat
             async for event in stream:
                 self._pass_on(event)

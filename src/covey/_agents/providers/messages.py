@@ -27,7 +27,14 @@ _ORIGIN_FIELDS = (
     *("provider_name", "provider_url", "canonical_system", "model_name", "provider_response_id"),
 )
 # Details of a reply that no later request depends on.
-_PASSING_DETAILS = ("timestamp", "finish_reason", "logprobs", "cost", "service_tier", "moderation")
+_DISCARDED_DETAILS = (
+    "timestamp",
+    "finish_reason",
+    "logprobs",
+    "cost",
+    "service_tier",
+    "moderation",
+)
 # The strictest rule among the providers.
 _CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
@@ -51,7 +58,7 @@ def from_wire(response: wire.ModelResponse) -> Message:
             order.append(["other", _parts().dump_python([part], mode="json")[0]])
     data = {**_fields(response, _ORIGIN_FIELDS), "parts": order}
     details = response.provider_details or {}
-    if lasting := {name: each for name, each in details.items() if name not in _PASSING_DETAILS}:
+    if lasting := {name: each for name, each in details.items() if name not in _DISCARDED_DETAILS}:
         data["provider_details"] = _plain(lasting)
     return Message(
         "assistant",

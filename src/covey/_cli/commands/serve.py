@@ -35,7 +35,7 @@ from covey._importing import import_object
 from covey._runtime import StorePlace, group_spec, is_url
 
 if TYPE_CHECKING:
-    from covey._serve.drives import Stop
+    from covey._serve.drives import RunStop
     from covey._serve.served import Served
     from covey._serve.server import Job, Server
 
@@ -49,7 +49,7 @@ class Log(enum.StrEnum):
     JSON_WITH_TEXT = "json-with-text"
 
 
-def _show(log: Log, stop: Stop) -> None:
+def _show(log: Log, stop: RunStop) -> None:
     from covey._serve.run_log import line_for
 
     heading, result = f"{stop.group.name}, run {stop.result.run_id}", stop.result
@@ -111,7 +111,7 @@ def serve(
     store: StoreOption = None,
 ) -> None:
     """Serve groups over HTTP, with their timers and data sources."""
-    from covey._serve.announcing import deliverer
+    from covey._serve.announcing import make_deliver
     from covey._serve.server import Server
 
     served = _find_served(
@@ -127,7 +127,7 @@ def serve(
         grace=grace,
         max_runs=max_runs,
         deps=make_deps(deps, Path.cwd() if groups else folder, in_workers=in_workers),
-        on_wait=None if hook is None else deliverer(hook),
+        on_wait=None if hook is None else make_deliver(hook),
     )
     layout = log or (Log.JSON if identify else Log.TEXT)
     server.drives.on_stop.append(functools.partial(_show, layout))
@@ -139,11 +139,11 @@ def serve(
 
         guard = Guard(identify, settings.origins, max_body)
         routes = Routes(server, guard, max_runs_per_caller=max_runs_per_caller)
-        web = Web(routes.app, host, port, max_runs=max_runs, asks_who=guard.asks_who)
+        web = Web(routes.app, host, port, max_runs=max_runs, requires_login=guard.requires_login)
         url, jobs = web.url, [web.serve]
     # Standard output then has JSON alone.
     aside = layout != Log.TEXT
-    run_async(_until_stopped(server, jobs, functools.partial(_introduce, server, url, aside)))
+    run_async(_until_stopped(server, jobs, functools.partial(_print_banner, server, url, aside)))
     say("Stopped. What was queued or cut short goes on at the next start.", stderr=aside)
 
 
@@ -197,7 +197,7 @@ def _uses_http(server: Server, wanted: bool, *, is_optional: bool) -> bool:
     return False
 
 
-def _introduce(server: Server, url: str | None, aside: bool) -> None:
+def _print_banner(server: Server, url: str | None, aside: bool) -> None:
     served, tell = server.served, functools.partial(say, stderr=aside)
     groups = (group_spec(served.target(name)) for name in served.targets)
     if any_scripted(member for group in groups for member in group.everyone.values()):

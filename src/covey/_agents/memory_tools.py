@@ -31,7 +31,7 @@ def _as_meant(text: str) -> str:
     return text.replace("&lt;", "<")
 
 
-class Remembering:
+class MemoryTools:
     """A model's writes are made against the revisions that its last prompt showed."""
 
     def __init__(self, ctx: Context) -> None:
