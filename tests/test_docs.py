@@ -73,3 +73,16 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def commands(command=None):
+    command = command or typer.main.get_command(make_app())
+    yield command
+    for inner in getattr(command, "commands", {}).values():
+        yield from commands(inner)
+
+
+def test_every_argument_has_help_and_no_summary_is_cut_short():
+    every = list(commands())
+    assert [(c.name, p.name) for c in every for p in c.params if not p.help] == []
+    assert [c.name for c in every[1:] if c.get_short_help_str(60).endswith("...")] == []

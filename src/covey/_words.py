@@ -1,4 +1,4 @@
-"""Splitting text into words, in any script."""
+"""Words: splitting text into them in any script, and counting things in English."""
 
 import functools
 import itertools
@@ -53,3 +53,8 @@ def pieces_of(word: str) -> list[str]:
         else:
             letters.append(character)
     return [a + b for a, b in itertools.pairwise(letters)] or letters
+
+
+def counted(count: int, noun: str) -> str:
+    """A count and its noun, as in "1 run" or "2,000 runs"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -126,6 +126,13 @@ members = [{ name = "desk" }]
     assert [each["kind"] for each in json.loads(ran.stdout)["pending"]] == ["approval"]
     refused = covey_command("run", "support", "Refund ch_1", *EFFECT, cwd=tmp_path)
     assert (refused.returncode, "module:name" in refused.stderr) == (2, True)
+    # Exported, it takes no model from the top of the file, and so still loads.
+    config, elsewhere = tmp_path / "covey.toml", tmp_path / "elsewhere"
+    config.write_text('model = "ollama:qwen3"\n' + config.read_text())
+    elsewhere.mkdir()
+    covey_command("group", "export", "support", "-o", elsewhere / "g.toml", cwd=tmp_path)
+    made = covey_command("group", "create", "--from", "g.toml", cwd=elsewhere)
+    assert made.returncode == 0, made.stderr
 
 
 def test_it_is_said_when_no_side_effect_is_named(server, tmp_path):

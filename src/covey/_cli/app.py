@@ -1,6 +1,7 @@
 """The entry point: it gathers the commands, and turns errors into messages and exit codes."""
 
 import importlib
+import inspect
 import io
 import logging
 import os
@@ -15,7 +16,7 @@ import typer
 
 from covey._cli import commands
 from covey._cli.output import BAD_USAGE, FOUND_SOMETHING, LogFormatter, say
-from covey._cli.overwriting import CarefulCommand
+from covey._cli.overwriting import OutputCheckingCommand
 from covey._errors import CoveyError, Failure
 
 _INTERRUPTED = 130
@@ -64,16 +65,19 @@ def make_app() -> typer.Typer:
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     for name in sorted(names, key=lambda n: _FIRST.index(n) if n in _FIRST else len(_FIRST)):
         importlib.import_module(f"{commands.__name__}.{name}").register(app)
-    _take_care(app)
+    _finish_commands(app)
     return app
 
 
-def _take_care(app: typer.Typer) -> None:
+def _finish_commands(app: typer.Typer) -> None:
     for command in app.registered_commands:
-        command.cls = CarefulCommand
+        command.cls = OutputCheckingCommand
+        # Left to itself, a listing cuts a summary short to fit one line.
+        summary = (inspect.getdoc(command.callback) or "").partition("\n")[0]
+        command.short_help = summary.partition(". ")[0].removesuffix(".") + "."
     for group in app.registered_groups:
         if group.typer_instance is not None:
-            _take_care(group.typer_instance)
+            _finish_commands(group.typer_instance)
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import functools
 import json
 import logging
@@ -40,7 +41,7 @@ def output_file(*flags: str, help: str) -> Any:
     return typer.Option(*flags, metavar="FILE", help=help, callback=_writable)
 
 
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 HtmlOption = Annotated[Path | None, output_file("--html", help="Also write a self-contained page.")]
 JunitOption = Annotated[Path | None, output_file("--junit", help="Also write JUnit XML.")]
 OutOption = Annotated[Path | None, output_file("--out", "-o", help="Write the result here.")]
@@ -80,6 +81,10 @@ def print_json(value: Any) -> None:
     sys.stdout.flush()
     sys.stdout.buffer.write(data + b"\n")
     sys.stdout.buffer.flush()
+
+
+def local_time(seconds: float) -> str:
+    return datetime.datetime.fromtimestamp(seconds).astimezone().isoformat(" ", "seconds")
 
 
 def save_page(path: Path, page: str) -> None:

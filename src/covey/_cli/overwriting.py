@@ -25,7 +25,7 @@ _IN_A_FOLDER = (".json", ".jsonl", ".csv", ".md", ".svg")
 _MAY_NAME_A_FILE = ("contract", "scenario", "store")
 
 
-class CarefulCommand(TyperCommand):
+class OutputCheckingCommand(TyperCommand):
     """Checks the files that `output_file` options name, before the command does anything.
 
     An input that only another file names is not known yet. It is refused as it is read.
@@ -44,7 +44,7 @@ class CarefulCommand(TyperCommand):
         ]
         taken = list(_inputs(ctx.params, names))
         for flag, path in files.items():
-            if what := next((w for w, p in taken if is_same_file(p, path)), _precious(path)):
+            if what := next((w for w, p in taken if is_same_file(p, path)), _protected_kind(path)):
                 raise UsageError(
                     f"{flag} {path}: is {what}, and would be overwritten. Name another file."
                 )
@@ -85,7 +85,7 @@ def _inputs(params: dict[str, Any], names: list[str]) -> Iterator[tuple[str, Pat
                 yield "named twice, also as an input", Path(each)
 
 
-def _precious(path: Path) -> str | None:
+def _protected_kind(path: Path) -> str | None:
     """What may be an input though no option names it: any code, and any group's store."""
     if path.suffix == ".py" and path.exists():
         return "Python code"

@@ -8,7 +8,7 @@ import shlex
 import signal
 import sysconfig
 import traceback
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,19 +16,30 @@ import typer
 
 from covey._cli.live import LiveView
 from covey._cli.locating import store_path
-from covey._cli.output import FOUND_SOMETHING, WAITING, print_json, say, stdout_reserved
+from covey._cli.output import (
+    FOUND_SOMETHING,
+    WAITING,
+    print_json,
+    print_table,
+    say,
+    stdout_reserved,
+)
 from covey._config.table import shown
 from covey._errors import UsageError
 from covey._runtime import (
+    Cost,
     Group,
+    Journal,
     MemberSpec,
     Result,
     RunRequest,
     StorePlace,
+    Usage,
     events,
     group_spec,
     service_of,
 )
+from covey._words import counted
 
 T = TypeVar("T")
 
@@ -138,10 +149,23 @@ def summarise(
         elif result.error.code not in _FINAL and _has_more_to_try(result):
             say(f"What was done is kept. To try the rest again: {again}", stderr=True)
     used = result.total_usage
-    figures = [f"{used.turns} turn{'s' * (used.turns != 1)}"]
+    figures = [counted(used.turns, "turn")]
     figures += [f"{used.tokens:,} tokens"] * bool(used.tokens)
     figures += [f"${used.cost:.4f}"] * bool(used.cost)
     say(f"{status or result.status}: {', '.join(figures)}", "dim")
+
+
+def print_usage(usage: Mapping[str, Usage], journal: Journal | None = None) -> None:
+    """Without a journal, tokens that cost nothing are taken to have no known price."""
+
+    def row(name: str, used: Usage) -> list[object]:
+        cost = (
+            journal.cost(name) if journal else Cost(used.cost, bool(used.tokens and not used.cost))
+        )
+        return [name, used.turns, used.requests, used.input_tokens, used.output_tokens, cost]
+
+    columns = ["agent", "turns", "requests", "tokens in", "tokens out", "cost"]
+    print_table(columns, (row(*each) for each in usage.items()))
 
 
 def _raised_at(error: BaseException | None) -> str | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from covey._checks.coverage import Gap
 from covey._checks.junit import JUnitCase, junit_xml
 from covey._trace.json_file import Place
+from covey._words import counted
 from covey.audit._checking import CaseVerdict, Finding, Verdict
 from covey.audit._sarif import Sarif
 
@@ -29,11 +30,6 @@ _RULES = {
     "expected_events": "The events are the expected ones",
     "reference": "The side effects are those of a good run",
 }
-
-
-def counted(count: int, noun: str) -> str:
-    """A count and its noun, as in "2 runs"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def what_was_read(verdict: Verdict) -> str:

@@ -11,6 +11,7 @@ import msgspec
 from covey._checks.junit import JUnitCase, junit_xml
 from covey._files import write_atomically
 from covey._trace.graph import Trace
+from covey._words import counted
 from covey.sim._faults import MISBEHAVIOUR, Fault
 from covey.sim._replay_file import ReplayFile
 
@@ -55,9 +56,9 @@ class Finding:
         self._file.write(Path(path))
 
     def __str__(self) -> str:
-        title = f"{self.check}, in {_count(self.count, 'seed')} (shown: seed {self.seed})"
+        title = f"{self.check}, in {counted(self.count, 'seed')} (shown: seed {self.seed})"
         if not self._by_seeds:
-            title = f"{self.check}, in {_count(self.count, 'run')}"
+            title = f"{self.check}, in {counted(self.count, 'run')}"
         return "\n  ".join([title, *self.story])
 
     def to_dict(self) -> dict[str, Any]:
@@ -100,9 +101,9 @@ class Coverage:
         return self.held and self.covered == self.most_faults
 
     def __str__(self) -> str:
-        among = f"among {_count(self.places, 'place')}"
+        among = f"among {counted(self.places, 'place')}"
         work = f"{self.tried:,} tried" + f", {self.pruned:,} pruned" * bool(self.pruned)
-        rest = f"{self.left:,} sets of {_count(self.covered + 1, 'fault')} are left"
+        rest = f"{self.left:,} sets of {counted(self.covered + 1, 'fault')} are left"
         if not (self.held or self.places or self.covered):
             return "Not proved: a run with no faults has a finding, so no set of faults was tried."
         if not self.held:
@@ -161,7 +162,7 @@ class Report:
         Returns:
             The printed report, without the failures.
         """
-        lines = [f"{self.group}: {_count(self.seeds, 'run')}, {self.completed:,} completed"]
+        lines = [f"{self.group}: {counted(self.seeds, 'run')}, {self.completed:,} completed"]
         if self.errors:
             codes = ", ".join(f"{code} {count:,}" for code, count in self.errors.items())
             share = sum(self.errors.values()) / self.seeds
@@ -184,7 +185,7 @@ class Report:
         if self.coverage:
             lines.append(str(self.coverage))
         lines += self.notes
-        verdict = "passed" if self.passed else f"FAILED: {_count(len(self.failures), 'finding')}"
+        verdict = "passed" if self.passed else f"FAILED: {counted(len(self.failures), 'finding')}"
         if self.passed and self.coverage and not self.coverage.proved:
             verdict = "passed, but not proved"
         lines.append(f"{verdict}; digest {self.digest}; {self.reruns:,} run twice and compared")
@@ -227,7 +228,7 @@ class Report:
             JUnitCase(self.group, f"{f.check} (seed {f.seed})", "failure", f.message, str(f))
             for f in self.failures
         ]
-        cases = cases or [JUnitCase(self.group, _count(self.seeds, "seed"))]
+        cases = cases or [JUnitCase(self.group, counted(self.seeds, "seed"))]
         write_atomically(Path(path), junit_xml("covey sim", cases))
 
     def to_dict(self) -> dict[str, Any]:
@@ -245,7 +246,3 @@ class Report:
 def where_faults_struck(finding: Finding) -> tuple[tuple[str, ...], ...]:
     """For each fault, the ids of the latest step and of the turn in which it struck."""
     return finding._struck  # noqa: SLF001
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,6 +1,6 @@
 import typer
 
-from covey._cli.locating import ConfigOption, StoreOption
+from covey._cli.options import ConfigOption, StoreOption
 from covey._cli.output import JsonFlag, print_json, print_table, stdout_reserved
 from covey._config.project import Project
 from covey._threads import blocking
@@ -12,7 +12,7 @@ agent_app = typer.Typer(help="Look at agents.", no_args_is_help=True)
 def list_agents(
     config: ConfigOption = None, store: StoreOption = None, as_json: JsonFlag = False
 ) -> None:
-    """List the agents in the file, and how each stands in its groups."""
+    """List the agents in the file, with their models, groups, tools and memory."""
     from covey._serve import status
 
     with stdout_reserved(as_json):

@@ -9,7 +9,7 @@ import msgspec
 import typer
 from typer import Option
 
-from covey._cli.locating import ConfigOption, GroupOption, StoreOption
+from covey._cli.options import ConfigOption, GroupOption, StoreOption
 from covey._cli.output import (
     FOUND_SOMETHING,
     HtmlOption,

@@ -5,15 +5,16 @@ from typing import Annotated
 
 import typer
 
-from covey._cli.locating import (
+from covey._cli.locating import locate_group
+from covey._cli.options import (
     BaseUrlOption,
     ConfigOption,
     DepsOption,
     FactOption,
     GroupArgument,
     ModelOption,
+    SideEffectingOption,
     StoreOption,
-    locate_group,
     read_facts,
 )
 from covey._cli.output import say
@@ -24,8 +25,11 @@ from covey._threads import blocking
 
 def chat(
     group: GroupArgument,
-    conversation: Annotated[str | None, typer.Option(help="One to carry on with.")] = None,
+    conversation: Annotated[
+        str | None, typer.Option(help="Continue this conversation. [default: a new one]")
+    ] = None,
     fact: FactOption = None,
+    side_effecting: SideEffectingOption = None,
     deps: DepsOption = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
@@ -33,7 +37,7 @@ def chat(
     store: StoreOption = None,
 ) -> None:
     """Talk with a group. End with /quit or Ctrl-D."""
-    found = locate_group(group, config, store, model, base_url)
+    found = locate_group(group, config, store, model, base_url, side_effecting=side_effecting or ())
     facts, live = read_facts(fact), found.make_deps(deps)
     conversation = conversation or f"chat-{secrets.token_hex(4)}"
     if sys.stdin.isatty():

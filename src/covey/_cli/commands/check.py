@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from covey._cli.locating import ConfigOption, GroupOption, StoreOption
+from covey._cli.options import ConfigOption, GroupOption, StoreOption
 from covey._cli.output import (
     FOUND_SOMETHING,
     HtmlOption,

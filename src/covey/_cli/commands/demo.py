@@ -7,7 +7,7 @@ import typer
 
 from covey._cli.commands.sim import print_report
 from covey._cli.live import LiveView
-from covey._cli.locating import BaseUrlOption, ModelOption, read_model
+from covey._cli.options import BaseUrlOption, ModelOption, read_model
 from covey._cli.output import progress_bar, say
 from covey._cli.running import exit_for, run_async, watch_run
 from covey._demo.audit import audit_run
@@ -22,7 +22,7 @@ _SEEDS = 500
 
 def demo(
     keep: Annotated[
-        Path | None, typer.Option(help="A new folder for the ledger and store.")
+        Path | None, typer.Option(help="Keep the ledger and the store in this new folder.")
     ] = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,

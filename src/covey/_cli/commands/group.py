@@ -4,9 +4,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from covey._cli.commands.runs import local_time, print_usage
-from covey._cli.locating import ConfigOption, GroupArgument, StoreOption, locate_group
-from covey._cli.output import JsonFlag, OutOption, print_json, print_table, say, stdout_reserved
+from covey._cli.locating import locate_group
+from covey._cli.options import ConfigOption, GroupArgument, StoreOption
+from covey._cli.output import (
+    JsonFlag,
+    OutOption,
+    local_time,
+    print_json,
+    print_table,
+    say,
+    stdout_reserved,
+)
+from covey._cli.running import print_usage
 from covey._config.project import FILE_NAME, Project, find_config
 from covey._config.table import shown
 from covey._errors import UsageError
@@ -20,15 +29,21 @@ if TYPE_CHECKING:
 group_app = typer.Typer(help="List, make, change and look at groups.", no_args_is_help=True)
 add_app = typer.Typer(help="Add to a group.", no_args_is_help=True)
 
-NameArgument = Annotated[str, typer.Argument(metavar="GROUP")]
-MemberArgument = Annotated[str, typer.Argument(metavar="MEMBER")]
+NameArgument = Annotated[str, typer.Argument(metavar="GROUP", help="The group's name.")]
+MemberArgument = Annotated[str, typer.Argument(metavar="MEMBER", help="The member's name.")]
 DescriptionOption = Annotated[
     str | None, typer.Option("--description", help="What the group is for.")
 ]
-PatternOption = Annotated[str | None, typer.Option("--pattern", help="Its type, such as voting.")]
+PatternOption = Annotated[
+    str | None, typer.Option("--pattern", help="The pattern's type, such as voting.")
+]
 SetOption = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Such as pattern.quorum=2. Repeat for more."),
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Set a key, such as pattern.quorum=2. KEY= removes it. Repeat for more.",
+    ),
 ]
 
 
@@ -85,9 +100,14 @@ def list_groups(config: ConfigOption = None, as_json: JsonFlag = False) -> None:
 
 @group_app.command()
 def create(
-    name: Annotated[str | None, typer.Argument(metavar="GROUP")] = None,
+    name: Annotated[
+        str | None, typer.Argument(metavar="GROUP", help="The new group's name.")
+    ] = None,
     template: Annotated[
-        Path | None, typer.Option("--from", help="A TOML file. Its Python modules are imported.")
+        Path | None,
+        typer.Option(
+            "--from", help="Copy the groups of this TOML file. Its Python modules are imported."
+        ),
     ] = None,
     member: Annotated[
         list[str] | None,
@@ -126,14 +146,24 @@ def add_member(
     role: Annotated[
         str | None, typer.Option(help="regular, supervisor, specialist or observer.")
     ] = None,
-    domain: Annotated[str | None, typer.Option(help="A specialist's.")] = None,
-    capabilities: Annotated[str | None, typer.Option(help="With commas between.")] = None,
-    instructions: Annotated[str | None, typer.Option(help="For a new agent.")] = None,
-    model: Annotated[str | None, typer.Option(help="For a new agent: provider:name.")] = None,
-    config_path: Annotated[str | None, typer.Option(help="A new agent's own file.")] = None,
+    domain: Annotated[
+        str | None, typer.Option(help="A specialist's field, such as billing.")
+    ] = None,
+    capabilities: Annotated[
+        str | None, typer.Option(help="What it is good at, separated by commas.")
+    ] = None,
+    instructions: Annotated[
+        str | None, typer.Option(help="The instructions of a new agent.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The model of a new agent, as provider:name.")
+    ] = None,
+    config_path: Annotated[
+        str | None, typer.Option(help="A TOML file that defines a new agent.")
+    ] = None,
     config: ConfigOption = None,
 ) -> None:
-    """Add an agent or a group that the file has, or a new agent."""
+    """Add a member to a group: an existing agent or group, or a new agent."""
     keys: dict[str, Any] = {
         "role": role,
         "domain": domain,
@@ -154,7 +184,8 @@ def edit(
     pattern: PatternOption = None,
     settings: SetOption = None,
     remove_member: Annotated[
-        list[str] | None, typer.Option(metavar="MEMBER", help="Repeat for more.")
+        list[str] | None,
+        typer.Option(metavar="MEMBER", help="Remove this member. Repeat for more."),
     ] = None,
     config: ConfigOption = None,
 ) -> None:
@@ -177,7 +208,7 @@ def edit(
 @group_app.command()
 def status(
     name: NameArgument,
-    limit: Annotated[int, typer.Option(min=1, help="How many recent runs.")] = 10,
+    limit: Annotated[int, typer.Option(min=1, help="How many recent runs to show.")] = 10,
     config: ConfigOption = None,
     store: StoreOption = None,
     as_json: JsonFlag = False,
@@ -266,8 +297,8 @@ def resume(
 @group_app.command(context_settings={"ignore_unknown_options": True})
 def metric(
     group: GroupArgument,
-    name: Annotated[str, typer.Argument(metavar="NAME")],
-    value: Annotated[float, typer.Argument(metavar="VALUE")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The metric's name.")],
+    value: Annotated[float, typer.Argument(metavar="VALUE", help="Its latest value.")],
     config: ConfigOption = None,
     store: StoreOption = None,
 ) -> None:

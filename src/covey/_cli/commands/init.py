@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from covey._cli.locating import BaseUrlOption, ModelOption, read_model
+from covey._cli.options import BaseUrlOption, ModelOption, read_model
 from covey._cli.output import say
 
 
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="FOLDER")] = Path(),
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to write it.")] = Path(),
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
 ) -> None:

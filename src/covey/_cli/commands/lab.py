@@ -8,7 +8,7 @@ import msgspec
 import typer
 from typer import Option
 
-from covey._cli.locating import BaseUrlOption, ParamOption, read_model, read_params
+from covey._cli.options import BaseUrlOption, ParamOption, read_model, read_params
 from covey._cli.output import (
     HtmlOption,
     JsonFlag,

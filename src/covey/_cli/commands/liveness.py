@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from covey._cli.locating import ParamOption, read_params
+from covey._cli.options import ParamOption, read_params
 from covey._cli.output import (
     FOUND_SOMETHING,
     HtmlOption,

@@ -4,18 +4,22 @@ from typing import Annotated
 import msgspec
 import typer
 
-from covey._cli.commands.runs import local_time
-from covey._cli.locating import ConfigOption, FactOption, StoreOption, open_runs, read_facts
-from covey._cli.output import JsonFlag, print_json, print_table, say, stdout_reserved
+from covey._cli.locating import open_runs
+from covey._cli.options import ConfigOption, FactOption, StoreOption, read_facts
+from covey._cli.output import JsonFlag, local_time, print_json, print_table, say, stdout_reserved
 from covey._config.project import Project, find_config
 from covey._report.captions import brief
 from covey._runtime import GroupMemory, group_spec, spec_of
 
 memory_app = typer.Typer(help="Read and share memory blocks.", no_args_is_help=True)
 
-LabelArgument = Annotated[str, typer.Argument(metavar="LABEL")]
-OwnerOption = Annotated[str | None, typer.Option(help="Whose, if several have this label.")]
-ConversationOption = Annotated[str | None, typer.Option(help="Which conversation's copy.")]
+LabelArgument = Annotated[str, typer.Argument(metavar="LABEL", help="The block's label.")]
+OwnerOption = Annotated[
+    str | None, typer.Option(help="The agent or group that owns it, if several have this label.")
+]
+ConversationOption = Annotated[
+    str | None, typer.Option(help="For a block that each conversation has a copy of: which one.")
+]
 
 
 def _memory(config: Path | None, store: Path | None, *, writing: bool = False) -> GroupMemory:
@@ -85,9 +89,9 @@ def show(
 @memory_app.command()
 def share(
     label: LabelArgument,
-    agent: Annotated[str, typer.Argument(metavar="AGENT")],
+    agent: Annotated[str, typer.Argument(metavar="AGENT", help="The agent that gets access.")],
     permission: Annotated[str, typer.Option(help="What the agent may do with it.")] = "read_only",
-    revoke: Annotated[bool, typer.Option("--revoke", help="Take the share back.")] = False,
+    revoke: Annotated[bool, typer.Option("--revoke", help="Stop sharing it.")] = False,
     owner: OwnerOption = None,
     config: ConfigOption = None,
     store: StoreOption = None,

@@ -6,16 +6,9 @@ from typing import Annotated
 
 import typer
 
-from covey._cli.locating import (
-    NOTEBOOK,
-    BaseUrlOption,
-    ConfigOption,
-    ModelOption,
-    StoreOption,
-    locate_group,
-    store_path,
-)
+from covey._cli.locating import NOTEBOOK, locate_group, store_path
 from covey._cli.notebook_group import NO_MODEL
+from covey._cli.options import BaseUrlOption, ConfigOption, ModelOption, StoreOption
 from covey._cli.output import BAD_USAGE, JsonFlag, output_file, say
 from covey._cli.running import exit_for, run_async, watch_run
 from covey._errors import UsageError

@@ -3,7 +3,9 @@ from typing import Annotated
 
 import typer
 
-from covey._cli.locating import (
+from covey._cli.locating import locate_group
+from covey._cli.options import (
+    AllowChangedFlag,
     BaseUrlOption,
     ConfigOption,
     DepsOption,
@@ -12,7 +14,6 @@ from covey._cli.locating import (
     ModelOption,
     SideEffectingOption,
     StoreOption,
-    locate_group,
     read_facts,
     read_message,
 )
@@ -28,20 +29,19 @@ def run(
         typer.Argument(metavar="MESSAGE", help="The message, or - to read it from standard input."),
     ],
     run_id: Annotated[
-        str | None, typer.Option(help="A name for the run. Give it again to resume.")
+        str | None, typer.Option(help="An id for the run. Give the same one again to resume it.")
     ] = None,
     conversation: Annotated[
         str | None, typer.Option(help="Runs with the same conversation share a history.")
     ] = None,
     fact: FactOption = None,
     file: Annotated[
-        list[Path] | None, typer.Option(help="An image, a PDF or a text to go with the message.")
+        list[Path] | None,
+        typer.Option(help="Attach an image, a PDF or a text file. Repeat for more."),
     ] = None,
     side_effecting: SideEffectingOption = None,
     deps: DepsOption = None,
-    allow_changed: Annotated[
-        bool, typer.Option("--allow-changed", help="Resume though the group has changed.")
-    ] = False,
+    allow_changed: AllowChangedFlag = False,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
     config: ConfigOption = None,

@@ -11,17 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from covey._cli.locating import (
+from covey._cli.locating import locate_in_python, make_deps, python_groups, refuse_side_effecting
+from covey._cli.options import (
     BaseUrlOption,
     ConfigOption,
     DepsOption,
     ModelOption,
     SideEffectingOption,
     StoreOption,
-    locate_in_python,
-    make_deps,
-    python_groups,
-    refuse_side_effecting,
 )
 from covey._cli.output import harmless, say
 from covey._cli.running import any_scripted, run_async, summarise
@@ -77,31 +74,39 @@ def serve(
             help="The address to listen on. Any but loopback needs COVEY_TOKEN or --auth."
         ),
     ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = _PORT,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port. 0 picks a free one.")
+    ] = _PORT,
     http: Annotated[bool, typer.Option(help="With --no-http, only timers and sources run.")] = True,
     auth: Annotated[
         str | None,
-        typer.Option(metavar="MODULE:NAME", help="The function that gives a request's Caller."),
+        typer.Option(
+            metavar="MODULE:NAME", help="A function that takes a request and returns its Caller."
+        ),
     ] = None,
     on_wait: Annotated[
         str | None,
-        typer.Option(metavar="MODULE:NAME|URL", help="What to tell when a run waits for a person."),
+        typer.Option(
+            metavar="MODULE:NAME|URL",
+            help="A function or webhook to call when a run waits for a person.",
+        ),
     ] = None,
     log: Annotated[
         Log | None,
         typer.Option(help="How to print each run. [default: json with auth, otherwise text]"),
     ] = None,
     max_runs: Annotated[
-        int, typer.Option(min=1, help="With this many runs under way, requests are refused.")
+        int, typer.Option(min=1, help="Refuse new runs while this many are under way.")
     ] = 1000,
     max_runs_per_caller: Annotated[
-        int | None, typer.Option(min=1, help="The limit for one caller. [default: a tenth]")
+        int | None, typer.Option(min=1, help="The same limit for each caller. [default: a tenth]")
     ] = None,
     max_body: Annotated[
         int, typer.Option(min=1, help="The most bytes in one request.")
     ] = 1_000_000,
     grace: Annotated[
-        float, typer.Option(min=0, help="Seconds within which it stops. Runs may finish meanwhile.")
+        float,
+        typer.Option(min=0, help="Seconds that runs get to finish when the server is stopped."),
     ] = 10,
     side_effecting: SideEffectingOption = None,
     deps: DepsOption = None,

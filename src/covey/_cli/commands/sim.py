@@ -6,16 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from covey._cli.locating import (
+from covey._cli.locating import locate_group, without_needing_keys
+from covey._cli.options import (
     ConfigOption,
     FactOption,
     GroupArgument,
     SideEffectingOption,
     StoreOption,
-    locate_group,
     read_facts,
     read_message,
-    without_needing_keys,
 )
 from covey._cli.output import (
     FOUND_SOMETHING,
@@ -49,7 +48,9 @@ def sim(
     ] = None,
     seeds: Annotated[
         int | None,
-        typer.Option(min=0, help="How many runs. [default: 1000, or none with --exhaustive]"),
+        typer.Option(
+            min=0, help="How many runs to simulate. [default: 1000, or none with --exhaustive]"
+        ),
     ] = None,
     together: Annotated[
         bool, typer.Option("--together", help="Start the messages at once, and interleave them.")
@@ -67,7 +68,9 @@ def sim(
     ] = None,
     may_repeat: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="A tool, state or block that a retry may use again."),
+        typer.Option(
+            metavar="NAME", help="A tool, state or memory block that a retry may rightly use twice."
+        ),
     ] = None,
     side_effecting: SideEffectingOption = None,
     unprotected: Annotated[
@@ -76,10 +79,16 @@ def sim(
     ] = False,
     first_seed: Annotated[int, typer.Option(min=0, help="The seeds count up from this.")] = 0,
     fakes: Annotated[
-        str | None, typer.Option(metavar="MODULE:NAME", help="A dict of fakes, by tool or agent.")
+        str | None,
+        typer.Option(
+            metavar="MODULE:NAME", help="A dict that maps tools and agents to your fakes of them."
+        ),
     ] = None,
     from_run: Annotated[
-        str | None, typer.Option(metavar="RUN_ID", help="Answer as this recorded run did.")
+        str | None,
+        typer.Option(
+            metavar="RUN_ID", help="Have tools and models answer as they did in this recorded run."
+        ),
     ] = None,
     fault: Annotated[
         list[str] | None,
@@ -90,8 +99,12 @@ def sim(
         list[str] | None,
         typer.Option(help="The runs' conversation. Repeat it to give each message its own."),
     ] = None,
-    answer: Annotated[str, typer.Option(help="What the person says to a question.")] = "yes",
-    replay: Annotated[Path | None, typer.Option(help="Run one saved failure again.")] = None,
+    answer: Annotated[
+        str, typer.Option(help="What the simulated person answers to questions.")
+    ] = "yes",
+    replay: Annotated[
+        Path | None, typer.Option(help="Run the failure that this replay file holds.")
+    ] = None,
     out: Annotated[
         Path | None,
         typer.Option(
@@ -101,8 +114,10 @@ def sim(
             help="The folder for replay files. [default: .covey/sim]",
         ),
     ] = None,
-    jobs: Annotated[int, typer.Option(min=1, help="Processes to use.")] = 1,
-    scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler's address.")] = None,
+    jobs: Annotated[int, typer.Option(min=1, help="How many processes to use.")] = 1,
+    scheduler: Annotated[
+        str | None, typer.Option(help="Spread the work over the Dask cluster at this address.")
+    ] = None,
     junit: JunitOption = None,
     html: HtmlOption = None,
     config: ConfigOption = None,

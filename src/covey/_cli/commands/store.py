@@ -7,8 +7,9 @@ from covey._cli.output import say
 from covey._config.table import shown
 from covey._errors import UsageError
 from covey._runtime import PostgresAddress, copy_to_postgres, store_place
+from covey._words import counted
 
-store_app = typer.Typer(help="Move a store.", no_args_is_help=True)
+store_app = typer.Typer(help="Copy a store into PostgreSQL.", no_args_is_help=True)
 
 
 @store_app.command()
@@ -23,7 +24,7 @@ def copy(
     if not file.is_file():
         raise UsageError(f"{shown(file)}: there is no such store.")
     runs = copy_to_postgres(file, database)
-    say(f"Copied {runs:,} run{'s' * (runs != 1)}, and all that they share, to {database}.")
+    say(f"Copied {counted(runs, 'run')}, and all that they share, to {database}.")
     say(
         f"Use only that store from now on: a run resumed in {shown(file)} too would repeat its "
         "side effects.",

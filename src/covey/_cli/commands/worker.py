@@ -3,14 +3,8 @@ from typing import Annotated
 
 import typer
 
-from covey._cli.locating import (
-    BaseUrlOption,
-    ConfigOption,
-    DepsOption,
-    ModelOption,
-    locate_group,
-    make_deps,
-)
+from covey._cli.locating import locate_group, make_deps
+from covey._cli.options import BaseUrlOption, ConfigOption, DepsOption, ModelOption
 from covey._cli.output import say
 from covey._cli.running import run_async
 from covey._config.project import Project
@@ -22,7 +16,10 @@ from covey._temporal import require_extra
 def worker(
     groups: Annotated[
         list[str] | None,
-        typer.Argument(metavar="GROUP", help="Names, or module:name. Left out, all in the file."),
+        typer.Argument(
+            metavar="GROUP",
+            help="The groups, by name or as module:name. [default: all in covey.toml]",
+        ),
     ] = None,
     deps: DepsOption = None,
     model: ModelOption = None,

@@ -5,15 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
-from covey._cli.commands.runs import runs_app
-from covey._cli.locating import ConfigOption, RunArgument, StoreOption, open_runs
+from covey._cli.locating import open_runs
+from covey._cli.options import ConfigOption, RunArgument, StoreOption
 from covey._cli.output import JsonFlag, print_json, print_table, say
 from covey._errors import UsageError
 from covey._patterns.role_ports.network import Explanation, Network, walk_of
 from covey._threads import blocking
 
 
-@runs_app.command()
 def explain(
     run_id: RunArgument,
     runs: Annotated[
@@ -102,7 +101,3 @@ def _rows(table: Mapping[Any, Mapping[str, float]], *columns: str) -> list[dict[
         for given, chances in table.items()
         for outcome, chance in chances.items()
     ]
-
-
-def register(app: typer.Typer) -> None:
-    """The command belongs to `covey runs`, and joined it above."""

@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from covey._cli.commands.runs import runs_app
-from covey._cli.locating import ConfigOption, GroupOption, RunArgument, StoreOption
+from covey._cli.options import ConfigOption, GroupOption, RunArgument, StoreOption
 from covey._cli.output import OutOption, print_json, stdout_reserved
 from covey._cli.suites import GoldenFlag, recorded_suite
 from covey._files import write_atomically
@@ -36,7 +35,3 @@ def export(
         print_json(exported)
     else:
         write_atomically(out, pretty(exported))
-
-
-def register(app: typer.Typer) -> None:
-    runs_app.command()(export)
