@@ -107,7 +107,7 @@ def test_it_is_served(server, tmp_path):
     assert answers[0]["output"] == "It is paid."
 
 
-def test_it_is_a_member_in_covey_toml(server, tmp_path):
+def test_it_is_a_member_in_covey_toml(server, tmp_path, tmp_path_factory):
     write(tmp_path, "pydantic_ai")
     (tmp_path / "covey.toml").write_text("""
 [[agents]]
@@ -127,9 +127,8 @@ members = [{ name = "desk" }]
     refused = covey_command("run", "support", "Refund ch_1", *EFFECT, cwd=tmp_path)
     assert (refused.returncode, "module:name" in refused.stderr) == (2, True)
     # Exported, it takes no model from the top of the file, and so still loads.
-    config, elsewhere = tmp_path / "covey.toml", tmp_path / "elsewhere"
+    config, elsewhere = tmp_path / "covey.toml", tmp_path_factory.mktemp("elsewhere")
     config.write_text('model = "ollama:qwen3"\n' + config.read_text())
-    elsewhere.mkdir()
     covey_command("group", "export", "support", "-o", elsewhere / "g.toml", cwd=tmp_path)
     made = covey_command("group", "create", "--from", "g.toml", cwd=elsewhere)
     assert made.returncode == 0, made.stderr
