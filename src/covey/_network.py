@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-Mishap = Literal["delay", "drop", "duplicate", "reorder"]
+MessageFault = Literal["delay", "drop", "duplicate", "reorder"]
 
 
 class Network:
@@ -25,8 +25,8 @@ class Network:
         self._held.clear()
 
     @property
-    def calm(self) -> bool:
-        """Whether a message with no mishap of its own is sure to arrive, and to change nothing."""
+    def is_healthy(self) -> bool:
+        """Whether a message with no fault of its own is sure to arrive, and to change nothing."""
         return not (self._cut_off or self._held)
 
     def reaches(self, node: str) -> bool:
@@ -39,18 +39,18 @@ class Network:
         deliver: Callable[[], object],
         *,
         latency: float = 0,
-        mishap: Mishap | None = None,
+        fault: MessageFault | None = None,
         seconds: float = 0,
     ) -> None:
         """`seconds` is how long a delay lasts, or how long a message waits to be overtaken."""
-        if mishap == "drop" or not (self.reaches(source) and self.reaches(target)):
+        if fault == "drop" or not (self.reaches(source) and self.reaches(target)):
             return
         loop = asyncio.get_running_loop()
 
         def arrive() -> None:
             if self.reaches(target):
                 deliver()
-                if mishap == "duplicate":
+                if fault == "duplicate":
                     deliver()
                 for overtaken in list(self._held):
                     loop.call_later(1e-3, overtaken)
@@ -60,8 +60,8 @@ class Network:
                 self._held.remove(release)
                 arrive()
 
-        if mishap == "reorder":
+        if fault == "reorder":
             self._held.append(release)
             loop.call_later(latency + seconds, release)
         else:
-            loop.call_later(latency + (seconds if mishap == "delay" else 0), arrive)
+            loop.call_later(latency + (seconds if fault == "delay" else 0), arrive)

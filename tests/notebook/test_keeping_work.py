@@ -98,6 +98,15 @@ def test_calls_made_together_run_in_order_also_after_one_that_fails(analysis, to
     assert (result.total_usage.requests, result.error) == (4 if together else 13, None)
 
 
+def test_the_definition_that_stored_runs_hold_does_not_move_with_coveys_source():
+    from covey._runtime import group_spec
+    from covey.notebook._analyse import make_group
+
+    # If this must change, raise the notebook's version, so that stored runs still resume.
+    group = make_group("openai:x", {}, covey.Limits(), None)
+    assert group_spec(group).digest == "70f600236c0646339dafe1da6866fe0a"
+
+
 def test_a_run_interrupted_under_the_first_release_carries_on_without_asking_again(analysis):
     # Made by 096670e, with this fixture's data: two cells, one of them repaired, and no verdict.
     store = shutil.copy(Path(__file__).with_name("interrupted-096670e.db"), analysis.data.parent)

@@ -114,8 +114,8 @@ class _Simulation:
                     record.phi.append((round(now, 6), monitor.detector.phi(name, now=now)))
 
     def _send(self, source: str, target: str, deliver: Any, rng: random.Random) -> None:
-        mishap: Any = "drop" if rng.random() < self._scenario.loss else None
-        self._network.send(source, target, deliver, latency=self._scenario.latency, mishap=mishap)
+        fault: Any = "drop" if rng.random() < self._scenario.loss else None
+        self._network.send(source, target, deliver, latency=self._scenario.latency, fault=fault)
 
     def _beat_later(self, peer: Peer, rng: random.Random) -> None:
         now = self._loop.time()

@@ -1,8 +1,8 @@
 """The roles' actions. The first line of each docstring is what the model reads.
 
 An action checks its arguments before it changes anything, and turns bad ones down with
-`state.refuse`, which has the role asked again. The source of each action is part of the group's
-definition, so editing one makes stored runs count as changed.
+`state.refuse`, which has the role asked again. An action's name and that first line are part of
+the group's definition, so changing either makes stored runs count as changed.
 """
 
 import re

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from covey._errors import UsageError
 from covey._patterns.role_ports.pattern import State
 from covey._runtime import File
+from covey._stored_names import stored_as
 from covey.notebook._cells import MAX_CELL_CHARACTERS, Cell, clip
 from covey.notebook._plan import default_plan, suggested_kind
 from covey.notebook._session import MAX_COLUMN_CHARACTERS
@@ -21,6 +22,7 @@ _VARIABLE_CHARACTERS = 400
 _MOST_PLOTS, _MAX_PLOT_BYTES = 2, 500_000
 
 
+@stored_as("features")
 def features(state: State) -> list[str]:
     """Pick out the part of the observation that the Bayesian network conditions on.
 
@@ -36,6 +38,7 @@ def features(state: State) -> list[str]:
     return ["outputs missing"] if analysis.in_a_step and analysis.missing() else []
 
 
+@stored_as("observe")
 def observe(state: State) -> str:
     """Write the message for the role that acts next.
 

@@ -3,6 +3,7 @@
 import re
 
 from covey._patterns.role_ports.pattern import State
+from covey._stored_names import stored_as
 from covey.notebook._cells import MAX_CELL_CHARACTERS, clip
 from covey.notebook._state import Analysis
 
@@ -12,6 +13,7 @@ Meant = tuple[str, dict[str, str]] | None
 _NOT_A_COMMENT = re.compile(r"```\s*(py|json|tool)|<tool_call|<function|\A\s*\[?\s*\{", re.I)
 
 
+@stored_as("prose_of_planner")
 def of_planner(state: State, text: str, last: bool) -> Meant:
     """In the end take the plan as it stands, or the text as the step's task.
 
@@ -30,6 +32,7 @@ def of_planner(state: State, text: str, last: bool) -> Meant:
     return "complete_planning", {}
 
 
+@stored_as("prose_of_worker")
 def of_worker(state: State, text: str, last: bool) -> Meant:
     """Take words about a step whose outputs exist as the comment on it.
 
@@ -48,6 +51,7 @@ def of_worker(state: State, text: str, last: bool) -> Meant:
     return None
 
 
+@stored_as("prose_of_reflector")
 def of_reflector(state: State, text: str, last: bool) -> Meant:
     """In the end go on with a repair, or leave the verdict to covey's own checks and say so.
 

@@ -11,6 +11,7 @@ import msgspec
 from covey._errors import Failure, UsageError
 from covey._patterns.role_ports.pattern import RolePorts, State
 from covey._runtime import Context
+from covey._stored_names import stored_as
 from covey.notebook import _actions as actions
 from covey.notebook import _prose as prose
 from covey.notebook._document import files_folder
@@ -25,7 +26,7 @@ def _offer(*functions: Callable[..., Any], states: Sequence[str] = ()) -> dict[s
     """Declare actions, each described to the model by its docstring's first line."""
     return {
         each.__name__: {
-            "to": each,
+            "to": stored_as(each.__name__)(each),  # journals hold that name anyway
             "description": (each.__doc__ or "").partition("\n")[0],
             "states": list(states),
         }
@@ -110,6 +111,7 @@ def make_pattern(more_roles: Mapping[str, Mapping[str, Any]], spending: Spending
     )
 
 
+@stored_as("open")
 @contextlib.asynccontextmanager
 async def _open(spending: Spending, ctx: Context, state: State) -> AsyncIterator[Analysis]:
     job = msgspec.convert(dict(ctx.facts), Job)
@@ -129,12 +131,14 @@ async def _open(spending: Spending, ctx: Context, state: State) -> AsyncIterator
             raise
 
 
+@stored_as("next_step")
 def _next_step(state: State) -> str:
     analysis: Analysis = state.data
     analysis.step.done, analysis.given_up = True, ""
     return "STAGE_COMPLETED" if analysis.stage.steps[-1].done else "STEP_RUNNING"
 
 
+@stored_as("next_stage")
 async def _next_stage(ctx: Context, state: State) -> str:
     analysis: Analysis = state.data
     analysis.stage.done = True
@@ -158,6 +162,7 @@ async def _next_stage(ctx: Context, state: State) -> str:
     return "DONE"
 
 
+@stored_as("report")
 def _report(state: State) -> str:
     analysis: Analysis = state.data
     return analysis.report

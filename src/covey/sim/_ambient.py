@@ -158,7 +158,7 @@ def _watched(source: _Source, real: Callable[..., Any]) -> Callable[..., Any]:
                     f"{who()} called {blamed} at {place}, "
                     f"which a resumed run does anew. Use {blamed.instead}"
                 )
-                guard.slips[Violation("nondeterminism", message)] = None
+                guard.ambient_uses[Violation("nondeterminism", message)] = None
         elif not (blamed.for_libraries or (is_coveys_own(module) and _is_recorded(caller))):
             return real(*arguments, **keywords)
         return source.stand_in(guard, *arguments, **keywords)

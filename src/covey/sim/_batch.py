@@ -20,7 +20,7 @@ from covey.sim._faults import (
     RandomFaultSchedule,
     complexity,
 )
-from covey.sim._guard import Stopwatch
+from covey.sim._guard import CpuWatchdog
 from covey.sim._ledger import Shared
 from covey.sim._oracle import Oracle
 from covey.sim._trial import Setup, Trial, cause_of
@@ -43,7 +43,7 @@ Cause = tuple[str, str, bool]
 
 class Example(NamedTuple):
     seed: int
-    plain: bool
+    unanimous: bool
     faults: tuple[Fault, ...]
     violation: Violation
     # Whether it took a second run to see it, so that it cannot be cut down by single runs.
@@ -141,7 +141,7 @@ class Tally:
 
 
 def _example(trial: Trial, violation: Violation, *, by_rerun: bool = False) -> Example:
-    return Example(trial.seed, trial.world.plain, tuple(trial.faults), violation, by_rerun)
+    return Example(trial.seed, trial.world.unanimous, tuple(trial.faults), violation, by_rerun)
 
 
 @contextlib.contextmanager
@@ -155,7 +155,7 @@ def _fewer_collections() -> Iterator[None]:
         gc.set_threshold(young, *older)
 
 
-# Takes a seed, its faults and `plain`. Gives `None` once the rest of the batch is hopeless.
+# Takes a seed, its faults and `unanimous`. Gives `None` once the rest of the batch is hopeless.
 Play = Callable[[int, FaultSchedule, bool], Trial | None]
 
 
@@ -175,19 +175,19 @@ class Player:
 
     @contextlib.contextmanager
     def playing(self, tally: Tally) -> Iterator[Play]:
-        oracle, stopwatch, stuck = Oracle(self.setup, self.usual), Stopwatch(), 0
+        oracle, watchdog, stuck = Oracle(self.setup, self.usual), CpuWatchdog(), 0
 
-        def play(seed: int, schedule: FaultSchedule, plain: bool) -> Trial | None:
+        def play(seed: int, schedule: FaultSchedule, unanimous: bool) -> Trial | None:
             nonlocal stuck
-            if stopwatch.tripped or stuck == _STUCK_RUNS_IN_A_BATCH:
+            if watchdog.tripped or stuck == _STUCK_RUNS_IN_A_BATCH:
                 return None
             gc.collect(0)  # now that the last trial is dead, and still in the processor's cache
-            stopwatch.laps += 1
-            trial = oracle.play(seed, schedule, plain=plain)
+            watchdog.trials_begun += 1
+            trial = oracle.play(seed, schedule, unanimous=unanimous)
             is_sampled = tally.seeds % _RERUN_EVERY == 0
             tally.count(trial, trial.runs_completed >= self.completable)
             stuck += any(violation.check == "stuck" for violation in trial.violations)
-            if is_sampled and not stopwatch.tripped:
+            if is_sampled and not watchdog.tripped:
                 tally.reruns += 1
                 if difference := rerun_differs(oracle, trial):
                     tally.note(_example(trial, difference, by_rerun=True))
@@ -195,7 +195,7 @@ class Player:
 
         group = self.setup.group
         with (
-            stopwatch.running(),
+            watchdog.running(),
             _fewer_collections(),
             watching_ambient(group),
             dropping_quietly(group),
@@ -213,7 +213,7 @@ def run_batch(player: Player, menu: Menu, seeds: range) -> Tally:
 
 
 def rerun_differs(oracle: Oracle, trial: Trial) -> Violation | None:
-    again = oracle.play(trial.seed, FaultSchedule(trial.faults), plain=trial.world.plain)
+    again = oracle.play(trial.seed, FaultSchedule(trial.faults), unanimous=trial.world.unanimous)
     if again.digest == trial.digest:
         return None
     events = (

@@ -86,7 +86,7 @@ class Cooperative:
     def _own_values(self) -> Values:
         """In some seeds members disagree, so that ties and losing bids are met."""
         world = self._world
-        if world.plain or unit(world.seed, "disagree") > 0.3:
+        if world.unanimous or unit(world.seed, "disagree") > 0.3:
             return self._values
         return Values(world.seed, world.facts, self._turn.info.actor)
 

@@ -41,7 +41,7 @@ class SimExecutor(Executor):
 
     @functools.cached_property
     def random(self) -> random.Random:
-        return random.Random(f"chance {self._world.luck}")
+        return random.Random(f"chance {self._world.timing_seed}")
 
     def restart(self) -> None:
         """A new process remembers nothing."""
@@ -63,7 +63,7 @@ class SimExecutor(Executor):
         world, turn = self._world, running_turn()
         if call.turn.asker is None:
             world.roots[call.turn.run.id] = turn
-            with world.guard.raised():
+            with world.guard.enforced():
                 return await call.respond(call.context, call.turn.message)
         self._check_limits(turn)
         if turn.may_have_siblings:
@@ -84,7 +84,7 @@ class SimExecutor(Executor):
         world.ledger.ask(tool, arguments, origin_of(turn, len(world.faults.fired)))
 
     def hears(self, turn: TurnInfo) -> bool:
-        return self._members.is_audible(turn)
+        return self._members.is_reachable(turn)
 
     def starting_order(self, turn: TurnInfo, branches: int) -> Iterable[int]:
         faults = self._world.faults

@@ -48,22 +48,22 @@ class Busy(BaseException):
 class Guard:
     """What it refuses is noted as well as raised, so that catching the error hides nothing."""
 
-    def __init__(self, luck: int) -> None:
+    def __init__(self, seed: int) -> None:
         self.violations: list[Violation] = []
         # Uses of the real clock or of real chance. A stand-in answers, so the run goes on.
-        self.slips: dict[Violation, None] = {}
-        self._luck = luck
+        self.ambient_uses: dict[Violation, None] = {}
+        self._seed = seed
         _install_hook()
 
     @functools.cached_property
     def random(self) -> random.Random:
         """Stands in for `random` and `uuid`. As in life, a restart does not rewind it."""
-        return random.Random(f"ambient {self._luck}")
+        return random.Random(f"ambient {self._seed}")
 
-    def raised(self) -> "_Setting":
+    def enforced(self) -> "_Setting":
         return _Setting(self)
 
-    def lifted(self) -> "_Setting":
+    def suspended(self) -> "_Setting":
         """For a user's fake, which may do as it likes."""
         return _Setting(None)
 
@@ -130,20 +130,20 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     guard.refuse(what)
 
 
-class Stopwatch:
+class CpuWatchdog:
     """Breaks into a run that has used far more CPU than any run needs. Main thread only."""
 
     def __init__(self) -> None:
-        self.laps = 0
+        self.trials_begun = 0
         self.tripped = False
-        self._laps_seen = -1
+        self._trials_seen = -1
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        earlier = signal.signal(signal.SIGVTALRM, self._look)
+        earlier = signal.signal(signal.SIGVTALRM, self._check_progress)
         signal.setitimer(signal.ITIMER_VIRTUAL, _BUSY_SECONDS / 2, _BUSY_SECONDS / 2)
         try:
             yield
@@ -151,8 +151,8 @@ class Stopwatch:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             signal.signal(signal.SIGVTALRM, earlier)
 
-    def _look(self, *_: object) -> None:
-        stuck, self._laps_seen = self._laps_seen == self.laps, self.laps
+    def _check_progress(self, *_: object) -> None:
+        stuck, self._trials_seen = self._trials_seen == self.trials_begun, self.trials_begun
         if stuck and (guard := _guard.get()) and current_turn():
             self.tripped = True
             message = f"{who()} ran for seconds on end without waiting for anything"

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, cast
 
-from covey._network import Mishap, Network
+from covey._network import MessageFault, Network
 from covey._runtime import ANY, TEXT, MemberCall, TurnInfo, TurnView
 from covey.sim._faults import Fault, unit
 from covey.sim._world import SimWorld
@@ -33,7 +33,7 @@ class Members:
     def restart(self) -> None:
         self._network.lose_held()
 
-    def is_audible(self, turn: TurnInfo) -> bool:
+    def is_reachable(self, turn: TurnInfo) -> bool:
         return turn not in self._stopped and self._network.reaches(turn.actor)
 
     async def play(self, call: MemberCall, view: TurnView) -> Any:
@@ -41,16 +41,16 @@ class Members:
         assert turn.asker is not None
         name, asker, timeout, twice = turn.actor, turn.asker, turn.timeout, False
         fault = faults.roll("message", f"from {asker} to {name}", timeout)
-        if fault or not network.calm:
-            twice = await self._carry(turn, asker, name, fault)
+        if fault or not network.is_healthy:
+            twice = await self._deliver(turn, asker, name, fault)
         if self._down and asyncio.get_running_loop().time() < self._down.get(name, 0):
             await self._stop(turn, math.inf)
         body = self._body(call)
-        blow = faults.roll("member", name, timeout)
-        if blow or faults.counts_steps:
+        due_fault = faults.roll("member", name, timeout)
+        if due_fault or faults.counts_steps:
             self._world.watched_turns += 1
             try:
-                answer = await _interrupted(view, body, self._striker(view, blow))
+                answer = await _interrupted(view, body, self._striker(view, due_fault))
             finally:
                 self._world.watched_turns -= 1
         else:
@@ -59,8 +59,8 @@ class Members:
             view.restart()
             answer = await self._body(call)
         fault = faults.roll("message", f"from {name} to {asker}", timeout)
-        if fault or not network.calm:
-            await self._carry(turn, name, asker, fault)
+        if fault or not network.is_healthy:
+            await self._deliver(turn, name, asker, fault)
         return answer
 
     def _body(self, call: MemberCall) -> Coroutine[Any, Any, Any]:
@@ -71,14 +71,16 @@ class Members:
         return call.respond(call.context, call.turn.message)
 
     async def _stand_in(self, call: MemberCall) -> Any:
-        await asyncio.sleep(unit(self._world.luck, call.turn.key) * min(2, call.turn.timeout / 100))
+        await asyncio.sleep(
+            unit(self._world.timing_seed, call.turn.key) * min(2, call.turn.timeout / 100)
+        )
         return await self.answer(call.turn, call.context)
 
     async def answer(self, turn: TurnInfo, ctx: object) -> Any:
         world, name = self._world, turn.agent.name
         if fake := world.fakes.member_fakes.get(name):
             world.answered[name] = "fake"
-            with world.guard.lifted():
+            with world.guard.suspended():
                 answer = fake(ctx, {"message": turn.message})
                 return await answer if inspect.isawaitable(answer) else answer
         if name in world.fakes.recording.answers:
@@ -89,17 +91,17 @@ class Members:
             return f"{name}'s stand-in answer"
         return world.values.fitting(turn.output.schema, "answer")
 
-    async def _carry(self, turn: TurnInfo, source: str, target: str, fault: Fault | None) -> bool:
+    async def _deliver(self, turn: TurnInfo, source: str, target: str, fault: Fault | None) -> bool:
         """Wait for one message to arrive, if it ever does. True if it arrives twice."""
         faults, network, loop = self._world.faults, self._network, asyncio.get_running_loop()
-        mishap = fault and fault.name.partition(".")[2]
-        if mishap == "duplicate" and not (target == turn.actor and _can_run_twice(turn)):
-            fault = mishap = None
-        if fault is None and network.calm:
+        kind = fault and fault.name.partition(".")[2]
+        if kind == "duplicate" and not (target == turn.actor and _can_run_twice(turn)):
+            fault = kind = None
+        if fault is None and network.is_healthy:
             return False
         if fault:
             faults.fire(fault, turn.actor)
-            if mishap == "partition":
+            if kind == "partition":
                 network.partition(turn.actor, until=loop.time() + fault.seconds)
         arrivals: list[None] = []
         arrived = loop.create_future()
@@ -110,22 +112,22 @@ class Members:
                 arrived.set_result(None)
 
         seconds = fault.seconds if fault else 0
-        network.send(source, target, deliver, mishap=cast(Mishap, mishap), seconds=seconds)
+        network.send(source, target, deliver, fault=cast(MessageFault, kind), seconds=seconds)
         self._stopped[turn] = None  # nothing of this turn is anywhere that could answer a probe
         await arrived
         del self._stopped[turn]
         return len(arrivals) > 1
 
-    def _striker(self, view: TurnView, blow: Fault | None) -> _Striker:
+    def _striker(self, view: TurnView, due_fault: Fault | None) -> _Striker:
         faults, turn = self._world.faults, view.info
         occurrence, due = faults.chances.get(("member", turn.actor), 0), math.inf
-        if blow is not None:
-            by_variant = _STEPS_BEFORE_A_FAULT[blow.variant % len(_STEPS_BEFORE_A_FAULT)]
-            due = by_variant if blow.step is None else blow.step
+        if due_fault is not None:
+            by_variant = _STEPS_BEFORE_A_FAULT[due_fault.variant % len(_STEPS_BEFORE_A_FAULT)]
+            due = by_variant if due_fault.step is None else due_fault.step
 
         def strike_at(step: int, is_last: bool) -> Coroutine[Any, Any, None] | None:
             faults.roll_step(turn.actor, occurrence, turn.timeout, step)
-            return self._strike(view, blow) if blow and (is_last or step >= due) else None
+            return self._strike(view, due_fault) if due_fault and (is_last or step >= due) else None
 
         return strike_at
 

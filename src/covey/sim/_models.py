@@ -47,7 +47,7 @@ class Models:
             return ModelReply(cut, estimate_usage(request, cut), cut_short=True)
         if fault and fault.name not in MISBEHAVIOUR:
             world.faults.fire(fault, turn.info.actor)
-            await self._suffer(fault, turn, model, request, on_chunk)
+            await self._inject(fault, turn, model, request, on_chunk)
         elif fault and (message := _misbehave(fault, turn, request)):
             world.faults.fire(fault, turn.info.actor)
             return ModelReply(message, estimate_usage(request, message))
@@ -61,7 +61,7 @@ class Models:
         if now <= until:
             raise ModelError(status=status, retry_after=until - now if status == 429 else None)
 
-    async def _suffer(
+    async def _inject(
         self, fault: Fault, turn: TurnView, model: str, request: ModelRequest, on_chunk: OnChunk
     ) -> None:
         if fault.name == "model.slow":
@@ -95,9 +95,9 @@ class Models:
             line = self._next_line(turn)
             seen = replace(request, index=line, messages=_without_faults(request.messages))
             self._lines[step] = turn.info.actor, turn.info.lineage
-            with world.guard.lifted():
+            with world.guard.suspended():
                 return await script.complete(seen, on_chunk)
-        await take_time(unit(world.luck, step) * min(2, turn.info.timeout / 100))
+        await take_time(unit(world.timing_seed, step) * min(2, turn.info.timeout / 100))
         if again:
             message = Message("assistant", calls=tuple(again))
         elif recorded and (line := self._next_line(turn)) < len(recorded):

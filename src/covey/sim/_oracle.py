@@ -19,8 +19,8 @@ from covey.sim._updates import appends_to
 TWIN_CHECKS = ("double_effect", "double_write", "lost_effect")
 
 _LIMIT_CODES = ("MAX_TURNS", "MAX_DEPTH", "MAX_TOKENS", "MAX_COST")
-# Before a run is blamed, it is held against this many orders of the runs, and strokes of luck.
-_ORDERS, _LUCKS = 24, 8
+# Before a run is blamed, it is held against this many orders of the runs, and this many timings.
+_ORDERS, _TIMINGS = 24, 8
 _TWINS_KEPT = 64
 
 
@@ -40,14 +40,14 @@ class Oracle:
         self.twin = functools.lru_cache(_TWINS_KEPT)(self._play_twin)
 
     def _play_twin(
-        self, seed: int, plain: bool, order: tuple[Request, ...], luck: int | None
+        self, seed: int, unanimous: bool, order: tuple[Request, ...], timing_seed: int | None
     ) -> Trial:
         setup = dataclasses.replace(self.setup, requests=order, together=False)
-        return Trial(setup, seed, FaultSchedule(), plain=plain, luck=luck)
+        return Trial(setup, seed, FaultSchedule(), unanimous=unanimous, timing_seed=timing_seed)
 
-    def play(self, seed: int, schedule: FaultSchedule, *, plain: bool = False) -> Trial:
+    def play(self, seed: int, schedule: FaultSchedule, *, unanimous: bool = False) -> Trial:
         """A trial, with its failed runs resumed and all its violations found."""
-        trial = self._play(seed, schedule, plain)
+        trial = self._play(seed, schedule, unanimous)
         if trial.faults or self.setup.together:
             if trial.errors and not trial.violations:
                 self._check_leftovers(trial)
@@ -58,14 +58,16 @@ class Oracle:
                 self._check_recovery(trial)
         return trial
 
-    def _play(self, seed: int, schedule: FaultSchedule, plain: bool) -> Trial:
+    def _play(self, seed: int, schedule: FaultSchedule, unanimous: bool) -> Trial:
         def twin() -> Ledger:
-            return self.twin(seed, plain, self.setup.requests, None).world.ledger
+            return self.twin(seed, unanimous, self.setup.requests, None).world.ledger
 
-        return Trial(self.setup, seed, schedule, plain=plain, twin=twin)
+        return Trial(self.setup, seed, schedule, unanimous=unanimous, twin=twin)
 
     def _own_twin(self, trial: Trial, order: Sequence[Request] | None = None) -> Trial:
-        return self.twin(trial.seed, trial.world.plain, tuple(order or self.setup.requests), None)
+        return self.twin(
+            trial.seed, trial.world.unanimous, tuple(order or self.setup.requests), None
+        )
 
     def _twins(self, trial: Trial) -> Iterator[Trial]:
         """Its own twin, and then others that a run without faults could just as well have been."""
@@ -75,8 +77,8 @@ class Oracle:
         orders = itertools.permutations(requests) if is_reordered else [requests]
         for order in itertools.islice(orders, _ORDERS):
             yield self._own_twin(trial, order)
-        for luck in range(1, _LUCKS):
-            yield self.twin(trial.seed, trial.world.plain, requests, -luck)
+        for timing_seed in range(1, _TIMINGS):
+            yield self.twin(trial.seed, trial.world.unanimous, requests, -timing_seed)
 
     def _compare(self, trial: Trial) -> None:
         ledger, usual = trial.world.ledger, self._usual
@@ -119,8 +121,8 @@ class Oracle:
         if not (found and all(map(repeats, self._twins(trial)))):
             return
         for first, again in found:
-            calmer = self._undisturbed_since(trial, first.origin, again.origin)
-            if calmer is None or len(made_by(calmer)) < len(acts):
+            less_disturbed = self._undisturbed_since(trial, first.origin, again.origin)
+            if less_disturbed is None or len(made_by(less_disturbed)) < len(acts):
                 break
         else:
             return
@@ -145,8 +147,8 @@ class Oracle:
         if not all(repeated_write(writes, each) for each in others if each):
             return
         first, again = found
-        if calmer := self._undisturbed_since(trial, first, again):
-            if len(calmer.world.ledger.writes.get(what, ())) >= len(writes):
+        if less_disturbed := self._undisturbed_since(trial, first, again):
+            if len(less_disturbed.world.ledger.writes.get(what, ())) >= len(writes):
                 return
         is_race = self.setup.together and not any(
             a.origin.turn.run.id == b.origin.turn.run.id and a.origin.site == b.origin.site
@@ -167,9 +169,9 @@ class Oracle:
         if not _simply_follows(trial, first, again):
             return None
         faults: Sequence[Fault] = trial.faults[: first.faults_before]
-        calmer = self._play(trial.seed, FaultSchedule(faults), trial.world.plain)
-        calmer.resume_failed()
-        return calmer
+        less_disturbed = self._play(trial.seed, FaultSchedule(faults), trial.world.unanimous)
+        less_disturbed.resume_failed()
+        return less_disturbed
 
     def _check_lost_effects(self, trial: Trial) -> None:
         """An attempt marked the work as done and failed, and the next believed the mark."""
@@ -261,8 +263,8 @@ class Oracle:
             trial.violations[found] = run.id
 
 
-def usual_counts(calm: Trial) -> dict[str | Shared, int]:
-    ledger = calm.world.ledger
+def usual_counts(baseline: Trial) -> dict[str | Shared, int]:
+    ledger = baseline.world.ledger
     counts: dict[str | Shared, int] = {tool: len(acts) for tool, acts in ledger.acts.items()}
     return counts | {what: len(writes) for what, writes in ledger.writes.items()}
 

@@ -27,7 +27,7 @@ class Person:
         self._answer = answer
         self._twin = twin
         # By run, the answers that they will send a second time, once the run has moved on.
-        self._echoes: dict[str, list[Answer]] = {}
+        self._duplicates: dict[str, list[Answer]] = {}
 
     async def attend(self, run_id: str, requests: Sequence[Pending]) -> None:
         """Answer all that a run waits for, or else cancel it."""
@@ -36,34 +36,34 @@ class Person:
             faults.fire(fault)
             await self.service.cancel(run_id)
             return
-        moods, seconds = [], 0.0
+        fault_names, seconds = [], 0.0
         for request in requests:
             subject = request.tool or f"{request.agent}'s question"
             fault = faults.roll("person", subject, _LATE_SECONDS, request.kind)
             if fault and (fault.name, request.kind) != ("person.deny", "doubt"):
                 faults.fire(fault)
                 seconds = max(seconds, fault.seconds if fault.name == "person.late" else 0)
-            moods.append(fault and fault.name)
+            fault_names.append(fault and fault.name)
         await asyncio.sleep(seconds or _USUAL_SECONDS)
         allowed: list[Act] = []
-        for request, mood in zip(requests, moods, strict=True):
+        for request, fault_name in zip(requests, fault_names, strict=True):
             if request.has_expired(now()):  # the run denies it by itself
                 continue
             if request.kind == "doubt":
                 answer = self._truth_about(run_id, request, allowed)
-            elif mood == "person.deny":
+            elif fault_name == "person.deny":
                 answer = Answer.deny(request.id)
             elif request.kind == "approval":
                 answer = Answer.approve(request.id)
             else:
                 answer = Answer.resolve(request.id, answer=self._answer)
             await self.service.answer(run_id, answer)
-            if mood == "person.twice":
-                self._echoes.setdefault(run_id, []).append(answer)
+            if fault_name == "person.twice":
+                self._duplicates.setdefault(run_id, []).append(answer)
 
     async def answer_again(self, run_id: str, requests: Sequence[Pending]) -> bool:
         """The run has stopped again, and an answer's second copy comes. True if it is taken."""
-        for answer in self._echoes.pop(run_id, ()):
+        for answer in self._duplicates.pop(run_id, ()):
             if any(request.id == answer.request for request in requests):
                 continue  # it is the same question still, and is about to be answered anyway
             try:

@@ -31,7 +31,7 @@ class ReplayFile(msgspec.Struct, kw_only=True):
     fakes: list[str] = []
     recording: Recording | None = None
     seed: int
-    plain: bool = False
+    unanimous: bool = msgspec.field(default=False, name="plain")
     check: str
     # Whether the run was held against its twin. A file without this is judged as it was then.
     twin: bool = False

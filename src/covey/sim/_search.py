@@ -14,7 +14,7 @@ from covey.sim._batch import BATCH_SEEDS, LASTING, Player, Tally, rerun_differs,
 from covey.sim._exhaustive import ExhaustiveSearch, Spread
 from covey.sim._fakes import Recording
 from covey.sim._faults import MISBEHAVIOUR, FaultSchedule, Menu, complexity
-from covey.sim._guard import Stopwatch
+from covey.sim._guard import CpuWatchdog
 from covey.sim._oracle import TWIN_CHECKS, Oracle, usual_counts
 from covey.sim._replay_file import ReplayFile
 from covey.sim._report import Coverage, Finding, Report
@@ -39,16 +39,16 @@ class Search:
         self._oracle = Oracle(setup)
         self._findings: dict[object, Finding] = {}
         self._coverage: Coverage | None = None
-        self._stopwatch = Stopwatch()
+        self._watchdog = CpuWatchdog()
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
         group = self.setup.group
-        with self._stopwatch.running(), watching_ambient(group), dropping_quietly(group):
+        with self._watchdog.running(), watching_ambient(group), dropping_quietly(group):
             yield
 
     def _undisturbed(self, seed: int) -> Trial:
-        self._stopwatch.laps += 1
+        self._watchdog.trials_begun += 1
         return self._oracle.twin(seed, True, self.setup.requests, None)
 
     def calibrate(self, first_seed: int, *, judge: bool = True) -> bool:
@@ -56,33 +56,35 @@ class Search:
         with self._watched():
             tried = []
             for seed in range(first_seed, first_seed + _TRIES_WITHOUT_FAULTS):
-                tried.append(calm := self._undisturbed(seed))
-                self.tally.answered.update(calm.world.answered)
-                if not calm.errors or calm.violations:
+                tried.append(baseline := self._undisturbed(seed))
+                self.tally.answered.update(baseline.world.answered)
+                if not baseline.errors or baseline.violations:
                     break
             else:
-                calm = max(tried, key=lambda trial: trial.runs_completed)
-            if not calm.runs_completed or calm.world.guard.violations:
-                for violation in calm.violations or [_needs_a_fake(calm, "the run", calm.error)]:
-                    self.add(calm, violation, 1)
+                baseline = max(tried, key=lambda trial: trial.runs_completed)
+            if not baseline.runs_completed or baseline.world.guard.violations:
+                for violation in baseline.violations or [
+                    _needs_a_fake(baseline, "the run", baseline.error)
+                ]:
+                    self.add(baseline, violation, 1)
                 return False
-            self._look_for_broken_members(calm)
+            self._look_for_broken_members(baseline)
             self.notes += [
-                f"Even with no faults, {run} fails: {e}" for run, e in calm.errors.items()
+                f"Even with no faults, {run} fails: {e}" for run, e in baseline.errors.items()
             ]
-            self._player = Player(self.setup, usual_counts(calm), calm.runs_completed)
+            self._player = Player(self.setup, usual_counts(baseline), baseline.runs_completed)
             # Side by side, the runs give other chances than one by one, and may already clash.
-            self._calm = self._oracle.play(calm.seed, FaultSchedule(), plain=True)
+            self._baseline = self._oracle.play(baseline.seed, FaultSchedule(), unanimous=True)
             if judge:
-                difference = rerun_differs(self._oracle, self._calm)
-                for violation in filter(None, [*self._calm.violations, difference]):
-                    self.add(self._calm, violation, 0)
+                difference = rerun_differs(self._oracle, self._baseline)
+                for violation in filter(None, [*self._baseline.violations, difference]):
+                    self.add(self._baseline, violation, 0)
         return True
 
-    def _look_for_broken_members(self, calm: Trial) -> None:
+    def _look_for_broken_members(self, baseline: Trial) -> None:
         """A run may complete by passing over a member who never works, and so is never tested."""
-        broken = _never_answered(calm)
-        for seed in range(calm.seed + 1, calm.seed + _TRIES_WITHOUT_FAULTS):
+        broken = _never_answered(baseline)
+        for seed in range(baseline.seed + 1, baseline.seed + _TRIES_WITHOUT_FAULTS):
             if broken:
                 again = _never_answered(self._undisturbed(seed))
                 broken = {name: event for name, event in broken.items() if name in again}
@@ -90,7 +92,7 @@ class Search:
             error = f"{event.detail('error')!s:.200}"
             # Any other failure may be one that a fake or a script was written to cause.
             if event.detail("code") == "MEMBER_ERROR" and name not in self.setup.fakes.faked:
-                self.add(calm, _needs_a_fake(calm, name, error), 1)
+                self.add(baseline, _needs_a_fake(baseline, name, error), 1)
             else:
                 self.notes.append(f"Even with no faults, {name} always fails: {error}")
 
@@ -107,9 +109,9 @@ class Search:
             self.notes.append("Some seeds were left out, because runs kept getting stuck.")
 
     def _menu(self, names: Sequence[str]) -> Menu:
-        return Menu(names, self._calm.world.faults.chances)
+        return Menu(names, self._baseline.world.faults.chances)
 
-    def could_suffer(self, names: Sequence[str]) -> bool:
+    def has_place_for(self, names: Sequence[str]) -> bool:
         menu = self._menu(names)
         return bool(menu.names.keys() & menu.chances.keys() or self.tally.fired or self._findings)
 
@@ -123,7 +125,7 @@ class Search:
                 progress(seeds + done)
 
         search = ExhaustiveSearch(
-            self._player, tuple(names), self._calm.seed, spread, report_progress
+            self._player, tuple(names), self._baseline.seed, spread, report_progress
         )
         coverage = search.run(most, budget, tally)
         # Nothing is proved of a group that the seeds, or a run with no faults, have broken.
@@ -139,8 +141,8 @@ class Search:
             for cause, examples in self.tally.examples.items():
                 shrunk = []
                 for example in examples:
-                    self._stopwatch.laps += 1
-                    shrunk.append(shrink(self._oracle, example, self._stopwatch))
+                    self._watchdog.trials_begun += 1
+                    shrunk.append(shrink(self._oracle, example, self._watchdog))
                     if len(shrunk[-1][0].faults) <= 1:
                         break
                 trial, violation = min(shrunk, key=lambda each: complexity(each[0].faults))
@@ -151,20 +153,22 @@ class Search:
         counted = tally.seeds - tally.refused
         if tally.gave_up is None or tally.completed >= share * counted:
             return
-        seed, plain, faults, cause, _ = tally.gave_up
+        seed, unanimous, faults, cause, _ = tally.gave_up
         message = (
             f"{tally.completed:,} of {counted:,} runs completed ({tally.completed / counted:.1%}), "
             f"and min_completed is {share:.1%}. This one gave up: {cause.message}"
         )
         with self._watched():
-            trial = Trial(self.setup, seed, FaultSchedule(faults), plain=plain)
+            trial = Trial(self.setup, seed, FaultSchedule(faults), unanimous=unanimous)
         self.add(trial, Violation("min_completed", message), counted - tally.completed)
 
     def replay(self, file: ReplayFile) -> None:
         if not self.calibrate(file.seed, judge=False):
             return
         with self._watched():
-            trial = self._oracle.play(file.seed, FaultSchedule(file.faults), plain=file.plain)
+            trial = self._oracle.play(
+                file.seed, FaultSchedule(file.faults), unanimous=file.unanimous
+            )
             difference = rerun_differs(self._oracle, trial)
         completed = trial.runs_completed >= self._player.completable
         self.tally.count(trial, completed)
@@ -200,7 +204,7 @@ class Search:
             fakes=setup.fakes.faked,
             recording=self._recording,
             seed=trial.seed,
-            plain=trial.world.plain,
+            unanimous=trial.world.unanimous,
             check=violation.check,
             twin=True,
             faults=trial.faults,
@@ -294,5 +298,5 @@ def _needs_a_fake(trial: Trial, who: str, error: object) -> Violation:
     return Violation(
         "no_fault_run",
         f"even with no faults {who} fails, so the seeds would test nothing: {error}. "
-        f"{hint if invented else 'Mend that, or the fake or script behind it'}",
+        f"{hint if invented else 'Fix that, or the fake or script behind it'}",
     )

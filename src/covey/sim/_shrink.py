@@ -8,25 +8,25 @@ from msgspec.structs import replace
 from covey._checks.contract import Violation
 from covey.sim._batch import Example
 from covey.sim._faults import MISBEHAVIOUR, Fault, FaultSchedule
-from covey.sim._guard import Stopwatch
+from covey.sim._guard import CpuWatchdog
 from covey.sim._oracle import Oracle
 from covey.sim._trial import Trial, cause_of
 
 _MAX_TRIALS = 400
 
 
-def shrink(oracle: Oracle, example: Example, stopwatch: Stopwatch) -> tuple[Trial, Violation]:
+def shrink(oracle: Oracle, example: Example, watchdog: CpuWatchdog) -> tuple[Trial, Violation]:
     cause = cause_of(example.violation)
-    best = oracle.play(example.seed, FaultSchedule(example.faults), plain=example.plain)
+    best = oracle.play(example.seed, FaultSchedule(example.faults), unanimous=example.unanimous)
     violation = example.violation
     if example.by_rerun:
         return best, violation
     budget = _MAX_TRIALS // 10 if violation.check == "stuck" else _MAX_TRIALS
     candidates = _smaller(best.faults)
-    while budget and not stopwatch.tripped and (faults := next(candidates, None)) is not None:
+    while budget and not watchdog.tripped and (faults := next(candidates, None)) is not None:
         budget -= 1
-        stopwatch.laps += 1
-        trial = oracle.play(example.seed, FaultSchedule(faults), plain=example.plain)
+        watchdog.trials_begun += 1
+        trial = oracle.play(example.seed, FaultSchedule(faults), unanimous=example.unanimous)
         if same := [each for each in trial.violations if cause_of(each) == cause]:
             best, violation = trial, same[0]
             candidates = _smaller(best.faults)

@@ -137,7 +137,7 @@ def simulate(
     search.shrink_failures()
     if min_completed is not None:
         search.require_completed(min_completed)
-    if faults and not search.could_suffer(names):
+    if faults and not search.has_place_for(names):
         raise UsageError(
             f"Nothing in this group can suffer the faults {', '.join(faults)}, so the seeds "
             "test nothing. Choose others."
@@ -212,7 +212,7 @@ def replay(
     )
     stand_ins.chooses_by_attempt = not file.twin
     search = Search(setup, file.recording)
-    lacking = {*stand_ins.tools, *group_spec(group).everyone}.intersection(file.fakes).difference(
+    lacking = {*stand_ins.tools, *spec.everyone}.intersection(file.fakes).difference(
         stand_ins.faked
     )
     if lacking:
@@ -220,7 +220,7 @@ def replay(
             f"{path}: was made with fakes for {', '.join(sorted(lacking))}. Give them again, or "
             "it would not be the same run."
         )
-    if file.definition != group_spec(group).digest:
+    if file.definition != spec.digest:
         search.notes.append("This replay was made for another definition of the group.")
     if file.version != version("covey"):
         search.notes.append(f"This replay was made by another version of covey ({file.version}).")

@@ -110,7 +110,7 @@ class SimStorage(MemoryStorage):
             raise StoreUnavailable("the store is locked (a simulated fault)")
         if lease not in self._stalled_until:
             if fault := world.faults.roll("store", "store", _OUTAGE_SECONDS):
-                self._suffer(fault, lease)
+                self._inject(fault, lease)
             elif not closing and (fault := world.faults.roll("person.cancel", run_id)):
                 world.faults.fire(fault)
                 self._apply(op.CancelRun(run_id, now()), _ignore)
@@ -127,7 +127,7 @@ class SimStorage(MemoryStorage):
             self._updates.wrote_block(running_turn().info, operation)
         return result
 
-    def _suffer(self, fault: Fault, lease: Lease) -> None:
+    def _inject(self, fault: Fault, lease: Lease) -> None:
         self._world.faults.fire(fault)
         if fault.name == "store.write_fails":
             raise FailedWrite("the write failed (a simulated fault)")

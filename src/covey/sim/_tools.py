@@ -37,7 +37,7 @@ class Tools:
             await asyncio.sleep(min(0.2, limit / 100))
             raise ConnectionError("the service is down (a simulated fault)")
         fault = world.faults.roll("tool", name, limit, "effect" if tool.side_effecting else "")
-        latency = unit(world.luck, call.idempotency_key) * min(0.2, limit / 100)
+        latency = unit(world.timing_seed, call.idempotency_key) * min(0.2, limit / 100)
         if fault:
             world.faults.fire(fault, name)
             if fault.name == "tool.error":
@@ -78,7 +78,7 @@ class Tools:
             return as_text(ANY.dump(await self._members.answer(call.turn, call.context)))
         if fake := world.fakes.tool_fakes.get(name):
             world.answered[name] = "fake"
-            with world.guard.lifted():
+            with world.guard.suspended():
                 output = fake(call.context, signature.parameters.load(call.arguments))
                 return await output if inspect.isawaitable(output) else output
         if name in world.fakes.recording.outputs:

@@ -25,7 +25,7 @@ from covey.sim._world import SimWorld
 
 _MAX_STARTS = 200
 # A body that uses real chance may ask something new at every resume. That needs no proving.
-_MAX_STARTS_ASTRAY = 10
+_MAX_STARTS_IF_NONDETERMINISTIC = 10
 _RESTART_SECONDS, _HEALING_SECONDS = 1, 3600
 # A run that starts late does so by about the time that a stand-in takes over a few calls.
 _LATE_START_SECONDS = 2
@@ -96,8 +96,8 @@ class Trial:
         setup: What to run.
         seed: Gives the stand-ins' values.
         schedule: Gives the faults.
-        plain: Whether members agree with each other.
-        luck: Gives the latencies and the random draws, if not the seed.
+        unanimous: Whether members agree with each other.
+        timing_seed: Gives the latencies and the random draws, if not the seed.
         twin: Gives what the same runs do without faults. It is called only if that matters.
 
     Attributes:
@@ -111,15 +111,15 @@ class Trial:
         seed: int,
         schedule: FaultSchedule,
         *,
-        plain: bool = False,
-        luck: int | None = None,
+        unanimous: bool = False,
+        timing_seed: int | None = None,
         twin: Callable[[], Ledger] = Ledger,
     ) -> None:
         self.setup = setup
         self.seed = seed
-        luck = seed if luck is None else luck
+        timing_seed = seed if timing_seed is None else timing_seed
         self.world = world = SimWorld(
-            setup.fakes, setup.facts, seed, schedule, plain=plain, luck=luck
+            setup.fakes, setup.facts, seed, schedule, unanimous=unanimous, timing_seed=timing_seed
         )
         world.ledger.unprotected = setup.unprotected
         self._storage, self._executor = SimStorage(world, self._take_over), SimExecutor(world)
@@ -180,7 +180,7 @@ class Trial:
     def _play(self, runs: Sequence[Run], *, together: bool) -> None:
         world = self.world
         try:
-            while self._live_once([run for run in runs if not run.has_ended], together):
+            while self._run_process([run for run in runs if not run.has_ended], together):
                 self._now += _RESTART_SECONDS
                 world.process_is_dead = False
                 self._storage.restart()
@@ -196,11 +196,11 @@ class Trial:
         except Busy:
             pass  # the guard has noted it
         guard = world.guard
-        seen = (*guard.violations, *guard.slips, *world.ledger.violations, *world.violations)
+        seen = (*guard.violations, *guard.ambient_uses, *world.ledger.violations, *world.violations)
         if seen:
             self.violations = dict.fromkeys(seen) | self.violations
 
-    def _live_once(self, runs: Sequence[Run], together: bool) -> bool:
+    def _run_process(self, runs: Sequence[Run], together: bool) -> bool:
         """One life of the process. True if it was killed."""
         max_waits = 5000 + 100 * min(self.setup.group.limits.max_turns, 10_000)
         loop = self._loop = SimLoop(self.world, self._now, max_waits * len(self.runs))
@@ -224,7 +224,7 @@ class Trial:
             if run is not runs[0]:  # so that only the store carries anything over
                 self._executor.heal()
                 await asyncio.sleep(_HEALING_SECONDS)
-            await self._see_through(run)
+            await self._run_to_end(run)
 
     async def _all_at_once(self, runs: Sequence[Run]) -> None:
         faults = self.world.faults
@@ -233,11 +233,11 @@ class Trial:
             if fault := faults.roll("schedule.late_start", run.id, _LATE_START_SECONDS):
                 faults.fire(fault)
                 await asyncio.sleep(fault.seconds)
-            await self._see_through(run)
+            await self._run_to_end(run)
 
         await asyncio.gather(*map(start, runs))
 
-    async def _see_through(self, run: Run) -> None:
+    async def _run_to_end(self, run: Run) -> None:
         world, conversation = self.world, run.request.conversation
         while not run.has_ended:
             run.starts, faults_before = run.starts + 1, len(self.faults)
@@ -245,7 +245,7 @@ class Trial:
                 raise _Unfinished(
                     "stuck", f"it still waits for a person after {_MAX_STARTS} answers"
                 )
-            if run.starts > _MAX_STARTS_ASTRAY and world.guard.slips:
+            if run.starts > _MAX_STARTS_IF_NONDETERMINISTIC and world.guard.ambient_uses:
                 return
             try:
                 if conversation is None:

@@ -16,9 +16,15 @@ _A_MOMENT = 1e-3
 
 
 class SimWorld:
-    """`seed` gives the values, and `luck` the latencies and random draws.
+    """The stand-ins' shared state.
 
-    With `plain`, members agree with each other.
+    Args:
+        fakes: What the user gave to answer for tools and members.
+        facts: The run's facts, from which stand-ins take values.
+        seed: Gives the stand-ins' values.
+        faults: Says which faults strike.
+        unanimous: Whether members always give the same values. If not, some seeds have ties.
+        timing_seed: Gives the latencies and the random draws.
     """
 
     def __init__(
@@ -28,17 +34,17 @@ class SimWorld:
         seed: int,
         faults: FaultSchedule,
         *,
-        plain: bool,
-        luck: int,
+        unanimous: bool,
+        timing_seed: int,
     ) -> None:
         self.fakes = fakes
         self.facts = facts
         self.seed = seed
-        self.luck = luck
+        self.timing_seed = timing_seed
         self.faults = faults
-        self.plain = plain
+        self.unanimous = unanimous
         self.values = Values(seed, facts)
-        self.guard = Guard(luck)
+        self.guard = Guard(timing_seed)
         self.ledger = Ledger()
         self.violations: list[Violation] = []
         # What kind of stand-in answered for each tool and agent.

@@ -26,8 +26,11 @@ def describe_code(value: Any, depth: int = 0) -> Any:
     """A pattern, a function or a setting as plain data that is the same in every process."""
     if value is None or isinstance(value, (str, int, float)):
         return value
-    if type(value) is types.FunctionType and not hasattr(value, "__wrapped__"):
-        return _source(value.__code__)
+    if type(value) is types.FunctionType:
+        if own_name := stored_name(value):
+            return own_name
+        if not hasattr(value, "__wrapped__"):
+            return _source(value.__code__)
     if depth > _MAX_DEPTH:
         return None
     if isinstance(value, dict):
