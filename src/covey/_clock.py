@@ -161,7 +161,7 @@ class VirtualLoop(_LoopBase):
     def skip(self, seconds: float) -> bool:
         """Move the clock on at once, if nothing else would happen while the caller slept so long.
 
-        That spares the running task a way out through all that it awaits, and back in.
+        That saves suspending and resuming every coroutine in the running task's chain of awaits.
         """
         timers, until = self._timers, self.now + seconds
         while timers and timers[0][2].callback is None:

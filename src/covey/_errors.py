@@ -48,7 +48,7 @@ def describe(error: BaseException) -> str:
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The choice that `word` is most likely a slip for."""
+    """The choice that `word` is most likely a typo for."""
     import difflib
 
     by_folded = {choice.casefold(): choice for choice in choices}
@@ -57,7 +57,7 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """The sentence that follows "no such thing": a likely slip, or else the choices."""
+    """The sentence that follows "no such thing": a likely typo, or else the choices."""
     known = list(choices)
     if close := nearest(str(word), known):
         return f'Did you mean "{close}"?'

@@ -24,10 +24,14 @@ LIBRARY_FOLDERS = tuple(
 _folder_of: dict[str, Path] = {}
 
 
+def is_coveys_own(module: str) -> bool:
+    return module.partition(".")[0] == __name__.partition(".")[0]
+
+
 def is_users_module(space: dict[str, Any]) -> bool:
     """Whether these are the globals of a notebook, or of a file that is no library's or covey's."""
     name, file = space.get("__name__", ""), space.get("__file__")
-    if name.partition(".")[0] == __name__.partition(".")[0]:
+    if is_coveys_own(name):
         return False
     return (
         not file.startswith(LIBRARY_FOLDERS)

@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from covey._errors import UsageError, missing_extra
+from covey._errors import UsageError, missing_extra, require_number
 
 if not all(map(importlib.util.find_spec, ("a2a", "prometheus_client", "starlette"))):
     raise missing_extra("serve", "covey.serve")
@@ -71,13 +71,11 @@ def app(
         >>> site = Starlette(lifespan=agents.lifespan)
         >>> site.mount("/agents", agents)
     """
-    share = 1 if max_runs_per_caller is None else max_runs_per_caller
-    counts = {"max_runs": max_runs, "max_runs_per_caller": share, "max_body": max_body}
-    for name, count in counts.items():
-        if type(count) is not int or count < 1:
-            raise UsageError(f"{name} must be a whole number above 0, not {count!r:.80}.")
-    if not (isinstance(grace, int | float) and grace >= 0):
-        raise UsageError(f"grace must be a number of seconds, not {grace!r:.80}.")
+    require_number("max_runs", max_runs, least=1, whole=True)
+    if max_runs_per_caller is not None:
+        require_number("max_runs_per_caller", max_runs_per_caller, least=1, whole=True)
+    require_number("max_body", max_body, least=1, whole=True)
+    require_number("grace", grace)
     served, guard = Served.of_groups(groups), Guard(auth, origins, max_body)
     if not guard.requires_login:
         raise UsageError(

@@ -306,7 +306,7 @@ def test_only_pages_of_its_own_origin_and_of_listed_ones_get_in():
         ([desk()], {"auth": "me"}, "a function"),
         ([desk()], {"auth": auth, "origins": ["*"]}, "wildcard"),
         ([desk()], {"auth": auth, "on_wait": "hooks.example"}, "a URL"),
-        ([desk()], {"auth": auth, "max_runs_per_caller": 0}, "above 0"),
+        ([desk()], {"auth": auth, "max_runs_per_caller": 0}, "1 or more"),
     ],
 )
 def test_a_wrong_argument_is_refused_at_once(groups, options, message):

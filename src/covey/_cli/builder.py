@@ -97,7 +97,7 @@ def build(editor: Editor, name: str | None) -> str | None:
 
 
 def revise(editor: Editor, name: str) -> bool:
-    """Whether it was saved. A mistake is shown, and can be mended without starting again."""
+    """Whether it was saved. A mistake is shown, and can be fixed without starting again."""
     steps = ["Save", "Description", "Pattern", "Add members", "Remove a member", "Set a key"]
     while (step := _pick(f"{name}: what next?", [*steps, "Quit without saving"])) in steps:
         try:

@@ -28,7 +28,7 @@ from typing import Any, NamedTuple, TypeVar
 from covey._adopt.member import has_adopted
 from covey._checks.contract import Violation
 from covey._clock import VirtualLoop, now
-from covey._importing import LIBRARY_FOLDERS
+from covey._importing import LIBRARY_FOLDERS, is_coveys_own
 from covey._runtime import Context, GroupSpec
 from covey.sim._guard import Guard, current_guard, who
 
@@ -47,10 +47,6 @@ def recorded_whole(function: F) -> F:
     """Mark a function under which the real clock and real chance are no mistake."""
     _recorders.add(function.__code__)
     return function
-
-
-def is_coveys_own(module: str) -> bool:
-    return module.partition(".")[0] == __name__.partition(".")[0]
 
 
 def _is_users(module: str, file: str) -> bool:

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from covey._checks.contract import Violation
+from covey._importing import is_coveys_own
 from covey._runtime import TurnInfo, current_step
 from covey._runtime import operations as op
 from covey._trace.graph import ToolCall
-from covey.sim._ambient import is_coveys_own
 from covey.sim._ledger import Act, Handover, Shared, Write, origin_of
 from covey.sim._loop import TASK_PATH
 from covey.sim._repeats import is_same_turn

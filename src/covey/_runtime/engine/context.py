@@ -360,7 +360,7 @@ class Context(BaseContext):
                 gives its result and the tool's whole value.
 
         Returns:
-            What to add to the messages: the reply, mended where a provider would refuse it back,
+            What to add to the messages: the reply, repaired where a provider would refuse it back,
             and a result for each call.
 
         Raises:

@@ -108,8 +108,8 @@ class Step:
             found = await run.recorder.read(query)
         else:
             run.fork.copies.note_read(self.key, names)
-            on_copies, mend = await run.fork.copies.redirect(query)
-            found = mend(await run.recorder.read(on_copies))
+            on_copies, translate_back = await run.fork.copies.redirect(query)
+            found = translate_back(await run.recorder.read(on_copies))
         return self.remember(lambda: Decided(self.key, self.after, as_data(found), names)).value
 
     async def commit(
@@ -121,8 +121,10 @@ class Step:
         """
         entry = self.recorded() or self.turn.run.journal.ended.get(self.key + refused)
         if entry is None and (fork := self.turn.run.fork):
-            on_copies, mend = await fork.copies.redirect(operation)
-            return await self.turn.run.recorder.commit(on_copies, lambda got: record(mend(got)))
+            on_copies, translate_back = await fork.copies.redirect(operation)
+            return await self.turn.run.recorder.commit(
+                on_copies, lambda got: record(translate_back(got))
+            )
         return cast(E, entry or await self.turn.run.recorder.commit(operation, record))
 
     def event(self, kind: EventKind, payload: Any, target: str | None = None) -> Event:

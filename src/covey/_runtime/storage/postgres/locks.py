@@ -15,10 +15,10 @@ from covey._runtime.storage.base import PATIENCE, StoreError
 from covey._runtime.storage.postgres.connection import Connection
 from covey._runtime.storage.postgres.pool import Pool
 
-LAPSE_SECONDS = 10
+EXPIRY_SECONDS = 10
 _BEAT_SECONDS = 1
 # While the database was down, nobody could be heard.
-_IS_ALIVE = f"greatest(seen, pg_postmaster_start_time()) > now() - interval '{LAPSE_SECONDS} s'"
+_IS_ALIVE = f"greatest(seen, pg_postmaster_start_time()) > now() - interval '{EXPIRY_SECONDS} s'"
 _BEAT = "INSERT INTO processes VALUES (?, now()) ON CONFLICT (id) DO UPDATE SET seen = now()"
 _OF_OTHERS = f"SELECT name FROM locks JOIN processes ON id = process WHERE {_IS_ALIVE} AND id != ?"
 _TAKE = (
@@ -82,7 +82,7 @@ class Locks:
     def _beat(self, db: Connection) -> None:
         db.query(_BEAT, self._id)
 
-    def _beat_and_tidy(self, db: Connection) -> None:
+    def _beat_and_release(self, db: Connection) -> None:
         self._beat(db)
         for name in list(self._to_release):
             with self._mutex:  # it is kept from this process's other takers meanwhile
@@ -98,10 +98,10 @@ class Locks:
         pool = self._pool
         try:
             with contextlib.suppress(StoreError):
-                await pool.run(pool.heartbeat, _forget_the_long_dead, 0)
+                await pool.run(pool.heartbeat, _delete_dead_processes, 0)
             while self._to_release or loop in list(self._held.values()):
                 with contextlib.suppress(StoreError):
-                    await pool.run(pool.heartbeat, self._beat_and_tidy, 0)
+                    await pool.run(pool.heartbeat, self._beat_and_release, 0)
                     self._last_beat = loop.time()
                 await asyncio.sleep(_BEAT_SECONDS)
         finally:
@@ -125,5 +125,5 @@ class Locks:
         )
 
 
-def _forget_the_long_dead(db: Connection) -> None:
+def _delete_dead_processes(db: Connection) -> None:
     db.query("DELETE FROM processes WHERE seen < now() - interval '1 day'")

@@ -63,9 +63,9 @@ class SQLRuns:
         conditions = {
             f"{sql} || '' = ?" if n else f"{sql} = ?": v for n, (sql, v) in enumerate(used)
         }
-        owed = [_UNANNOUNCED] * wanted.unannounced + [_HAS_PREFIX] * bool(wanted.prefix)
+        flags = [_UNANNOUNCED] * wanted.unannounced + [_HAS_PREFIX] * bool(wanted.prefix)
         return self._where(
-            " AND ".join([*conditions, *owed, "number < ? ORDER BY number DESC LIMIT ? OFFSET ?"]),
+            " AND ".join([*conditions, *flags, "number < ? ORDER BY number DESC LIMIT ? OFFSET ?"]),
             *conditions.values(),
             ALL if wanted.before is None else wanted.before,
             ALL if wanted.limit is None else min(wanted.limit, ALL),
