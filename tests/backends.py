@@ -26,7 +26,9 @@ def temporal_address(tmp_path_factory):
     port = free_port()
     settings = [
         "frontend.enableServerVersionCheck=false",
+        # By default, a timer lasts a second at least, and so does a workflow that continues as new.
         'history.timerProcessorMaxTimeShift="5ms"',
+        'history.workflowIdReuseMinimalInterval="0s"',
     ]
     command = [
         program,

@@ -19,7 +19,7 @@ import pytest
 import covey
 from covey._cli.app import make_app
 from covey.notebook._sandbox import require_sandbox
-from covey.testing import ScriptedModel, VirtualClock
+from covey.testing import ScriptedModel, VirtualClock, call
 
 COVEY = [sys.executable, "-m", "covey"]
 
@@ -53,19 +53,23 @@ def covey_command(*arguments, cwd=None, env=None, input="", timeout=120):
     )
 
 
-def covey_in_process(*arguments):
-    """Like `covey_command`, without the cost of a process. For commands that run no user's code."""
+def covey_in_process(*arguments, cwd="."):
+    """Like `covey_command`, without the cost of a process. For commands that start no run."""
     out, err = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True), io.StringIO()
     code = 0
     root, ours = logging.getLogger(), logging.getLogger("covey")
     handlers, level, thresholds = root.handlers[:], ours.level, gc.get_threshold()
     try:
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        with (
+            contextlib.chdir(cwd),
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+        ):
             make_app()(list(map(str, arguments)), prog_name="covey")
     except SystemExit as stop:
         code = stop.code
-    except covey.UsageError as error:
-        code = 2
+    except covey.CoveyError as error:
+        code = 1 if isinstance(error, covey.Failure) else 2
         err.write(f"error: {error}\n")
     finally:
         root.handlers[:] = handlers
@@ -117,6 +121,16 @@ def scripted(name, *replies, heard=None, delay=0, **options):
     return covey.Agent(name, model=ScriptedModel(reply, delay=delay, name=name), **options)
 
 
+def alone(agent, **options):
+    """A group with this one member."""
+    return covey.Group("g", covey.Pipeline([agent.name]), [agent], **options)
+
+
+def delegate(task, member=None):
+    """A scripted leader's call of the supervisor pattern's tool."""
+    return call("delegate", task=task, **({"member": member} if member else {}))
+
+
 class Own:
     """A user's pattern, from a function."""
 
@@ -132,7 +146,8 @@ def free_port():
         return server.getsockname()[1]
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=120):
+    """Poll until `condition()` is true, and return it. The ceiling is only there to end a hang."""
     give_up = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < give_up, "the condition never came true"

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import tomlkit
 import typer.main
-from support import covey_command, skip_without_sandbox
+from support import covey_command, covey_in_process, skip_without_sandbox
 
 from covey._cli.app import make_app
 
@@ -45,12 +45,12 @@ def test_the_readme_s_simulation_prints_what_it_shows(tmp_path):
 
 @pages_with("toml")
 def test_the_toml_loads_beside_the_starter_project(page, tmp_path):
-    covey_command("init", cwd=tmp_path)
+    covey_in_process("init", cwd=tmp_path)
     for block in blocks(page, "toml"):
         (tmp_path / "covey.toml").write_text(
             tomlkit.dumps({"model": "ollama:qwen3"} | tomllib.loads(block))
         )
-        listed = covey_command("group", "list", cwd=tmp_path)
+        listed = covey_in_process("group", "list", cwd=tmp_path)
         assert (listed.returncode, listed.stderr) == (0, ""), block
 
 

@@ -22,8 +22,10 @@ def visit_the_console(command, **options):
     with subprocess.Popen(serve, stdout=subprocess.PIPE, **options) as server:
         try:
             assert any("Serving" in line for line in server.stdout)
-            assert httpx2.get(f"{url}/console", follow_redirects=True).status_code == 200
-            assert httpx2.get(f"{url}/runs/second").json()["status"] == "completed"
+            assert (
+                httpx2.get(f"{url}/console", follow_redirects=True, timeout=60).status_code == 200
+            )
+            assert httpx2.get(f"{url}/runs/second", timeout=60).json()["status"] == "completed"
         finally:
             server.terminate()
 

@@ -95,11 +95,10 @@ def test_an_approval_that_is_not_given_in_time_is_denied(on):
     group = on.group(Pipeline(["clerk"]), [desk(paid, heard)], limits=limits)
 
     async def story():
-        [request] = (await group.run("go", run_id="r")).pending
-        assert request.expires is not None
+        await group.run("go", run_id="r")  # On Temporal, it may expire before this returns.
         await asyncio.sleep(11 * on.second)
         with pytest.raises(covey.UsageError, match=r"has expired|is not waiting"):
-            await group.approve("r", request.id)
+            await group.approve("r")
         while "temporal" in on.place and (await group.result("r")).status != "completed":
             await asyncio.sleep(0.1)  # its workflow goes on by itself
         return await group.resume("r")
@@ -118,7 +117,8 @@ def test_resuming_does_not_extend_the_time_to_approve():
         return first, await group.resume("r")
 
     first, second = run(story())
-    assert first.pending == second.pending != []
+    assert first.pending == second.pending
+    assert first.pending[0].expires is not None
 
 
 def test_a_rule_may_read_the_facts_and_one_that_raises_asks():

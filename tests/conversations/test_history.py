@@ -73,7 +73,7 @@ SENDS = st.tuples(
 ACTS = st.tuples(st.sampled_from(["approve", "deny", "cancel", "resume"]), st.integers(0, 5))
 
 
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@settings(max_examples=200)
 @given(steps=st.lists(SENDS | ACTS, min_size=2, max_size=10), guarded=st.booleans())
 def test_no_message_is_dropped_doubled_or_reordered(steps, guarded):
     heard, paid, sent, expected = [], [], [], []

@@ -7,7 +7,7 @@ import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import fails, run, says, scripted
+from support import alone, fails, run, says, scripted
 
 import covey
 from covey import Group, Limits, Pipeline, RoundRobin, events
@@ -18,10 +18,6 @@ from covey.testing import ScriptedModel, call
 def add(a: int, b: int = 1) -> int:
     """Add two numbers."""
     return a + b
-
-
-def alone(agent, **options):
-    return Group("g", Pipeline([agent.name]), [agent], **options)
 
 
 def test_a_tools_schema_comes_from_its_signature_and_it_stays_callable():
@@ -116,7 +112,7 @@ def test_two_messages_in_one_conversation_take_turns():
     assert [message.text for message in heard[1].messages] == ["one", "noted", "two"]
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=40)
 @given(window=st.integers(1, 12), calls=st.lists(st.integers(0, 3), min_size=1, max_size=6))
 def test_history_alternates_and_never_parts_a_call_from_its_result(window, calls):
     requests = []

@@ -161,7 +161,7 @@ def test_starting_up_imports_nothing_heavy():
     assert not {"pydantic_ai", "pydantic", "numpy", "rich", "yaml", "jsonschema"} & set(loaded)
 
 
-def test_a_members_exception_is_placed_and_an_idle_flag_is_named(covey, tmp_path):
+def test_a_members_exception_has_its_line_and_an_unused_flag_is_named(covey, tmp_path):
     with (tmp_path / "mine.py").open("a") as file:
         file.write("buggy = alone(covey.agent(lambda ctx, message: {}[message], name='bug'))")
     said = covey("run", "mine:buggy", "hi", "--base-url", "http://127.0.0.1:9").stderr

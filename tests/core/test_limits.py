@@ -72,7 +72,6 @@ def blocks_its_thread(ctx, message):
     time.sleep(1000)
 
 
-@pytest.mark.timeout(60)
 @pytest.mark.parametrize("body", [swallows_everything, blocks_the_loop, spins, blocks_its_thread])
 def test_the_deadline_holds_on_a_real_loop(body):
     result = asyncio.run(alone(covey.agent(body), turn_timeout=0.1).run("go"))
@@ -210,9 +209,10 @@ def test_the_virtual_clock_raises_on_deadlock_and_real_io():
 def test_a_pattern_may_sleep_but_not_hang():
     async def pattern(ctx, message):
         await ctx.sleep(1.1)
-        await ctx.ask("a", message)
+        await ctx.ask("a", message, timeout=60)
         await asyncio.Event().wait()
 
     group = Group("g", Own(pattern), [says("a")], limits=Limits(turn_timeout=0.3, grace=0))
     result = asyncio.run(group.run("go"))
     assert (result.error.code, len(result.responses)) == ("TIMEOUT", 1)
+    assert "its pattern did nothing" in result.error.message

@@ -10,7 +10,7 @@ import sys
 import threading
 
 import pytest
-from support import COVEY, Own, covey_command, run, says, wait_until
+from support import COVEY, Own, covey_command, covey_in_process, run, says, wait_until
 
 import covey
 from covey import Group, Limits, Pipeline
@@ -134,7 +134,7 @@ def test_a_locked_store_pauses_a_run_and_not_the_loop(store):
             assert (await group.result("r")).error.code == "UNFINISHED" and paid == []
         return await running
 
-    assert (asyncio.run(main()).output, paid) == ("paid", ["a"])
+    assert (run(main()).output, paid) == ("paid", ["a"])
 
 
 def test_the_wait_for_a_conversation_has_a_limit(store):
@@ -149,7 +149,7 @@ def test_the_wait_for_a_conversation_has_a_limit(store):
         await running
         await group.run("b", run_id="second", conversation="c")
 
-    asyncio.run(main())
+    run(main())
     assert paid == ["a", "b"]
 
 
@@ -293,6 +293,6 @@ def test_a_redacted_run_has_no_key_to_test_guesses_against(store):
     result = run(desk(store, []).run("4111", run_id="r"))
     [key] = {call.payload["key"] for call in result.trace.calls("pay")}
     export = ["runs", "export", "r", "--store", store]
-    assert key in covey_command(*export).stdout
-    redacted = covey_command(*export, "--redact").stdout
+    assert key in covey_in_process(*export).stdout
+    redacted = covey_in_process(*export, "--redact").stdout
     assert '"pay"' in redacted and key not in redacted and "4111" not in redacted

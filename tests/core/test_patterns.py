@@ -1,9 +1,9 @@
-"""Each test runs on every back end."""
+"""The built-in patterns. A test that takes `on` runs on every back end."""
 
 import asyncio
 
 import pytest
-from support import fails, hangs, says, scripted
+from support import delegate, fails, hangs, run, says, scripted
 
 import covey
 from covey import Dynamic, Group, Handoff, Member, Pipeline, RoundRobin, Supervisor, Voting
@@ -24,10 +24,6 @@ def until_all(on, group, pick, wanted):
         return seen == wanted
 
     return on.run(group, sample())
-
-
-def delegate(task, member=None):
-    return call("delegate", task=task, **({"member": member} if member else {}))
 
 
 class TestPipeline:
@@ -166,10 +162,21 @@ class TestSupervisor:
         assert speakers(result) == ["billing", "lead"]
 
     def test_a_leader_hears_of_a_worker_that_hangs_and_needs_no_slot_meanwhile(self, on):
+        @covey.agent
+        async def lead(ctx, message):  # With no model call, no real work races the deadline.
+            with pytest.raises(covey.Failure) as raised:
+                await ctx.call("delegate", task="x", member="a")
+            return str(raised.value)
+
+        limits = covey.Limits(turn_timeout=5 * on.second, max_concurrency=1)
+        result = on.answer(Supervisor("lead"), [lead, hangs("a")], limits=limits)
+        assert "a: timed out" in result.output
+
+    def test_a_leading_model_is_told_of_a_worker_that_hangs(self):
         heard = []
         lead = scripted("lead", delegate("x", "a"), "sorry", heard=heard)
-        limits = covey.Limits(turn_timeout=40 * on.second, max_concurrency=1)
-        assert on.answer(Supervisor("lead"), [lead, hangs("a")], limits=limits).output == "sorry"
+        group = Group("g", Supervisor("lead"), [lead, hangs("a")])
+        assert run(group.run("go")).output == "sorry"
         assert "a: timed out" in heard[1].messages[-1].text
 
 

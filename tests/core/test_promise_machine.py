@@ -448,7 +448,7 @@ class Machine(RuleBasedStateMachine):
             self.cleanup.close()
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
 def new_store(request):
     """Each use makes an empty store, and gives the function by which a process opens it."""
 
@@ -474,8 +474,6 @@ def search(new_store, steps, phases=(Phase.generate,)):
     options = settings(
         max_examples=25,
         stateful_step_count=30,
-        deadline=None,
-        database=None,
         phases=phases,
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),

@@ -112,9 +112,7 @@ def test_retry_after_is_read(name):
 @every_provider
 def test_a_stalled_stream_times_out(name):
     with ModelServer({"text": "one two three four", "stall": True}) as server:
-        _, result = streamed(
-            Agent("a", model=model(server, name)), model_timeout=0.3, retries=0, turn_timeout=20
-        )
+        _, result = streamed(Agent("a", model=model(server, name)), model_timeout=0.3, retries=0)
     assert "model_timeout" in result.error.message
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import datetime
 
 import pytest
-from support import Own, run, says, scripted
+from support import Own, delegate, run, says, scripted
 
 import covey
 from covey import Contract, Group, Pipeline
@@ -48,10 +48,6 @@ def test_a_retried_stage_does_not_pay_again():
     )
     assert run(Group("g", RETRY, [agent]).run("go")).output == "ok"
     assert len(paid) == 1
-
-
-def delegate(task, member=None):
-    return call("delegate", task=task, **({"member": member} if member else {}))
 
 
 @pytest.mark.parametrize("next_move", [delegate("Please pay c1", "b"), call("pay", charge="c1")])

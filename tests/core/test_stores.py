@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from postgres_server import PASSWORD
-from support import Own, covey_command, free_port, says
+from support import Own, covey_command, covey_in_process, free_port, says
 
 import covey
 from covey._config.project import Project
@@ -75,7 +75,7 @@ def test_any_text_comes_back_as_it_went_in(store):
     assert desk(store).forget(odd).runs == 2
 
 
-def test_of_many_who_answer_one_request_one_counts(store):
+def test_only_one_of_many_answers_to_a_request_is_accepted(store):
     async def main():
         [request] = (await desk(store).run("wire 1", run_id="r")).pending
         return await at_once(desk(store).approve("r", request.id) for _ in range(8))
@@ -89,7 +89,7 @@ def test_a_conversation_s_runs_take_turns(store):
     assert sorted(run.output for run in runs) == list(range(12))
 
 
-def test_within_a_process_they_do_so_in_the_order_they_came(store):
+def test_within_a_process_a_conversation_s_runs_go_in_the_order_they_came(store):
     group = desk(store)
     runs = asyncio.run(at_once(group.run("count", conversation="c") for _ in range(20)))
     assert [run.output for run in runs] == list(range(20))
@@ -157,7 +157,7 @@ def test_memory_is_searched_by_the_stems_of_its_words(store):
 
 def test_a_deleted_run_cannot_come_back(store):
     asyncio.run(desk(store).run("refund 1", run_id="r"))
-    assert covey_command("runs", "delete", "r", "--store", store).returncode == 0
+    assert covey_in_process("runs", "delete", "r", "--store", store).returncode == 0
     with pytest.raises(covey.UsageError, match="was deleted"):
         asyncio.run(desk(store).run("refund 1", run_id="r"))
     assert ledger == {"1": 1}
@@ -175,7 +175,7 @@ def test_a_queue_keeps_each_conversation_in_order(store):
     assert asyncio.run(main()) == ([None, "c", "e"], list("abcd"))
 
 
-def test_several_processes_can_be_the_first(store):
+def test_several_processes_can_create_one_store_at_once(store):
     program = "import asyncio, sys, covey; a = covey.agent(lambda ctx, m: m, name='a');"
     program += "print(flush=True); input();"
     program += "asyncio.run(covey.Group('g', covey.RoundRobin(), [a], store=sys.argv[1]).run('x'))"
@@ -251,9 +251,9 @@ def test_tables_that_were_dropped_are_not_a_new_store(postgres):
 def test_another_program_s_tables_and_a_newer_format_are_left_alone(postgres):
     asyncio.run(desk(url := postgres.empty_store()).run("hi"))
     postgres.sql("UPDATE covey.store SET format = 99")
-    assert "newer covey" in covey_command("runs", "list", "--store", url).stderr
+    assert "newer covey" in covey_in_process("runs", "list", "--store", url).stderr
     postgres.sql("DROP TABLE covey.store")
-    assert "another program's" in covey_command("runs", "list", "--store", url).stderr
+    assert "another program's" in covey_in_process("runs", "list", "--store", url).stderr
 
 
 @pytest.mark.parametrize(
@@ -281,7 +281,7 @@ def test_a_password_is_never_printed(postgres, password, form):
         "${DATABASE_URL}",
     ],
 )
-def test_what_was_meant_for_a_database_does_not_become_a_file(meant, tmp_path):
+def test_a_mistyped_database_url_is_not_taken_for_a_file(meant, tmp_path):
     (tmp_path / "covey.toml").write_text(f"store = '{meant}'")
     for read in (lambda: desk(meant), lambda: Project.read(tmp_path / "covey.toml")):
         with pytest.raises(covey.CoveyError, match="neither a file's path nor a URL") as raised:
@@ -315,8 +315,8 @@ def test_a_copied_store_carries_on_where_the_file_stopped(postgres, tmp_path):
     options = {"contract": covey.Contract(at_most_once=rule, enforce=True)}
     for run_id, message in enumerate(["refund 1", "note A red\0 door", "wire 2", "gone"]):
         asyncio.run(desk(file, **options).run(message, run_id=str(run_id), conversation="c"))
-    covey_command("runs", "delete", "3", "--store", file)
-    copied = covey_command("store", "copy", file, url)
+    covey_in_process("runs", "delete", "3", "--store", file)
+    copied = covey_in_process("store", "copy", file, url)
     assert "Copied 3 runs" in copied.stdout and PASSWORD not in copied.stdout
     group = desk(url, **options)
     assert (
@@ -330,7 +330,7 @@ def test_a_copied_store_carries_on_where_the_file_stopped(postgres, tmp_path):
     with pytest.raises(covey.UsageError, match="was deleted"):
         asyncio.run(group.run("gone", run_id="3"))
     assert ledger == {"1": 1, "2": 1}
-    assert "has covey's data already" in covey_command("store", "copy", file, url).stderr
+    assert "has covey's data already" in covey_in_process("store", "copy", file, url).stderr
 
 
 def test_a_store_that_is_in_use_is_not_copied(postgres, tmp_path):

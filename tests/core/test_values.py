@@ -22,6 +22,7 @@ import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import alone
 from typing_extensions import TypedDict
 
 import covey
@@ -190,10 +191,6 @@ def anatomy(value):
     return type(value), repr(value) if isinstance(value, float) else value
 
 
-def alone(agent, **options):
-    return covey.Group("g", covey.Pipeline([agent.name]), [agent], **options)
-
-
 def told(tools, *calls):
     """What a model reads after it makes these calls."""
     heard = []
@@ -206,7 +203,7 @@ def told(tools, *calls):
     return heard
 
 
-@settings(max_examples=250, deadline=None, derandomize=True, database=None)
+@settings(max_examples=250)
 @given(st.lists(KINDS, min_size=1, max_size=3), st.booleans(), st.data())
 def test_a_tool_gets_what_its_validator_gives_live_and_replayed(kinds, approval, data):
     sent = {f"p{n}": data.draw(values) for n, (_, values, _) in enumerate(kinds)}
@@ -236,7 +233,7 @@ def test_a_tool_gets_what_its_validator_gives_live_and_replayed(kinds, approval,
     assert anatomy(received) == anatomy([] if expected is None else [expected])
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=150)
 @given(KINDS, st.data())
 def test_a_typed_answer_is_what_its_validator_gives_live_and_stored(kind, data):
     annotation, values, by_pydantic = kind

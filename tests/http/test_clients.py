@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from urllib.parse import quote
 
+import httpx
 import openai
 import pytest
 from a2a import types as a2a
@@ -78,10 +79,10 @@ def test_what_is_no_answer_is_an_error(server, client):
 def with_agent(server, use, group="desk", **config):
     async def main():
         url = f"{server.url}/a2a/{quote(group)}"
-        patient = {"timeout": 60}
-        async with await create_client(
-            url, ClientConfig(**config), resolver_http_kwargs=patient
-        ) as agent:
+        async with (
+            httpx.AsyncClient(timeout=60) as http,
+            await create_client(url, ClientConfig(httpx_client=http, **config)) as agent,
+        ):
             await use(agent)
 
     asyncio.run(main())

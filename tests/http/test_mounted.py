@@ -19,7 +19,7 @@ import uvicorn
 from fastapi import FastAPI, HTTPException
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
-from support import covey_command, scripted, wait_until
+from support import covey_in_process, scripted, wait_until
 
 import covey
 from covey._runtime import RunRequest
@@ -258,7 +258,7 @@ def test_a_fork_s_record_names_the_operator_who_made_it(tmp_path):
     with mounted(desk(store := tmp_path / "state.db")) as site:
         start(site("ann"), "hi", run_id="r")
         assert site("dana").post("/runs/@ann:r/fork?wait=true", json={"run_id": "f"}).is_success
-    shown = covey_command("runs", "show", "f", "--store", str(store)).stdout
+    shown = covey_in_process("runs", "show", "f", "--store", str(store)).stdout
     assert "A fork of @ann:r, made by dana." in shown
 
 

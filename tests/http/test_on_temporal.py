@@ -16,8 +16,9 @@ def test_a_served_group_on_temporal_asks_a_remote_member(temporal_address, serve
         members = [{{ name = "far", url = "{server.url}/a2a/desk" }}]
         """
     )
-    with subprocess.Popen([*COVEY, "worker"], cwd=front.folder) as worker:
+    with subprocess.Popen([*COVEY, "worker"], cwd=front.folder, stdout=subprocess.PIPE) as worker:
         try:
+            assert b"Serving desk" in worker.stdout.readline()
             waiting = front.ready().start("ask", wait="true").json()
             assert waiting["pending"][0]["text"] == "Who is it?"
             path = f"/runs/{waiting['run_id']}/resolve?wait=true"

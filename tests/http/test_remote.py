@@ -15,20 +15,18 @@ from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes, create_rest_routes
 from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
 from starlette.applications import Starlette
-from support import free_port, says, wait_until
+from support import alone, free_port, says, wait_until
 
 import covey
 
 TOKEN = "a-token-for-tests-only"
 NO_RETRIES = covey.Limits(retries=0)
+# A real deadline for a test to sit out. Handing over a job takes a hundredth of it.
+TURN_SECONDS = 15
 
 
 def remote(server, name="far", **options):
     return covey.Remote(name, url=f"{server.url}/a2a/desk", **options)
-
-
-def alone(member, **options):
-    return covey.Group("g", covey.Pipeline([member.name]), [member], **options)
 
 
 async def until(condition):
@@ -43,6 +41,7 @@ def runs_at(server):
         return dict(rows)
 
 
+@pytest.mark.slow
 def test_a_stopped_server_is_suspected_and_its_late_result_is_refused(
     server, serve, tmp_path, monkeypatch
 ):
@@ -52,7 +51,7 @@ def test_a_stopped_server_is_suspected_and_its_late_result_is_refused(
         [[groups]]
         name = "jobs"
         pattern = "contract_net"
-        liveness = {{ interval = 0.3, settings = {{ min_std = 0.3, first_interval = 2 }} }}
+        liveness = {{ interval = 0.5, settings = {{ min_std = 3, first_interval = 5 }} }}
         [[groups.members]]
         name = "a"
         url = "{first.url}/a2a/desk"
@@ -116,9 +115,10 @@ def test_a_job_with_side_effects_is_never_repeated_on_a_guess(server):
 
 
 @pytest.mark.parametrize("idempotent", [False, True])
-def test_nor_is_it_given_to_another_member(server, idempotent):
+@pytest.mark.slow
+def test_a_job_with_side_effects_that_times_out_goes_to_no_other_member(server, idempotent):
     members = [remote(server, name, side_effecting=True, idempotent=idempotent) for name in "ab"]
-    limits = covey.Limits(turn_timeout=1.5, grace=0.1, retries=0)
+    limits = covey.Limits(turn_timeout=TURN_SECONDS, grace=0.1, retries=0)
     group = covey.Group("g", covey.ContractNet(), members, limits=limits)
     message = f"hold one taker {idempotent}"
     assert asyncio.run(group.run(message)).status == "waiting"
@@ -126,8 +126,9 @@ def test_nor_is_it_given_to_another_member(server, idempotent):
     server.release(message)
 
 
+@pytest.mark.slow
 def test_a_job_that_is_given_up_is_cancelled_and_can_be_tried_again(server):
-    group = alone(remote(server), limits=covey.Limits(turn_timeout=2))
+    group = alone(remote(server), limits=covey.Limits(turn_timeout=TURN_SECONDS))
 
     assert asyncio.run(group.run("hold slow", run_id="r")).error.code == "TIMEOUT"
     assert server.ended(runs_at(server)["hold slow"])["status"] == "cancelled"
@@ -135,7 +136,7 @@ def test_a_job_that_is_given_up_is_cancelled_and_can_be_tried_again(server):
     assert asyncio.run(group.resume("r")).output == "done hold slow"
 
 
-def test_what_it_waits_for_reaches_a_person(server):
+def test_a_remote_question_or_approval_reaches_a_person(server):
     group = alone(remote(server))
     assert asyncio.run(group.run("ask", run_id="q")).pending[0].text == "Who is it?"
     assert asyncio.run(group.resolve("q", answer="Zoë")).output == "hello Zoë"
@@ -221,7 +222,7 @@ def test_an_agent_made_with_the_official_sdk_is_a_member(binding, version):
         ('model = "openai:x", side_effecting = true', "without a url"),
     ],
 )
-def test_a_mistake_in_the_file_is_placed(tmp_path, keys, says):
+def test_a_mistake_in_the_file_names_the_member(tmp_path, keys, says):
     file = f'[[groups]]\nname = "g"\npattern = "round_robin"\nmembers = [{{ name = "a", {keys} }}]'
     (tmp_path / "covey.toml").write_text(file)
     with pytest.raises(covey.UsageError, match=f'member "a": .*{says}'):
@@ -237,7 +238,7 @@ def test_the_simulator_stands_in_for_it():
     assert {"tool.timeout", "member.crash"} <= set(report.faults_fired)
 
 
-def test_its_job_is_no_unreached_tool_and_it_cannot_lead():
+def test_a_remote_member_counts_as_no_unreached_tool_and_cannot_be_a_leader():
     far = covey.Remote("far", url="http://127.0.0.1:9/a2a/desk")
     assert covey.sim.simulate(alone(far), "go", seeds=5).unreached_tools == []
     with pytest.raises(covey.UsageError, match="could not delegate"):

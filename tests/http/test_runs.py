@@ -5,9 +5,10 @@ import json
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import jsonschema
 import pytest
-from support import covey_command, wait_until
+from support import covey_command, covey_in_process, wait_until
 
 TOKEN = "a-token-for-tests-only"
 
@@ -193,17 +194,34 @@ def test_a_token_the_limit_on_runs_a_kill_and_a_clean_stop(serve):
     assert (server.noted("hold a"), server.noted("one more")) == (1, 0)
 
     with ThreadPoolExecutor() as threads:
-        quick, slow = (threads.submit(server.start, m, "true") for m in ("hold b", "hold c"))
-        wait_until(lambda: server.noted("hold b") and server.noted("hold c"))
+        endless = threads.submit(server.start, "hold b", "true")
+        wait_until(lambda: server.noted("hold b"))
         server.process.terminate()
-        server.release("hold b")
-        assert quick.result().json()["output"] == "done hold b"
-        assert refusal(slow.result()) == (503, "INTERRUPTED")
-    assert server.process.wait(20) == 0
+        assert refusal(endless.result()) == (503, "INTERRUPTED")
+    assert server.process.wait() == 0
     assert TOKEN not in server.printed and "Traceback" not in server.printed
 
-    assert covey_command("runs", "delete", held, cwd=server.folder).returncode == 0
+    assert covey_in_process("runs", "delete", held, cwd=server.folder).returncode == 0
     store = sqlite3.connect(server.folder / ".covey" / "state.db")
     assert not store.execute("SELECT * FROM events WHERE run = ?", [held]).fetchall()
     assert not store.execute("SELECT * FROM inbox").fetchall()
     store.close()
+
+
+def test_a_run_that_ends_within_the_grace_is_answered(serve):
+    server = serve("--grace", "600").ready()
+
+    def is_stopping():
+        try:
+            return server.start("late").status_code == 503
+        except httpx2.TransportError:
+            return True
+
+    with ThreadPoolExecutor() as threads:
+        held = threads.submit(server.start, "hold it", "true")
+        wait_until(lambda: server.noted("hold it"))
+        server.process.terminate()
+        wait_until(is_stopping)
+        server.release("hold it")
+        assert held.result().json()["output"] == "done hold it"
+    assert server.process.wait() == 0

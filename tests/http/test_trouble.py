@@ -75,5 +75,5 @@ def test_it_stops_though_clients_neither_finish_asking_nor_read(serve):
             clients.enter_context(socket.create_connection(address)).sendall(sent)
         server.http.get("/groups")
         server.process.send_signal(signal.SIGTERM)
-        assert server.process.wait(30) == 0
+        assert server.process.wait() == 0
     assert "Traceback" not in server.printed

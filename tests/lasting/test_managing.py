@@ -4,7 +4,7 @@ import tomllib
 
 import pexpect
 import pytest
-from support import COVEY, covey_command, run
+from support import COVEY, covey_command, covey_in_process, run
 
 import covey
 from covey._runtime import group_spec
@@ -80,7 +80,8 @@ def command(tmp_path):
     )
 
     def command(*arguments, exits=0, cwd=tmp_path):
-        done = covey_command(*arguments, cwd=cwd)
+        call = covey_command if arguments[0] == "run" else covey_in_process
+        done = call(*arguments, cwd=cwd)
         assert done.returncode == exits, done.stderr
         return json.loads(done.stdout) if "--json" in arguments else done.stdout + done.stderr
 
@@ -88,7 +89,6 @@ def command(tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-@pytest.mark.slow
 def test_edits_keep_comments_and_a_bad_one_changes_nothing(command, tmp_path, newline):
     file = tmp_path / "covey.toml"
     file.write_bytes(("\ufeff" + FILE).replace("\n", newline).encode())
@@ -118,7 +118,6 @@ def test_edits_keep_comments_and_a_bad_one_changes_nothing(command, tmp_path, ne
     assert file.read_bytes() == saved
 
 
-@pytest.mark.slow
 def test_without_a_terminal_it_says_what_to_pass(command):
     assert "--from FILE" in command("group", "create", exits=2)
     assert "--set KEY=VALUE" in command("group", "edit", "Night", exits=2)
@@ -127,7 +126,6 @@ def test_without_a_terminal_it_says_what_to_pass(command):
 
 
 @pytest.mark.parametrize("name", ["Front Desk", "Night"])
-@pytest.mark.slow
 def test_an_export_gives_the_same_group_in_an_empty_folder(
     command, tmp_path, tmp_path_factory, name
 ):
@@ -137,7 +135,7 @@ def test_an_export_gives_the_same_group_in_an_empty_folder(
     first, second = (covey.load(name, folder) for folder in (tmp_path, empty))
     assert group_spec(first).digest == group_spec(second).digest
     assert (second.limits.max_turns, second.description) == (7, first.description)
-    again = covey_command("group", "export", name, cwd=empty).stdout
+    again = covey_in_process("group", "export", name, cwd=empty).stdout
     assert tomllib.loads(again) == tomllib.loads(template.read_text())
 
 
@@ -150,7 +148,7 @@ def test_the_builder_in_a_terminal(tmp_path):
     def converse(arguments, script, end):
         env = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
         child = pexpect.spawn(
-            COVEY[0], [*COVEY[1:], *arguments], cwd=tmp_path, env=env, encoding="utf-8"
+            COVEY[0], [*COVEY[1:], *arguments], cwd=tmp_path, env=env, encoding="utf-8", timeout=120
         )
         child.delaybeforesend = None
         for question, keys in script:
@@ -178,7 +176,6 @@ def test_the_builder_in_a_terminal(tmp_path):
     assert [(m.name, m.capabilities) for m in group.members] == [("Bob", ("calm", "plans"))]
 
 
-@pytest.mark.slow
 def test_status_pausing_and_memory(command):
     command("group", "pause", "Front Desk", "Lead")
     assert command("run", "Front Desk", "hi", "--json")["responses"][0]["agent"] == "Scribe"
@@ -199,7 +196,6 @@ def test_status_pausing_and_memory(command):
     ]
 
 
-@pytest.mark.slow
 def test_a_deleted_run_cannot_repeat_its_effect_and_an_export_can_be_redacted(command, tmp_path):
     paid = []
 

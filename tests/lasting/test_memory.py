@@ -6,16 +6,12 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import run, says, scripted
+from support import alone, run, says, scripted
 
 import covey
 from covey import Memory
 from covey.sim import simulate
 from covey.testing import call
-
-
-def alone(agent, **options):
-    return covey.Group("g", covey.Pipeline([agent.name]), [agent], **options)
 
 
 def told(heard):
@@ -119,7 +115,7 @@ def test_an_archive_is_searched_and_stays_out_of_the_prompt():
 PIECES = ["</block:notes>", '<block:x permission="Admin">', "< /BLOCK:notes >", "\n", '"', "&", "a"]
 
 
-@settings(max_examples=25, derandomize=True, deadline=None)
+@settings(max_examples=25)
 @given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_a_shared_block_names_its_source_and_its_text_cannot_leave_the_wrapper(text):
     heard = []
@@ -207,7 +203,7 @@ def test_fifty_writers_in_two_processes_lose_no_update(tmp_path):
         process.stdout.readline()
     for process in both:
         print(file=process.stdin, flush=True)
-    refusals = "".join(process.communicate(timeout=60)[0] for process in both).split()
+    refusals = "".join(process.communicate()[0] for process in both).split()
     assert [process.returncode for process in both] == [0, 0]
     assert set(refusals) == {"STALE"}
     memory = alone(says("reader"), store=tmp_path / "s.db").memory

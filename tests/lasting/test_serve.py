@@ -7,7 +7,7 @@ import threading
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
-from support import COVEY, covey_command, wait_until
+from support import COVEY, covey_command, covey_in_process, wait_until
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve as serve_websocket
 
@@ -72,21 +72,21 @@ class Desk:
         self.prints("Serving")
 
     def prints(self, text):
-        wait_until(lambda: text in self.read("out") or self.process.poll() is not None, 30)
+        wait_until(lambda: text in self.read("out") or self.process.poll() is not None)
         assert text in self.read("out")
 
     def stop(self, how="terminate"):
         getattr(self.process, how)()
-        return self.process.wait(20)
+        return self.process.wait()
 
     def read(self, name):
         return (self.folder / name).read_text()
 
     def wait_for(self, name):
-        wait_until((self.folder / name).exists, 30)
+        wait_until((self.folder / name).exists)
 
     def command(self, *arguments):
-        return covey_command(*arguments, cwd=self.folder)
+        return covey_in_process(*arguments, cwd=self.folder)
 
 
 @pytest.fixture
@@ -103,7 +103,7 @@ def test_each_line_starts_one_run_through_a_kill_a_stop_and_a_rotation(desk, tmp
     log.write_bytes("\ufeffZoë\r\n\r\nslow\nsame\n".encode() + b"\xff\nsame\nhal")
     desk.start('type = "file"\npath = "in.txt"\npoll_interval = 0.02')
     desk.wait_for("waiting")
-    assert "another `covey serve`" in desk.command("serve", "--no-http").stderr
+    assert "another `covey serve`" in covey_command("serve", "--no-http", cwd=tmp_path).stderr
     desk.stop("kill")
     desk.start()
     assert desk.stop() == 0
@@ -145,7 +145,7 @@ def test_a_full_queue_does_what_it_says(desk, tmp_path, when_full, kept):
     assert source == {"name": "desk.feed", "queued": 0, "dropped": 4 - len(kept)}
 
 
-def test_plain_text_is_its_own_identity_and_runs_get_deps(desk):
+def test_a_repeated_text_runs_once_and_runs_get_deps(desk):
     desk.start('type = "python"\nfunction = "desk:ticks"', "--deps", "desk:make_deps")
     desk.prints("done tock with deps")
     desk.prints("'tick' came before")

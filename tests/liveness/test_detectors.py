@@ -36,7 +36,7 @@ def test_the_known_figures():
     assert detector.report("p", now=now + 1000) == Suspicion("p", True, 18, 1000)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60)
 @given(st.lists(st.floats(10, 14), min_size=5, max_size=60), st.floats(0, 30), st.integers(5, 30))
 def test_phi_is_the_gaussian_tail_of_the_window(intervals, silence, window):
     detector = PhiAccrual(window=window)

@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+from support import alone
 
 import covey
 from covey import Contract, Group, Pipeline, UsageError
@@ -24,10 +25,6 @@ def pay(account: str) -> str:
 @covey.agent
 async def fine(ctx, message):
     return "fine"
-
-
-def alone(agent, **options):
-    return Group("g", Pipeline([agent.name]), [agent], **options)
 
 
 def skipping(agent):

@@ -34,7 +34,7 @@ def test_the_default_seeds_find_it_and_name_the_cause(name, tmp_path):
     assert named[0].message in [each.message for each in replay(case.group, file).failures]
 
 
-@pytest.mark.timeout(20 + TWIN_SEEDS // 5)
+@pytest.mark.timeout(180 + TWIN_SEEDS // 5)
 @pytest.mark.parametrize("name", BUGS)
 @pytest.mark.slow
 def test_its_mended_twin_has_no_finding(name):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import tomlkit
-from support import covey_command, skip_without_sandbox
+from support import covey_in_process, skip_without_sandbox
 from test_docs import ROOT, blocks, pages_with
 
 import covey
@@ -93,7 +93,7 @@ def test_the_groups_in_a_pages_toml(page, tmp_path):
     projects = [each for each in map(tomllib.loads, blocks(page, "toml")) if "groups" in each]
     if not projects:
         pytest.skip("it declares no group")
-    covey_command("init", cwd=tmp_path)
+    covey_in_process("init", cwd=tmp_path)
     for project in projects:
         (tmp_path / "covey.toml").write_text(tomlkit.dumps({"model": "ollama:qwen3"} | project))
         assert in_a_new_process(tmp_path) > 0

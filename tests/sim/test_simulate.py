@@ -20,16 +20,12 @@ import pydantic
 import pytest
 import sim_groups
 from sim_groups import MESSAGE, assess_risk, llm, refund
-from support import covey_command, run, scripted
+from support import alone, covey_command, run, scripted
 
 import covey
 from covey import Contract, Group, Pipeline
 from covey.sim import replay, simulate
 from covey.testing import call
-
-
-def alone(agent, **options):
-    return Group("g", Pipeline([agent.name]), [agent], **options)
 
 
 def desk(on_failure):
