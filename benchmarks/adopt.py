@@ -8,6 +8,7 @@ is adopted, and without. The simulator's digest must be the same whenever this i
 
 import asyncio
 import os
+import random
 import statistics
 import sys
 import tempfile
@@ -29,7 +30,7 @@ from models import (
 
 import covey
 
-ROUNDS, WARM_UP, SEEDS = 40, 3, 1000
+ROUNDS, WARM_UP, SEEDS = 200, 3, 1000
 
 
 def with_pydantic_ai(url):
@@ -94,7 +95,10 @@ FRAMEWORKS = {
 
 
 async def compare(reading, acting, alone):
-    """CPU milliseconds a step. The ways take turns, so that other load falls on all alike."""
+    """For each way, CPU milliseconds a step, and its ratio to the first way in the same round.
+
+    The ways take turns in shuffled order, so that other load and warm caches fall on all alike.
+    """
 
     async def adopted(group):
         return (await group.run(QUESTION)).text
@@ -106,12 +110,18 @@ async def compare(reading, acting, alone):
         "adopted, all side effects": lambda: adopted(acting),
     }
     costs = {name: [] for name in ways}
+    shuffler = random.Random(0)
     for _ in range(WARM_UP + ROUNDS):
-        for name, run in ways.items():
+        for name in shuffler.sample(list(ways), len(ways)):
             start = time.process_time()
-            assert await run() == ANSWER
+            assert await ways[name]() == ANSWER
             costs[name].append((time.process_time() - start) * 1000 / STEPS)
-    return {name: statistics.median(each[WARM_UP:]) for name, each in costs.items()}
+    costs = {name: each[WARM_UP:] for name, each in costs.items()}
+    own, median = costs["alone, streamed"], statistics.median
+    return {
+        name: (median(each), median(a / b for a, b in zip(each, own, strict=True)))
+        for name, each in costs.items()
+    }
 
 
 def group_of(agent, store=None, side_effecting=()):
@@ -137,8 +147,8 @@ def main():
             acting = group_of(agent, Path(folder) / f"{name}-acting.db", ["locate"])
             costs = asyncio.run(compare(reading, acting, alone))
             print(name)
-            for way, cost in costs.items():
-                print(f"  {way}: {cost:.2f} ms a step, {cost / costs['alone, streamed']:.2f}x")
+            for way, (cost, ratio) in costs.items():
+                print(f"  {way}: {cost:.2f} ms a step, {ratio:.2f}x")
             simulate(agent)
 
 

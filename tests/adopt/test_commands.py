@@ -8,7 +8,6 @@ import sys
 import urllib.request
 
 import pytest
-from model_server import ModelServer
 from support import covey_command, free_port, wait_until
 
 REFUND = '''
@@ -34,14 +33,12 @@ SCRIPT = [{"calls": [("refund", {"charge_id": "ch_1"})]}, {"text": "It is paid."
 EFFECT = ["--side-effecting", "refund"]
 
 
-@pytest.fixture
-def server(monkeypatch):
-    with ModelServer(*SCRIPT) as server:
-        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
-        monkeypatch.setenv("OPENAI_API_KEY", "none")
-        monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
-        monkeypatch.setenv("LANGSMITH_TRACING", "false")
-        yield server
+@pytest.fixture(autouse=True)
+def provider(server, monkeypatch):
+    server.replies[:] = SCRIPT
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
 
 
 def write(folder, framework):
@@ -84,6 +81,7 @@ def test_a_killed_run_is_resumed_without_naming_its_side_effects_again(server, t
     assert ((tmp_path / "refunds.txt").read_text(), len(server.requests)) == ("ch_1\n", 2)
 
 
+@pytest.mark.slow
 def test_it_is_served(server, tmp_path):
     write(tmp_path, "pydantic_ai")
     port = free_port()
@@ -134,6 +132,7 @@ members = [{ name = "desk" }]
     assert made.returncode == 0, made.stderr
 
 
+@pytest.mark.slow
 def test_it_is_said_when_no_side_effect_is_named(server, tmp_path):
     write(tmp_path, "pydantic_ai")
     ran = covey_command("run", "desk:agent", "Refund ch_1", cwd=tmp_path)

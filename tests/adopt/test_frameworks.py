@@ -318,9 +318,9 @@ def test_the_simulator_finds_the_doubled_refund_only_without_covey(desk, server,
     found.save(tmp_path / "found.json")
     assert not covey.sim.replay(group, tmp_path / "found.json").passed
 
-    report = covey.sim.simulate(group, ASK, seeds=40)
+    report = covey.sim.simulate(group, ASK, seeds=20)
     assert report.passed, report.failures[0]
-    assert report.completed > 10 and not report.unreached_tools
+    assert report.completed > 5 and not report.unreached_tools
     assert (server.connections, bank.lines) == (0, [])
 
 

@@ -12,14 +12,16 @@ import pytest
 from adopt.desks import DESKS, agents, chat_model, create_agent, pydantic_ai, results_in
 from adopt.runs import APPROVAL, ASK, CHARGE, approved, group_of, in_turn, one_node
 from langchain.agents.middleware import dynamic_prompt, wrap_tool_call
-from langchain_core.messages import AIMessage
+from langchain.tools import ToolRuntime
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
-from langgraph.types import Send
+from langgraph.types import Command, Send
 
 import covey
 
+WAIT = "covey._adopt.matching._SECONDS_FOR_A_BETTER_MATCH"
 _ticks = itertools.count()
 
 
@@ -48,6 +50,12 @@ def then_pay(builder, last, bank):
     refund = tool(bank.tools()[2])
     builder.add_node("pay", lambda _: {"notes": [refund.invoke(CHARGE)]}).add_edge(last, "pay")
     return group_of(builder.compile(), side_effecting=["refund"], options=APPROVAL)
+
+
+@pytest.fixture(autouse=True)
+def no_wait(monkeypatch):
+    """Unless a test says otherwise, matches must be right without any wait for a better one."""
+    monkeypatch.setattr(WAIT, 0)
 
 
 @pytest.fixture
@@ -175,7 +183,7 @@ def test_a_new_request_that_comes_first_does_not_keep_a_recorded_ones_reply(
     at_once, server, bank, monkeypatch
 ):
     model, refund, drives = chat_model(server.url), tool(bank.tools()[2]), []
-    monkeypatch.setattr("covey._adopt.matching._SECONDS_FOR_A_BETTER_MATCH", 60 * at_once)
+    monkeypatch.setattr(WAIT, 60 * at_once)
 
     async def write(_):
         drives.append(None)
@@ -260,6 +268,21 @@ def test_a_default_that_is_made_up(kind, server, made):
     shown, result = approve_all(group_of(agent, side_effecting=["refund"], options=APPROVAL))
     assert (result.error, len(shown), len(set(made)), len(made)) == (None, 2, 2, 2)
     assert results_in(server.requests[-1]) == ["Refunded"] * 2
+
+
+def test_a_recorded_command_that_names_messages_by_their_ids(server, bank):
+    @tool
+    def tidy(runtime: ToolRuntime) -> Command:
+        """Shorten the conversation."""
+        asked, _, risk, _ = runtime.state["messages"]
+        shorter = [each.model_copy(update={"content": "short"}) for each in (asked, risk)]
+        told = ToolMessage("Tidied", tool_call_id=runtime.tool_call_id)
+        return Command(update={"messages": [*shorter, told]})
+
+    graph = create_agent(chat_model(server.url), [tidy, *bank.tools()])
+    server.replies[:] = [in_turn(("assess", CHARGE), ("tidy", {}), ("refund", CHARGE))]
+    result = approved(group_of(graph, side_effecting=["refund"], options=APPROVAL))
+    assert result.text == str(["short", "Tidied", "Refunded 80"])
 
 
 def test_a_fork_tries_a_changed_argument_though_it_is_a_date():

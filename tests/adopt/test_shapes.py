@@ -24,7 +24,7 @@ from langchain.agents.middleware import ToolRetryMiddleware, wrap_tool_call
 from langchain.chat_models import init_chat_model
 from langchain.tools import ToolRuntime
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.language_models import FakeMessagesListChatModel
+from langchain_core.language_models import BaseChatModel, FakeMessagesListChatModel
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -32,6 +32,7 @@ from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import tools_condition
 from langgraph.types import Command, interrupt
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models.openai import OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -326,9 +327,18 @@ def test_temporal_is_refused_with_the_reason():
         covey.Group("g", covey.Pipeline(["desk"]), [member], temporal="127.0.0.1:7233")
 
 
-def test_a_version_whose_hook_has_moved_is_named(monkeypatch):
-    agent = pydantic_ai.Agent("test")
-    monkeypatch.delitem(sys.modules, "covey._adopt.for_pydantic_ai", raising=False)
-    monkeypatch.delattr(pydantic_ai.capabilities.AbstractCapability, "get_wrapper_model")
-    with pytest.raises(covey.UsageError, match=r"get_wrapper_model.*pydantic-ai-slim==2\."):
+@pytest.mark.parametrize(
+    ("kind", "adapter", "owner", "hook"),
+    [
+        ("pydantic_ai", "for_pydantic_ai", AbstractCapability, "get_wrapper_model"),
+        ("create_agent", "for_langgraph", BaseChatModel, "_astream"),
+        ("openai_agents", "for_openai_agents", agents.Model, "_get_request_settings"),
+    ],
+)
+def test_a_version_whose_hook_has_moved_is_named(kind, adapter, owner, hook, monkeypatch):
+    agent = DESKS[kind](NOWHERE, [])
+    for name in [name for name in sys.modules if name.startswith(f"covey._adopt.{adapter}")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.delattr(owner, hook)
+    with pytest.raises(covey.UsageError, match=rf"{hook}.*pip install .*==\d"):
         covey.adopt(agent)

@@ -9,6 +9,8 @@ Steps are found again on resume by what cannot differ: a reply by its number, an
 place in the reply that asked for it. Where that is not enough, `matching` tells which is which.
 """
 
+from __future__ import annotations
+
 import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
@@ -38,14 +40,21 @@ T = TypeVar("T")
 _ROUNDS_TO_ARRIVE = 50
 
 # The bridge of the turn in which a framework's code is running.
-CURRENT_BRIDGE: contextvars.ContextVar["Bridge"] = contextvars.ContextVar("bridge")
+CURRENT_BRIDGE: contextvars.ContextVar[Bridge] = contextvars.ContextVar("bridge")
 
 
 class ToolResult(NamedTuple):
-    """`message` is what covey's own agent would tell its model. `value` is what the tool gave."""
+    """What came of a call.
+
+    Attributes:
+        message: What covey's own agent would tell its model.
+        value: What the tool gave.
+        id: If a model asked for the call: unique in the turn, and the same on every resume.
+    """
 
     message: Message
     value: Any
+    id: str | None = None
 
     @property
     def native(self) -> Any:
@@ -73,13 +82,22 @@ class _Arrival(NamedTuple):
 class _Slot:
     """One call of a reply. It gets an arrival, or else the result that the framework gave it."""
 
-    def __init__(self, call: ToolRequest) -> None:
+    def __init__(self, call: ToolRequest, id: str | None) -> None:
         self.call = call
-        self.filled: asyncio.Future[_Arrival | Message] = asyncio.get_running_loop().create_future()
+        # Unlike a provider's id for the call, it is unique. `None` if no model asked for it.
+        self.id = id
+        self.filled = asyncio.Event()
+        self.content: _Arrival | Message | None = None
 
-    def pass_over(self, result: Message | None = None) -> None:
-        if not self.filled.done():
-            self.filled.set_result(result or Message("tool", "Done."))
+    def fill(self, content: _Arrival | Message | None = None) -> None:
+        """Only the first counts. With `None`, the framework has passed the call over."""
+        if self.content is None:
+            self.content = content or Message("tool", "Done.")
+            self.filled.set()
+
+    @property
+    def is_answered(self) -> bool:
+        return isinstance(self.content, _Arrival) and self.content.result.done()
 
 
 class _Batch(NamedTuple):
@@ -119,7 +137,7 @@ class Bridge:
         self._replies = 0
         self._requests = RequestList(ctx)
 
-    async def play(self, their_loop: Callable[["Bridge"], Awaitable[Any]]) -> Any:
+    async def play(self, their_loop: Callable[[Bridge], Awaitable[Any]]) -> Any:
         """Run the framework's loop until it has an answer, or the turn has to stop."""
         theirs = self.loop.create_task(self._run_theirs(their_loop))
         try:
@@ -136,7 +154,7 @@ class Bridge:
             raise outcome
         return outcome
 
-    async def _run_theirs(self, their_loop: Callable[["Bridge"], Awaitable[Any]]) -> None:
+    async def _run_theirs(self, their_loop: Callable[[Bridge], Awaitable[Any]]) -> None:
         CURRENT_BRIDGE.set(self)
         BODY.set(None)
         try:
@@ -250,14 +268,13 @@ class Bridge:
                 output=schema or self.asked_schema,
                 label=label,
             )
-            said = reply.message
+            said, mark = reply.message, digest(label, 4)
             if said.calls and NATIVE not in (said.provider_data or ()):
                 # A stand-in uses its ids again, and frameworks take that for a repeated call.
-                mark = digest(label, 4)
                 calls = (replace(c, id=f"{c.id}_{mark}_{n}") for n, c in enumerate(said.calls))
                 reply = replace(reply, message=(said := replace(said, calls=tuple(calls))))
             if said.calls:
-                self._open_batch(said.text, said.calls)
+                self._open_batch(said.text, said.calls, mark)
             return reply
 
         reply = await self._start(ask())
@@ -285,20 +302,20 @@ class Bridge:
             call = ToolRequest(name, as_text(arguments or {}), call_id or "call")
             slot, place = self._open_batch("", [call]).slots[0], where()
         result: asyncio.Future[ToolResult] = self.loop.create_future()
-        slot.filled.set_result(_Arrival(arguments, body, place, contextvars.copy_context(), result))
+        slot.fill(_Arrival(arguments, body, place, contextvars.copy_context(), result))
         return await result
 
     def _slot_for(self, name: str, call_id: str | None) -> _Slot | None:
-        free = [
-            slot
-            for batch in reversed(self._batches)
-            for slot in batch.slots
-            if slot.call.name == name and not (slot.filled.done() or batch.task.done())
-        ]
-        return next((slot for slot in free if slot.call.id == call_id), None)
+        for batch in reversed(self._batches):
+            for slot in () if batch.task.done() else batch.slots:
+                if (slot.call.name, slot.call.id) == (name, call_id) and slot.content is None:
+                    return slot
+        return None
 
-    def _open_batch(self, text: str, calls: Sequence[ToolRequest]) -> _Batch:
-        slots = [_Slot(call) for call in calls]
+    def _open_batch(
+        self, text: str, calls: Sequence[ToolRequest], mark: str | None = None
+    ) -> _Batch:
+        slots = [_Slot(call, mark and f"{mark}-{n}") for n, call in enumerate(calls)]
         batch = _Batch(slots, self._start(self._make_calls(text, slots)))
         self._batches.append(batch)
         return batch
@@ -321,8 +338,7 @@ class Bridge:
             if answers:
                 self.end(text or answers[0])
         for slot in slots:  # past the most calls that one reply may have
-            arrival = slot.filled.result() if slot.filled.done() else None
-            if isinstance(arrival, _Arrival) and not arrival.result.done():
+            if isinstance(arrival := slot.content, _Arrival) and not arrival.result.done():
                 told = Message("tool", "It was not run. Make fewer calls at once.", failed=True)
                 arrival.result.set_result(ToolResult(told, None))
 
@@ -332,7 +348,9 @@ class Bridge:
         call: ToolRequest,
         make: Callable[[ToolRequest], Awaitable[tuple[Message, Any]]],
     ) -> Message:
-        arrival = await asyncio.shield(slot.filled)
+        await slot.filled.wait()
+        arrival = slot.content
+        assert arrival is not None
         if isinstance(arrival, Message):
             return replace(arrival, call_id=call.id, tool=call.name)
         for variable, value in arrival.context.items():  # the framework's own, such as its span
@@ -341,8 +359,8 @@ class Bridge:
         BODY.set(arrival.body)
         try:
             if arrival.body is not None and call.name in self.tools:
-                call = await self._with_arguments(call, arrival)
-            result = ToolResult(*await make(call))
+                call = await self._with_arguments(call, slot, arrival)
+            result = ToolResult(*await make(call), slot.id)
         except asyncio.CancelledError:
             raise
         except BaseException:
@@ -365,30 +383,36 @@ class Bridge:
         most = self.ctx.limits.max_result_tokens
         return shortened(content, most) if isinstance(content, str) else content
 
-    async def _with_arguments(self, call: ToolRequest, arrival: _Arrival) -> ToolRequest:
+    async def _with_arguments(
+        self, call: ToolRequest, slot: _Slot, arrival: _Arrival
+    ) -> ToolRequest:
         """Arguments that the agent's code wrote are those of its first run, as a model's are."""
         tool, asked = self.tools[call.name], json_object(call.arguments)
         given = asked if arrival.arguments is None else arrival.arguments
         if given is None:
             return call  # `make` refuses it, and says why
         if arrival.place is not None or given != asked:
-            place, key = arrival.place, tool.key
-            if place is None:  # a hook changed what the model asked for, which says what call it is
-                place, key = Place(digest(ascii([call.id, asked]))), ()
-            place = Place(f"{call.name} {place.name}", place.branch)
+            key: Sequence[str] | None
+            if arrival.place is None:  # a hook changed what the model asked for
+                place, key = Place(f"{slot.id}"), ()
+            else:
+                place, key = (
+                    Place(f"{call.name} {arrival.place.name}", arrival.place.branch),
+                    tool.key,
+                )
             request = tool_request(place, self.ctx.run_id, given, key)
             given = (await self._requests.find_or_add(request))[1].arguments or {}
         return replace(call, arguments=as_text(as_the_tool_gets_them(given, tool.schema)))
 
     async def _stop_waiting(self) -> None:
         for _ in range(_ROUNDS_TO_ARRIVE):
-            if all(slot.filled.done() for batch in self._batches for slot in batch.slots):
+            if all(slot.filled.is_set() for batch in self._batches for slot in batch.slots):
                 break
             await asyncio.sleep(0)
         self._is_stopping = True
         for batch in self._batches:
             for slot in batch.slots:
-                slot.pass_over()
+                slot.fill()
 
     async def _close_batches(
         self, results: Sequence[Message] = (), *, side_by_side: bool = False
@@ -403,14 +427,9 @@ class Bridge:
         for batch in list(self._batches):
             if not side_by_side or any(slot.call.id in told for slot in batch.slots):
                 for slot in batch.slots:
-                    slot.pass_over(told.get(slot.call.id))
-            elif not all(_is_answered(slot) for slot in batch.slots):
+                    slot.fill(told.get(slot.call.id))
+            elif not all(slot.is_answered for slot in batch.slots):
                 continue
             if not batch.task.done():
                 await asyncio.shield(batch.task)
             self._batches = [other for other in self._batches if other is not batch]
-
-
-def _is_answered(slot: _Slot) -> bool:
-    arrival = slot.filled.result() if slot.filled.done() else None
-    return isinstance(arrival, _Arrival) and arrival.result.done()

@@ -1,5 +1,7 @@
 """Adopting an agent of the OpenAI Agents SDK: its clone has covey's model and covey's tools."""
 
+from __future__ import annotations
+
 import base64
 import copy
 import dataclasses

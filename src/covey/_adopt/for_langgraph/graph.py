@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import operator
 import sys
 from typing import Any, cast
 
@@ -30,8 +31,11 @@ from covey._importing import is_users_module
 
 _log = logging.getLogger("covey")
 
-# If one of these hooks had moved, covey's override of it would never be called.
-_HOOKS = BaseChatModel.generate, BaseChatModel.agenerate, BaseTool.run, BaseTool.arun
+# If one of these had moved, it is better to fail in `adopt` than in the middle of a run.
+_HOOKS = (
+    operator.attrgetter("generate", "agenerate", "_astream")(BaseChatModel),
+    operator.attrgetter("run", "arun", "_arun")(BaseTool),
+)
 _TASK = type(task(lambda: None))
 _FUNCTIONAL_API = (
     "covey cannot adopt LangGraph's functional API (@entrypoint and @task): it records model calls "

@@ -22,13 +22,7 @@ from covey._adopt.for_langgraph.tripwire import RECORDED
 from covey._adopt.models import NATIVE, TheirModel, priced
 from covey._adopt.tools import json_object, way_out
 from covey._agents.prompt import with_text_files
-from covey._runtime import (
-    Message,
-    ModelReply,
-    OnChunk,
-    ToolRequest,
-    as_text,
-)
+from covey._runtime import Message, ModelReply, OnChunk, ToolRequest, as_text
 
 # What `generate` is given of a request's `RunnableConfig`, beside its callbacks.
 _CONFIG = ("tags", "metadata", "run_name", "run_id")
@@ -48,13 +42,10 @@ def journaled_model(model: BaseChatModel) -> Any:
     async def agenerate(
         _: Any, prompts: list[Any], stop: Any = None, callbacks: Any = None, **options: Any
     ) -> LLMResult:
-        config: Any = {key: options.pop(key, None) for key in _CONFIG}
-        config |= {
-            "callbacks": callbacks,
-            "metadata": {**(config["metadata"] or {}), RECORDED: True},
-        }
+        config: Any = {"callbacks": callbacks, **{key: options.pop(key, None) for key in _CONFIG}}
+        config["metadata"] = {**(config["metadata"] or {}), RECORDED: True}
         replies = [
-            await _reply(model, name, settings, messages, config, {"stop": stop, **options})
+            await _reply(model, name, settings, messages, config, {**options, "stop": stop})
             for messages in prompts
         ]
         return LLMResult(generations=[[ChatGeneration(message=said)] for said in replies])
@@ -63,9 +54,8 @@ def journaled_model(model: BaseChatModel) -> Any:
         return wait_for(CURRENT_BRIDGE.get(), agenerate(self, *given, **options))
 
     # Without streaming, every way of asking it comes to these two methods.
-    return as_subclass(
-        model, {"agenerate": agenerate, "generate": generate}, disable_streaming=True
-    )
+    methods = {"agenerate": agenerate, "generate": generate}
+    return as_subclass(model, methods, disable_streaming=True)
 
 
 async def _reply(
@@ -169,7 +159,7 @@ def _message_of(reply: ModelReply) -> wire.AIMessage:
     return message
 
 
-def _ai_message(said: Message) -> wire.AIMessage:
+def _ai_message(said: Message, **fields: Any) -> wire.AIMessage:
     calls, broken = [], []
     for call in said.calls:
         if (arguments := json_object(call.arguments)) is not None:
@@ -179,7 +169,7 @@ def _ai_message(said: Message) -> wire.AIMessage:
             broken.append(
                 {"name": call.name, "args": call.arguments, "id": call.id, "error": error}
             )
-    return wire.AIMessage(said.text, tool_calls=calls, invalid_tool_calls=broken)
+    return wire.AIMessage(said.text, tool_calls=calls, invalid_tool_calls=broken, **fields)
 
 
 def _in_coveys_terms(messages: Sequence[wire.BaseMessage]) -> Iterator[Message]:
@@ -196,20 +186,23 @@ def _in_coveys_terms(messages: Sequence[wire.BaseMessage]) -> Iterator[Message]:
 
 
 def as_langchains(messages: Sequence[Message]) -> Iterator[wire.BaseMessage]:
-    for each in with_text_files(messages):
-        if each.role == "assistant":
-            yield _ai_message(each)
-        elif each.role == "tool":
-            status = "error" if each.failed else "success"
-            yield wire.ToolMessage(
-                each.text, tool_call_id=each.call_id, name=each.tool, status=status
-            )
-        elif each.files:
-            blocks: list[Any] = [{"type": "text", "text": each.text}]
-            for file in each.files:
-                kind = "image" if file.media_type.startswith("image/") else "file"
-                data = base64.b64encode(file.data).decode()
-                blocks.append({"type": kind, "base64": data, "mime_type": file.media_type})
-            yield wire.HumanMessage(blocks)
-        else:
-            yield wire.HumanMessage(each.text)
+    """Their ids are the same on resume, since a recorded `Command` may name them."""
+    for number, each in enumerate(with_text_files(messages)):
+        yield _as_langchains(each, f"covey-{number}")
+
+
+def _as_langchains(message: Message, id: str) -> wire.BaseMessage:
+    text = message.text
+    if message.role == "assistant":
+        return _ai_message(message, id=id)
+    if message.role == "tool":
+        status = "error" if message.failed else "success"
+        return wire.ToolMessage(
+            text, id=id, tool_call_id=message.call_id, name=message.tool, status=status
+        )
+    blocks: list[Any] = [{"type": "text", "text": text}]
+    for file in message.files:
+        kind = "image" if file.media_type.startswith("image/") else "file"
+        data = base64.b64encode(file.data).decode()
+        blocks.append({"type": kind, "base64": data, "mime_type": file.media_type})
+    return wire.HumanMessage(blocks if message.files else text, id=id)

@@ -1,5 +1,7 @@
 """A LangChain tool whose calls go over the bridge."""
 
+from __future__ import annotations
+
 import base64
 from collections.abc import Iterator
 from typing import Any
@@ -18,10 +20,7 @@ from covey._adopt.for_langgraph.place import current_place
 from covey._adopt.for_langgraph.rewiring import as_subclass
 from covey._adopt.tools import native_result
 from covey._errors import Failure, NotDone
-from covey._runtime import (
-    ErrorResult,
-    as_text,
-)
+from covey._runtime import ErrorResult, as_text
 
 INTERRUPTS = (
     "covey cannot resume LangGraph's interrupts. Take them out, and have a person approve the "
@@ -74,6 +73,7 @@ def journaled_tool(tool: BaseTool) -> Any:
             return value
         return wire.ToolMessage(
             as_text(value),
+            id=result.id,  # a recorded `Command` may name it
             tool_call_id=tool_call_id,
             name=tool.name,
             status="error" if result.message.failed else "success",
