@@ -141,8 +141,10 @@ def main():
     os.environ.update(QUIET)
     port = free_port()
     with tempfile.TemporaryDirectory() as folder, started(SCRIPT, "model", port, 1, port=port):
-        for name in sys.argv[1:] or FRAMEWORKS:
-            agent, alone = FRAMEWORKS[name](f"http://127.0.0.1:{port}/v1")
+        # All are kept to the end: a client that is collected tries to close on a loop that is gone.
+        url = f"http://127.0.0.1:{port}/v1"
+        made = {name: FRAMEWORKS[name](url) for name in sys.argv[1:] or FRAMEWORKS}
+        for name, (agent, alone) in made.items():
             reading = group_of(agent, Path(folder) / f"{name}-reading.db")
             acting = group_of(agent, Path(folder) / f"{name}-acting.db", ["locate"])
             costs = asyncio.run(compare(reading, acting, alone))

@@ -392,15 +392,12 @@ class Bridge:
         if given is None:
             return call  # `make` refuses it, and says why
         if arrival.place is not None or given != asked:
-            key: Sequence[str] | None
-            if arrival.place is None:  # a hook changed what the model asked for
-                place, key = Place(f"{slot.id}"), ()
-            else:
-                place, key = (
-                    Place(f"{call.name} {arrival.place.name}", arrival.place.branch),
-                    tool.key,
-                )
-            request = tool_request(place, self.ctx.run_id, given, key)
+            # If a hook changed what a model asked for, the slot alone says which call it is.
+            node, branch = arrival.place or Place(f"{slot.id}")
+            key = tool.key if arrival.place else ()
+            request = tool_request(
+                Place(f"{call.name} {node}", branch), self.ctx.run_id, given, key
+            )
             given = (await self._requests.find_or_add(request))[1].arguments or {}
         return replace(call, arguments=as_text(as_the_tool_gets_them(given, tool.schema)))
 
