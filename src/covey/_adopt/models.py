@@ -89,13 +89,10 @@ def _explain(error: Exception, address: str, timeout: float, was_silent: bool) -
 
 def priced(name: str, answered: str | None, read: int, written: int, cached: int) -> Usage:
     """`name` is "provider:model". Of the `read` tokens, `cached` came from the provider's cache."""
-    from pydantic_ai.messages import ModelResponse
     from pydantic_ai.usage import RequestUsage
 
-    from covey._agents.providers.prices import usage_of
+    from covey._agents.providers.prices import priced_usage
 
     provider, _, model = name.partition(":")
     used = RequestUsage(input_tokens=read, output_tokens=written, cache_read_tokens=cached)
-    return usage_of(
-        ModelResponse([], usage=used, model_name=answered, provider_name=provider), model, None
-    )
+    return priced_usage(used, (provider, answered or "", model), {}, None)

@@ -34,13 +34,20 @@ class OwnPrices(NamedTuple):
 
 def usage_of(response: ModelResponse, asked_for: str, own: OwnPrices | None) -> Usage:
     """The user's prices come first, then a cost that the provider reports, then the list's."""
-    used, details = response.usage, response.provider_details or {}
+    provider = response.pricing_provider or response.provider_name or ""
+    names = provider, response.model_name or "", asked_for
+    return priced_usage(response.usage, names, response.provider_details or {}, own)
+
+
+def priced_usage(
+    used: RequestUsage, names: tuple[str, str, str], details: dict[str, Any], own: OwnPrices | None
+) -> Usage:
+    """`names` are those of the provider, of the model that answered and of the one asked for."""
     reported = used.cost if used.cost is not None else details.get("cost")
     if own is None and reported is not None:
         cost = float(reported)
     else:
-        provider = response.pricing_provider or response.provider_name or ""
-        listed = _look_up(provider, response.model_name or "", asked_for, id(get_snapshot()))
+        listed = _look_up(*names, id(get_snapshot()))
         if own is not None:
             cost = _at_own_prices(used, own, listed)
         else:

@@ -6,20 +6,30 @@ import asyncio
 import contextvars
 from asyncio import _enter_task, _leave_task
 from collections.abc import Coroutine, Generator
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _NOTHING: Any = object()
 
 
-class _Carrier(Coroutine[Any, Any, None]):
+class _Carrier(Coroutine[Any, Any, Any]):
     """What a spare task runs: the rest of a coroutine, if it is handed one before it starts."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.body: Coroutine[Any, Any, None] | None = None
+        self.body: Coroutine[Any, Any, Any] | None = None
         self.context: contextvars.Context
         self.waiting_for = _NOTHING
         self.used = False
         self.task = loop.create_task(self)
+
+    def take_over(
+        self, body: Coroutine[Any, Any, Any], context: contextvars.Context, future: Any
+    ) -> None:
+        """`body` has been run in `context` up to its wait for `future`."""
+        if future is not None:  # as a task would, so that others can await it meanwhile
+            future._asyncio_future_blocking = False
+        self.body, self.context, self.waiting_for = body, context, future
 
     def send(self, value: Any) -> Any:
         self.used = True
@@ -76,7 +86,25 @@ class Starter:
         finally:
             _leave_task(loop, task)
             _enter_task(loop, caller)
-        if future is not None:  # as a task would, so that others can await it meanwhile
-            future._asyncio_future_blocking = False
-        carrier.body, carrier.context, carrier.waiting_for = body, context, future
+        carrier.take_over(body, context, future)
         return task
+
+
+def task_if_it_waits(
+    loop: asyncio.AbstractEventLoop, body: Coroutine[Any, Any, T]
+) -> asyncio.Future[T]:
+    """Run `body` up to its first wait. Gives the task that carries on, or else a done future.
+
+    Until then the caller's task is the current one, so `body` must not use `asyncio.timeout`. What
+    it raises until then is raised here.
+    """
+    context = contextvars.copy_context()
+    try:
+        future = context.run(body.send, None)
+    except StopIteration as stop:
+        done = loop.create_future()
+        done.set_result(stop.value)
+        return done
+    carrier = _Carrier(loop)
+    carrier.take_over(body, context, future)
+    return carrier.task

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from covey._clock import until_done
 from covey._runtime.engine.deadlines import RunClock
+from covey._runtime.engine.eager import task_if_it_waits
 from covey._runtime.journal.entries import Asked, Entry, encode_entries
 from covey._runtime.journal.journal import Journal
 from covey._runtime.storage.base import Fenced, Storage, StoreError, StoreUnavailable
@@ -104,9 +105,12 @@ class Recorder:
         Raises:
             Suspended: The drive can no longer write.
         """
+        body = self._commit(operation, record, synced, closing)
         if self._in_step:
-            return self._commit(operation, record, synced, closing)
-        return self._shielded(self._one_at_a_time, self._commit(operation, record, synced, closing))
+            return body
+        # SQLite makes most commits in place, and those need no task of their own.
+        made = task_if_it_waits(self._clock.loop, _holding(self._one_at_a_time, body))
+        return self._shielded(made) if isinstance(made, asyncio.Task) else made
 
     async def _commit(
         self,
@@ -190,7 +194,8 @@ class Recorder:
         Like a commit, it runs to its end once it has begun.
         """
         lock = self._exclusive.get(name) or self._exclusive.setdefault(name, asyncio.Lock())
-        return _holding(lock, body) if self._in_step else self._shielded(lock, body)
+        held = _holding(lock, body)
+        return held if self._in_step else self._shielded(self._clock.loop.create_task(held))
 
     async def updating(self, name: Hashable, body: Coroutine[Any, Any, T]) -> T:
         """Run `body`, which reads a shared value and writes it back, after others in this process.
@@ -200,8 +205,7 @@ class Recorder:
         """
         return await (body if self._in_step else _holding(self._storage.queue_for(name), body))
 
-    def _shielded(self, lock: asyncio.Lock, body: Coroutine[Any, Any, T]) -> Awaitable[T]:
-        task = self._clock.loop.create_task(_holding(lock, body))
+    def _shielded(self, task: asyncio.Task[T]) -> Awaitable[T]:
         self._tasks[task] = None
         task.add_done_callback(self._forget)
         return asyncio.shield(task)
