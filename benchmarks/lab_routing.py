@@ -1,9 +1,9 @@
 """The guided router beside PIBT: `python benchmarks/lab_routing.py random-32-32-20.map`.
 
-Knobs are the defaults, and every path is checked by the tests' validator. The generated maps have
-agents on two fifths of their cells. The router's constants were tuned on the map that each maker
-gives for seed 1, which is not played here, and on other seeds of the MovingAI map. The exit code is
-1 if a target is missed.
+Parameters are the defaults, and the tests' validator checks every path. The generated maps have
+agents on two fifths of their cells. The router was tuned on the MovingAI map with other goals, and
+on generated maps with seeds below 3000. The maps here were first generated after it was frozen. The
+exit code is 1 if a target is missed.
 """
 
 import statistics
@@ -20,7 +20,7 @@ from covey.lab._maps import largest_region, read_map
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from route_validator import faults
 
-MAP_SEEDS, STEPS = (2001, 2002), 1000
+MAP_SEEDS, RUN_SEEDS, STEPS = range(3001, 3006), range(3), 1000
 missed = []
 
 
@@ -51,16 +51,23 @@ def published_map(path):
 
 
 def generated_maps(folder):
-    print("\nMap, agents, goals a step for pibt and guided, and their ratio")
+    print(
+        "\nMap, agents, mean goals a step for pibt and guided, their ratio, and each seed's ratio"
+    )
     for make in MAKERS:
-        for seed in MAP_SEEDS:
-            rows, path = make(seed), folder / f"{make.__name__}-{seed}.map"
+        for map_seed in MAP_SEEDS:
+            rows, path = make(map_seed), folder / f"{make.__name__}-{map_seed}.map"
             head = ["type octile", f"height {len(rows)}", f"width {len(rows[0])}", "map"]
             path.write_text("\n".join([*head, *rows]))
             agents = int(0.4 * largest_region(read_map(path)).sum())
-            plain, guided = (play(path, router, agents, 0)[0] for router in ("pibt", "guided"))
+            runs = [
+                [play(path, router, agents, seed)[0] for router in ("pibt", "guided")]
+                for seed in RUN_SEEDS
+            ]
+            plain, guided = map(statistics.mean, zip(*runs, strict=True))
+            each = " ".join(f"{ours / theirs:.2f}" for theirs, ours in runs)
             print(
-                f"{path.stem:16}{agents:5}{plain:7.2f}{guided:7.2f}{guided / plain:7.2f}",
+                f"{path.stem:16}{agents:5}{plain:7.2f}{guided:7.2f}{guided / plain:7.2f}  ({each})",
                 flush=True,
             )
             hold(guided >= 1.1 * plain, f"guided: 1.1 times pibt on {path.stem}")

@@ -2,12 +2,15 @@
 
 import random
 
+import numpy as np
 import pytest
 from route_validator import faults
 
 from covey import UsageError
-from covey.lab import run_benchmark
+from covey.lab import Traffic, run_benchmark
+from covey.lab._grid import Grid
 from covey.lab._lifelong import route_lifelong
+from covey.lab._routers.local_search import LocalSearch
 from covey.lab._routers.names import ROUTERS
 
 
@@ -67,6 +70,43 @@ def test_guidance_beats_plain_pibt_in_a_crowd(tmp_path):
     plain, guided = (route(tmp_path, rows, name, 70, steps=300) for name in ("pibt", "guided"))
     assert guided["goals_reached"] > 1.1 * plain["goals_reached"]
     assert min(map(len, guided["goals"])) > 3  # no one is left waiting
+
+
+def test_guidance_keeps_a_crowd_moving_through_the_only_passage(tmp_path):
+    """No cost can steer an agent around this passage."""
+    rows = ["........@@@........"] * 4 + ["..................."] * 4 + ["........@@@........"] * 4
+    plain, guided = (route(tmp_path, rows, name, 82, steps=500) for name in ("pibt", "guided"))
+    assert guided["goals_reached"] > 1.1 * plain["goals_reached"]
+    assert min(map(len, guided["goals"])) > 3
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_local_search_lowers_the_cost_and_keeps_every_rule(seed):
+    rng, grid, count = np.random.default_rng(seed), Grid(["......"] * 6, "."), 10 + seed
+    cells = rng.choice(grid.size, count, replace=False)
+    grid.level[:], nobody = rng.random(grid.size) < 0.1, np.zeros(count, int)
+    traffic = Traffic(
+        **{name: getattr(grid, name) for name in ("places", "exits", "level")},
+        **dict.fromkeys(("goals", "tokens", "pinned", "rng"), nobody),
+        distance=np.zeros((1, grid.size), np.int16),
+        cells=cells,
+    )
+    costs, fixed, moved = rng.integers(100, size=(count, 5)), rng.random(count) < 0.2, cells.copy()
+    LocalSearch(traffic).improve(moved, np.arange(count), costs, fixed)
+
+    taken = np.column_stack([grid.exits[cells], cells]) == moved[:, None]
+    assert taken.any(axis=1).all() and costs[taken].sum() < costs[:, 4].sum()
+    assert (moved == cells)[fixed | (grid.level[moved] > 0)].all()
+    paths = grid.places[np.column_stack([cells, moved])].tolist()
+    results = {"paths": paths, "goals": [[[9, 9]]] * count, "goals_reached": 0}
+    assert faults(["......"] * 6, results) == set()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_guided_agents_get_past_each_other_in_dead_ends(seed, tmp_path):
+    comb = [".........", ".@.@.@.@.", ".@.@.@.@."]
+    paths = route(tmp_path, comb, "guided", 5, seed, steps=900)
+    assert min(map(len, paths["goals"])) > 5
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,20 @@
-"""PIBT along ways that avoid congestion. The guidance comes from the map and the traffic alone.
+"""PIBT along paths that avoid congestion, worked out from the map and the traffic alone.
 
-Every move has a cost: one step, and more where agents plan to come the other way, where many plan
-to pass, and where agents have lately been held up. Each agent ranks its next cells by the cheapest
-way to its goal, and works that out anew every so often. Its plan then adds to the expected flow, so
-lanes form by themselves: a passage that is mostly used one way becomes dear the other way.
+A move costs one step. It costs more where agents plan to come the other way, where many plan to
+pass, and where agents were lately held up. Each agent ranks its next cells by the cheapest path to
+its goal, which it recomputes every so often. Its path is added to the expected flow, so one-way
+lanes form: a passage that is mostly used in one direction becomes expensive in the other.
 
-Agents near their goals choose first, which finishes trips that would otherwise be pushed off
-course. Time on the way counts too, so an agent that is held up comes first in the end.
+Agents near their goals choose first, so that they are not pushed off course at the end of a trip.
+Time spent travelling counts too, so an agent that is held up comes first in the end.
 
-Costs leave PIBT no ties to break by chance, so two agents at a dead end could push each other to
-and fro for ever. An agent that is stuck therefore falls back to plain PIBT until it gets away.
+Costs cannot steer agents around a narrow passage that has no alternative. Three more things keep
+the crowd there moving. Agents prefer cells with fewer neighbours. Agents in the busiest cells
+choose later, since a push from there drives a whole line backwards. And a local search improves
+the moves that PIBT chose.
+
+Costs leave PIBT few ties to break at random, so two agents at a dead end could push each other back
+and forth for ever. An agent that is stuck therefore uses plain PIBT until it gets away.
 """
 
 from typing import Annotated
@@ -18,9 +23,10 @@ import numpy as np
 from msgspec import Meta
 
 from covey._errors import UsageError
-from covey.lab._compiled import compiled, helper
+from covey.lab._compiled import compiled, fill, helper
 from covey.lab._policy import Count, Share
 from covey.lab._routers.base import Traffic
+from covey.lab._routers.local_search import LocalSearch
 from covey.lab._routers.pibt import STEP_COST, Pibt
 from covey.lab._terms import NONE, PUBLIC, Array, filled
 
@@ -32,11 +38,13 @@ _STAY = 4  # the fifth choice, after the four directions
 # Each further move of a plan counts this much less towards the flow, as it is less certain.
 _FADE = 0.05
 _FORGETTING = 0.05  # the share of the flow and of the stalls that is forgotten in a step
-_WRONG_WAY_COST = 2.5  # of a move that all the traffic on its edge opposes, however light that is
+_WRONG_WAY_COST = 1.2  # of a move against all the traffic on its edge, however light that is
 _LIGHT_TRAFFIC = 0.02  # the flow below which an edge has no clear direction
-_WAIT_COST = 3  # an agent would rather wait than take a detour that costs more than this
-_STUCK_CELLS, _STUCK_STEPS = 2, 40  # stuck is having stayed within so many cells for so many steps
+_WAIT_COST = 6  # an agent would rather wait than take a detour that costs more than this
+_NEIGHBOUR_COST = 0.5  # for each other agent that now stands next to a cell
+_STUCK_CELLS, _STUCK_STEPS = 2, 40  # an agent is stuck if it stays this close for this long
 _AGE_WEIGHT = 0.1  # steps of distance that one step on the way is worth, in the order of choosing
+_BUSY_WEIGHT = 10  # steps of distance that a flow of one agent a step through its cell counts as
 
 
 class Guided:
@@ -46,17 +54,22 @@ class Guided:
         *,
         swap_rate: Share = 0.55,
         refresh_steps: Count = 50,
-        contraflow_cost: Cost = 15,
+        contraflow_cost: Cost = 6,
         crowding_cost: Cost = 1.8,
         stall_cost: Cost = 3,
     ) -> None:
         agents, cells = len(traffic.cells), len(traffic.exits)
         if agents * cells > _MAX_TABLE:
-            raise UsageError(f"Guiding {agents} agents on this map would not fit in memory.")
+            raise UsageError(
+                f"Guiding {agents} agents on this map would not fit in memory. "
+                "Use fewer agents, or the pibt router."
+            )
         self._traffic, self._pibt = traffic, Pibt(traffic, swap_rate=swap_rate)
-        self._refresh_steps = refresh_steps
+        self._local_search, self._refresh_steps = LocalSearch(traffic), refresh_steps
         self._prices = float(contraflow_cost), float(crowding_cost), float(stall_cost)
-        self._entries = filled((cells, 4))  # by cell and direction: whence that move comes
+        self._entries = filled(
+            (cells, 4)
+        )  # by cell and direction: the cell that such a move starts in
         before, ways = np.nonzero(traffic.exits != NONE)
         self._entries[traffic.exits[before, ways], ways] = before
         # By cell and direction, what agents plan to do, and what a move costs.
@@ -66,8 +79,8 @@ class Guided:
         self._bound_for, self._set_out, self._first_choice = filled((3, agents))
         self._preferences = filled((agents, _STAY + 1))
         self._anchor, self._anchored_at = filled((agents, 2)), filled(agents)
-        self._search = filled((2, cells), 0)
-        self._rounds, self._remembered_rounds = 0, 0.0
+        self._search, self._occupied = filled((2, cells), 0), filled(cells)
+        self._rounds, self._remembered_rounds, self._scale = 0, 0.0, 0.0
 
     def next_cells(self, now: int) -> Array:
         it = self._traffic
@@ -78,10 +91,14 @@ class Guided:
         _rank_moves(
             it.exits, self._costs, self._to_go, it.cells, self._preferences, self._first_choice
         )
+        _price_neighbours(it.exits, it.cells, self._first_choice, self._occupied, self._preferences)
         left = it.distance[it.goals, it.cells]
-        turn = np.where(left, left - _AGE_WEIGHT * (now - self._set_out), np.inf)
-        stuck = self._stuck(now)
-        chosen = self._pibt.choose(turn.argsort(kind="stable"), self._preferences, stuck)
+        busy, age = self._scale * self._flow[it.cells].sum(axis=1), now - self._set_out
+        turn = np.where(left, left + _BUSY_WEIGHT * busy - _AGE_WEIGHT * age, np.inf)
+        order, stuck = turn.argsort(kind="stable"), self._stuck(now)
+        chosen = self._pibt.choose(order, self._preferences, stuck)
+        # A stuck agent keeps its move, so that the search cannot starve it for the others' gain.
+        self._local_search.improve(chosen, order, self._preferences, stuck | (it.pinned != 0))
         self._stalls *= 1 - _FORGETTING
         self._stalls[it.cells] += _FORGETTING * (chosen != self._first_choice)
         return chosen
@@ -105,7 +122,7 @@ class Guided:
             _add_flow(it.exits, self._costs, self._to_go[agent], it.cells[agent], self._flow)
         self._rounds += 1
         # Scaled so that each agent's plan weighs about 1 in all, whatever the period.
-        scale = _FADE * period / self._remembered_rounds
+        self._scale = scale = _FADE * period / self._remembered_rounds
         _price_moves(it.exits, self._flow, scale, self._stalls, *self._prices, self._costs)
 
     def _plan(self, agent: int) -> None:
@@ -125,9 +142,10 @@ class Guided:
 def _cheapest_ways(
     entries: Array, level: Array, costs: Array, steps: Array, to_go: Array, search: Array
 ) -> None:
-    """The cost from every cell to those whose `steps` are 0, by Bellman-Ford with a queue.
+    """Fill `to_go` with each cell's cost to the goal, where `steps` is 0.
 
-    On a grid that needs few passes, and no heap. The queue is a ring that holds no cell twice.
+    This is Bellman-Ford with a queue, which on a grid needs few passes and no heap. The queue is a
+    ring buffer that never holds a cell twice.
     """
     queue, is_queued, size, public = search[0], search[1], 0, True
     for cell in range(len(steps)):
@@ -143,7 +161,7 @@ def _cheapest_ways(
             before = entries[cell, way]
             if before == NONE or to_go[cell] + costs[before, way] >= to_go[before]:
                 continue
-            # As with shortest ways, that to a public place never cuts through a restricted zone.
+            # As in `Grid.distances`, a path to a public cell avoids restricted zones.
             if public and level[before] == PUBLIC and level[cell] != PUBLIC:
                 continue
             to_go[before] = to_go[cell] + costs[before, way]
@@ -205,7 +223,7 @@ def _price_moves(
 def _rank_moves(
     exits: Array, costs: Array, to_gos: Array, cells: Array, preferences: Array, first_choice: Array
 ) -> None:
-    """For each agent and choice: how much more its way would cost than the cheapest."""
+    """For each agent and option, compute how much more its path would cost than the cheapest."""
     for agent in range(len(cells)):
         here, to_go = cells[agent], to_gos[agent]
         best = _best_way(exits, costs, to_go, here)
@@ -216,3 +234,24 @@ def _rank_moves(
             if exits[here, way] != NONE:
                 detour = to_go[exits[here, way]] + costs[here, way] - least
                 preferences[agent, way] = STEP_COST * min(detour, 1e6)
+
+
+@compiled
+def _price_neighbours(
+    exits: Array, cells: Array, first_choice: Array, occupied: Array, preferences: Array
+) -> None:
+    """Make crowded cells cost more, so that a queue keeps gaps for oncoming agents to pass."""
+    fill(occupied, 0)
+    for cell in cells:
+        occupied[cell] = 1
+    for agent in range(len(cells)):
+        here = cells[agent]
+        if first_choice[agent] == here:  # it is at its goal, and should stay there
+            continue
+        for option in range(_STAY + 1):
+            cell = here if option == _STAY else exits[here, option]
+            if cell == NONE:
+                continue
+            for beside in exits[cell]:
+                if beside not in (NONE, here) and occupied[beside]:
+                    preferences[agent, option] += int(STEP_COST * _NEIGHBOUR_COST)
