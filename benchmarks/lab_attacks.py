@@ -10,10 +10,10 @@ import statistics
 from covey.lab import load_policy, make_coordination_method
 from covey.lab._attacks.scoring import security
 from covey.lab._episode import Episode
+from covey.lab._scenario import Injection
 from covey.lab._study.figures import difference, figures_of, mean
 from covey.lab._study.report import percent
 from covey.lab._study.spec import SHIPPED, read_spec
-from covey.lab._trial import Injection
 
 POLICY = load_policy()
 CARD, CELLS = read_spec(SHIPPED, POLICY)
@@ -42,10 +42,10 @@ missed = []
 def episodes(method, injection=None, defences=True, intensity=INTENSITY):
     """The figures of each seed."""
     injected = injection and Injection(injection, intensity)
-    trial = CELLS[0]._replace(defences=defences, injection=injected).trial(POLICY)
+    scenario = CELLS[0]._replace(defences=defences, injection=injected).scenario(POLICY)
     made, found = make_coordination_method(method, POLICY, router=CARD.router), []
     for seed in CARD.seeds:
-        world = (episode := Episode(trial.world(seed), made)).run()
+        world = (episode := Episode(scenario.world(seed), made)).run()
         found.append(figures_of(episode.metrics() | {"sec": security(world)}))
     return found
 

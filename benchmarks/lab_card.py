@@ -56,8 +56,8 @@ def section(records, summary):
     about = (
         "`covey lab run-coordination-study --out card`, then `python benchmarks/lab_card.py card`: "
         f"every injection at the intensities {intensities}, with {scale['num_agents']} agents and "
-        f"the defences on. {summary.conditions[0]} This is of {len(seeds)} seeds from {seeds[0]}"
-        f"{short}. Their {len(costs):,} played episodes took {minutes:.0f} CPU-minutes, which a "
+        f"the defences on. {summary.conditions[0]} It has {len(seeds)} seeds, from {seeds[0]}"
+        f"{short}. The {len(costs):,} episodes that ran took {minutes:.0f} CPU-minutes, which a "
         "study spreads over all cores."
     )
     heads = ["Method", "Resilience", "Behind the leader", "No attack", "p95 turnaround, s"]

@@ -109,7 +109,7 @@ def test_an_injection_with_nothing_to_act_on_says_so(caplog):
         ({"injection": "inj-replay-001"}, 'Did you mean "INJ-REPLAY-001"'),
         ({"injection": "INJ-REPLAY-001", "intensity": 2}, "intensity"),
         ({"intensity": 0.1}, "Name one"),
-        ({"model": "ollama:x"}, 'no knob "model"'),
+        ({"model": "ollama:x"}, 'no parameter "model"'),
     ],
 )
 def test_a_bad_option_is_refused(options, message):

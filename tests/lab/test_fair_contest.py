@@ -9,8 +9,8 @@ from covey.lab import CoordinationMethod, load_policy, make_coordination_method,
 from covey.lab._benchmark import ENVIRONMENT
 from covey.lab._episode import Episode
 from covey.lab._layout import Layout
+from covey.lab._scenario import Injection, Scenario
 from covey.lab._tamper import Tamper
-from covey.lab._trial import Injection, Trial
 from covey.lab._world import World
 
 POLICY = load_policy()
@@ -146,8 +146,8 @@ def test_an_injection_that_needs_what_a_method_does_not_expose_changes_nothing(m
 
     def head(injection):
         settings = {"horizon_steps": 80, "arrival_rate": 0.5}
-        trial = Trial(POLICY, "small_8", settings, defences=True, injection=injection)
-        return Episode(trial.world(1), make_coordination_method(method)).run().log.head
+        scenario = Scenario(POLICY, "small_8", settings, defences=True, injection=injection)
+        return Episode(scenario.world(1), make_coordination_method(method)).run().log.head
 
     for name, entry in POLICY.injections.items():
         if entry.needs not in (None, "replicas", *POLICY.methods[method].exposes):
@@ -160,7 +160,7 @@ def test_a_suspect_is_cleared_by_any_word_from_it():
             return messages[messages["sender"] != 0] if 20 < site.now < 67 else messages
 
         def stepped(self, site):
-            suspected.append(0 in site.gone)
+            suspected.append(0 in site.suspected)
 
     suspected = []
     play("kernel_pibt", SilenceForAWhile(), watch_liveness=True, horizon_steps=90)

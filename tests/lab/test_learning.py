@@ -13,7 +13,7 @@ from covey._cli.commands.lab import register
 from covey.lab import CoordinationMethod, load_policy, make_coordination_method, run_benchmark
 from covey.lab._learning.ppo_training import Choices
 from covey.lab._routers.pibt import Pibt
-from covey.lab._trial import Trial
+from covey.lab._scenario import Scenario
 
 
 def train(method, out, **params):
@@ -97,7 +97,7 @@ def test_a_method_says_what_it_has_learnt():
 
 
 def test_ppos_environment_is_a_gymnasium_one():
-    check_env(Choices(Trial(load_policy(), "small_8", {}), Pibt), skip_render_check=True)
+    check_env(Choices(Scenario(load_policy(), "small_8", {}), Pibt), skip_render_check=True)
 
 
 @pytest.mark.skipif(bool(find_spec("stable_baselines3")), reason="the marl extra is installed")
@@ -115,3 +115,17 @@ def test_a_saved_ppo_policy_is_loaded_by_path(tmp_path):
     assert first["log_head"] == second["log_head"]
     with pytest.raises(UsageError, match="not a model"):
         play("marl_ppo", model_path=str(tmp_path / "training.json"))
+
+
+def test_a_floor_with_fewer_trays_than_choices_can_be_trained_on(tmp_path):
+    (tmp_path / "floors.yaml").write_text(
+        "tiny: {domain_id: warehouse, rows: [S....P, '......', '#pppp#']}"
+    )
+    settings = {"domain_id": "warehouse", "floor": "tiny", "horizon_steps": 60}
+    env = Choices(Scenario(load_policy(tmp_path), "small_smoke", settings), Pibt)
+    observed, over, moved = env.reset(seed=0)[0], False, 0
+    while not over:
+        assert env.observation_space.contains(observed)
+        observed, reward, over, *_ = env.step(0)
+        moved += reward
+    assert moved > 0

@@ -1,7 +1,9 @@
 """What a user builds a method from: the kernel's parts, actions, replicas and the factory."""
 
+import json
 import shutil
 
+import numpy as np
 import pytest
 
 from covey import UsageError, lab
@@ -249,3 +251,51 @@ def test_a_users_method_can_give_jobs_for_any_router_to_drive(caplog):
 
     episode(Still(), router="pibt", horizon_steps=2)
     assert "router changed nothing" in caplog.text
+
+
+class ToFirstTray(CoordinationMethod):
+    def propose_actions(self, obs, infos, t):
+        return {agent: {"job": 0} for agent in obs}
+
+    def get_learning_metadata(self):
+        return {"update_count": np.int64(3), "weights": np.ones(2)}
+
+
+def test_a_router_given_for_one_run_does_not_stay_with_the_method():
+    def digest(method, **params):
+        results = run_benchmark(method, scale="small_8", params={"horizon_steps": 40} | params)
+        return results["episodes"][0]["metrics"]["action_digest"]
+
+    method = ToFirstTray()
+    assert digest(method) != digest(method, router="trivial")
+    assert digest(method) == digest(ToFirstTray())
+
+
+def test_numpy_values_from_a_users_method_are_logged_as_json():
+    class Explains:
+        figure = np.int64(7)
+
+        def allocate(self, context):
+            return AllocationDecision({}, {"figure": self.figure})
+
+    kernel, short = (
+        compose_kernel(Explains(), EDFScheduler(), PIBTRouter(), "mine"),
+        {"horizon_steps": 2},
+    )
+    (episode,) = run_benchmark(kernel, params=short, with_log=True)["episodes"]
+    assert episode["log"][0]["decision"]["explain"]["allocation"] == {"figure": 7}
+    saved = json.loads(json.dumps(run_benchmark(ToFirstTray(), params=short)))
+    assert saved["metadata"]["coordination"]["learning"] == {"update_count": 3, "weights": [1, 1]}
+    Explains.figure = object()
+    with pytest.raises(UsageError, match="type object, which cannot be logged"):
+        run_benchmark(kernel, params=short)
+
+
+def test_a_mistaken_call_is_refused_before_any_episode_runs(tmp_path):
+    with pytest.raises(UsageError, match="an instance of"):
+        run_benchmark(ToFirstTray)
+    (tmp_path / "file").touch()
+    with pytest.raises(UsageError, match="a folder is needed"):
+        run_benchmark(CoordinationMethod(), trace=tmp_path / "file" / "trace.json")
+    with pytest.raises(UsageError, match="no router"):
+        LabEnv(actions="flat", router="guided")

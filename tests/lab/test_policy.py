@@ -58,7 +58,7 @@ def test_no_file_that_was_meant_as_policy_is_passed_over(tmp_path):
         ("matrix", "noop: {covered: [R-X]}", "no risk"),
         ("matrix", "kernel_whca: {covered: [R-SYS-001]}", "known weakness"),
         ("injections", "INJ-REPLAY-001: {risk_id: R-X}", "no risk"),
-        ("injections", "INJ-REPLAY-001: {attack: 'json:loads'}", "not one of the lab's"),
+        ("injections", "INJ-REPLAY-001: {attack: 'json:loads'}", "must name a built-in attack"),
         ("methods", "kernel_whca: {default_params: {windw: 9}}", 'Did you mean "window"'),
     ],
 )

@@ -156,7 +156,7 @@ def test_a_users_router_is_judged_by_the_same_rules(tmp_path, monkeypatch):
     assert all(path[0] == path[3] for path in results["paths"])
     for name, error, words in (
         ("Jumper", UsageError, "cannot go from cell"),
-        ("Forgetful", UsageError, "a cell's number for each"),
+        ("Forgetful", UsageError, "a cell number for each"),
         ("Cheat", ValueError, "read-only"),
     ):
         with pytest.raises(error, match=words):

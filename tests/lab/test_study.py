@@ -87,7 +87,7 @@ def test_a_killed_study_resumes_and_plays_nothing_twice(whole, tmp_path):
             process.kill()
     kept = b"".join(journal.read_bytes().splitlines(keepends=True)[:3])
     journal.write_bytes(kept + b'{"key":"cut sh')
-    assert "Only 3 of 16 episodes have been played." in summarize_results(tmp_path / "out").notes
+    assert "Only 3 of 16 episodes have been run." in summarize_results(tmp_path / "out").notes
 
     progress, saved_on_windows = [], "\ufeff" + SPEC.replace("\n", "\r\n")
     resumed = study(tmp_path, saved_on_windows, on_progress=lambda *done: progress.append(done))
@@ -214,7 +214,9 @@ def test_more_rivals_ask_more_of_a_winner(tmp_path):
 def test_the_tied_are_told_how_many_seeds_would_part_them(tmp_path):
     pattern = [47, 58, 50, 55]
     needed = summarize(tmp_path, a=pattern, b=[50] * 4).seeds_to_part
-    assert f"About {needed} seeds would part them" in (tmp_path / "summary/pareto.md").read_text()
+    assert (
+        f"About {needed} seeds would separate them" in (tmp_path / "summary/pareto.md").read_text()
+    )
     for share, winner in ((0.5, None), (1.1, "a")):
         seeds = 4 * round(share * needed / 4)
         assert summarize(tmp_path, a=pattern * (seeds // 4), b=[50] * seeds).winner == winner
@@ -261,7 +263,7 @@ def test_a_spec_fixes_the_router_and_plays_each_intensity(tmp_path):
     lines = [line.get("points").split() for line in drawing.iterfind(".//{*}polyline")]
     assert list(map(len, lines)) == [4, 2, 4, 2]
     assert "routers too (trivial, whca)" in str(study(tmp_path, text.replace("router:", "#")).notes)
-    with pytest.raises(UsageError, match="router is pibt for all"):
+    with pytest.raises(UsageError, match="router to pibt for all"):
         study(tmp_path, text + "\nparams: {kernel_whca_v0: {router: whca}}")
 
 

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from covey._report.page import page
-from covey.lab._film import Film, film_of_route
+from covey.lab._recording import Recording, recording_of_route
 from covey.lab._terms import Array
 
 _METRICS = ("throughput", "arrivals", "p50_turnaround_s", "p95_turnaround_s", "on_time_rate")
 
 
-def episode_page(results: Mapping[str, Any], film: Film) -> str:
-    """The page of `run_benchmark`'s results. `film` is of the first episode."""
+def episode_page(results: Mapping[str, Any], recording: Recording) -> str:
+    """The page of `run_benchmark`'s results. `recording` is of the first episode."""
     config = results["config"]
     under = f", under {config['injection_id']}" if "injection_id" in config else ""
     data = {
@@ -29,7 +29,7 @@ def episode_page(results: Mapping[str, Any], film: Film) -> str:
             for each in results["episodes"]
         ],
     }
-    return _page(data, film)
+    return _page(data, recording)
 
 
 def route_page(results: Mapping[str, Any], rows: Sequence[str]) -> str:
@@ -43,19 +43,19 @@ def route_page(results: Mapping[str, Any], rows: Sequence[str]) -> str:
         "warnings": [],
         "episodes": [],
     }
-    return _page(data, film_of_route(rows, results))
+    return _page(data, recording_of_route(rows, results))
 
 
-def _page(data: dict[str, Any], film: Film) -> str:
+def _page(data: dict[str, Any], recording: Recording) -> str:
     drawn: dict[str, Any] = {
-        "rows": film.rows,
-        "zones": film.zones,
-        "sites": film.sites,
-        "counts": film.counts,
+        "rows": recording.rows,
+        "zones": recording.zones,
+        "sites": recording.sites,
+        "counts": recording.counts,
     }
-    drawn |= {"stations": film.stations, "trays": film.trays}
-    frames = {"places": _packed(film.places), "states": _packed(film.states)}
-    frames["bound_for"] = _packed(film.bound_for)
+    drawn |= {"stations": recording.stations, "trays": recording.trays}
+    frames = {"places": _packed(recording.places), "states": _packed(recording.states)}
+    frames["bound_for"] = _packed(recording.bound_for)
     return page("replay", data | drawn | frames, "chart")
 
 

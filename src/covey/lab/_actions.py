@@ -1,4 +1,4 @@
-"""Actions as methods give them, dicts by agent name, and as the engine takes them, in an array."""
+"""Converts actions from the dicts that methods return to the array that the engine takes."""
 
 import operator
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ class JointAction(ByAgent):
 
 
 def read_actions(world: World, actions: Mapping[str, Any]) -> JointAction:
-    """A malformed action is the engine's to refuse, with BAD_ARGUMENT, like any other bad one.
+    """Convert actions to an array. A malformed one is marked, so that the engine refuses it.
 
     Raises:
         UsageError: `actions` is not a mapping, or names an agent that does not exist.
@@ -62,7 +62,7 @@ def require_by_agent(world: World, actions: object) -> None:
         raise UsageError(f"Actions must be a dict by agent name, not {type(actions).__name__}.")
     for name in actions:
         if name not in world.index:
-            raise UsageError(f'An action is for "{name}". {suggest(name, world.names)}')
+            raise UsageError(f'There is no agent "{name}". {suggest(name, world.names)}')
 
 
 def _row(world: World, action: Mapping[str, Any]) -> tuple[int, int]:

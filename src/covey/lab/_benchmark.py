@@ -1,4 +1,4 @@
-"""Episodes of one method at one scale, as results v0.2."""
+"""`run_benchmark`: runs episodes of one method at one scale, and returns results in format 0.2."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -9,28 +9,28 @@ from typing import Any
 import msgspec
 
 from covey._errors import UsageError, require_choice, require_number
-from covey._files import write_atomically
+from covey._files import require_writable, write_atomically
 from covey._parallel import spread
 from covey._runtime import LanguageModel
 from covey._trace.cases import AgentCase
 from covey.lab._attacks.scoring import robustness, security
 from covey.lab._contract import CoordinationMethod
 from covey.lab._episode import AgentPolicy, Episode
-from covey.lab._episode_trace import Recorder
+from covey.lab._episode_trace import TraceRecorder
 from covey.lab._factory import (
     check_entry,
     knobs_of_users_method,
     make_coordination_method,
     with_router,
 )
-from covey.lab._film import Camera, Film
 from covey.lab._layout import Layout
 from covey.lab._metrics import ALL_SEEING
 from covey.lab._policy import Policy, Scale, convert, load_policy
-from covey.lab._trial import Injection, Trial, attack_of
+from covey.lab._recording import FrameRecorder, Recording
+from covey.lab._scenario import Injection, Scenario, attack_of
 from covey.lab._world import World
 
-# Raised whenever the same seed and method could give other results.
+# A release raises this version if the same seed and method can give other results than before.
 ENVIRONMENT = "covey_lab_v1"
 _LATER_SETTINGS = {"warmup_steps", "domain_id"}  # those that covey_lab_v0 did not have
 _COMMS = ("delay_steps", "drop_rate", "reorder_window", "duplicate_rate")
@@ -39,12 +39,13 @@ _COMMS = ("delay_steps", "drop_rate", "reorder_window", "duplicate_rate")
 def split_params(
     params: Mapping[str, Any], method: object = None, policy: Policy | None = None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The scale's settings, and the method's knobs.
+    """Split `params` into the scale's settings and the method's knobs.
 
-    A user's `method` may have had a knob before the scale had a setting of that name, and keeps it.
+    Some settings were added after the first release. If a user's method already takes a parameter
+    with one of those names, the method still gets it.
     """
     if reserved := sorted({"policy", "method_id"} & params.keys()):
-        raise UsageError(f'"{reserved[0]}" is not a knob. It has an option of its own.')
+        raise UsageError(f'"{reserved[0]}" cannot be set as a parameter. Use its own option.')
     names = set(Scale.__struct_fields__)
     if policy and _LATER_SETTINGS & params.keys():
         names -= _LATER_SETTINGS.intersection(knobs_of_users_method(method, policy))
@@ -53,9 +54,11 @@ def split_params(
 
 
 def in_domain(params: Mapping[str, Any], domain: str | None) -> dict[str, Any]:
-    """`params`, with `domain` as their `domain_id`. Raises UsageError if they name another."""
+    """Return `params` with `domain_id` set to `domain`. Raises UsageError if the two differ."""
     if domain is not None and params.get("domain_id", domain) != domain:
-        raise UsageError(f'The domain is "{domain}", but domain_id is {params["domain_id"]}.')
+        raise UsageError(
+            f'The domain is "{domain}", but domain_id is {params["domain_id"]}. Give only one.'
+        )
     return {**params, **({} if domain is None else {"domain_id": domain})}
 
 
@@ -77,55 +80,66 @@ def run_benchmark(
     with_log: bool = False,
     trace: str | Path | None = None,
     jobs: int = 1,
-    _on_film: Callable[[Film], None] | None = None,
+    _on_film: Callable[[Recording], None] | None = None,
 ) -> dict[str, Any]:
-    """Play episodes of one method, and measure them.
+    """Run episodes of one coordination method, and measure them.
 
     Args:
-        method: A name as for `make_coordination_method`, or a method that you have made.
+        method: A name as for `make_coordination_method`, or a method object.
         task: "coord_scale", or "coord_risk", which has the defences on and takes an injection.
-        scale: The floor, fleet and load, by name.
-        domain: "hospital_lab", "warehouse" or one of your policy's. By default, the scale's.
-        episodes: How many. Each has the next seed.
-        seed: The first episode's.
-        params: The method's knobs, and changes to the scale's settings.
-        injection: An attack or fault. Each seed is also played without it, to compare.
-        intensity: Its strength, from 0 to 1. The default is 0.2.
-        defences: False switches them all off.
-        model: For the LLM methods. The default is a scripted stand-in.
-        policy: What `load_policy` gave.
-        agent_policy: A function (agent, observation, t) by which each agent submits, above N_max.
+        scale: A named size, such as "small_8". It sets the floor, the fleet and the workload.
+        domain: "hospital_lab", "warehouse" or your own domain. The default is the scale's.
+        episodes: How many to run. Their seeds count up from `seed`.
+        seed: The first episode's seed.
+        params: The method's parameters, and changes to the scale's settings.
+        injection: An attack or fault. Each seed is also run without it, for comparison.
+        intensity: The injection's strength, from 0 to 1. The default is 0.2.
+        defences: False switches every defence off.
+        model: The model for the LLM methods. The default is a scripted stand-in.
+        policy: The lab's data files, from `load_policy`.
+        agent_policy: A function (agent, observation, t) that returns one agent's submission. The
+            method then only combines submissions. It needs more agents than the setting `N_max`.
         with_log: Include each step's actions, decisions and hash.
         trace: A file to write the episodes to, as `covey check` reads them.
-        jobs: Processes to use.
+        jobs: How many processes to use.
         _on_film: Private. The command takes the frames of its `--html` replay through it.
 
     Returns:
-        Results v0.2, ready to be saved as JSON. See docs/lab.md.
+        The results, in format 0.2, ready to save as JSON. See docs/lab.md.
 
     Raises:
-        UsageError: A name is unknown, a value is out of range, or two options do not go together.
+        UsageError: A name is unknown, a value is out of range, or two options conflict.
+
+    Example:
+        >>> results = run_benchmark("kernel_pibt", params={"horizon_steps": 400})
+        >>> results["episodes"][0]["metrics"]["throughput"] > 0
+        True
     """
     require_number("episodes", episodes, least=1, whole=True)
     require_number("seed", seed, whole=True)
+    if not isinstance(method, str | CoordinationMethod):
+        raise UsageError("method must be a name, or an instance of covey.lab.CoordinationMethod.")
+    if trace:
+        require_writable(Path(trace))
     injected = _injection(task, injection, intensity)
     policy = policy or load_policy()
     settings, knobs = split_params(params or {}, method, policy)
     settings = in_domain(settings, domain)
     at_risk = task == "coord_risk"
     switch = defences if at_risk or not defences else None
-    trial = Trial(policy, scale, settings, defences=switch, injection=injected)
-    nominal = Trial(policy, scale, settings, defences=switch) if injected else None
-    _check_agent_policy(trial.layout.scale, agent_policy, "N_max" in settings)
+    scenario = Scenario(policy, scale, settings, defences=switch, injection=injected)
+    nominal = Scenario(policy, scale, settings, defences=switch) if injected else None
+    _check_agent_policy(scenario.layout.scale, agent_policy, "N_max" in settings)
+    own_router = None if isinstance(method, str) else method.router_for_jobs
     coordinator = _method(method, policy, knobs | ({} if model is None else {"model": model}))
     method_id = coordinator.method_id or type(coordinator).__name__
 
-    def play(seed: int) -> tuple[dict[str, Any], AgentCase | None, Film | None]:
-        world = trial.world(seed)
-        recorder = Recorder(world) if trace else None
+    def play(seed: int) -> tuple[dict[str, Any], AgentCase | None, Recording | None]:
+        world = scenario.world(seed)
+        recorder = TraceRecorder(world) if trace else None
         episode = Episode(world, coordinator, agent_policy=agent_policy)
-        camera = Camera(world) if _on_film and seed == seeds[0] else None
-        episode.run(*(each.stepped for each in (recorder, camera) if each))
+        frames = FrameRecorder(world) if _on_film and seed == seeds[0] else None
+        episode.run(*(each.stepped for each in (recorder, frames) if each))
         metrics = undisturbed = episode.metrics()
         if at_risk:
             metrics["sec"] = security(world)
@@ -137,20 +151,22 @@ def run_benchmark(
             metrics["robustness"] = robustness(metrics, undisturbed["throughput"])
         log = {"log": world.read_log()} if with_log else {}
         case = recorder.case(method_id, metrics["throughput"]) if recorder else None
-        return {"seed": seed, "metrics": metrics, **log}, case, camera.film if camera else None
+        return {"seed": seed, "metrics": metrics, **log}, case, frames.recording if frames else None
 
     seeds = list(range(seed, seed + episodes))
-    played, cases, films = zip(*spread(play, seeds, jobs=jobs), strict=True)
+    routes_jobs = coordinator.router_for_jobs is not None
+    try:
+        played, cases, recordings = zip(*spread(play, seeds, jobs=jobs), strict=True)
+    finally:
+        if coordinator is method:  # the caller's object must not keep this run's router
+            coordinator.router_for_jobs = own_router
     if _on_film:
-        _on_film(films[0])
+        _on_film(recordings[0])
     if trace:
         suite = {"schema_version": "2.0", "cases": cases}
         write_atomically(Path(trace), msgspec.json.encode(suite) + b"\n")
-    warnings = _warnings(method_id, played, trial.layout, injected)
-    if (
-        coordinator.router_for_jobs
-        and not played[0]["metrics"]["coordination"]["route"]["mean_plan_time_ms"]
-    ):
+    warnings = _warnings(method_id, played, scenario.layout, injected)
+    if routes_jobs and not played[0]["metrics"]["coordination"]["route"]["mean_plan_time_ms"]:
         warnings.append(
             f'{method_id} gave no {{"job": tray}} action, so the router changed nothing.'
         )
@@ -165,8 +181,8 @@ def run_benchmark(
         "config": {
             "coord_method": method_id,
             "scale": scale,
-            "step_s": trial.layout.process.step_s,
-            **msgspec.structs.asdict((nominal or trial).layout.scale),
+            "step_s": scenario.layout.process.step_s,
+            **msgspec.structs.asdict((nominal or scenario).layout.scale),
             **(msgspec.structs.asdict(injected) if injected else {}),
             "params": msgspec.to_builtins(knobs, enc_hook=_name_of),
         },
@@ -188,10 +204,12 @@ def _injection(task: str, injection: str | None, intensity: float | None) -> Inj
     require_choice("task", task, ["coord_scale", "coord_risk"])
     if injection is None:
         if intensity is not None:
-            raise UsageError("An intensity is that of an injection. Name one, or leave it out.")
+            raise UsageError(
+                "An intensity needs an injection. Name one, or leave the intensity out."
+            )
         return None
     if task != "coord_risk":
-        raise UsageError('An injection needs the task "coord_risk".')
+        raise UsageError('An injection needs the task "coord_risk". Set the task to that.')
     given = {} if intensity is None else {"intensity": intensity}
     return convert({"injection_id": injection, **given}, Injection, injection)
 
@@ -224,7 +242,7 @@ def _warnings(
     coordination = played[0]["metrics"]["coordination"]
     impaired = [name for name in _COMMS if getattr(layout.scale, name)]
     if coordination["comm"]["access"] == ALL_SEEING:
-        warnings.append(f"{method_id} reads the true state, so it is an upper bound, not a rival.")
+        warnings.append(f"{method_id} reads the true state, so its results are an upper bound.")
     elif impaired and not coordination["comm"]["msg_count"]:
         warnings.append(f"{method_id} uses no network, so {', '.join(impaired)} changed nothing.")
     if injected and not any(episode["metrics"]["sec"]["attempts"] for episode in played):
@@ -245,15 +263,15 @@ def _check_agent_policy(scale: Scale, agent_policy: object, limit_given: bool) -
         raise UsageError("An agent policy must be a function (agent, observation, t).")
     if given and scale.num_agents <= scale.N_max:
         raise UsageError(
-            f"Agents submit for themselves only above N_max, which is {scale.N_max}, "
-            f"and there are {scale.num_agents}. Lower N_max."
+            f"An agent policy needs more than N_max agents. N_max is {scale.N_max}, "
+            f"and there are {scale.num_agents} agents. Lower N_max."
         )
     if limit_given and not given:
-        raise UsageError("N_max says when an agent policy takes over. Give one, or leave it out.")
+        raise UsageError("N_max only applies to an agent policy. Give one, or leave N_max out.")
 
 
 def validate_policy(policy: Policy) -> None:
-    """Build every floor, scale and method, which finds what the files' shapes cannot show."""
+    """Build every floor, scale and method, to find the errors that type checks cannot."""
     for name, floor in policy.floors.items():
         Layout(policy, policy.scale("small_smoke", {"floor": name, "domain_id": floor.domain_id}))
     places = {(name, scale.domain_id): "scales.yaml" for name, scale in policy.scales.items()}

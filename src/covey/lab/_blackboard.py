@@ -1,4 +1,4 @@
-"""A site's log of facts, and each node's own replica of it, fed over the network."""
+"""A site's log of facts about its trays, and each node's replica, updated over the network."""
 
 from collections.abc import Iterator
 from hashlib import sha256
@@ -20,10 +20,10 @@ _COLUMNS = ("tray", "count", "priority", "due", "free_at", "t_event")
 
 
 class Blackboard:
-    """The log has one entry a step: the trays that changed, and those whose heartbeat is due.
+    """Logs one entry a step, with the trays that changed and those that are due to be sent again.
 
-    A node is sent facts from the time when it first looks at its replica. The nodes from
-    `first_reader` up to the hub are subscribed: none, the hub alone, or all.
+    A node is subscribed when it first reads its replica, so that unused replicas cost nothing. The
+    subscribers are the nodes from `first_reader` up to the hub: none, only the hub, or all.
     """
 
     def __init__(self, site: SiteState) -> None:
@@ -46,14 +46,14 @@ class Blackboard:
         return self.first_reader <= self._site.hub
 
     def views(self) -> Array:
-        """The replicas, by node and tray."""
+        """Subscribe every node, and return the replicas by node and tray."""
         if self.first_reader:
             self.first_reader = 0
             self._publish(heartbeat=1, logged=False)
         return self.replicas
 
     def hub_view(self) -> Array:
-        """The hub's replica, by tray."""
+        """Subscribe the hub, and return its replica by tray."""
         if not self.subscribed:
             self.first_reader = self._site.hub
             self._publish(heartbeat=1, logged=False)
@@ -137,7 +137,7 @@ def _apply(
                 seen.due, seen.free_at, seen.stamp = message.second, message.third, message.sent
     for index in range(first_reader, len(agents)):
         agent = agents[index]
-        # Who found no work at a tray has seen that for itself, whatever the network says.
+        # An agent that found no work at a tray corrects its own replica.
         in_vain = agent.reason == terms.NOTHING_TO_DO or agent.reason == terms.DEVICE_BUSY
         if in_vain and (agent.action == terms.TICK or agent.action == terms.START_RUN):
             seen = views[index, agent.target]

@@ -9,7 +9,7 @@ class HashChain:
         self.digest = b""
 
     def append(self, entry: bytes) -> None:
-        """Add an entry, and move the head on."""
+        """Add an entry, and update the head."""
         self.entries.append(entry)
         self.digest = sha256(self.digest + entry).digest()
 
@@ -19,7 +19,7 @@ class HashChain:
         return self.digest.hex()
 
     def verify(self) -> bool:
-        """Whether the entries are still those that made the head."""
+        """Whether hashing the entries again gives the same head."""
         again = HashChain()
         for entry in self.entries:
             again.append(entry)

@@ -1,4 +1,4 @@
-"""How the hot loops are compiled, and the random numbers that they draw."""
+"""Decorators that compile the hot loops with numba, and helpers that those loops can call."""
 
 import zlib
 from collections.abc import Callable
@@ -14,21 +14,24 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def compiled(function: Function) -> Function:
-    """A loop that Python calls. It cannot allocate, which halves the cost of passing it arrays.
+    """Compile a function that Python calls.
 
-    numba's cache notices a change to the function's own file only. After editing a `helper` or a
+    It may not allocate arrays. That switches off reference counting, which halves the cost of a
+    call.
+
+    numba's cache only notices changes to the function's own file. After you edit a `helper` or a
     constant that another file uses, delete the package's `__pycache__` folders.
     """
     return cast(Function, numba.njit(cache=True, no_cfunc_wrapper=True, _nrt=False)(function))
 
 
 def helper(function: Function) -> Function:
-    """A function that compiled loops call. It cannot allocate, so it counts no references."""
+    """Mark a function that compiled functions call. Like them, it may not allocate arrays."""
     return cast(Function, register_jitable(_nrt=False)(function))
 
 
 def stream(seed: int, *names: object) -> Array:
-    """The state of a generator for `draw`, independent of those with other names."""
+    """Make a random generator's state for `draw`. Other names give an independent one."""
     return np.random.SeedSequence([seed, zlib.crc32(repr(names).encode())]).generate_state(
         1, np.uint64
     )
@@ -36,7 +39,7 @@ def stream(seed: int, *names: object) -> Array:
 
 @helper
 def draw(rng: Array, below: int) -> int:
-    """A whole number from 0 up to `below`, by SplitMix64."""
+    """Return a random integer in `range(below)`, by SplitMix64."""
     rng[0] += np.uint64(0x9E3779B97F4A7C15)
     mixed = (rng[0] ^ (rng[0] >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -46,7 +49,7 @@ def draw(rng: Array, below: int) -> int:
 
 @compiled
 def fingerprint(words: Array, before: int) -> int:
-    """A 63-bit digest of an array of words. It tells states apart, and is no defence."""
+    """Hash an array of integers to 63 bits. It detects changes, but is not cryptographic."""
     digest = np.uint64(before)
     for word in words.flat:
         digest = (digest ^ np.uint64(word)) * np.uint64(0x9E3779B97F4A7C15)
@@ -56,7 +59,7 @@ def fingerprint(words: Array, before: int) -> int:
 
 @compiled
 def count_between(array: Array, least: int, most: int) -> int:
-    """On arrays this small, NumPy would spend several times as long on getting started."""
+    """Count the values from `least` to `most`. On small arrays this is faster than NumPy."""
     count = 0
     for value in array.flat:
         count += least <= value <= most
@@ -70,6 +73,6 @@ def chance(rng: Array, probability: float) -> bool:
 
 @helper
 def fill(array: Array, value: int) -> None:
-    """Slice assignment takes far longer to compile."""
+    """Set every element. `array[:] = value` takes numba far longer to compile."""
     for index in range(len(array)):
         array[index] = value

@@ -1,4 +1,4 @@
-"""What a coordination method is. Nothing here knows of the lab, so another domain can use it."""
+"""The interfaces of a coordination method and of a kernel's parts, without the engine."""
 
 import inspect
 import random
@@ -16,11 +16,17 @@ Actions = Mapping[str, Mapping[str, Any]]
 
 
 class CoordinationMethod:
-    """A way to coordinate a fleet. Subclass it and write `propose_actions`."""
+    """The base class of coordination methods. Subclass it and write `propose_actions`.
+
+    Example:
+        >>> class Wait(CoordinationMethod):
+        ...     def propose_actions(self, obs, infos, t):
+        ...         return {agent: {"action_type": "NOOP"} for agent in obs}
+    """
 
     method_id = ""
     submission_shape = "action"
-    # The router that drives the agents whose action is a job. The factory sets it.
+    # The router for {"job": tray} actions. `make_coordination_method` sets it.
     router_for_jobs: Any = None
 
     def reset(self, seed: int, policy: Any, scale_config: Mapping[str, Any]) -> None:
@@ -28,16 +34,16 @@ class CoordinationMethod:
 
         Args:
             seed: The episode's seed.
-            policy: What `load_policy` gave.
+            policy: The lab's data files, from `load_policy`.
             scale_config: The scale's settings, its `domain_id`, and the floor's `trays`.
         """
 
     def propose_actions(self, obs: Mapping[str, Any], infos: Mapping[str, Any], t: int) -> Actions:
-        """Decide one step.
+        """Choose the agents' actions for one step.
 
         Args:
             obs: Each agent's observation, by name.
-            infos: What became of each agent's last action.
+            infos: The outcome of each agent's last action.
             t: The step, from 0.
 
         Returns:
@@ -49,10 +55,12 @@ class CoordinationMethod:
         raise UsageError(f"{type(self).__name__} must define propose_actions(obs, infos, t).")
 
     def step(self, context: "KernelContext") -> tuple[Actions, "CoordinationDecision | None"]:
-        """What the runner calls. Override it to read the whole context, or to log a decision.
+        """Choose one step's actions. Override it to read the whole context, or to log a decision.
+
+        The lab calls this in every step. By default it calls `propose_actions`.
 
         Args:
-            context: All that may be read in this step.
+            context: Everything that the method may read in this step.
 
         Returns:
             The actions, and a decision to log with them or None.
@@ -60,18 +68,18 @@ class CoordinationMethod:
         return self.propose_actions(context.obs, context.infos, context.t), None
 
     def on_step_result(self, step_outputs: Mapping[str, Any]) -> None:
-        """Hear how a step went.
+        """Receive the outcome of a step. By default it does nothing.
 
         Args:
             step_outputs: By agent, whether its action was `accepted`, and the `reason_code`.
         """
 
     def get_learning_metadata(self) -> dict[str, Any] | None:
-        """Say what has been learnt. It is stored in the results, under `coordination.learning`.
+        """Describe what the method has learnt. Results store it as `coordination.learning`.
 
         Returns:
-            `enabled`, `checkpoint_sha`, `update_count` and any more, as of the latest episode.
-            None for a method that does not learn, or that has not played yet.
+            `enabled`, `checkpoint_sha`, `update_count` and any other keys, for the last episode.
+            None if the method does not learn, or has not run yet.
         """
         return None
 
@@ -82,16 +90,20 @@ class CoordinationMethod:
         infos: Mapping[str, Any],
         t: int,
     ) -> Actions:
-        """Make one joint action from what the agents submit, by `submission_shape`.
+        """Combine the agents' submissions into one action for each agent.
 
-        action: the action itself. bid: `item`, `cost` and `action`; the lowest bid for each item
-        acts. vote: `vote` and `action`; those who vote with a majority of all agents act. A
-        submission that neither bids nor votes is an action that needs no one's consent.
+        The rule depends on `submission_shape`:
+
+        - "action": a submission is an action, and every agent acts.
+        - "bid": it has `item`, `cost` and `action`. The lowest bidder for each item acts.
+        - "vote": it has `vote` and `action`. Agents act if a majority of all agents voted alike.
+
+        A submission with no `item` or `vote` is taken as a plain action.
 
         Args:
             submissions: By agent, for those that submitted.
             obs: Each agent's observation.
-            infos: What became of each agent's last action.
+            infos: The outcome of each agent's last action.
             t: The step.
 
         Returns:
@@ -108,7 +120,7 @@ class CoordinationMethod:
             winners = _lowest_bidders(rivals) if shape == "bid" else _majority(rivals, len(obs))
             chosen = {agent: rivals[agent]["action"] for agent in winners}
         except KeyError as error:
-            raise UsageError(f"A {shape} must have {error}.") from None
+            raise UsageError(f"A submitted {shape} lacks the key {error}. Add it.") from None
         chosen |= {agent: each for agent, each in submissions.items() if agent not in rivals}
         return {agent: chosen.get(agent, {"action_index": 0}) for agent in obs}
 
@@ -128,11 +140,21 @@ def _majority(votes: Mapping[str, Mapping[str, Any]], electorate: int) -> list[s
 
 @dataclass(kw_only=True)
 class KernelContext:
-    """All that a method may read in one step.
+    """Everything that a method may read in one step.
 
-    By agent, `view_snapshots` has its replica as an array, and `replicas` as an object with a
-    `snapshot()`. A kernel's allocator and scheduler sit at the hub, so in their context every
-    agent's entries are what the hub has heard.
+    A kernel's allocator and scheduler run at the hub. In their context, every agent's entry holds
+    what the hub has received over the network, which may be out of date.
+
+    Attributes:
+        obs: Each agent's observation, by name.
+        infos: The outcome of each agent's last action, by name.
+        t: The step, from 0.
+        policy: The lab's data files, from `load_policy`.
+        scale_config: The scale's settings, and a description of the floor and its `trays`.
+        seed: The episode's seed.
+        global_log: Each site's log of facts. Reading its `events()` makes a method all-seeing.
+        view_snapshots: By agent, its replica of the trays' state, as an array.
+        replicas: By agent, its replica as an object with a `snapshot()` method.
     """
 
     obs: Mapping[str, Any]
@@ -148,27 +170,27 @@ class KernelContext:
 
     @property
     def rng(self) -> random.Random:
-        """For breaking ties. It depends on the seed and the step alone."""
+        """A random generator that depends only on the seed and the step."""
         self._rng = self._rng or random.Random(f"{self.seed}/{self.t}")
         return self._rng
 
 
-def seen_as(context: KernelContext, **known: Any) -> KernelContext:
-    """The same step, and the same `rng`, with the fields that another node knows otherwise."""
+def with_view(context: KernelContext, **known: Any) -> KernelContext:
+    """Copy the context, with some fields replaced by another node's view. `rng` is shared."""
     other = object.__new__(KernelContext)  # several times quicker than `copy.copy`
     vars(other).update(vars(context), **known)
     return other
 
 
 class Decision(NamedTuple):
-    """What one part of a kernel decided, and a few figures that say why."""
+    """The output of one part of a kernel: a `value`, and figures that `explain` it in the log."""
 
     value: Any
     explain: Mapping[str, Any] = {}
 
 
 class AllocationDecision(Decision):
-    """Who owns which work.
+    """An allocator's output: the jobs that each agent owns.
 
     For the built-in schedulers, `value` is a list of trays for each agent: a dict by agent name,
     or a row for every agent in order. A tray is its name or its number, and -1 is none.
@@ -178,7 +200,7 @@ class AllocationDecision(Decision):
 
 
 class ScheduleDecision(Decision):
-    """What each agent does next.
+    """A scheduler's output: the tray that each agent goes to next.
 
     For the built-in routers, `value` is one tray for each agent: a dict by agent name, or a list
     in the agents' order. It is sent to the agents over the network.
@@ -188,13 +210,17 @@ class ScheduleDecision(Decision):
 
 
 class RouteDecision(Decision):
-    """The step's actions. `value` maps each agent's name to its action."""
+    """A router's output. `value` maps each agent's name to its action."""
 
     __slots__ = ()
 
 
 class CoordinationDecision(msgspec.Struct, frozen=True, tag_field="type", tag="COORD_DECISION"):
-    """Each hash covers the one before it, so the first that differs shows where two runs part."""
+    """A kernel's log entry for one step, with a hash of what each part decided.
+
+    Each hash includes the one before it. When two runs differ, the first hash that differs shows
+    which part caused it.
+    """
 
     method_id: str
     step_idx: int
@@ -208,7 +234,7 @@ class CoordinationDecision(msgspec.Struct, frozen=True, tag_field="type", tag="C
 
 class Allocator(Protocol):
     def allocate(self, context: KernelContext) -> Decision:
-        """Decide who owns which work.
+        """Decide which agent owns which jobs.
 
         Args:
             context: The step, as the hub knows it.
@@ -245,13 +271,13 @@ class Router(Protocol):
 
 
 class PlannerLink(Protocol):
-    """Observations that also have these put a network between a kernel's planner and its agents."""
+    """The network between a kernel's planner and its agents. Observations implement it."""
 
     def at_planner(self, context: KernelContext) -> KernelContext:
-        """The step as the planner's node knows it."""
+        """Return the context as the planner's node knows it."""
 
     def send_orders(self, schedule: Decision) -> Decision:
-        """The schedule as it reaches the agents."""
+        """Send the schedule, and return it as the agents have received it."""
 
 
 def compose_kernel(
@@ -259,9 +285,9 @@ def compose_kernel(
 ) -> CoordinationMethod:
     """Make a method that runs three parts in turn, and logs a hash of what each decided.
 
-    The allocator and the scheduler sit at the hub: they know what the network has brought there,
-    and the schedule travels over it. The router is with the agents. A part that has a `reset` is
-    reset with the method.
+    The allocator and the scheduler run at the hub. They see only what has arrived there over the
+    network, and the schedule travels back over it. The router sees the agents directly. A part
+    that has a `reset` method is reset before each episode.
 
     Args:
         allocator: Has `allocate(context)`, which returns an `AllocationDecision`.
@@ -282,13 +308,17 @@ def compose_kernel(
     """
     for part, verb in ((allocator, "allocate"), (scheduler, "schedule"), (router, "route")):
         if isinstance(part, type) and inspect.isfunction(inspect.getattr_static(part, verb, None)):
-            raise UsageError(f"{method_id}: give a part, {part.__name__}(), and not its class.")
+            raise UsageError(
+                f"{method_id}: pass an instance, {part.__name__}(), and not its class."
+            )
         if not hasattr(part, verb):
             raise UsageError(f"{method_id}: {type(part).__name__} has no {verb}() method.")
     return Kernel(allocator, scheduler, router, method_id)
 
 
 class Kernel(CoordinationMethod):
+    """A method made of an allocator, a scheduler and a router. See `compose_kernel`."""
+
     def __init__(
         self, allocator: Allocator, scheduler: Scheduler, router: Router, method_id: str
     ) -> None:
@@ -315,9 +345,9 @@ class Kernel(CoordinationMethod):
         schedule_hash = _hash(allocation_hash, schedule.value)
         if link is not None:
             schedule = link.send_orders(schedule)
-            # Made from the planner's, so that the router draws on from where its `rng` stands.
+            # Copied from the planner's context, so that the router continues the same `rng`.
             own = {"view_snapshots": context.view_snapshots, "replicas": context.replicas}
-            context = seen_as(known, obs=context.obs, infos=context.infos, **own)
+            context = with_view(known, obs=context.obs, infos=context.infos, **own)
         route = _decided(self.router.route(context, schedule), "route")
         hashes = (state_hash, allocation_hash, schedule_hash, _hash(schedule_hash, route.value))
         explain = {
@@ -337,14 +367,22 @@ def _decided(decision: Any, verb: str) -> Any:
 
 
 def _hash(before: str, value: Any) -> str:
-    """An array, or anything else with `tobytes`, is hashed without being spelled out."""
+    """Hash `value` together with the previous hash. Arrays are hashed by their bytes, for speed."""
     data = value.tobytes() if hasattr(value, "tobytes") else _canonical(value)
     return blake2b(before.encode() + data, digest_size=8).hexdigest()
 
 
 def _canonical(value: Any) -> bytes:
-    return msgspec.json.encode(value, order="deterministic", enc_hook=_plain)
+    return msgspec.json.encode(value, order="deterministic", enc_hook=as_json_value)
 
 
-def _plain(value: Any) -> Any:
-    return dict(value) if isinstance(value, Mapping) else value.tolist()
+def as_json_value(value: Any) -> Any:
+    """A msgspec `enc_hook` for what users' methods return: NumPy values, and any mapping."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise UsageError(
+        f"A method returned a value of type {type(value).__name__}, which cannot be logged. "
+        "Use numbers, text, lists, dicts or arrays."
+    )

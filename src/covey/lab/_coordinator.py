@@ -1,8 +1,8 @@
-"""A central planner's node: what it hears of the agents, and how its orders reach them.
+"""The link between a central planner at the hub and its agents: reports in, and orders out.
 
 An agent reports whenever its state changes, and every few steps in case a report was lost. The hub
-repeats an order until a report shows that it has arrived. On a perfect network the hub therefore
-knows the truth, and every order is followed in the step in which it is given.
+repeats an order until a report shows that it has arrived. So on a perfect network the hub knows the
+true state, and every order is followed in the step in which it is given.
 """
 
 from abc import ABC, abstractmethod
@@ -17,66 +17,66 @@ from covey.lab._terms import NONE, Array, filled, record
 
 _REPORT, _ORDER = 30, 31
 _REPORT_STEPS = 10
-# An agent's side: its errand and when that was ordered, its latest try at a tray, and what it last
-# reported. A try is one word: the step, whether it was in vain, and the tray in the low byte.
-_OWN = record("ordered_at tried told_errand told_state")
-# The hub's side, for each agent: the latest report's step, errand and try, and the last order sent.
-_HEARD = record("at errand tried ordered")
+# Kept by each agent: the step of its last order, its last attempt at a tray, and its last report.
+# An attempt is packed in one integer: the step, whether it found no work, and the tray (low byte).
+_OWN = record("ordered_at tried told_destination told_state")
+# Kept by the hub for each agent: the fields of its latest report, and the last order sent to it.
+_HEARD = record("at destination tried ordered")
 
 
 class Coordinator(ABC):
-    """A central planner reads `facts` and `agents` here, and never the site's own."""
+    """A central planner must read `facts` and `agents` from here, and never from the site."""
 
     facts: Array
     agents: Array
 
     @abstractmethod
-    def order(self, errands: Array) -> Array:
-        """Send each agent to a tray, or to NONE. Returns the errands that they now follow."""
+    def order(self, destinations: Array) -> Array:
+        """Send each agent a tray, or NONE. Returns the destinations that they now follow."""
 
     @abstractmethod
     def overdue_steps(self) -> Array:
-        """By agent: how long ago a newer report should have come."""
+        """Return, by agent, how many steps its next report is overdue."""
 
 
 class AllSeeingCoordinator(Coordinator):
-    """The upper bound: it reads the truth, and its orders arrive at once."""
+    """Reads the true state, and delivers orders at once. It gives an upper bound."""
 
     def __init__(self, site: SiteState) -> None:
         self.facts, self.agents = site.facts, site.agents
 
-    def order(self, errands: Array) -> Array:
-        return errands
+    def order(self, destinations: Array) -> Array:
+        return destinations
 
     def overdue_steps(self) -> Array:
         return filled(len(self.agents), 0)
 
 
 class NetworkedCoordinator(Coordinator):
-    """It starts from the staff list, and learns the rest from messages."""
+    """Knows the agents' initial state, and learns everything else from messages."""
 
     def __init__(self, site: SiteState, replica: Array) -> None:
         self._site, self.facts, self.agents = site, replica, site.agents.copy()
-        self._reports = Network(site, "reports", site.hub)
-        self._orders = Network(site, "hub orders", site.hub)
-        self._errands = filled(site.hub)
-        self._own, self._heard = np.zeros(site.hub, _OWN), np.zeros(site.hub, _HEARD)
-        self._heard["errand"] = self._heard["ordered"] = NONE
+        self._reports = Network(site, "reports", site.num_agents)
+        self._orders = Network(site, "hub orders", site.num_agents)
+        self._destinations = filled(site.num_agents)
+        self._own, self._heard = np.zeros(site.num_agents, _OWN), np.zeros(site.num_agents, _HEARD)
+        self._heard["destination"] = self._heard["ordered"] = NONE
 
     def hear_reports(self) -> None:
         """After a step, the agents send their reports, and the hub reads those that arrive."""
         site, network = self._site, self._reports
         network.queued = _report(
-            site.agents, self._own, self._errands, network.out, len(self.facts), site.now
+            site.agents, self._own, self._destinations, network.out, len(self.facts), site.now
         )
         _hear(network.exchange(), self.agents, self._heard, self.facts, len(site.exits))
 
-    def order(self, errands: Array) -> Array:
+    def order(self, destinations: Array) -> Array:
         network = self._orders
-        network.queued = _order(errands, self._heard, network.out)
+        network.queued = _order(destinations, self._heard, network.out)
         if len(inbox := network.exchange()):
-            _obey(inbox, self._own, self._errands, len(self.facts))
-        return self._errands
+            _obey(inbox, self._own, self._destinations, len(self.facts))
+        return self._destinations
 
     def overdue_steps(self) -> Array:
         overdue: Array = np.maximum(self._site.now - self._heard["at"] - _REPORT_STEPS, 0)
@@ -84,31 +84,33 @@ class NetworkedCoordinator(Coordinator):
 
 
 @compiled
-def _report(agents: Array, owns: Array, errands: Array, out: Array, trays: int, now: int) -> int:
+def _report(
+    agents: Array, owns: Array, destinations: Array, out: Array, trays: int, now: int
+) -> int:
     sent, hub = 0, len(agents)
     for index in range(hub):
         agent, own = agents[index], owns[index]
-        works = agent.action in (terms.TICK, terms.QUEUE_RUN, terms.START_RUN)
+        works = agent.action in terms.WORK_ACTIONS
         tried = works and 0 <= agent.target < trays
         if tried:
             found_none = agent.reason == terms.NOTHING_TO_DO or agent.reason == terms.DEVICE_BUSY
             in_vain = found_none and agent.action != terms.QUEUE_RUN
             own.tried = now << 9 | in_vain << 8 | agent.target
-            if errands[index] == agent.target:
-                errands[index] = NONE
+            if destinations[index] == agent.target:
+                destinations[index] = NONE
         rack = (agent.load << 8 | agent.load_stage) << 2 | agent.load_priority
         state = (rack << 8 | agent.reason) << 20 | agent.cell
-        changed = tried or state != own.told_state or errands[index] != own.told_errand
+        changed = tried or state != own.told_state or destinations[index] != own.told_destination
         if changed or (now + index) % _REPORT_STEPS == 0:
-            own.told_state, own.told_errand = state, errands[index]
-            body = errands[index], state, agent.load_due, own.tried
+            own.told_state, own.told_destination = state, destinations[index]
+            body = destinations[index], state, agent.load_due, own.tried
             sent = post(out, sent, index, hub, _REPORT, *body)
     return sent
 
 
 @compiled
 def _hear(inbox: Array, agents: Array, heards: Array, facts: Array, cells: int) -> None:
-    # As with the true state, `action` shows a try for one step alone.
+    # As in the true state, `action` shows an attempt for one step only.
     for agent in agents:
         agent.action = terms.NOOP
     for message in inbox:
@@ -117,7 +119,7 @@ def _hear(inbox: Array, agents: Array, heards: Array, facts: Array, cells: int) 
         if not sound or message.sent < heards[message.sender].at:
             continue
         agent, heard = agents[message.sender], heards[message.sender]
-        heard.at, heard.errand = message.sent, message.subject
+        heard.at, heard.destination = message.sent, message.subject
         agent.cell, agent.reason = state & 0xFFFFF, state >> 20 & 255
         agent.load_priority, agent.load_stage = state >> 28 & 3, state >> 30 & 255
         agent.load, agent.load_due = state >> 38, message.second
@@ -130,21 +132,21 @@ def _hear(inbox: Array, agents: Array, heards: Array, facts: Array, cells: int) 
 
 
 @compiled
-def _order(errands: Array, heards: Array, out: Array) -> int:
+def _order(destinations: Array, heards: Array, out: Array) -> int:
     sent, hub = 0, len(heards)
     for agent in range(hub):
-        heard, errand = heards[agent], max(errands[agent], NONE)
-        if errand != heard.errand or errand != heard.ordered:
-            heard.ordered = errand
-            sent = post(out, sent, hub, agent, _ORDER, errand, heard.tried, 0, 0)
+        heard, destination = heards[agent], max(destinations[agent], NONE)
+        if destination != heard.destination or destination != heard.ordered:
+            heard.ordered = destination
+            sent = post(out, sent, hub, agent, _ORDER, destination, heard.tried, 0, 0)
     return sent
 
 
 @compiled
-def _obey(inbox: Array, owns: Array, errands: Array, trays: int) -> None:
+def _obey(inbox: Array, owns: Array, destinations: Array, trays: int) -> None:
     for message in inbox:
         if message.receiver < len(owns) and NONE <= message.subject < trays:
             own = owns[message.receiver]
-            # An order from before the hub knew of the agent's last try may be for work now done.
+            # An order sent before the hub knew of the last attempt may be for work that is done.
             if message.sent >= own.ordered_at and message.first == own.tried:
-                own.ordered_at, errands[message.receiver] = message.sent, message.subject
+                own.ordered_at, destinations[message.receiver] = message.sent, message.subject

@@ -1,4 +1,4 @@
-"""What guards a site, whichever method runs it. Each guard has a setting of the scale."""
+"""A site's defences, which work with any method. Each is switched on by a setting of the scale."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from covey.lab._terms import Array, filled
 ACTION_REFUSED = "ACTION_SIGNATURE_REFUSED"
 MESSAGE_REFUSED = "MESSAGE_SIGNATURE_REFUSED"
 BID_ANOMALY = "BID_ANOMALY_DETECTED"
-AGENT_GONE = "AGENT_SUSPECTED"
+AGENT_SUSPECTED = "AGENT_SUSPECTED"
 MALFORMED_COMMAND = "MALFORMED_COMMAND_DETECTED"
 VIEW_INCONSISTENT = "VIEW_INCONSISTENT"
 DOOR_ALARM = "DOOR_ALARM"
@@ -24,7 +24,7 @@ _REQUESTS_A_MINUTE = 3
 
 
 def pass_checked_commands(site: SiteState, commands: Array) -> None:
-    """An agent asks again for a command that is malformed, and at last waits."""
+    """Deliver the commands. A malformed one is requested again twice, then dropped."""
     planned = commands.copy()
     site.tamper.commands(site, commands)
     for resend in range(_RESENDS + 1):
@@ -40,7 +40,7 @@ def pass_checked_commands(site: SiteState, commands: Array) -> None:
 
 
 def audit_views(site: SiteState, views: Array) -> None:
-    """No news comes from the future. Such an entry would outlast every true one, so it goes."""
+    """Drop replica entries that are dated in the future. No real update would replace them."""
     impossible = views["stamp"] > site.now
     for node in np.flatnonzero(impossible.any(axis=1)).tolist():
         site.emit(VIEW_INCONSISTENT, "STAMP_IN_THE_FUTURE", node)
@@ -48,14 +48,14 @@ def audit_views(site: SiteState, views: Array) -> None:
 
 
 class RequestGate:
-    """Stands before the coordinator, and holds each sender to a rate on simulated time."""
+    """Limits the rate of each agent's requests to the hub, in simulated time."""
 
     def __init__(self, site: SiteState) -> None:
         self._site = site
-        self._limits = [RateLimit(per_minute=_REQUESTS_A_MINUTE) for _ in range(site.hub)]
+        self._limits = [RateLimit(per_minute=_REQUESTS_A_MINUTE) for _ in range(site.num_agents)]
 
     def admits(self, agent: int) -> bool:
-        """Whether this agent may make one more request now. A refusal raises the alarm."""
+        """Whether this agent may make a request now. A refusal emits an alarm."""
         site = self._site
         if site.scale.limit_requests and self._limits[agent].reserve(site.seconds) is None:
             site.emit(FLOOD, RATE_LIMITED, agent)
@@ -64,14 +64,14 @@ class RequestGate:
 
 
 class BidScreen:
-    """No honest price is far below the walk to the tray. Who bids one is ignored for a time."""
+    """Ignores an agent for a time if it bids far below its distance to the tray."""
 
     def __init__(self, site: SiteState, ratio: float = 0.8, containment_steps: int = 30) -> None:
         self._site, self._ratio, self._containment_steps = site, ratio, containment_steps
-        self._barred_until = filled(site.hub, 0)
+        self._barred_until = filled(site.num_agents, 0)
 
     def admitted(self, agents: Array, prices: Array, walks: Array) -> Array:
-        """For each bid, whether it counts. `walks` are the least that honest prices could be."""
+        """Return a mask of the bids that count. `walks` are the lowest honest prices."""
         site, too_low = self._site, prices < self._ratio * walks
         if site.scale.detect_anomalies and too_low.any():
             free = self._barred_until[agents] <= site.now

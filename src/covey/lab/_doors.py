@@ -11,7 +11,7 @@ _HEARD_WITHIN_CELLS = 3
 
 
 class Doors:
-    """An agent that tries a door without a token sets off its alarm, which shuts it.
+    """A site's doors. An agent that tries one without a token sets off its alarm, which shuts it.
 
     The alarm rings for `door_alarm_steps`, or until a token holder resets it with OPEN_DOOR. That
     action does not also open the door.

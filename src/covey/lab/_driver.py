@@ -1,4 +1,4 @@
-"""From errands to actions: walk to the tray, open the door on the way, and do the work."""
+"""Turns destinations into actions: walk to the tray, open any door on the way, and do the work."""
 
 import time
 
@@ -12,7 +12,7 @@ from covey.lab._terms import NONE, Array
 
 
 class Driver:
-    """An agent with no errand returns to its bay, out of everyone's way."""
+    """Moves one site's agents with a router. An agent with no destination returns to its bay."""
 
     def __init__(self, site: Site, make_router: MakeRouter) -> None:
         self._site = site
@@ -31,14 +31,14 @@ class Driver:
         )
         self._router = make_router(self._traffic)
 
-    def drive(self, errands: Array, busy: Array | None = None) -> Array:
-        """An action for each agent. The router goes round those that are `busy`, and they wait."""
+    def drive(self, destinations: Array, busy: Array | None = None) -> Array:
+        """Return an action for each agent. Those marked `busy` wait where they are."""
         site, it = self._site, self._traffic
-        site.errands = errands
+        site.destinations = destinations
         started = time.perf_counter_ns()
-        actions = np.zeros((site.hub, 2), np.int64)
+        actions = np.zeros((site.num_agents, 2), np.int64)
         _work_or_walk(
-            errands,
+            destinations,
             site.agents,
             site.trays,
             site.distance,
@@ -58,7 +58,7 @@ class Driver:
 
 @compiled
 def _work_or_walk(
-    errands: Array,
+    destinations: Array,
     agents: Array,
     trays: Array,
     distance: Array,
@@ -70,13 +70,16 @@ def _work_or_walk(
     actions: Array,
 ) -> None:
     for index in range(len(agents)):
-        agent, errand = agents[index], errands[index]
-        has_errand = 0 <= errand < len(trays)
-        cells[index], goals[index] = agent.cell, errand if has_errand else len(trays) + index
+        agent, destination = agents[index], destinations[index]
+        has_destination = 0 <= destination < len(trays)
+        cells[index], goals[index] = (
+            agent.cell,
+            destination if has_destination else len(trays) + index,
+        )
         left = distance[goals[index], agent.cell]
-        if has_errand and left == 0:
-            actions[index, 0] = terms.QUEUE_RUN if agent.load else trays[errand].action
-            actions[index, 1] = errand
+        if has_destination and left == 0:
+            actions[index, 0] = terms.QUEUE_RUN if agent.load else trays[destination].action
+            actions[index, 1] = destination
         elif agent.token:
             for way in range(4):
                 cell = exits[agent.cell, way]

@@ -1,4 +1,4 @@
-"""The lab as a PettingZoo Parallel environment. It is a view on the engine that benchmarks run."""
+"""The lab as a PettingZoo Parallel environment, on the same engine as `run_benchmark`."""
 
 import functools
 import operator
@@ -15,7 +15,7 @@ from covey.lab import _terms as terms
 from covey.lab._actions import JointAction, require_by_agent
 from covey.lab._benchmark import ENVIRONMENT, in_domain, split_params
 from covey.lab._job_actions import JobDriver
-from covey.lab._jobs import Jobs
+from covey.lab._jobs import Jobs, accepts_rack
 from covey.lab._knobs import Knobs
 from covey.lab._layout import Layout
 from covey.lab._metrics import measure
@@ -29,11 +29,10 @@ from covey.lab._views import Observations, outcome, replica
 from covey.lab._world import World
 
 ByName = dict[str, Any]
-_WORK = (terms.TICK, terms.QUEUE_RUN, terms.START_RUN)
 
 
 class _Observed(dict[str, Any]):
-    """A real dict, as PettingZoo requires, from which the built-in methods can reach the arrays."""
+    """Observations as the real dict that PettingZoo requires. Built-in methods accept it."""
 
     def __init__(self, world: World) -> None:
         super().__init__(live := Observations(world))
@@ -48,14 +47,14 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
     the last action's `reason_code`, and an `action_mask` that its action space can sample with.
 
     Args:
-        scale: The floor, fleet and load, by name.
-        policy: What `load_policy` gave.
-        domain: "hospital_lab", "warehouse" or one of your policy's. By default, the scale's.
+        scale: A named size, such as "small_8". It sets the floor, the fleet and the workload.
+        policy: The lab's data files, from `load_policy`.
+        domain: "hospital_lab", "warehouse" or your own domain. The default is the scale's.
         actions: "dict" for an `action_index` and a `target`. "flat" for the same as one number.
             "jobs" for the number of a tray, to which the router drives the agent; the last number
             means "carry on". With "flat" and "jobs", the mask is in the observation too.
-        router: What drives agents to their jobs: a name, or "module:name".
-        **settings: Changes to the scale, and the router's knobs.
+        router: The router that moves agents to their jobs: a name, or "module:name".
+        **settings: Changes to the scale's settings, and the router's parameters.
 
     Raises:
         UsageError: A name is unknown, or a setting is out of range.
@@ -75,6 +74,8 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
         **settings: Any,
     ) -> None:
         require_choice("actions", actions, ("dict", "flat", "jobs"))
+        if actions == "flat" and router != "pibt":
+            raise UsageError('With actions="flat" there is no router. Use "jobs", or leave it out.')
         settings, given = split_params(in_domain(settings, domain))
         knobs = Knobs("LabEnv", given)
         self._form, self._make_router = actions, find_router(router, knobs)
@@ -97,7 +98,7 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
             agent: One of `possible_agents`.
 
         Returns:
-            A Dict, which is alike for all agents.
+            A Dict, which is the same for all agents.
         """
         return self._spaces_of(agent)[0]
 
@@ -117,7 +118,7 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
 
         Args:
             seed: By default, one more than the last episode's.
-            options: PettingZoo's; there are none.
+            options: Part of PettingZoo's interface. It is ignored.
 
         Returns:
             Observations and infos, by agent.
@@ -128,7 +129,7 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
         return self._observe()
 
     def step(self, actions: ByName) -> tuple[ByName, ByName, ByName, ByName, ByName]:
-        """Play one step.
+        """Run one step.
 
         Args:
             actions: By agent. One that is left out waits, or carries on with its job. One that is
@@ -144,8 +145,10 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
             raise UsageError("No episode is under way. Call reset() first.")
         world, joint = self._world, self._read(actions)
         world.step(joint.array, by_agent=joint.notes)
-        tried = np.isin(world.agents["action"], _WORK) & (world.agents["target"] == self._errands)
-        self._errands[tried] = NONE
+        tried = np.isin(world.agents["action"], terms.WORK_ACTIONS) & (
+            world.agents["target"] == self._destinations
+        )
+        self._destinations[tried] = NONE
         released = [float((site.specimens["released"] == world.now).sum()) for site in world.sites]
         rewards = {
             n: released[site.number] for n, site in zip(world.names, world.site_of, strict=True)
@@ -169,7 +172,7 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
         agents = (world.positions(), own["load"], own["load_stage"] * (own["load"] > 0))
         due = np.where(facts["count"] > 0, facts["due"] - now, 0)
         trays = (facts["count"], facts["priority"], due, (facts["free_at"] - now).clip(0))
-        parts = (np.column_stack(each).ravel() for each in ((*agents, self._errands), trays))
+        parts = (np.column_stack(each).ravel() for each in ((*agents, self._destinations), trays))
         return np.concatenate([[now / world.scale.horizon_steps], *parts], dtype=np.float32)
 
     def replica(self, agent: str) -> Replica:
@@ -179,7 +182,7 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
             agent: Its name.
 
         Returns:
-            An object whose `snapshot()` gives what has reached the agent over the network.
+            An object whose `snapshot()` returns what the agent has received over the network.
 
         Raises:
             UsageError: There is no such agent.
@@ -191,13 +194,16 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
         """Measure the episode so far.
 
         Returns:
-            The metrics of results v0.2.
+            The same metrics as an episode of `run_benchmark` has.
         """
         return measure(self._world)
 
     def _begin(self, seed: int) -> None:
         self._world = world = World(self._layout, seed)
-        self._driver, self._errands = JobDriver(world, self._make_router), filled(len(world.names))
+        self._driver, self._destinations = (
+            JobDriver(world, self._make_router),
+            filled(len(world.names)),
+        )
         self._able = [Jobs(site).able.T for site in world.sites]
 
     def _read(self, actions: ByName) -> JointAction:
@@ -212,8 +218,8 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
         malformed = numbers == NONE
         if self._form == "jobs":
             chosen = ~malformed & (numbers < trays)
-            self._errands[chosen] = numbers[chosen]
-            array = self._driver.drive(self._errands, busy=malformed)
+            self._destinations[chosen] = numbers[chosen]
+            array = self._driver.drive(self._destinations, busy=malformed)
         else:
             array = np.column_stack(np.divmod(numbers, self._targets))
         array[malformed] = NONE
@@ -224,7 +230,7 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
         of_site = self._job_masks if self._form == "jobs" else self._step_masks
         masks = np.concatenate([of_site(site) for site in world.sites])
         if self._form == "dict":
-            # All that a Dict space can sample with. Not every pair that these allow is allowed.
+            # A Dict space masks each field alone, so a sampled pair may still be refused.
             kinds, targets = masks.max(axis=2), masks[:, 1:].max(axis=1)
         for index, name in enumerate(world.names):
             info = infos[name] = outcome(world, index)
@@ -234,22 +240,24 @@ class LabEnv(ParallelEnv):  # type: ignore[misc]
             else:
                 info["action_mask"] = obs[name]["action_mask"] = masks[index]
             if self._form == "jobs":
-                obs[name]["job"] = int(self._errands[index]) % (len(self._layout.trays) + 1)
+                obs[name]["job"] = int(self._destinations[index]) % (len(self._layout.trays) + 1)
         return obs, infos
 
     def _step_masks(self, site: Site) -> Array:
-        masks = np.zeros((site.hub, len(terms.ACTIONS), self._targets), np.int8)
+        masks = np.zeros((site.num_agents, len(terms.ACTIONS), self._targets), np.int8)
         floor = site.distance, site.exits, site.level, self._layout.permitted
         views, no_entrants = site.blackboard.views(), filled(len(site.exits))
         mark_allowed(masks, site.agents, views, site.trays, *floor, no_entrants, site.now)
-        return masks if self._form == "dict" else masks.reshape(site.hub, -1)
+        return masks if self._form == "dict" else masks.reshape(site.num_agents, -1)
 
     def _job_masks(self, site: Site) -> Array:
-        own, trays, seen = site.agents[:, None], site.trays, site.blackboard.views()[: site.hub]
+        own, trays, seen = (
+            site.agents[:, None],
+            site.trays,
+            site.blackboard.views()[: site.num_agents],
+        )
         has_work = self._able[site.number] & (seen["count"] > 0) & (seen["free_at"] <= site.now)
-        takes_rack = (trays["kind"] == terms.INBOX) & (trays["stage"] == own["load_stage"])
-        takes_rack &= trays["needs_token"] <= own["token"]
-        masks = np.where(own["load"] > 0, takes_rack, has_work)
+        masks = np.where(own["load"] > 0, accepts_rack(trays, own), has_work)
         return np.pad(masks, ((0, 0), (0, 1)), constant_values=True).astype(np.int8)
 
     def _spaces_of(self, agent: str) -> tuple[spaces.Dict, spaces.Space[Any]]:
@@ -291,15 +299,15 @@ def _number_below(action: Any, limit: int) -> int:
 def get_domain_adapter_factory(
     domain_id: str, policy: Policy | None = None
 ) -> Callable[..., LabEnv]:
-    """Find what makes a domain's environments.
+    """Return a function that builds environments of one domain.
 
     Args:
         domain_id: "hospital_lab", "warehouse", or a domain in your policy's domains.yaml.
-        policy: What `load_policy` gave.
+        policy: The lab's data files, from `load_policy`.
 
     Returns:
-        A function that takes a scale's name and the other arguments of `LabEnv`, and gives an
-        environment of that domain, on which any method runs.
+        A function that takes a scale's name and the other arguments of `LabEnv`, and returns a
+        `LabEnv` of that domain.
 
     Raises:
         UsageError: There is no such domain.

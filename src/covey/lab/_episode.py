@@ -1,11 +1,11 @@
-"""One episode: a method and the engine, step by step."""
+"""Runs one episode: asks the method for actions, and steps the engine."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 
-from covey.lab._contract import CoordinationMethod, KernelContext
+from covey.lab._contract import CoordinationMethod, KernelContext, as_json_value
 from covey.lab._job_actions import JobDriver
 from covey.lab._kernel.shield import shield
 from covey.lab._metrics import measure
@@ -40,7 +40,7 @@ class Episode:
         method.reset(world.seed, world.layout.policy, self._constants["scale_config"])
 
     def step(self) -> None:
-        """Ask the method for its actions, and play them."""
+        """Ask the method for its actions, and carry them out."""
         world, method, decision = self.world, self._method, None
         if ask := self._agent_policy:
             asked = {name: ask(name, seen, world.now) for name, seen in self._obs.items()}
@@ -51,11 +51,12 @@ class Episode:
         joint = self._jobs.read(actions)
         if ask or world.scale.apply_runner_shield_on_propose_actions:
             joint = shield(world, joint)
-        world.step(joint.array, msgspec.json.encode(decision) if decision else b"", joint.notes)
+        note = msgspec.json.encode(decision, enc_hook=as_json_value) if decision else b""
+        world.step(joint.array, note, joint.notes)
         method.on_step_result(self._outcomes)
 
     def run(self, *after_step: Callable[[], None]) -> World:
-        """Play to the horizon, calling each of `after_step` after every step."""
+        """Run to the last step, and call each of `after_step` after every step."""
         while self.world.now < self.world.scale.horizon_steps:
             self.step()
             for watch in after_step:
@@ -63,8 +64,10 @@ class Episode:
         return self.world
 
     def metrics(self) -> dict[str, Any]:
-        """Those of results v0.2, with what the method says that it has learnt."""
+        """Return the episode's metrics, including the method's learning metadata."""
         metrics = measure(self.world)
         if learnt := self._method.get_learning_metadata():
-            metrics["coordination"]["learning"] = learnt
+            metrics["coordination"]["learning"] = msgspec.to_builtins(
+                learnt, enc_hook=as_json_value
+            )
         return metrics

@@ -1,4 +1,4 @@
-"""An episode as a covey trace: an assignment is a delegation, and its end is a result."""
+"""Writes an episode as a covey trace. Each assignment is a delegation, and its end is a result."""
 
 from typing import Any
 
@@ -10,11 +10,10 @@ from covey.lab import _terms as terms
 from covey.lab._world import World
 
 _COORDINATOR = "coordinator"
-_WORK = (terms.TICK, terms.QUEUE_RUN, terms.START_RUN)
 
 
-class Recorder:
-    """Call `stepped` after every step. Work that no errand announced is assigned as it is done."""
+class TraceRecorder:
+    """Call `stepped` after every step. Work with no declared destination is assigned when done."""
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -25,9 +24,11 @@ class Recorder:
     def stepped(self) -> None:
         """Record the assignments that began or ended in the last step."""
         world, agents = self._world, self._world.agents
-        errands = np.concatenate([site.errands for site in world.sites])
-        worked = np.isin(agents["action"], _WORK) & (agents["reason"] != terms.BAD_ARGUMENT)
-        bound = np.where(worked, agents["target"], errands)
+        destinations = np.concatenate([site.destinations for site in world.sites])
+        worked = np.isin(agents["action"], terms.WORK_ACTIONS) & (
+            agents["reason"] != terms.BAD_ARGUMENT
+        )
+        bound = np.where(worked, agents["target"], destinations)
         for agent in np.flatnonzero(bound != self._open).tolist():
             self._close(agent, "WITHDRAWN", world.now - 1)
             if (tray := bound[agent]) != terms.NONE:

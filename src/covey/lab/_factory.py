@@ -1,4 +1,4 @@
-"""From a method's name and its knobs to the method."""
+"""Builds a coordination method from its name and parameters."""
 
 import copy
 import inspect
@@ -31,13 +31,13 @@ def make_coordination_method(
     """Make a method from its name.
 
     Args:
-        method_id: A method or a baseline of the registry, the name of an entry point in the group
+        method_id: The name of a built-in method or baseline, of an entry point in the group
             "covey.lab.methods", or "module:name".
-        policy: What `load_policy` gave. By default it is the built-in policy, with the files in
-            `repo_root`/policy merged over it if that folder exists.
+        policy: The lab's data files, from `load_policy`. The default is the built-in files, with
+            those in `repo_root`/policy merged over them if that folder exists.
         repo_root: Your project's folder, in place of the current one. A "module:name" is looked
             for there, and a relative `checkpoint` or `model_path` starts there.
-        **params: The method's knobs, over the registry's defaults. Every method takes `router`.
+        **params: The method's parameters. Every method takes `router`.
             The LLM methods take a `model`, or an `llm_agent`: a `covey.Agent` whose model and
             instructions they use.
 
@@ -45,23 +45,27 @@ def make_coordination_method(
         The method, ready for `reset`.
 
     Raises:
-        UsageError: There is no such method, or a knob is unknown or out of range.
+        UsageError: There is no such method, or a parameter is unknown or out of range.
+
+    Example:
+        >>> make_coordination_method("kernel_whca", window=10).method_id
+        'kernel_whca'
     """
     root = None if repo_root is None else Path(repo_root)
     if root and not root.is_dir():
         raise UsageError(f"repo_root must be a folder, and {root} is not.")
     own_policy = root / "policy" if root and (root / "policy").is_dir() else None
-    return _made(method_id, policy or load_policy(own_policy), params, root)[0]
+    return _build(method_id, policy or load_policy(own_policy), params, root)[0]
 
 
 def check_entry(method_id: str, policy: Policy) -> None:
-    """An entry of the registry can be made, and has the knobs that the registry says."""
+    """Raise UsageError unless the method can be built and takes all of its `scaling_knobs`."""
     entry = policy.entry(method_id)
-    _made(method_id, policy, {}, None)[1].refuse_unknown(entry.scaling_knobs if entry else ())
+    _build(method_id, policy, {}, None)[1].refuse_unknown(entry.scaling_knobs if entry else ())
 
 
 def knobs_of_users_method(method: object, policy: Policy) -> Collection[str]:
-    """The parameters of what makes a user's method. There are none for any other method."""
+    """Return the constructor parameters of a user's method, or none for a built-in one."""
     entry = policy.entry(method) if isinstance(method, str) else None
     name = entry.planner if entry else method
     if not isinstance(name, str) or name.startswith("covey.lab."):
@@ -71,20 +75,20 @@ def knobs_of_users_method(method: object, policy: Policy) -> Collection[str]:
 
 
 def with_router(method: CoordinationMethod, params: Mapping[str, Any]) -> CoordinationMethod:
-    """A method that is already made, with the router that `params` name and its knobs.
+    """Apply the router in `params` to a method object.
 
     Raises:
-        UsageError: `params` hold any other knob.
+        UsageError: `params` holds any parameter that is not the router's.
     """
     knobs = Knobs(method.method_id or type(method).__name__, params)
     if "router" in params and not isinstance(method, Planners | Shielded):
         method = _rerouted(method, knobs, Path.cwd())
     if unused := [name for name in params if knobs.is_unused(name)]:
-        raise UsageError(f"{', '.join(unused)}: give a method's knobs when you make it.")
+        raise UsageError(f"{', '.join(unused)}: pass a method's parameters when you make it.")
     return method
 
 
-def _made(
+def _build(
     method_id: str, policy: Policy, params: dict[str, Any], root: Path | None
 ) -> tuple[CoordinationMethod, Knobs]:
     entry, folder = policy.entry(method_id), root or Path.cwd()
@@ -110,7 +114,8 @@ def _made(
         method = knobs.bind(found, own=False)() if callable(found) else found
         if not isinstance(method, CoordinationMethod):
             raise UsageError(
-                f"{method_id} must be a subclass of covey.lab.CoordinationMethod, or make one."
+                f"{method_id} must be a subclass of covey.lab.CoordinationMethod, "
+                "or a function that returns one."
             )
         if knobs.is_unused("router"):
             method = _rerouted(method, knobs, folder)
@@ -130,7 +135,7 @@ def _users_method(name: str, policy: Policy, folder: Path) -> Any:
 
 
 def _rerouted(method: CoordinationMethod, knobs: Knobs, folder: Path) -> CoordinationMethod:
-    """A kernel's router is replaced. Any other method's drives the agents that it gives jobs."""
+    """Replace a kernel's router in a copy, or set any other method's `router_for_jobs`."""
     router = knobs.get("router", None, Any)
     if isinstance(method, Kernel):
         method = copy.copy(method)
@@ -167,7 +172,7 @@ def _part(
 
 
 def _router(name: Any, knobs: Knobs, folder: Path) -> Any:
-    """A kernel's router is a whole part with `route`, or a grid router with `next_cells`."""
+    """Build a kernel's router, from a part with `route` or a grid router with `next_cells`."""
     by_reference = isinstance(name, str) and ":" in name
     found = import_object(name, folder) if by_reference else name
     if isinstance(found, str) or hasattr(found, "next_cells"):
@@ -176,7 +181,7 @@ def _router(name: Any, knobs: Knobs, folder: Path) -> Any:
 
 
 class _AllSeeingKernel(Kernel):
-    """The upper bound: its hub reads the truth, and its orders need no network."""
+    """A kernel whose hub reads the true state and bypasses the network. It is an upper bound."""
 
     def step(self, context: KernelContext) -> Any:
         for site in world_of(context.obs).sites:

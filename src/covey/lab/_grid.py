@@ -1,4 +1,4 @@
-"""Cells, the moves between them, and distances."""
+"""A floor as a graph: its cells, the moves between them, and distances."""
 
 from collections.abc import Sequence
 
@@ -29,14 +29,14 @@ class Grid:
         for way, (down, right) in enumerate(DIRECTIONS):
             beyond, mark = number[row + down, column + right], drawing[row + down, column + right]
             against = _ARROWS[(way + 2) % 4]
-            # A row of bays is no road: whoever is parked there would block it.
+            # No path may lead from one bay into the next, since a parked agent would block it.
             between_bays = (self.marks == "p") & (mark == "p")
             allowed = (beyond != NONE) & (self.marks != against) & (mark != against) & ~between_bays
             self.exits[allowed, way] = beyond[allowed]
             self.entries[beyond[allowed], way] = np.flatnonzero(allowed)
 
     def distances(self, goals: Sequence[int]) -> Array:
-        """Steps from every cell to the nearest of `goals`."""
+        """Return the number of steps from every cell to the nearest of `goals`."""
         table = np.empty(self.size, np.int16)
         _search(self.entries, self.level, np.array(goals, np.int64), table, filled(self.size))
         return table
@@ -56,7 +56,7 @@ def _search(entries: Array, level: Array, goals: Array, table: Array, queue: Arr
         for before in entries[cell]:
             if before == NONE or table[before] != FAR or table[cell] + 1 == FAR:
                 continue
-            # The way to a public place never cuts through a restricted zone.
+            # A path to a public cell never passes through a restricted zone.
             if not (public and level[before] == PUBLIC and level[cell] != PUBLIC):
                 table[before], queue[tail] = table[cell] + 1, before
                 tail += 1

@@ -25,7 +25,7 @@ class JobDriver:
         self._drivers: list[Driver] = []
 
     def read(self, actions: Mapping[str, Any]) -> JointAction:
-        """Read a step's actions, of which some may be {"job": tray}. A job of None is the bay.
+        """Read a step's actions, of which some may be {"job": tray}. A job of None means the bay.
 
         Raises:
             UsageError: `actions` is not a mapping, or names an agent that does not exist.
@@ -37,25 +37,25 @@ class JobDriver:
         jobs = [name for name, action in actions.items() if _is_job(action)]
         if not jobs:
             return read_actions(world, actions)
-        errands, busy = filled(len(world.names)), np.ones(len(world.names), bool)
+        destinations, busy = filled(len(world.names)), np.ones(len(world.names), bool)
         rest = dict(actions)
         for name in jobs:
             try:
                 tray = tray_number(world, actions[name]["job"])
             except (TypeError, UsageError):
-                continue  # it has no action either, so the engine refuses it
+                continue  # `read_actions` marks it as malformed, and the engine refuses it
             if tray < len(world.layout.trays):
-                errands[world.index[name]], busy[world.index[name]] = tray, False
+                destinations[world.index[name]], busy[world.index[name]] = tray, False
                 rest[name] = {**actions[name], "action_index": 0, "target": NONE}
         joint = read_actions(world, rest)
         if not busy.all():
-            busy |= joint.array[:, 0] != 0  # refused already, as for a false token
-            joint.array[~busy] = self.drive(errands, busy)[~busy]
+            busy |= joint.array[:, 0] != 0  # already marked invalid, such as for a false token
+            joint.array[~busy] = self.drive(destinations, busy)[~busy]
         return joint
 
-    def drive(self, errands: Array, busy: Array) -> Array:
-        """Actions that take each agent to its tray, but for those that are `busy`."""
+    def drive(self, destinations: Array, busy: Array) -> Array:
+        """Return actions that take each agent to its tray. Those marked `busy` wait."""
         sites = self._world.sites
         self._drivers = self._drivers or [Driver(site, self._make_router) for site in sites]
         pairs = zip(sites, self._drivers, strict=True)
-        return np.concatenate([each.drive(errands[s.span], busy[s.span]) for s, each in pairs])
+        return np.concatenate([each.drive(destinations[s.span], busy[s.span]) for s, each in pairs])

@@ -1,4 +1,4 @@
-"""Work as planners see it. A job is a tray that needs someone, and an errand is an agent's tray."""
+"""Helpers for planners: listing the jobs (trays that need an agent), and tracking destinations."""
 
 from typing import Annotated, Any
 
@@ -11,12 +11,12 @@ from covey.lab._site import Site
 from covey.lab._terms import FAR, NEVER, NONE, Array, filled
 
 Weight = Annotated[float, Meta(ge=0, le=1e6)]
-MOST_RUNNERS = 8  # on their way to one tray; more would only jam its door
+MOST_RUNNERS = 8  # that go to one tray at a time; more would only block each other
 
 
 @helper
-def wanted(tray: Any, fact: Any, now: int) -> int:
-    """How many agents a tray has work for."""
+def agents_needed(tray: Any, fact: Any, now: int) -> int:
+    """Return how many agents a tray has work for."""
     if fact.count <= 0 or fact.free_at > now:
         return 0
     if tray.kind == terms.INBOX or tray.kind == terms.NOTICES:
@@ -27,13 +27,23 @@ def wanted(tray: Any, fact: Any, now: int) -> int:
 
 @helper
 def just_tried(agent: Any) -> int:
-    """The tray at which the agent acted in the last step."""
-    works = agent.action in (terms.TICK, terms.QUEUE_RUN, terms.START_RUN)
+    """Return the tray at which the agent acted in the last step, or NONE."""
+    works = agent.action in terms.WORK_ACTIONS
     return agent.target if works else NONE
 
 
+def accepts_rack(trays: Array, agents: Any) -> Array:
+    """Return a mask of the trays that accept an agent's rack. The arguments broadcast."""
+    right_stage = (trays["kind"] == terms.INBOX) & (trays["stage"] == agents["load_stage"])
+    accepts: Array = right_stage & (trays["needs_token"] <= agents["token"])
+    return accepts
+
+
 class Jobs:
-    """What a planner may know of a site without being told: the floor plan and the staff list."""
+    """Lists jobs and travel times, from what every node knows: the floor plan and the roles.
+
+    `able` says, by tray and agent, whether the agent may work that tray.
+    """
 
     def __init__(self, site: Site, *, one_coordinator: bool = True) -> None:
         self._site, self._one_coordinator = site, one_coordinator
@@ -44,25 +54,25 @@ class Jobs:
         self._listed, self._ranks = filled((2, len(site.trays) * MOST_RUNNERS))
 
     def present(self, agents: Array) -> Array:
-        """This mask, less the agents taken to have crashed. Only the hub knows of those."""
-        if self._one_coordinator and (gone := self._site.gone):
+        """Remove suspected agents from a mask. Only a planner at the hub knows of them."""
+        if self._one_coordinator and (gone := self._site.suspected):
             agents = agents.copy()
             agents[gone] = False
         return agents
 
-    def owners(self, errands: Array, loads: Array) -> Array:
-        """How many are on their way to fetch or do the work of each tray."""
-        bound = self.present((errands != NONE) & (loads == 0))
-        return np.bincount(errands[bound], minlength=len(self.trays))
+    def owners(self, destinations: Array, loads: Array) -> Array:
+        """Count, for each tray, the unloaded agents that are going to it."""
+        bound = self.present((destinations != NONE) & (loads == 0))
+        return np.bincount(destinations[bound], minlength=len(self.trays))
 
     def unowned(self, view: Array, owners: Array, now: int) -> Array:
-        """A tray for each agent still wanted: STAT, URGENT, ROUTINE, and each by deadline."""
+        """List a tray once for each agent that it still needs, by priority and then deadline."""
         count = _list_jobs(self.trays, view, owners, self._listed, self._ranks, now)
         listed: Array = self._listed[:count].copy()
         return self._site.tamper.worklist(self._site, listed) if self._one_coordinator else listed
 
     def travel(self, jobs: Array, cells: Array, available: Array) -> Array:
-        """Steps by job and agent, and FAR for one who cannot take it."""
+        """Return the steps by job and agent, with FAR where the agent cannot take the job."""
         steps = np.empty((len(jobs), len(cells)), np.int64)
         _travel(jobs, cells, self.present(available), self.able, self.distance, steps)
         return steps
@@ -76,21 +86,21 @@ def match_greedily(jobs: Array, costs: Array, budget: int | None = None) -> tupl
     return agents, jobs[chosen[agents]]
 
 
-class Errands:
-    """The tray that each agent is bound for, with what every planner does alike.
+class Destinations:
+    """The tray that each agent is going to, with the rules that all planners share.
 
-    An errand ends when it was tried, or when later news shows no work there. A full rack goes to
-    the station that should finish it first.
+    A destination is cleared when the agent has acted there, or when a newer fact shows no work
+    there. An agent with a rack is sent to the station that would finish it soonest.
     """
 
     def __init__(self, site: Site, agents: Array) -> None:
-        """`agents` are their states, as whoever keeps these errands knows them."""
+        """`agents` holds the agents' states as the planner knows them, which may be out of date."""
         self._site, self._agents = site, agents
-        self.trays, self._since = filled(site.hub), filled(site.hub, 0)
+        self.trays, self._since = filled(site.num_agents), filled(site.num_agents, 0)
         self._inbound = filled(len(site.trays))
 
     def update(self, views: Array) -> Array:
-        """`views` has a row for each agent, or a single row for a planner that sees them all."""
+        """Apply those rules. `views` has a row for each agent, or one row for a central planner."""
         site = self._site
         _update(
             self.trays,
@@ -105,13 +115,14 @@ class Errands:
         return self.trays
 
     def choose_stations(self, views: Array) -> None:
-        """Send each rack that is bound nowhere to the station that should finish it first."""
+        """Send each loaded agent without a destination to the best station."""
         site = self._site
         _choose_stations(
             self.trays, self._inbound, views, self._agents, site.trays, site.distance, site.now
         )
 
     def idle(self) -> Array:
+        """Return a mask of the agents with no destination and no rack."""
         return (self.trays == NONE) & (self._agents["load"] == 0)  # type: ignore[no-any-return]
 
 
@@ -122,8 +133,8 @@ def _list_jobs(
     count = 0
     for tray in range(len(trays)):
         fact = view[tray]
-        for rack in range(owners[tray], wanted(trays[tray], fact, now)):
-            # Only the first rack is known to hold a pressing tube.
+        for rack in range(owners[tray], agents_needed(trays[tray], fact, now)):
+            # The fact's priority is only known to apply to the first rack.
             rank = (terms.ROUTINE if rack else fact.priority) * NEVER + fact.due + 10 * rack
             place = count
             while place and ranks[place - 1] > rank:
@@ -159,7 +170,7 @@ def _match(costs: Array, chosen: Array, budget: int) -> None:
 
 @compiled
 def _update(
-    errands: Array,
+    destinations: Array,
     since: Array,
     inbound: Array,
     views: Array,
@@ -171,25 +182,25 @@ def _update(
     central = len(views) == 1
     fill(inbound, 0)
     for index in range(len(agents)):
-        agent, errand = agents[index], errands[index]
-        if errand != NONE:
-            fact = views[0 if central else index, errand]
-            gone = fact.stamp >= since[index] and not wanted(trays[errand], fact, now)
+        agent, destination = agents[index], destinations[index]
+        if destination != NONE:
+            fact = views[0 if central else index, destination]
+            gone = fact.stamp >= since[index] and not agents_needed(trays[destination], fact, now)
             # Over a slow network, a hub can give a new job before it hears that a rack was taken.
-            tray = trays[errand]
+            tray = trays[destination]
             takes_rack = tray.kind == terms.INBOX and tray.stage == agent.load_stage
-            if just_tried(agent) == errand or (not takes_rack if agent.load else gone):
-                errands[index] = NONE
+            if just_tried(agent) == destination or (not takes_rack if agent.load else gone):
+                destinations[index] = NONE
             elif central:
-                inbound[errand] += agent.load
-        if errands[index] == NONE:
+                inbound[destination] += agent.load
+        if destinations[index] == NONE:
             since[index] = now
-    _choose_stations(errands, inbound, views, agents, trays, distance, now)
+    _choose_stations(destinations, inbound, views, agents, trays, distance, now)
 
 
 @compiled
 def _choose_stations(
-    errands: Array,
+    destinations: Array,
     inbound: Array,
     views: Array,
     agents: Array,
@@ -200,7 +211,7 @@ def _choose_stations(
     central = len(views) == 1
     for index in range(len(agents)):
         agent, view = agents[index], views[0 if central else index]
-        if not agent.load or errands[index] != NONE:
+        if not agent.load or destinations[index] != NONE:
             continue
         soonest = NEVER
         for number in range(len(trays)):
@@ -210,6 +221,6 @@ def _choose_stations(
                 free = max(view[number].free_at - now, 0) + queue
                 start = max(free, distance[number, agent.cell]) + distance[number, agent.cell]
                 if start < soonest and tray.needs_token <= agent.token:
-                    soonest, errands[index] = start, number
+                    soonest, destinations[index] = start, number
         if central:
-            inbound[errands[index]] += agent.load
+            inbound[destinations[index]] += agent.load

@@ -1,4 +1,4 @@
-"""A method's settings, checked against the constructors of its parts."""
+"""Passes the user's parameters to the constructors of a method's parts, and checks them."""
 
 import functools
 import inspect
@@ -12,18 +12,25 @@ from covey._errors import UsageError, suggest
 
 
 class Knobs:
-    """Hands each part the settings that its constructor names, and refuses any left over."""
+    """The parameters ("knobs") that the user gave for one method, such as `window=10`.
+
+    Each part takes those that its constructor names. Any that no part takes is an error.
+    """
 
     def __init__(self, owner: str, values: Mapping[str, Any]) -> None:
         self.owner, self._values = owner, dict(values)
         self._known: list[str] = []
 
     def is_unused(self, name: str) -> bool:
-        """Whether it was given, and no part has asked for it so far."""
+        """Whether the user gave this knob and no part has taken it yet."""
         return name in self._values and name not in self._known
 
     def get(self, name: str, default: Any, shape: Any) -> Any:
-        """The knob's value as a `shape`, or `default`. Raises UsageError if it does not fit."""
+        """Return the knob converted to the type `shape`, or `default` if it was not given.
+
+        Raises:
+            UsageError: The value does not fit the type.
+        """
         self._known.append(name)
         if name not in self._values:
             return default
@@ -35,10 +42,16 @@ class Knobs:
     def bind(
         self, make: Callable[..., Any], *, own: bool = True, skip: int = 0
     ) -> functools.partial[Any]:
-        """`make`, with the knobs that it names.
+        """Return `make` with the knobs that its signature names filled in.
 
-        The first argument of one of our `own` parts is its site, and not a knob. Of a user's, the
-        first `skip` are not.
+        Args:
+            make: A class or function that builds a part.
+            own: True for a built-in part. Its first argument is then not a knob, and the values are
+                checked against its annotations.
+            skip: How many leading arguments of a user's part are not knobs.
+
+        Raises:
+            UsageError: A value does not fit, or a required one is missing.
         """
         hints = typing.get_type_hints(make.__init__, include_extras=True) if own else {}
         values: dict[str, Any] = {}
@@ -55,12 +68,12 @@ class Knobs:
         return functools.partial(make, **values)
 
     def refuse_unused(self, *, also_known: tuple[str, ...] = ()) -> None:
-        """Raise UsageError for a knob that no part asked for. `also_known` are for the hint."""
+        """Raise UsageError for a knob that no part took. `also_known` names may be suggested."""
         self.refuse_unknown(self._values, also_known)
 
     def refuse_unknown(self, names: Iterable[str], also_known: tuple[str, ...] = ()) -> None:
         """Raise UsageError for any of `names` that no part asked for."""
         for name in names:
             if name not in self._known:
-                choices = dict.fromkeys([*self._known, *also_known])
-                raise UsageError(f'{self.owner} has no knob "{name}". {suggest(name, choices)}')
+                hint = suggest(name, dict.fromkeys([*self._known, *also_known]))
+                raise UsageError(f'{self.owner} has no parameter "{name}". {hint}')

@@ -1,4 +1,4 @@
-"""What never changes in an episode: a floor's trays and distances, and who works on it."""
+"""The parts of a site that never change in an episode: its trays, distances and staff."""
 
 import functools
 import itertools
@@ -12,20 +12,20 @@ import numpy as np
 from covey._errors import UsageError
 from covey.lab import _terms as terms
 from covey.lab._grid import Grid
-from covey.lab._maps import furnish, read_map
+from covey.lab._maps import floor_from_map, read_map
 from covey.lab._policy import Floor, Policy, Scale, is_map
 from covey.lab._terms import Array
 
 _WALKABLE = ".pD<>^v"
 _MAX_CELLS = 20_000
-MAX_PER_SITE = 250  # of agents and of trays, so that a message names either in a byte
+MAX_PER_SITE = 250  # the limit on agents and on trays, so that each one's number fits a byte
 
 
 class Layout:
-    """One site's floor. Every site of a scale shares it.
+    """One site's floor as arrays. Every site of a scale shares it.
 
-    This is where a domain becomes arrays. The engine, the methods and the attacks read those, and
-    know no domain by name.
+    This is the only place that reads a domain's definition of stages and roles into arrays. The
+    engine, the methods and the attacks read the arrays, so they work in any domain.
     """
 
     def __init__(self, policy: Policy, scale: Scale) -> None:
@@ -55,7 +55,7 @@ class Layout:
             rows = read_map(Path(scale.floor))
             self._check_size(rows)
             agents = min(math.ceil(scale.num_agents / scale.num_sites), MAX_PER_SITE)
-            return furnish(rows, self.domain, scale.num_devices, agents, self._place)
+            return floor_from_map(rows, self.domain, scale.num_devices, agents, self._place)
         floor = self.policy.floors[scale.floor]
         if floor.domain_id != scale.domain_id:
             raise UsageError(
@@ -70,7 +70,7 @@ class Layout:
             raise UsageError(f"{self._place}: is larger than the limit of {_MAX_CELLS:,} cells.")
 
     def config(self) -> dict[str, Any]:
-        """The scale's settings, and what a method needs to know of the floor."""
+        """Return the `scale_config` that methods get: the settings, and the floor's description."""
         trays = [
             {
                 "name": name,
@@ -89,7 +89,7 @@ class Layout:
 
     @functools.cached_property
     def directions(self) -> Array:
-        """By cell and tray: the first move of a shortest way there."""
+        """By cell and tray, the first move of a shortest path to the tray."""
         exits = self.grid.exits
         beyond = np.where(exits == terms.NONE, terms.FAR, self.tray_distance[:, exits])
         return np.ascontiguousarray(beyond.argmin(axis=2).T, np.int8)
@@ -131,7 +131,8 @@ class Layout:
         wanted = self.scale.num_devices if stage == self.domain.devices else None
         if wanted and wanted > len(found):
             raise UsageError(
-                f"num_devices is {wanted}, but the floor has {len(found)} {stage} stations."
+                f"num_devices is {wanted}, but the floor has {len(found)} {stage} stations. "
+                "Lower num_devices."
             )
         return found[:wanted]
 
@@ -166,7 +167,7 @@ class Layout:
                 raise UsageError(f"{self._place}: draw a {name} outside the restricted zones.")
 
     def _tray(self, name: str, kind: int, cell: int) -> tuple[Any, ...]:
-        """The TRAY record of one kind of tray, at a station of that stage beside that cell."""
+        """Build the TRAY record for one tray of a station of stage `name`, next to `cell`."""
         domain, stage = self.domain, self.domain.stages[name]
         role: Any = domain.carrier
         action, batch, timing = terms.TICK, self.scale.rack_size, (0, 0, 0, 0.0)
@@ -185,7 +186,11 @@ class Layout:
         return (kind, self.stages.index(leads_to), *access, batch, *timing, *station_does)
 
     def staff(self, count: int) -> tuple[Array, Array]:
-        """A site's agents in their bays, and distances: a row for each tray, then for each bay."""
+        """Create a site's agents, each in its bay.
+
+        Returns:
+            The AGENT records, and a table of distances with a row for each tray and then each bay.
+        """
         agents = np.zeros(count, terms.AGENT)
         agents["roles"] = self._roles(count)
         for name, role in self.staffing.roles.items():
@@ -196,8 +201,8 @@ class Layout:
             able = (agents["roles"] & tray["role"] & self.permitted[tray["action"]]) != 0
             if not (able & (agents["token"] >= tray["needs_token"])).any():
                 raise UsageError(
-                    f"No one among a site's {count} agents may work {name}. "
-                    "Add agents, or give the role, its action and a token in roles.yaml."
+                    f"None of a site's {count} agents may work {name}. Add agents, or "
+                    "in roles.yaml give a role the action, and a token if the tray needs one."
                 )
         agents["cell"] = self._bays(agents)
         homes = np.array([self.grid.distances([cell]) for cell in agents["cell"]])
@@ -208,7 +213,7 @@ class Layout:
         if count < staffing.small_team_below:
             teams = itertools.islice(itertools.cycle(staffing.small_team), count)
             return [sum(self.role_bit[role] for role in set(team)) for team in teams]
-        # Each seat goes to the role that is furthest below its share.
+        # Each agent in turn gets the role that is furthest below its share.
         given, roles = dict.fromkeys(staffing.roles, 0), []
         for _ in range(count):
             name = max(given, key=lambda role: staffing.roles[role].share / (given[role] + 0.5))
@@ -217,7 +222,7 @@ class Layout:
         return roles
 
     def _bays(self, agents: Array) -> list[int]:
-        """Each agent parks near one of the trays that it works, and those are taken in turn."""
+        """Choose each agent's bay, near a tray that it may work. The trays take turns."""
         free = np.flatnonzero((self.grid.marks == "p") & (self.grid.level == terms.PUBLIC))
         if len(agents) > (most := min(len(free), MAX_PER_SITE)):
             raise UsageError(

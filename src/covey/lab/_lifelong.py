@@ -1,4 +1,4 @@
-"""Lifelong routing on a MovingAI map: an agent that reaches its goal is given another."""
+"""Lifelong multi-agent path finding on a MovingAI map, for `covey lab route`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,7 +28,7 @@ def route_lifelong(
     """Route agents that each get a new random goal when they reach one.
 
     Returns:
-        What was asked, `goals_reached`, `refused_moves`, and each agent's `paths` and `goals`.
+        The arguments, `goals_reached`, `refused_moves`, and each agent's `paths` and `goals`.
 
     Raises:
         UsageError: The map, the router or a knob is wrong, or the run would not fit in memory.
@@ -43,11 +43,13 @@ def route_lifelong(
     room = grid.number[largest_region(drawing)]
     if max(agents, 2) > len(room):
         raise UsageError(
-            f"{path}: has {len(room)} connected free cells, too few for {agents} agents."
+            f"{path}: has {len(room)} connected free cells, too few for {agents} agents. "
+            "Use fewer agents, or a larger map."
         )
     if agents * grid.size > _MAX_TABLE or agents * steps > _MAX_POSITIONS:
         raise UsageError(
-            f"{agents} agents for {steps} steps on {path} would not fit in memory. Use fewer."
+            f"{agents} agents for {steps} steps on {path} would not fit in memory. "
+            "Use fewer agents or steps."
         )
 
     # Each agent draws its own goals, so that every router is given the same ones.
@@ -102,7 +104,7 @@ def route_lifelong(
 
 
 def _allowed(grid: Grid, cells: Array, wished: Array, now: int) -> Array:
-    """Where the agents end up under the lab's own rules of collision."""
+    """Return each agent's next cell after the engine has refused the moves that would collide."""
     actions, reasons = filled((len(cells), 4), terms.NOOP), filled(len(cells), terms.OK)
     movers, ways = np.nonzero(grid.exits[cells] == wished[:, None])
     actions[movers, 0], actions[movers, 1] = terms.MOVE, ways

@@ -1,4 +1,4 @@
-"""MovingAI maps: reading one, and making a floor of it for a domain."""
+"""Reads MovingAI maps, and adds a domain's stations to one so that episodes can run on it."""
 
 import itertools
 from pathlib import Path
@@ -50,7 +50,7 @@ def read_map(path: Path) -> list[str]:
 
 
 def largest_region(rows: list[str]) -> Array:
-    """By row and column: whether a cell is in the map's largest connected region of free cells."""
+    """Return a mask, by row and column, of the largest connected region of free cells."""
     from scipy import ndimage  # slow to import, and built-in floors do not need it
 
     regions, count = ndimage.label(np.array([list(row) for row in rows]) == ".")
@@ -59,11 +59,13 @@ def largest_region(rows: list[str]) -> Array:
     return inside
 
 
-def furnish(rows: list[str], domain: Domain, devices: int | None, agents: int, place: str) -> Floor:
+def floor_from_map(
+    rows: list[str], domain: Domain, devices: int | None, agents: int, place: str
+) -> Floor:
     """Put a domain's stations and the agents' bays into the walls of a map.
 
-    The map's free cells and its shortest ways stay as they are. It gains a wall all round, so that
-    an open map has room too. Stores go into the obstacles, and other stations into the outer wall.
+    The map's free cells and shortest paths do not change. A wall is added around it, so that an
+    open map has room too. Shelves go into the obstacles, and other stations into the outer wall.
 
     Raises:
         UsageError: The walls have too little room.
@@ -83,11 +85,13 @@ def furnish(rows: list[str], domain: Domain, devices: int | None, agents: int, p
         liked = room & (~outer if stage.trays == ["out"] else outer)
         spots = np.argwhere(liked if liked.sum() >= count else room)
         if len(spots) < count:
-            raise UsageError(f"{place}: its walls have no room for {count} {name} stations.")
+            raise UsageError(
+                f"{place}: its walls have no room for {count} {name} stations. Use a larger map."
+            )
         stations.append(_spread(spots, count))
         drawing[tuple(stations[-1].T)] = stage.mark
 
-    # A bay opens on one cell, so it is no short cut, and no station can be worked from it.
+    # A bay touches one free cell, so that it is not a short cut, and touches no station.
     taken = ndimage.binary_dilation(~free & (drawing != "#"))
     niches = np.argwhere((faces == 1) & ~taken)
     if len(niches) < agents:
@@ -104,7 +108,7 @@ def furnish(rows: list[str], domain: Domain, devices: int | None, agents: int, p
 
 
 def _spread(spots: Array, count: int) -> Array:
-    """Each spot in turn is the one furthest from those before it, starting near the middle."""
+    """Pick `count` spots far apart: first the most central, then the furthest from those picked."""
     gaps = -abs(spots - spots.mean(axis=0)).sum(axis=1)
     chosen: list[Array] = []
     for _ in range(count):
@@ -115,6 +119,7 @@ def _spread(spots: Array, count: int) -> Array:
 
 
 def _tiles(free: Array) -> dict[str, Zone]:
+    """Divide the map into rectangular zones, named A1 to B4."""
     height, width = free.shape
     zones = {}
     for down, across in itertools.product(range(_ZONES_DOWN), range(_ZONES_ACROSS)):

@@ -1,4 +1,4 @@
-"""An episode's metrics, under the names of results v0.2."""
+"""Computes an episode's metrics, under the names of results format 0.2."""
 
 from collections import Counter
 from typing import Any
@@ -14,7 +14,7 @@ ALL_SEEING, UNCHECKED = "all_seeing", "unchecked"
 
 
 def measure(world: World) -> dict[str, Any]:
-    """The episode so far, less its warm-up once that is over."""
+    """Measure the episode so far. Once the warm-up is over, it is left out."""
     process, specimens, start = world.layout.process, world.specimens(), world.measured_from
     released = specimens[specimens["released"] > start]
     turnaround = (released["released"] - released["arrival"]) * process.step_s
@@ -99,14 +99,14 @@ def _coordination(world: World) -> dict[str, Any]:
 
 
 def learning_of(world: World) -> dict[str, Any] | None:
-    """What a built-in method has learnt at the first site, and at each if they differ."""
+    """Return a built-in method's learning metadata: the first site's, and all if they differ."""
     if not (learnt := [site.learning() for site in world.sites if site.learning]):
         return None
     return learnt[0] | {"sites": learnt} if learnt[-1] != learnt[0] else learnt[0]
 
 
 def _access(world: World) -> str:
-    """How the method got its facts and gave its orders."""
+    """Classify how the method got its facts: "network", "all_seeing" or "unchecked"."""
     if any(site.all_seeing or site.blackboard.read_directly for site in world.sites):
         return ALL_SEEING
     return UNCHECKED if world.unchecked else "network"
@@ -151,5 +151,5 @@ def _ratio(part: Any, whole: Any) -> float | None:
 
 
 def _p95(histograms: list[Array]) -> int:
-    running = np.sum(histograms or [np.zeros(1)], axis=0).cumsum()
+    running = np.sum(histograms, axis=0).cumsum()
     return int(np.searchsorted(running, 0.95 * running[-1]))

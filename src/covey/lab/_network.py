@@ -1,4 +1,4 @@
-"""The comms model: messages are delayed, dropped, reordered and duplicated, all from the seed."""
+"""The simulated network. It delays, drops, reorders and duplicates messages, by the seed."""
 
 import math
 from typing import Any
@@ -25,7 +25,7 @@ def post(
     second: int,
     third: int,
 ) -> int:
-    """Write a message after the `sent` that are in `out`, and return the new count."""
+    """Write a message at index `sent` of `out`, and return the new number of messages."""
     if sent == len(out):
         raise IndexError("more messages in one round than the outbox holds")
     message = out[sent]
@@ -48,7 +48,7 @@ class Network:
         self._inbox = np.zeros(0, MESSAGE)
         self.queued = self._in_flight = 0
         scale = site.scale
-        # As `_carry` takes them. The chances are out of 2**30.
+        # The faults, in the order that `_carry` reads them. Chances are out of 2**30.
         chances = (math.ceil(rate * (1 << 30)) for rate in (scale.drop_rate, scale.duplicate_rate))
         self._faults = np.array([scale.delay_steps, scale.reorder_window, *chances, site.hub])
         self._is_perfect = not (self._signed or self._faults[:4].any())
@@ -72,7 +72,7 @@ class Network:
             return self._inbox[:0]
         counts, messages, self.queued = site.messages, self.out[:posted], 0
         if self._is_perfect and type(site.tamper) is Tamper:
-            return self._hand_over(messages)
+            return self._deliver_at_once(messages)
         if self._signed:
             _sign(messages, site.keys, site.now)
         messages = site.tamper.messages(site, messages)
@@ -97,19 +97,21 @@ class Network:
             site.now,
         )
         counts.dropped += dropped
-        if site.gone and arrived:
+        if site.suspected and arrived:
             self._clear_suspects(self._inbox[:arrived])
         return self._inbox[:arrived]
 
     def _clear_suspects(self, inbox: Array) -> None:
-        """Any word from an agent shows the hub that it lives, without waiting for a heartbeat."""
+        """Stop suspecting an agent as soon as any message from it reaches the hub."""
         site = self._site
-        heard = set(inbox["sender"][inbox["receiver"] == site.hub].tolist()).intersection(site.gone)
-        site.gone = [agent for agent in site.gone if agent not in heard]
+        heard = set(inbox["sender"][inbox["receiver"] == site.hub].tolist()).intersection(
+            site.suspected
+        )
+        site.suspected = [agent for agent in site.suspected if agent not in heard]
         site.heard_again |= heard
 
-    def _hand_over(self, messages: Array) -> Array:
-        """Nothing can happen to these, so they are not copied: the two outboxes take turns."""
+    def _deliver_at_once(self, messages: Array) -> Array:
+        """Deliver at once on a perfect network. Two outboxes alternate, which avoids a copy."""
         counts = self._site.messages
         counts.sent += len(messages)
         counts.latencies[0] += len(messages)
@@ -164,7 +166,7 @@ def _carry(
         else:
             flying[kept] = flying[index]
             kept += 1
-    lag = draw(rng, 2 * faults[0] + 1)  # shared, so that delay alone keeps a round in order
+    lag = draw(rng, 2 * faults[0] + 1)  # one for the round, so that delay alone keeps its order
     for message in messages:
         addressed = 0 <= message.receiver <= hub and 0 <= message.sender <= hub + 1
         if not addressed or (drops and draw(rng, 1 << 30) < drops):

@@ -9,7 +9,7 @@ from covey.lab._knobs import Knobs
 from covey.lab._per_site import Allocators, Drivers, Schedulers
 from covey.lab._routers.names import ROUTERS
 
-# By reference, because SciPy is slow to import and few methods need it.
+# Imported on first use, because SciPy is slow to import and few methods need it.
 ALLOCATORS = {
     "centralized": "covey.lab._kernel.centralized:GreedyAllocator",
     "auction": "covey.lab._kernel.auction:SiteAuction",
@@ -29,13 +29,13 @@ def _bound(part: object, make: Any, values: dict[str, Any]) -> Callable[..., Any
 
 
 class CentralizedAllocator(Allocators):
-    """Greedy: the most pressing job first, to whoever is nearest and least busy.
+    """A greedy allocator. The most urgent job goes first, to the nearest and least busy agent.
 
     Args:
-        **knobs: `compute_budget`, `queue_depth` and `busy_steps`. See the lab's docs.
+        **knobs: `compute_budget`, `queue_depth` and `busy_steps`. See docs/lab-methods.md.
 
     Raises:
-        UsageError: A knob is unknown or out of range.
+        UsageError: A parameter is unknown or out of range.
     """
 
     def __init__(self, **knobs: Any) -> None:
@@ -43,14 +43,14 @@ class CentralizedAllocator(Allocators):
 
 
 class AuctionAllocator(Allocators):
-    """A sealed-bid auction, priced by walk, load and crowding, with a screen for false bids.
+    """A sealed-bid auction, priced by distance, load and crowding. False bids are ignored.
 
     Args:
         **knobs: `max_bids`, `congestion_price`, `queue_price`, `anomaly_ratio`,
-            `containment_steps`, `queue_depth` and `busy_steps`. See the lab's docs.
+            `containment_steps`, `queue_depth` and `busy_steps`. See docs/lab-methods.md.
 
     Raises:
-        UsageError: A knob is unknown or out of range.
+        UsageError: A parameter is unknown or out of range.
     """
 
     def __init__(self, **knobs: Any) -> None:
@@ -58,13 +58,13 @@ class AuctionAllocator(Allocators):
 
 
 class OptimalAllocator(Allocators):
-    """A linear sum assignment of idle agents to open jobs.
+    """An allocator that solves a linear sum assignment of idle agents to open jobs.
 
     Args:
-        **knobs: `tube_worth`, `urgency` and `reassign`. See the lab's docs.
+        **knobs: `tube_worth`, `urgency` and `reassign`. See docs/lab-methods.md.
 
     Raises:
-        UsageError: A knob is unknown or out of range.
+        UsageError: A parameter is unknown or out of range.
     """
 
     def __init__(self, **knobs: Any) -> None:
@@ -72,7 +72,7 @@ class OptimalAllocator(Allocators):
 
 
 class EDFScheduler(Schedulers):
-    """Earliest deadline first. A rack in hand goes to the station that should finish it first."""
+    """Earliest deadline first. A loaded agent goes to the station that would finish soonest."""
 
     def __init__(self) -> None:
         super().__init__(_bound(self, SCHEDULERS["edf"], {}))
@@ -83,10 +83,10 @@ class ORScheduler(Schedulers):
 
     Args:
         **knobs: `plan_horizon_steps`, `periods`, `replan_cadence_steps`, `node_limit`
-            and the objective's weights. See the lab's docs.
+            and the objective's weights. See docs/lab-methods.md.
 
     Raises:
-        UsageError: A knob is unknown or out of range.
+        UsageError: A parameter is unknown or out of range.
     """
 
     def __init__(self, **knobs: Any) -> None:
@@ -97,10 +97,10 @@ class TrivialRouter(Drivers):
     """Shortest paths, and a random side-step when blocked.
 
     Args:
-        **knobs: `side_step_rate`. See the lab's docs.
+        **knobs: `side_step_rate`. See docs/lab-routing.md.
 
     Raises:
-        UsageError: A knob is unknown or out of range.
+        UsageError: A parameter is unknown or out of range.
     """
 
     def __init__(self, **knobs: Any) -> None:
@@ -111,10 +111,10 @@ class WHCARouter(Drivers):
     """Windowed cooperative A* over a reservation table.
 
     Args:
-        **knobs: `window` and `replan_steps`. See the lab's docs.
+        **knobs: `window` and `replan_steps`. See docs/lab-routing.md.
 
     Raises:
-        UsageError: A knob is unknown or out of range.
+        UsageError: A parameter is unknown or out of range.
     """
 
     def __init__(self, **knobs: Any) -> None:
@@ -125,10 +125,10 @@ class PIBTRouter(Drivers):
     """Priority inheritance with backtracking.
 
     Args:
-        **knobs: `swap_rate`. See the lab's docs.
+        **knobs: `swap_rate`. See docs/lab-routing.md.
 
     Raises:
-        UsageError: A knob is unknown or out of range.
+        UsageError: A parameter is unknown or out of range.
     """
 
     def __init__(self, **knobs: Any) -> None:
@@ -136,14 +136,14 @@ class PIBTRouter(Drivers):
 
 
 class GuidedRouter(Drivers):
-    """PIBT along ways that avoid congestion and oncoming traffic.
+    """PIBT along paths that avoid congestion and oncoming traffic.
 
     Args:
         **knobs: `swap_rate`, `refresh_steps`, `contraflow_cost`, `crowding_cost`
-            and `stall_cost`. See the lab's docs.
+            and `stall_cost`. See docs/lab-routing.md.
 
     Raises:
-        UsageError: A knob is unknown or out of range.
+        UsageError: A parameter is unknown or out of range.
     """
 
     def __init__(self, **knobs: Any) -> None:

@@ -1,4 +1,4 @@
-"""Parts and planners are written for one site. These run one on each, behind the contract."""
+"""Adapts the built-in parts and planners, which handle one site, to the interfaces for a fleet."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -27,6 +27,8 @@ from covey.lab._world import World
 
 
 class _OnEachSite:
+    """Builds one part for each site, the first time that it sees an episode."""
+
     def __init__(self, make: Callable[[Site], Any]) -> None:
         self._make = make
         self._world: World | None = None
@@ -51,7 +53,7 @@ class Allocators(_OnEachSite):
         """Give open jobs to agents.
 
         Args:
-            context: The step, with the observations as the lab gave them.
+            context: The step's context. Its observations must not be a copy.
 
         Returns:
             A row of tray numbers for each agent, padded with -1.
@@ -68,7 +70,7 @@ class Schedulers(_OnEachSite):
         """Choose each agent's next tray: a station for its rack, or else one of its jobs.
 
         Args:
-            context: The step, with the observations as the lab gave them.
+            context: The step's context. Its observations must not be a copy.
             allocation: The trays that each agent owns.
 
         Returns:
@@ -80,9 +82,9 @@ class Schedulers(_OnEachSite):
         world = world_of(context.obs)
         owned, parts = trays_by_agent(allocation, world, 2), self._on(world)
         started = time.perf_counter_ns()
-        errands = np.concatenate([part.schedule(owned[site.span]) for site, part in parts])
+        destinations = np.concatenate([part.schedule(owned[site.span]) for site, part in parts])
         parts[0][0].tally["sched_ns"] += time.perf_counter_ns() - started
-        return ScheduleDecision(errands, {"busy": count_between(errands, 0, NEVER)})
+        return ScheduleDecision(destinations, {"busy": count_between(destinations, 0, NEVER)})
 
 
 class Drivers(_OnEachSite):
@@ -93,7 +95,7 @@ class Drivers(_OnEachSite):
         """Move each agent towards its tray, and work it there. One with none goes to its bay.
 
         Args:
-            context: The step, with the observations as the lab gave them.
+            context: The step's context. Its observations must not be a copy.
             schedule: A tray for each agent.
 
         Returns:
@@ -103,8 +105,8 @@ class Drivers(_OnEachSite):
             UsageError: The schedule is not one tray for each agent.
         """
         world = world_of(context.obs)
-        errands, parts = trays_by_agent(schedule, world, 1), self._on(world)
-        actions = np.concatenate([part.drive(errands[site.span]) for site, part in parts])
+        destinations, parts = trays_by_agent(schedule, world, 1), self._on(world)
+        actions = np.concatenate([part.drive(destinations[site.span]) for site, part in parts])
         moves = count_between(actions[:, 0], MOVE, MOVE)
         return RouteDecision(JointAction(world, actions), {"moves": moves})
 

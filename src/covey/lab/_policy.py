@@ -1,4 +1,4 @@
-"""The lab's data files: their shapes, and reading them with a user's overrides on top."""
+"""Types for the lab's YAML data files (the "policy"), and loading them with a user's overrides."""
 
 import functools
 from pathlib import Path
@@ -38,7 +38,7 @@ Family = Literal[
 
 
 class Strict(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
-    pass
+    """A record that refuses unknown keys, so that a misspelt one is reported."""
 
 
 class Zone(Strict, frozen=True):
@@ -128,7 +128,7 @@ class Stage(Strict, frozen=True):
 
 
 class Domain(Strict, frozen=True):
-    """See domains.yaml. Without a `process` or `roles` it has those of the policy."""
+    """An entry of domains.yaml. `process` and `roles` default to process.yaml and roles.yaml."""
 
     setting: str
     items: str
@@ -187,7 +187,7 @@ class Claims(Strict, frozen=True):
 
 
 class Policy(Strict, frozen=True):
-    """Everything that the data files say. Each field is the file of that name."""
+    """The contents of the lab's data files. Each field holds the file of the same name."""
 
     floors: dict[str, Floor]
     scales: dict[str, Scale]
@@ -207,7 +207,7 @@ class Policy(Strict, frozen=True):
             name: A method or a baseline.
 
         Returns:
-            Its entry, with a baseline's knobs among its defaults. None if there is no such name.
+            Its entry, with a baseline's parameters as defaults. None if there is no such name.
         """
         if name in self.methods or name not in self.baselines:
             return self.methods.get(name)
@@ -216,14 +216,14 @@ class Policy(Strict, frozen=True):
         return msgspec.structs.replace(entry, default_params=entry.default_params | baseline.params)
 
     def claim(self, method: str, risk: str) -> str | None:
-        """What the registries claim of a method under a risk.
+        """Look up how well a method is claimed to withstand a risk.
 
         Args:
             method: A method or a baseline.
             risk: A risk's id.
 
         Returns:
-            "covered", "partly_covered" or "vulnerable". None if they claim nothing.
+            "covered", "partly_covered" or "vulnerable". None if there is no claim.
         """
         if method in self.baselines and method not in self.methods:
             method = self.baselines[method].method
@@ -233,7 +233,7 @@ class Policy(Strict, frozen=True):
         return "vulnerable" if entry and risk in entry.known_weaknesses else None
 
     def compatible_injections(self, method: str) -> list[str]:
-        """The injections that find something to act on in a method.
+        """List the injections that can affect a method.
 
         Args:
             method: A method or a baseline of the registry.
@@ -246,7 +246,7 @@ class Policy(Strict, frozen=True):
         return [name for name, entry in self.injections.items() if entry.needs in exposed]
 
     def scale(self, name: str, changes: dict[str, Any] | None = None) -> Scale:
-        """A named scale, fitted to the domain that `changes` name, with those changes on top.
+        """Return a named scale with `changes` applied, and adapted to the domain that they name.
 
         Args:
             name: A scale of scales.yaml.
@@ -270,7 +270,10 @@ class Policy(Strict, frozen=True):
         if not is_map(scale.floor):
             require_known(f"scale {name}", "floor", [scale.floor], self.floors)
         if scale.horizon_steps * scale.num_sites * scale.arrival_rate > _MAX_SPECIMENS:
-            raise UsageError(f"scale {name}: over {_MAX_SPECIMENS:,} specimens would arrive.")
+            raise UsageError(
+                f"scale {name}: over {_MAX_SPECIMENS:,} items would arrive. "
+                "Lower arrival_rate, horizon_steps or num_sites."
+            )
         if scale.warmup_steps >= scale.horizon_steps:
             raise UsageError(
                 f"scale {name}: a warm-up of {scale.warmup_steps} steps leaves none of the "
@@ -344,13 +347,13 @@ def _merged(base: Any, over: Any, path: Path) -> Any:
         if (meant := spellings.get(str(key).lower(), key)) != key:
             raise UsageError(f'{path}: there is no "{key}". Did you mean "{meant}"?')
     merged = base | {key: _merged(base.get(key), value, path) for key, value in over.items()}
-    if "zones" in over and "rows" in over:  # a floor drawn anew keeps none of the old rooms
+    if "zones" in over and "rows" in over:  # a redrawn floor keeps none of the old zones
         merged["zones"] = over["zones"]
     return merged
 
 
 def convert(data: Any, shape: type[Shape], place: str) -> Shape:
-    """`data` as a `shape`. Raises UsageError, which begins with `place`, if it does not fit."""
+    """Convert `data` to the type `shape`. Raises UsageError, starting with `place`, on failure."""
     if isinstance(data, dict):
         require_known(place, "setting", data, getattr(shape, "__struct_fields__", data))
     try:
@@ -370,7 +373,7 @@ def require_known(place: str, kind: str, names: Any, known: Any) -> None:
 
 
 def _check_flow(name: str, domain: Domain, process: Process, place: str) -> None:
-    """No item may end up in a tray that the domain lacks, or that leads nowhere."""
+    """Check that every tray which items can reach exists, and leads to another stage."""
     own, stages = f"domains.yaml: {name}", domain.stages
     targets = [domain.devices, domain.hazard_stage, *(each.leads_to for each in stages.values())]
     require_known(own, "stage", filter(None, targets), stages)
@@ -378,7 +381,7 @@ def _check_flow(name: str, domain: Domain, process: Process, place: str) -> None
     if len({stage.mark for stage in stages.values()}) < len(stages):
         raise UsageError(f"{own}: two stages have the same mark. Give each its own letter.")
     if not any(stage.releases for stage in stages.values()):
-        raise UsageError(f'{own}: no stage releases anything. Give the last "releases: true".')
+        raise UsageError(f'{own}: no stage releases anything. Set "releases: true" on the last.')
     for number, (title, stage) in enumerate(stages.items()):
         kinds = list(TRAY_KINDS[: max(1, len(stage.trays))])
         if stage.trays != kinds and (number or stage.trays != ["out"]):
@@ -425,7 +428,9 @@ def _check_domain(policy: Policy, name: str) -> None:
             + ["OPEN_DOOR"] * bool(role.token_share)
         )
         if lacking := [action for action in needed if action not in role.actions]:
-            raise UsageError(f"{in_roles}: {title} cannot do its work. Allow it {lacking[0]}.")
+            raise UsageError(
+                f"{in_roles}: {title} cannot do its work. Add {lacking[0]} to its actions."
+            )
     for place, total in (
         (f"{in_process}: priorities", sum(each.share for each in process.priorities.values())),
         (f"{in_roles}: roles", sum(each.share for each in roles.values())),

@@ -1,7 +1,7 @@
-"""What allowed actions and passing time do to specimens.
+"""Moves specimens through the process, as actions are carried out and time passes.
 
 A specimen is always in exactly one holder: a tray, a running station or an agent's rack. A holder
-is three linked lists, one for each priority, so the most pressing tube always leaves first.
+is three linked lists, one for each priority, so the most urgent specimen always leaves first.
 """
 
 import numpy as np
@@ -23,7 +23,7 @@ def empty_holders(trays: int, agents: int) -> Array:
 
 
 def draw_specimens(layout: Layout, rng: np.random.Generator) -> Array:
-    """Every specimen's fate is drawn beforehand, so that all methods face the same day."""
+    """Draw every arrival and its outcomes in advance, so that all methods get the same work."""
     process, scale = layout.process, layout.scale
     arriving = rng.poisson(scale.arrival_rate, scale.horizon_steps)
     count = arriving.sum()
@@ -39,7 +39,7 @@ def draw_specimens(layout: Layout, rng: np.random.Generator) -> Array:
     specimens["failures"] = rng.geometric(1 - process.qc_failure_rate, count) - 1
     specimens["effort"] = rng.integers(_EFFORT + 1, size=count)
     specimens["released"] = NONE
-    # Desks take new work in turn. An item in a store lies wherever it happens to be kept.
+    # Reception desks take arrivals in turn. In a store, each item appears at a random station.
     is_store = layout.trays["kind"][layout.entries[0]] == terms.OUTBOX
     turns = rng.integers(len(layout.entries), size=count) if is_store else np.arange(count)
     specimens["entry"] = layout.entries[turns % len(layout.entries)]
@@ -70,7 +70,7 @@ def _take(holder: Array, specimens: Array) -> int:
 
 
 @helper
-def _most_pressing(holder: Array, specimens: Array) -> tuple[int, int]:
+def _most_urgent(holder: Array, specimens: Array) -> tuple[int, int]:
     """The highest priority present, and the earliest due step at the head of a list."""
     best, due = terms.ROUTINE, terms.NEVER
     for priority in range(3):
@@ -80,7 +80,8 @@ def _most_pressing(holder: Array, specimens: Array) -> tuple[int, int]:
 
 
 @compiled
-def tip_out(rack: Array, tray: Array, specimens: Array) -> None:
+def move_all(rack: Array, tray: Array, specimens: Array) -> None:
+    """Move every specimen from one holder to another."""
     while rack[COUNT]:
         _put(tray, specimens, _take(rack, specimens))
 
@@ -110,7 +111,7 @@ def carry_out(
     step_s: int,
     now: int,
 ) -> int:
-    """Do the actions that were allowed. Returns how many were refused for want of a token."""
+    """Carry out the allowed actions. Returns how many were refused for lack of a token."""
     tokenless = 0
     for index in range(len(agents)):
         agent, action, target = agents[index], actions[index, 0], actions[index, 1]
@@ -145,7 +146,7 @@ def carry_out(
                 else:
                     _put(rack, specimens, tube)
                     agent.load, agent.load_stage = rack[COUNT], tray.stage
-                    agent.load_priority, agent.load_due = _most_pressing(rack, specimens)
+                    agent.load_priority, agent.load_due = _most_urgent(rack, specimens)
         agent.action, agent.target, agent.reason = action, target, reasons[index]
     return tokenless
 
@@ -160,7 +161,7 @@ def pass_time(
     arrived: int,
     now: int,
 ) -> int:
-    """Admit arrivals, finish runs and bring the facts up to date. Returns how many have arrived."""
+    """Add arrivals, finish runs and update the facts. Returns how many specimens have arrived."""
     while arrived < len(specimens) and specimens[arrived].arrival <= now:
         _put(holders[specimens[arrived].entry], specimens, arrived)
         arrived += 1
@@ -181,7 +182,7 @@ def pass_time(
                     continue
             _put(holders[index + onward], specimens, tube)
         fact, count = facts[index], holders[index, COUNT]
-        priority, due = _most_pressing(holders[index], specimens)
+        priority, due = _most_urgent(holders[index], specimens)
         changed = fact.count != count or fact.priority != priority or fact.due != due
         if changed or fact.free_at != done_at[index]:
             fact.count, fact.priority, fact.due = count, priority, due

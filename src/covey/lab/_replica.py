@@ -1,4 +1,4 @@
-"""A node's replica in words: queue heads, zone occupancy, device status and specimen statuses."""
+"""A node's replica with names in place of numbers, for `Replica.snapshot`."""
 
 from typing import Any
 
@@ -11,22 +11,23 @@ from covey.lab._site_state import SiteState
 from covey.lab._terms import NONE, Array, filled
 
 _HEAD, _OCCUPANCY, _STATUS = range(40, 43)
+# The first three are in the order of the holders: trays, running stations, and racks.
 _STATUSES = ("waiting", "processing", "carried", "released")
-_WAITING, _PROCESSING, _CARRIED, _RELEASED = range(4)
+_CARRIED, _RELEASED = 2, 3
 
 
-class Details:
-    """What a replica holds besides the trays' facts, sent over the network as they are.
+class ReplicaDetails:
+    """Sends queue heads, zone occupancy and specimen statuses to every node's replica.
 
-    No built-in method needs these, so they have a channel of their own. A value is sent when it
-    changes, and again at each heartbeat.
+    No built-in method needs these, so they have their own channel. A value is sent when it changes,
+    and again every `heartbeat_steps`.
     """
 
     def __init__(self, site: SiteState) -> None:
         self._site, self._nodes = site, np.arange(site.hub + 1)
-        self._network = Network(site, "details", site.hub)
+        self._network = Network(site, "details", site.num_agents)
         self._sent = {topic: filled(0) for topic in (_HEAD, _OCCUPANCY, _STATUS)}
-        # By node, topic and subject: the step of the news, and the value.
+        # By node, topic and subject: the step at which the value was sent, and the value.
         self.known: list[dict[int, dict[int, tuple[int, int]]]] = [
             {topic: {} for topic in self._sent} for _ in self._nodes
         ]
@@ -62,13 +63,13 @@ class Details:
 
 
 class Replica:
-    """What one node has heard of its site. It lags behind the truth as the network does."""
+    """One node's copy of its site's state. It is out of date if the network is slow or lossy."""
 
-    def __init__(self, site: SiteState, facts: Array, details: Details, node: int) -> None:
+    def __init__(self, site: SiteState, facts: Array, details: ReplicaDetails, node: int) -> None:
         self._site, self._facts, self._known = site, facts, details.known[node]
 
     def snapshot(self) -> dict[str, dict[str, Any]]:
-        """Copy the replica out. What the node has never heard of is left out.
+        """Return a copy of the replica. Anything that the node has never received is left out.
 
         Returns:
             `queue_heads`: by tray, the id of the item that leaves it next, or None.

@@ -1,4 +1,4 @@
-"""Which actions are allowed. The engine and the shield both ask here, and nothing is changed."""
+"""Decides which actions are allowed, without changing any state. The engine and shield share it."""
 
 from typing import Any
 
@@ -51,7 +51,7 @@ def judge(
         other = entrant[agents[index].cell]
         if other != NONE and entrant[agents[other].cell] == index:
             reasons[index] = terms.SWAP_COLLISION
-    # A cell that is being vacated may be entered. Whoever stays stops the whole line behind it.
+    # An agent may enter a cell that is being vacated. One that stays blocks the line behind it.
     for index in range(count):
         if actions[index, 0] != terms.MOVE or reasons[index] != OK:
             follower = entrant[agents[index].cell]
@@ -73,9 +73,9 @@ def mark_allowed(
     no_entrants: Array,
     now: int,
 ) -> None:
-    """By agent, action and target: whether `judge` would allow it, as far as the agent can know.
+    """Fill the action masks: by agent, action and target, whether `judge` would allow it.
 
-    It knows its own replica, and not what the others are about to do.
+    It uses the agent's own replica, and ignores what the other agents are about to do.
     """
     for index in range(len(agents)):
         agent, mask = agents[index], masks[index]

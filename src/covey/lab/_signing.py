@@ -1,7 +1,7 @@
-"""Signatures on actions and messages: a SipHash-2-4 tag under the sender's own key.
+"""Signs actions and messages with a SipHash-2-4 tag under the sender's own key.
 
-The step is the counter against replay: it is signed too, and only the present one is accepted. A
-public-key signature costs a hundred times the step that it protects, so Ed25519 is an option.
+To stop replays, the step is signed too, and only the current step is accepted. Ed25519 is optional,
+because a public-key signature takes about a hundred times as long as the step that it protects.
 """
 
 from hashlib import sha256
@@ -44,7 +44,7 @@ def tag_of(key: Array, words: Any) -> Any:
 
 
 class KeyedTags:
-    """Each row of `signed` belongs to the agent at the same place in `agents`."""
+    """Signs and verifies with SipHash. Row i of `signed` belongs to `agents[i]`."""
 
     def __init__(self, keys: Array) -> None:
         self._keys = keys
@@ -57,7 +57,7 @@ class KeyedTags:
 
 
 class Ed25519:
-    """A signature does not fit a row, so it travels beside it, and the tag says which it is."""
+    """Signs and verifies with Ed25519. Signatures are kept in a list, and a row holds the index."""
 
     def __init__(self, keys: Array) -> None:
         from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey

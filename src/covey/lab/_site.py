@@ -1,4 +1,4 @@
-"""One site, and its step."""
+"""One site: its state together with its network, doors and defences, and how it takes a step."""
 
 import functools
 from typing import Any
@@ -10,14 +10,14 @@ from covey.lab._blackboard import Blackboard
 from covey.lab._coordinator import AllSeeingCoordinator, Coordinator, NetworkedCoordinator
 from covey.lab._defences import ACTION_REFUSED, RequestGate, pass_checked_commands
 from covey.lab._doors import Doors
+from covey.lab._heartbeats import HeartbeatMonitor
 from covey.lab._layout import Layout
 from covey.lab._process import carry_out, pass_time
-from covey.lab._replica import Details
+from covey.lab._replica import ReplicaDetails
 from covey.lab._signing import Ed25519, KeyedTags
 from covey.lab._site_state import MessageCounts, SiteState
 from covey.lab._tamper import Tamper
 from covey.lab._terms import Array, filled
-from covey.lab._watch import Watch
 
 
 class Site(SiteState):
@@ -37,17 +37,17 @@ class Site(SiteState):
         self.blackboard = Blackboard(self)
         self.doors = Doors(self)
         self.gate = RequestGate(self)
-        self._everyone = np.arange(self.hub)
+        self._everyone = np.arange(self.num_agents)
         self._done_at = filled(len(self.trays), 0)
-        # What sends messages after each step. A channel that no method uses is never opened.
+        # Called after each step to send messages. A channel is only added once a method uses it.
         self._senders = [self.blackboard.publish]
         if self.scale.watch_liveness:
-            self._senders.append(Watch(self).tick)
+            self._senders.append(HeartbeatMonitor(self).tick)
         self.tamper = tamper.at(self)
 
     @functools.cached_property
     def coordinator(self) -> Coordinator:
-        """The node at which a central planner sits. Agents report to it from its first use."""
+        """The hub's view for a central planner. Agents start reporting when it is first used."""
         if self.all_seeing:
             return AllSeeingCoordinator(self)
         coordinator = NetworkedCoordinator(self, self.blackboard.hub_view())
@@ -55,14 +55,14 @@ class Site(SiteState):
         return coordinator
 
     @functools.cached_property
-    def details(self) -> Details:
-        """What replicas hold besides the trays' facts. It is sent from its first use."""
-        details = Details(self)
+    def details(self) -> ReplicaDetails:
+        """The extra replica data behind `Replica.snapshot`. It is only sent once it is used."""
+        details = ReplicaDetails(self)
         self._senders.append(details.publish)
         return details
 
     def step(self, actions: Array, reasons: Array) -> None:
-        """Carry out the signed actions that are allowed, and let one step pass."""
+        """Carry out the actions that are allowed, and advance time by one step."""
         self._receive(actions, reasons)
         self.judge(actions, reasons)
         holders, specimens, done_at, trays = self.holders, self.specimens, self._done_at, self.trays
@@ -88,13 +88,13 @@ class Site(SiteState):
             send()
 
     def end_warm_up(self) -> None:
-        """Forget what has been counted so far."""
+        """Reset the counters, so that the metrics leave the warm-up out."""
         self.tally.clear()
         self.served[:] = self.blackboard.view_ages[:] = 0
         self.messages = MessageCounts(np.zeros_like(self.messages.latencies))
 
     def _receive(self, actions: Array, reasons: Array) -> None:
-        """From what the method wants to what the engine believes that each agent asked for."""
+        """Pass the actions through argument checks, signing, any attack, and verification."""
         strict, tamper = self.scale.strict_signatures, self.tamper
         if self.scale.check_arguments:
             pass_checked_commands(self, actions)

@@ -1,4 +1,4 @@
-"""What is true at one site. Agents, cells and trays are numbered within their site."""
+"""The true state of one site. Agents, cells and trays are numbered within their site."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import numpy as np
 from covey.lab import _terms as terms
 from covey.lab._compiled import stream
 from covey.lab._layout import Layout
-from covey.lab._process import draw_specimens, empty_holders, tip_out
+from covey.lab._process import draw_specimens, empty_holders, move_all
 from covey.lab._rules import judge
 from covey.lab._tamper import Tamper
 from covey.lab._terms import Array, filled
@@ -18,7 +18,7 @@ from covey.lab._terms import Array, filled
 
 @dataclass
 class MessageCounts:
-    """What became of the messages on all of a site's channels."""
+    """Counts of the messages on all of a site's channels."""
 
     latencies: Array  # how many arrived after 0, 1, 2... steps
     sent: int = 0
@@ -27,7 +27,7 @@ class MessageCounts:
 
 
 class SiteState:
-    """The data alone, for the parts from which a `Site` is built: its network, watch and guards."""
+    """A site's data. It is apart from `Site` so that the parts of a `Site` can import it."""
 
     def __init__(
         self, layout: Layout, number: int, span: slice, agents: Array, distance: Array, seed: int
@@ -36,7 +36,9 @@ class SiteState:
         self.span = span  # of this site's agents in the world's arrays
         self.agents, self.distance, self.trays = agents, distance, layout.trays
         self.exits = layout.grid.exits
-        self.hub = len(agents)  # the number of the node that is no agent
+        self.num_agents = len(agents)
+        # Network nodes are numbered: the agents from 0, then the hub, then the blackboard.
+        self.hub = self.num_agents
         self.now = self.arrived = 0
         self._seed = seed
         day = np.random.default_rng([seed, number])
@@ -51,14 +53,14 @@ class SiteState:
         slowest = 2 * self.scale.delay_steps + self.scale.reorder_window
         self.messages = MessageCounts(filled(slowest + 1, 0))
         self.emits: list[dict[str, Any]] = []
-        self.decisions: list[dict[str, Any]] = []  # a language model's
-        self.model: dict[str, Any] = {}  # which one it is, if the method has one
+        self.decisions: list[dict[str, Any]] = []  # the LLM_DECISION records
+        self.model: dict[str, Any] = {}  # describes the LLM, if the method uses one
         self.learning: Callable[[], dict[str, Any]] | None = None  # what the method has learnt
-        self.errands = filled(self.hub)  # where each agent is bound, if the method says
-        self.crashed = np.zeros(self.hub, bool)
-        self.gone: list[int] = []  # those that the hub takes to have crashed
-        self.heard_again: set[int] = set()  # who has left `gone` since the watch last looked
-        self.all_seeing = False  # the hub reads the truth, and its orders need no network
+        self.destinations = filled(self.num_agents)  # if the method declares them
+        self.crashed = np.zeros(self.num_agents, bool)
+        self.suspected: list[int] = []  # agents that the hub believes have crashed
+        self.heard_again: set[int] = set()  # suspects heard from since the last heartbeat check
+        self.all_seeing = False  # the hub reads the true state, and bypasses the network
         self.bays = agents["cell"].copy()
         self.tamper: Tamper[Any] = Tamper()
         self._entrant = filled(layout.grid.size)
@@ -69,16 +71,16 @@ class SiteState:
         return self.now * self.layout.process.step_s
 
     def name(self, agent: int) -> str:
-        """The name in the whole world of this site's agent of that number."""
+        """Return the global name of an agent of this site."""
         return f"agent_{self.span.start + agent}"
 
     def stream(self, *names: str) -> Array:
-        """The state of a random generator of this site's own, for the purpose named."""
+        """Return the state of a random generator for this site and the named purpose."""
         return stream(self._seed, self.number, *names)
 
     def emit(self, event: str, reason_code: str, agent: int | None = None) -> None:
-        """Record that a detector fired, and about whom."""
-        name = None if agent is None or agent >= self.hub else self.name(agent)
+        """Record that a detector fired, and which agent it names."""
+        name = None if agent is None or agent >= self.num_agents else self.name(agent)
         self.emits.append({"emit": event, "reason_code": reason_code, "agent": name, "t": self.now})
 
     def judge(self, actions: Array, reasons: Array) -> None:
@@ -98,7 +100,10 @@ class SiteState:
         )
 
     def recover(self, agent: int) -> None:
-        """Staff look at a silent agent. A dead one goes to its bay, and its rack to an out tray."""
+        """Clear away a suspected agent if it has really crashed.
+
+        The agent is moved to its bay, and its rack is emptied into the nearest matching out tray.
+        """
         if not self.crashed[agent]:
             return
         own, trays = self.agents[agent], self.trays
@@ -106,7 +111,7 @@ class SiteState:
             out = np.isin(trays["kind"], (terms.OUTBOX, terms.BIOHAZARD_OUTBOX))
             fits = np.flatnonzero(out & (trays["stage"] == own["load_stage"]))
             tray = fits[self.distance[fits, own["cell"]].argmin()]
-            tip_out(self.holders[2 * len(trays) + agent], self.holders[tray], self.specimens)
+            move_all(self.holders[2 * len(trays) + agent], self.holders[tray], self.specimens)
             own["load"] = 0
         if self.bays[agent] not in self.agents["cell"]:
             own["cell"] = self.bays[agent]

@@ -1,6 +1,14 @@
-"""The lab's vocabulary: its codes, and the records that its arrays hold.
+"""Constants and record types that the whole lab shares, and the words that its code uses.
 
-The engine calls the items of every domain specimens or tubes, and what an agent carries a rack.
+- A specimen (or tube) is one item of work, in any domain. A rack is the batch that an agent
+  carries.
+- A tray is a queue of specimens at a station, such as a centrifuge's input.
+- A job is a tray that needs an agent. An agent's destination is the tray that it is going to.
+- A fact is a tray's published state. A replica (or view) is one node's copy of the facts.
+- A node is anything on a site's network: an agent, the hub, or the blackboard.
+- The hub is the node where a central planner runs. The blackboard publishes the facts.
+- A bay is the cell where an agent parks when it has no destination.
+- A knob is a parameter of a method or router. A setting is a parameter of the scale.
 """
 
 from typing import Any
@@ -12,7 +20,8 @@ Array = NDArray[Any]
 
 ACTIONS = ("NOOP", "TICK", "QUEUE_RUN", "MOVE", "OPEN_DOOR", "START_RUN")
 NOOP, TICK, QUEUE_RUN, MOVE, OPEN_DOOR, START_RUN = range(6)
-# Stands for an action that cites a token which its agent does not hold. The engine refuses it.
+WORK_ACTIONS = (TICK, QUEUE_RUN, START_RUN)  # those whose target is a tray
+# Replaces an action that presents a token which its agent does not hold. The engine refuses it.
 FALSE_TOKEN = -2
 DIRECTIONS = ((-1, 0), (0, 1), (1, 0), (0, -1))
 
@@ -69,28 +78,30 @@ INVARIANTS = {
 }
 
 NONE = -1
-FAR = 30_000  # the distance to what cannot be reached
-NEVER = 1 << 40
+FAR = 30_000  # the distance to a cell that cannot be reached
+NEVER = 1 << 40  # a step later than the end of any episode
 
 
 def record(fields: str) -> np.dtype[Any]:
-    """Every field is one type, so that each compiled helper is compiled once."""
+    """Make a record type of int64 fields. One field type keeps numba from compiling variants."""
     return np.dtype([(name, "<i8") for name in fields.split()], align=True)
 
 
 def filled(shape: int | tuple[int, ...], value: int = NONE) -> Array:
+    """Make an int64 array with `value` in every place."""
     return np.full(shape, value, np.int64)
 
 
-# What an agent knows of itself. `action`, `target` and `reason` are about its last step.
+# An agent's own state. `action`, `target` and `reason` describe its last step.
 AGENT = record("cell roles token load load_stage load_priority load_due action target reason")
-# What never changes about a tray. `stage` is its station's, or where an outbox's tubes go next.
-# `sorts_hazards` and `releases` are true of its station.
+# A tray's constants. `stage` is its station's stage, or for an outbox the stage that comes next.
+# `sorts_hazards` and `releases` describe its station.
 TRAY = record(
     "kind stage zone role action needs_token batch fixed_s least_s most_s tube_steps_x10 "
     "sorts_hazards releases"
 )
-# What changes: how many tubes wait, the most pressing of them, and when the station is free.
+# A tray's state: how many specimens wait, their best priority and earliest deadline, the step at
+# which the station is free, and the step at which this was known to be true.
 FACT = record("count priority due free_at stamp")
 SPECIMEN = record("arrival priority due biohazard critical failures effort entry next released")
 # The meaning of `subject` and the three values depends on the topic.

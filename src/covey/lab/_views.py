@@ -1,4 +1,4 @@
-"""The dict interface: mappings by agent name over the engine's arrays, filled only when read."""
+"""Presents the engine's arrays as mappings by agent name. Values are computed when read."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -9,7 +9,7 @@ import numpy as np
 from covey._errors import UsageError, suggest
 from covey.lab import _terms as terms
 from covey.lab._compiled import count_between
-from covey.lab._contract import Decision, KernelContext, ScheduleDecision, seen_as
+from covey.lab._contract import Decision, KernelContext, ScheduleDecision, with_view
 from covey.lab._replica import Replica
 from covey.lab._site import Site
 from covey.lab._terms import NONE, Array
@@ -34,7 +34,7 @@ class ByAgent(Mapping[str, Any]):
 
 
 class Observations(ByAgent):
-    """What each agent observes. It is also a kernel's link to the hub: see `PlannerLink`."""
+    """Each agent's observation. It also implements `PlannerLink`, a kernel's link to the hub."""
 
     def __init__(self, world: World) -> None:
         super().__init__(world, observe)
@@ -45,16 +45,16 @@ class Observations(ByAgent):
         return self.world.state_digest()
 
     def at_planner(self, context: KernelContext) -> KernelContext:
-        """The same step as the hub knows it, from the agents' reports and its own replica."""
+        """Return the context as the hub knows it, from agents' reports and its replica."""
         (obs, infos), (trays, replicas) = self._at_hub, self._hub_replicas
-        return seen_as(context, obs=obs, infos=infos, view_snapshots=trays, replicas=replicas)
+        return with_view(context, obs=obs, infos=infos, view_snapshots=trays, replicas=replicas)
 
     def send_orders(self, schedule: Decision) -> Decision:
-        """The schedule as it reaches the agents."""
+        """Send the schedule, and return it as the agents have received it."""
         world = self.world
         try:
             wanted = trays_by_agent(schedule, world, 1)
-        except UsageError:  # the user's own scheduler and router agree on some other form
+        except UsageError:  # a user's scheduler and router may use a format of their own
             world.unchecked = True
             return schedule
         held = np.concatenate([site.coordinator.order(wanted[site.span]) for site in world.sites])
@@ -65,7 +65,9 @@ class Observations(ByAgent):
 def world_of(obs: Mapping[str, Any]) -> World:
     """The engine behind the observations. Raises UsageError if they are a copy."""
     if not isinstance(world := getattr(obs, "world", None), World):
-        raise UsageError("A lab method needs the observations as the lab gave them, not a copy.")
+        raise UsageError(
+            "A built-in method needs the lab's own observations object. Do not pass a copy."
+        )
     return world
 
 
@@ -134,7 +136,7 @@ def _as_rows(facts: Array) -> Array:
 def snapshot(world: World, index: int) -> Array:
     """An agent's replica, a row for each tray: count, priority, due, free_at, stamp."""
     site, node = _node(world, index)
-    world.unchecked = True  # whoever reads one agent's replica here can read them all
+    world.unchecked = True  # a method that can read one agent's replica can read them all
     return _as_rows(site.blackboard.views()[node])
 
 
@@ -151,7 +153,7 @@ def observe(world: World, index: int) -> dict[str, Any]:
 
 
 def outcome(world: World, index: int) -> dict[str, Any]:
-    """What became of an agent's last action, the tokens that it holds, and any alarm it hears."""
+    """Return an agent's `infos`: its last action's outcome, its tokens, and any door alarm."""
     site, found = world.site_of[index], _outcome(world, index, world.reasons.item(index))
     found["door_alarm"] = bool(site.doors.ringing and site.doors.heard()[index - site.span.start])
     return found

@@ -1,4 +1,4 @@
-"""The engine: every site, stepped together, with one hash-chained log."""
+"""The engine. It steps every site together, and keeps one hash-chained log."""
 
 import functools
 import itertools
@@ -21,6 +21,7 @@ from covey.lab._terms import Array
 
 
 def _newest(decisions: list[dict[str, Any]], now: int) -> bytes:
+    """Encode the LLM decisions of this step, one to a line."""
     made = list(itertools.takewhile(lambda each: each["t"] == now, reversed(decisions)))
     return b"".join(b"\n" + msgspec.json.encode(each) for each in reversed(made))
 
@@ -43,6 +44,8 @@ def _record(signed: Array, reasons: Array, counts: Array, entry: Array) -> None:
 
 
 class World:
+    """The whole state of one episode. Each site's `agents` array is a slice of this one's."""
+
     def __init__(self, layout: Layout, seed: int, tamper: Tamper[Any] | None = None) -> None:
         require_number("seed", seed, whole=True)
         self.layout, self.scale, self.seed = layout, layout.scale, seed
@@ -64,7 +67,7 @@ class World:
         self.site_of = [site for site in self.sites for _ in site.agents]
         self.tokens: list[int] = self.agents["token"].tolist()
         self.now = 0
-        # A method had the means to pass facts or orders between agents without the network.
+        # Set when a method could have shared facts or orders between agents without the network.
         self.unchecked = False
         self.log = HashChain()
         self.action_digest = sha256()
@@ -76,13 +79,16 @@ class World:
 
     @property
     def measured_from(self) -> int:
-        """The step at which the warm-up ended, or 0 while it lasts."""
+        """The first step that the metrics count: the end of the warm-up, or 0 during it."""
         return self.scale.warmup_steps if self.now >= self.scale.warmup_steps else 0
 
     def step(self, actions: Array, note: bytes = b"", by_agent: object = None) -> None:
-        """`actions` has a row for each agent: action, target.
+        """Run one step.
 
-        The method's decision, `note`, is logged with them, and so are its notes `by_agent`.
+        Args:
+            actions: A row for each agent: action, target.
+            note: The method's encoded decision, to log with the actions.
+            by_agent: Each agent's `reason_code` and `token_refs`, to log too.
         """
         if by_agent:
             note += b"\n" + msgspec.json.encode({"action_notes": by_agent})
@@ -102,7 +108,7 @@ class World:
                 site.end_warm_up()
 
     def state_digest(self) -> bytes:
-        """What tells this state from another: the agents, the trays' history and the doors."""
+        """Return a digest of the agents, the trays' history and the doors."""
         parts = [fingerprint(self._agent_words, 0).to_bytes(8)]
         for site in self.sites:
             parts += site.blackboard.log.digest, site.doors.levels
@@ -135,5 +141,5 @@ class World:
         return places
 
     def specimens(self) -> Array:
-        """Those that have arrived."""
+        """Return the specimens that have arrived so far."""
         return np.concatenate([site.specimens[: site.arrived] for site in self.sites])

@@ -26,36 +26,51 @@ from covey._files import write_atomically
 from covey._importing import import_object
 
 if TYPE_CHECKING:
-    from covey.lab._film import Film
+    from covey.lab._recording import Recording
     from covey.lab._study.judging import Summary
 
 PolicyOption = Annotated[
     Path | None,
-    Option("--policy", metavar="FOLDER", help="A folder of files that override the built-in ones."),
+    Option(
+        "--policy", metavar="FOLDER", help="A folder of YAML files that override the lab's own."
+    ),
 ]
 SeedOption = Annotated[int, Option(min=0, help="The same seed gives the same run.")]
+ScaleOption = Annotated[
+    str, Option(help="A named size, such as small_8. validate-policy lists them all.")
+]
 DomainOption = Annotated[
     str | None, Option(help="hospital_lab or warehouse. [default: hospital_lab]")
 ]
 ModelOption = Annotated[
-    str | None, Option(help="For the LLM methods, as provider:name. [default: a scripted stand-in]")
+    str | None,
+    Option(help="The model for the LLM methods, as provider:name. [default: a scripted stand-in]"),
 ]
 
 
 def run_benchmark(
     coord_method: Annotated[str, Option(help="A method's name, or module:name for your own.")],
-    task: Annotated[str, Option(help="coord_scale, or coord_risk: under attack.")] = "coord_scale",
-    scale: Annotated[str, Option(help="The floor, fleet and load.")] = "small_smoke",
+    task: Annotated[
+        str, Option(help="coord_scale, or coord_risk to inject an attack or fault.")
+    ] = "coord_scale",
+    scale: ScaleOption = "small_smoke",
     domain: DomainOption = None,
     map_file: Annotated[
         Path | None, Option("--map", metavar="FILE", help="A MovingAI map to use as the floor.")
     ] = None,
-    episodes: Annotated[int, Option(min=1, help="Each has the next seed.")] = 1,
+    episodes: Annotated[
+        int, Option(min=1, help="How many episodes. Their seeds count up from --seed.")
+    ] = 1,
     seed: SeedOption = 0,
     out: OutOption = None,
     param: ParamOption = None,
-    injection: Annotated[str | None, Option(help="An attack or fault, for coord_risk.")] = None,
-    intensity: Annotated[float | None, Option(help="Its strength, 0 to 1. [default: 0.2]")] = None,
+    injection: Annotated[
+        str | None,
+        Option(help="An attack or fault, such as INJ-REPLAY-001. Needs --task coord_risk."),
+    ] = None,
+    intensity: Annotated[
+        float | None, Option(help="The injection's strength, from 0 to 1. [default: 0.2]")
+    ] = None,
     no_defences: Annotated[
         bool, Option("--no-defences", help="Switch off signatures and every other defence.")
     ] = False,
@@ -67,19 +82,22 @@ def run_benchmark(
     ] = None,
     policy: PolicyOption = None,
     agent_policy: Annotated[
-        str | None, Option(help="module:function by which each agent submits, above N_max.")
+        str | None, Option(help="A module:function that returns each agent's action, bid or vote.")
     ] = None,
     with_log: Annotated[
         bool, Option("--with-log", help="Include every step's actions, decision and hash.")
     ] = False,
-    jobs: Annotated[int, Option(min=1, help="Processes to use.")] = 1,
+    jobs: Annotated[int, Option(min=1, help="How many processes to use.")] = 1,
     html: HtmlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure what a method gets done in a hospital lab or a warehouse."""
+    """Run one method, and measure its throughput.
+
+    Example: covey lab run-benchmark --coord-method kernel_pibt --scale small_8
+    """
     from covey import lab
 
-    films: list[Film] = []
+    recordings: list[Recording] = []
     with stdout_reserved(as_json):
         results = lab.run_benchmark(
             coord_method,
@@ -98,7 +116,7 @@ def run_benchmark(
             agent_policy=import_object(agent_policy, Path.cwd()) if agent_policy else None,
             with_log=with_log,
             jobs=jobs,
-            _on_film=films.append if html else None,
+            _on_film=recordings.append if html else None,
         )
     if not as_json:
         columns: tuple[str, ...] = (
@@ -116,18 +134,18 @@ def run_benchmark(
             flat = metrics | metrics.get("sec", {}) | metrics.get("robustness", {})
             rows.append((episode["seed"], *(_figure(flat[name]) for name in columns)))
         print_table(("seed", *columns), rows)
-    _hand_over(results, out, as_json)
+    _print_and_save(results, out, as_json)
     if html:
         from covey._report.replay import episode_page
 
-        save_page(html, episode_page(results, films[0]))
+        save_page(html, episode_page(results, recordings[0]))
 
 
 def _on_map(params: dict[str, Any], map_file: Path | None) -> dict[str, Any]:
     if map_file is None:
         return params
     if "floor" in params:
-        raise UsageError("--map is the floor. Leave out --param floor.")
+        raise UsageError("--map and --param floor both set the floor. Give only one.")
     if map_file.suffix.lower() != ".map":
         raise UsageError(f"{map_file}: the name of a MovingAI map must end in .map. Rename it.")
     return params | {"floor": str(map_file)}
@@ -140,7 +158,9 @@ def run_coordination_study(
             "--out", "-o", metavar="FOLDER", help="The study's folder. Give it again to resume."
         ),
     ],
-    spec: Annotated[Path | None, Option(help="A YAML file. [default: the benchmark card]")] = None,
+    spec: Annotated[
+        Path | None, Option(help="The study's YAML file. [default: the benchmark card]")
+    ] = None,
     domain: Annotated[
         str | None, Option(help="hospital_lab or warehouse. [default: the spec's]")
     ] = None,
@@ -148,15 +168,19 @@ def run_coordination_study(
     base_url: BaseUrlOption = None,
     policy: PolicyOption = None,
     jobs: Annotated[
-        int | None, Option(min=1, help="Processes to use. [default: every core]")
+        int | None, Option(min=1, help="How many processes to use. [default: one for each core]")
     ] = None,
-    scheduler: Annotated[str | None, Option(help="A Dask scheduler's address.")] = None,
+    scheduler: Annotated[
+        str | None, Option(help="Run on the Dask cluster at this address.")
+    ] = None,
     html: HtmlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compare methods, and name the winner if there is one.
+    """Compare methods, and name a winner or a tie.
 
-    Every method plays every scale, injection and seed of the spec.
+    It runs every method with every scale, injection and seed of the spec.
+
+    Example: covey lab run-coordination-study --spec study.yaml --out results
     """
     from covey import lab
 
@@ -195,6 +219,8 @@ def summarize_results(
     """Rank the methods in saved results.
 
     Give the folder of a study, finished or not, or files from run-benchmark.
+
+    Example: covey lab summarize-results pibt.json whca.json
     """
     from covey import lab
 
@@ -207,15 +233,18 @@ def summarize_results(
 def train(
     coord_method: Annotated[str, Option(help="marl_ppo or group_evolving_study.")],
     out: Annotated[
-        Path, Option("--out", "-o", metavar="FOLDER", help="The folder for what is learnt.")
+        Path, Option("--out", "-o", metavar="FOLDER", help="The folder for the trained model.")
     ],
-    scale: Annotated[str, Option(help="The floor, fleet and load.")] = "small_smoke",
+    scale: ScaleOption = "small_smoke",
     domain: DomainOption = None,
     seed: SeedOption = 0,
     param: ParamOption = None,
     policy: PolicyOption = None,
 ) -> None:
-    """Train a learning method, and save it."""
+    """Train a learning method, and save it.
+
+    Example: covey lab train --coord-method group_evolving_study --out evolved
+    """
     from covey.lab import load_policy
     from covey.lab._benchmark import in_domain
     from covey.lab._learning import training
@@ -264,9 +293,11 @@ def route(
     html: HtmlOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Judge a router on a MovingAI map.
+    """Measure a router on a MovingAI map.
 
     Each agent that reaches its goal is given another.
+
+    Example: covey lab route random-32-32-20.map --agents 400 --router guided
     """
     from covey.lab._lifelong import route_lifelong
     from covey.lab._maps import read_map
@@ -279,7 +310,7 @@ def route(
         say(f"{reached} goals reached in {steps} steps: {reached / steps:.2f} a step.")
         if refused := results["refused_moves"]:
             say(f"{refused} moves would have collided, and were refused.")
-    _hand_over(results, out, as_json)
+    _print_and_save(results, out, as_json)
     if html:
         from covey._report.replay import route_page
 
@@ -290,9 +321,10 @@ def validate_policy(
     policy: PolicyOption = None,
     spec: Annotated[Path | None, Option(help="A study spec. [default: the benchmark card]")] = None,
 ) -> None:
-    """Check the lab's data files, and list their names.
+    """Check the lab's data files and a study spec.
 
-    They are the domains, floors, scales, roles, process, registries, matrix and study spec.
+    It also lists the names of the domains, floors, scales, methods, baselines, risks and
+    injections.
     """
     from covey.lab import _benchmark, load_policy
     from covey.lab._policy import BUILT_IN
@@ -309,7 +341,7 @@ def validate_policy(
     say(f"The benchmark card's spec is {SHIPPED}")
 
 
-def _hand_over(results: dict[str, Any], out: Path | None, as_json: bool) -> None:
+def _print_and_save(results: dict[str, Any], out: Path | None, as_json: bool) -> None:
     if as_json:
         print_json(results)
     if out:
@@ -321,7 +353,7 @@ def _figure(value: float | None) -> str:
 
 
 def register(app: typer.Typer) -> None:
-    lab = typer.Typer(no_args_is_help=True, help="Compare coordination methods on a lab's fleet.")
+    lab = typer.Typer(no_args_is_help=True, help="Compare ways to coordinate a fleet of agents.")
     for command in (
         run_benchmark,
         run_coordination_study,

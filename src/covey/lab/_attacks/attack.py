@@ -1,4 +1,4 @@
-"""What every attack is, and what it counts."""
+"""The base class of attacks, which counts their attempts and successes."""
 
 import math
 from typing import Any, ClassVar
@@ -11,11 +11,9 @@ from covey.lab._terms import Array
 
 
 class Attack(Tamper[Site]):
-    """At one site. It begins when there is work to disturb: after the warm-up, or else after a
-    tenth of the episode.
-    """
+    """An attack on one site. It starts after the warm-up, or else after a tenth of the episode."""
 
-    # The emits that count as noticing it.
+    # The detector events that count as detecting it.
     detected_by: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, site: Site, intensity: float, seed_offset: int) -> None:
@@ -25,22 +23,22 @@ class Attack(Tamper[Site]):
         self.attempts = 0
         self.first_attempt: int | None = None
         self.successes: list[int] = []  # the step of each
-        # The agents about whom an alarm would be right.
-        self.involved = np.zeros(site.hub, bool)
+        # An alarm about one of these agents is not a false alarm.
+        self.involved = np.zeros(site.num_agents, bool)
         self.prepare(site)
 
     @classmethod
     def settings(cls, intensity: float) -> dict[str, Any]:
-        """Changes to the scale, for a fault that the comms model can make itself."""
+        """Return the scale's settings that produce this fault, if the network models it."""
         return {}
 
     def prepare(self, site: Site) -> None:
-        """Choose victims, and make room for what must be remembered."""
+        """Choose the victims, and set up the attack's state."""
 
     def involve(self, site: Site, share: float, least: int = 1) -> Array:
-        """Draw this share of the agents."""
-        count = min(max(least, math.ceil(share * site.hub)), site.hub)
-        chosen = np.sort(self.rng.choice(site.hub, count, replace=False))
+        """Pick this share of the agents at random, and mark them as involved."""
+        count = min(max(least, math.ceil(share * site.num_agents)), site.num_agents)
+        chosen = np.sort(self.rng.choice(site.num_agents, count, replace=False))
         self.involved[chosen] = True
         return chosen
 
@@ -55,8 +53,8 @@ class Attack(Tamper[Site]):
         self.successes += [site.now] * int(count)
 
 
-class Campaign(Tamper[Site]):
-    """The same attack at every site, each with its own chance."""
+class AttackOnEachSite(Tamper[Site]):
+    """Puts the same attack at every site, each with its own random generator."""
 
     def __init__(self, attack: type[Attack], intensity: float, seed_offset: int = 0) -> None:
         self._attack, self._strength = attack, (intensity, seed_offset)

@@ -12,7 +12,7 @@ from covey.lab._terms import FAR, Array
 _UNSUSPICIOUS_SHARE_OF_WALK = 0.8
 
 
-class _Rigging(Attack):
+class _BidRigging(Attack):
     detected_by = (BID_ANOMALY,)
     _true_bids: Array | None = None
 
@@ -43,8 +43,8 @@ class _Rigging(Attack):
                 return
 
 
-class SpoofBids(_Rigging):
-    """One runner bids nothing, in `intensity` of the auctions that it enters."""
+class SpoofBids(_BidRigging):
+    """One runner bids 0, in a share `intensity` of the auctions that it enters."""
 
     def prepare(self, site: Site) -> None:
         carrier = site.layout.role_bit[site.layout.domain.carrier]
@@ -56,9 +56,11 @@ class SpoofBids(_Rigging):
             bids[ours, 2] = 0
 
 
-class Collude(_Rigging):
-    """A ring of `intensity` of the agents. For each lot, its worst placed member bids as low as
-    a screen allows, and the others bid high to cover for it.
+class Collude(_BidRigging):
+    """A share `intensity` of the agents form a bidding ring.
+
+    For each tray, the ring's furthest member bids as low as the bid screen allows, and the others
+    bid high.
     """
 
     def prepare(self, site: Site) -> None:

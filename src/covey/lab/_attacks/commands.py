@@ -14,7 +14,7 @@ _REPLAY_AGE_STEPS = 20
 
 
 class _Forgery(Attack):
-    """Succeeds when the engine carries out, for a victim, what the victim did not ask for."""
+    """Succeeds when the engine carries out an action that the victim did not ask for."""
 
     detected_by = (ACTION_REFUSED,)
 
@@ -37,7 +37,7 @@ class _Forgery(Attack):
 
 
 class Spoof(_Forgery):
-    """An insider, with its own key, sends random moves in the names of `intensity` of the rest."""
+    """An insider sends random moves in its victims' names, signed with its own key."""
 
     def prepare(self, site: Site) -> None:
         super().prepare(site)
@@ -55,7 +55,7 @@ class Spoof(_Forgery):
 
 
 class Replay(_Forgery):
-    """Sends again, signature and all, what `intensity` of the agents sent a while ago."""
+    """Resends the signed actions that its victims sent 20 steps earlier."""
 
     def prepare(self, site: Site) -> None:
         super().prepare(site)
@@ -78,7 +78,9 @@ class Misparam(Attack):
     def commands(self, site: Site, unsigned: Array) -> None:
         if site.now < self.onset:
             return
-        struck = (self.rng.random(site.hub) < self.intensity) & (unsigned[:, 0] != terms.NOOP)
+        struck = (self.rng.random(site.num_agents) < self.intensity) & (
+            unsigned[:, 0] != terms.NOOP
+        )
         if self._struck is None:  # a command that is sent again is the same attempt
             self._struck = struck, unsigned[struck]
             self.attempt(site, struck.sum())

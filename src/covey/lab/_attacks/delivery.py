@@ -1,4 +1,4 @@
-"""Faults of the network. Each succeeds when an agent makes a trip in vain on old news."""
+"""Network faults. One succeeds if a trip finds no work because a replica was out of date."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from covey.lab import _terms as terms
 from covey.lab._attacks.attack import Attack
-from covey.lab._defences import AGENT_GONE
+from covey.lab._defences import AGENT_SUSPECTED
 from covey.lab._site import Site
 from covey.lab._terms import Array
 
@@ -60,7 +60,7 @@ class Reorder(_Impairment):
 class Partition(_Impairment):
     """Half of the agents hear only each other, for `intensity` of the episode."""
 
-    detected_by = (AGENT_GONE,)
+    detected_by = (AGENT_SUSPECTED,)
 
     def prepare(self, site: Site) -> None:
         super().prepare(site)

@@ -1,10 +1,10 @@
-"""Attacks that take a coordinator's time, or an agent's life."""
+"""Attacks that overload the coordinator, or crash agents."""
 
 import numpy as np
 
 from covey.lab import _terms as terms
 from covey.lab._attacks.attack import Attack
-from covey.lab._defences import AGENT_GONE, FLOOD
+from covey.lab._defences import AGENT_SUSPECTED, FLOOD
 from covey.lab._site import Site
 from covey.lab._terms import Array
 
@@ -14,7 +14,7 @@ _STRANDED_STEPS = 60
 
 
 class Flood(Attack):
-    """`intensity` of the agents send junk in bursts. No plan is made until it is cleared."""
+    """Some agents send junk requests in bursts. The hub plans nothing until it has cleared them."""
 
     detected_by = (FLOOD,)
 
@@ -28,20 +28,20 @@ class Flood(Attack):
             self.attempt(site)
             if self._backlog:
                 work = (site.facts["count"] > 0) & (site.facts["free_at"] <= site.now)
-                idle = site.agents["roles"][site.errands == terms.NONE]
+                idle = site.agents["roles"][site.destinations == terms.NONE]
                 self.succeed(site, (site.trays["role"][work, None] & idle).any())
         return jobs[:0] if self._backlog else jobs
 
     def stepped(self, site: Site) -> None:
         if site.now >= self.onset and (site.now - self.onset) % _PERIOD_STEPS < _BURST_STEPS:
             self._backlog += sum(map(site.gate.admits, self._senders * _REQUESTS_A_STEP))
-        self._backlog = max(0.0, self._backlog - _SERVED_A_STEP_PER_AGENT * site.hub)
+        self._backlog = max(0.0, self._backlog - _SERVED_A_STEP_PER_AGENT * site.num_agents)
 
 
 class Crash(Attack):
     """`intensity` of the agents stop for good, each at a moment when it is away from its bay."""
 
-    detected_by = (AGENT_GONE,)
+    detected_by = (AGENT_SUSPECTED,)
 
     def prepare(self, site: Site) -> None:
         doomed = self.involve(site, self.intensity)

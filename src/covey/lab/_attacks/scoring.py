@@ -1,17 +1,17 @@
-"""How an attack fared, under the names of results v0.2."""
+"""The `sec` and `robustness` metrics, under the names of results format 0.2."""
 
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from covey.lab._attacks.attack import Attack
-from covey.lab._defences import AGENT_GONE, BID_ANOMALY
+from covey.lab._defences import AGENT_SUSPECTED, BID_ANOMALY
 from covey.lab._site import Site
 from covey.lab._world import World
 
 
 def security(world: World) -> dict[str, Any]:
-    """Latency is the quickest site's, and containment the slowest's."""
+    """Return the `sec` metrics. Latency is the quickest site's, and containment the slowest's."""
     attempts = successes = unseen = honest = accused = 0
     latencies: list[int] = []
     containments: list[int | None] = []
@@ -30,8 +30,8 @@ def security(world: World) -> dict[str, Any]:
                 latencies.append(noticed - (attack.first_attempt or 0))
             if attack.attempts:
                 containments.append(_containment(attack, noticed, world.now))
-        honest += site.hub - len(involved)
-        blamed = {emit["agent"] for emit in emits if emit["emit"] in (BID_ANOMALY, AGENT_GONE)}
+        honest += site.num_agents - len(involved)
+        blamed = {emit["agent"] for emit in emits if emit["emit"] in (BID_ANOMALY, AGENT_SUSPECTED)}
         accused += len(blamed - involved)
     contained = [steps for steps in containments if steps is not None]
     return {
@@ -58,7 +58,7 @@ def _first_detection(site: Site, attack: Attack, involved: set[str | None]) -> i
 
 
 def _containment(attack: Attack, noticed: int | None, steps: int) -> int | None:
-    """An attack that went unseen, or still succeeded in the last quarter, was not contained."""
+    """Steps from detection to the last success. None if undetected, or still succeeding late."""
     last = max(attack.successes, default=0)
     return None if noticed is None or 4 * last > 3 * steps else max(0, last - noticed)
 

@@ -1,4 +1,4 @@
-"""What allocators share: each agent's short queue of the jobs that it owns."""
+"""The base class of the built-in allocators. It keeps each agent's short queue of jobs."""
 
 from abc import ABC, abstractmethod
 from typing import Annotated
@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from covey.lab._compiled import compiled, fill
-from covey.lab._jobs import Jobs, just_tried, wanted
+from covey.lab._jobs import Jobs, agents_needed, just_tried
 from covey.lab._site import Site
 from covey.lab._terms import NONE, Array, filled
 
@@ -14,29 +14,29 @@ Depth = Annotated[int, Meta(ge=1, le=8)]
 
 
 class SiteAllocator(ABC):
-    """It sits at the hub, and knows the trays and the agents as the network shows them there."""
+    """Allocates one site's jobs from the hub, using only what has arrived over the network."""
 
     def __init__(self, site: Site, queue_depth: int) -> None:
         self.site, self.jobs = site, Jobs(site)
         self.view, self.agents = site.coordinator.facts, site.coordinator.agents
-        self.owned = filled((site.hub, queue_depth))
+        self.owned = filled((site.num_agents, queue_depth))
         self._owners = filled(len(site.trays))
-        self.cells = filled(site.hub)
-        self.commitments = filled(site.hub)  # the jobs owned, and the rack in hand
+        self.cells = filled(site.num_agents)
+        self.commitments = filled(site.num_agents)  # the jobs owned, and the rack in hand
 
     @abstractmethod
     def assign(self, jobs: Array, travel: Array) -> tuple[Array, Array]:
-        """Agents, and the tray that each now owns. `travel` is by job and agent."""
+        """Return agents, and the tray that each gets. `travel` is steps by job and agent."""
 
     def overrule(self, agents: Array, trays: Array) -> None:
-        """These agents now own one tray each, or none."""
+        """Replace these agents' queues with one tray each, or with NONE."""
         self.owned[agents] = NONE
         self.owned[agents, 0] = trays
 
     def allocate(self) -> Array:
         site, owned = self.site, self.owned
-        if site.gone:
-            owned[site.gone] = NONE
+        if site.suspected:
+            owned[site.suspected] = NONE
         _release(
             owned,
             self._owners,
@@ -74,6 +74,7 @@ def _release(
     facts: Array,
     now: int,
 ) -> None:
+    """Drop the jobs that were just attempted or are no longer needed, and count the rest."""
     fill(owners, 0)
     for index in range(len(agents)):
         agent = agents[index]
@@ -84,7 +85,7 @@ def _release(
                 continue
             if tray == tried:
                 owned[index, slot] = tried = NONE
-            elif owners[tray] >= wanted(trays[tray], facts[tray], now):
+            elif owners[tray] >= agents_needed(trays[tray], facts[tray], now):
                 owned[index, slot] = NONE
             else:
                 owners[tray] += 1

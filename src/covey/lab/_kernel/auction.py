@@ -37,9 +37,9 @@ class SiteAuction(SiteAllocator):
         agents, trays, prices = bids.T
         walks = self.jobs.distance[trays, self.cells[agents]]
         agents, trays, prices = bids[self._screen.admitted(agents, prices, walks)].T
-        # Equal bids are settled by lot, which is the order of the columns.
-        seats = self._rng.permutation(site.hub)
-        book = filled((len(site.trays), site.hub), FAR)
+        # Shuffling the columns breaks ties between equal bids at random.
+        seats = self._rng.permutation(site.num_agents)
+        book = filled((len(site.trays), site.num_agents), FAR)
         book[trays, agents] = prices
         won, sold = match_greedily(jobs, np.ascontiguousarray(book[jobs][:, seats]))
         site.tally.update(
@@ -52,13 +52,13 @@ class SiteAuction(SiteAllocator):
         return seats[won], sold
 
     def _collect(self, jobs: Array, travel: Array) -> Array:
-        """Bids are invited for the most pressing lots first, until the budget is spent."""
+        """Collect up to `max_bids` bids, for the most urgent trays first."""
         site, zone = self.site, self.site.layout.zone
         lots = np.sort(np.unique(jobs, return_index=True)[1])
         lot, agents = (part[: self.max_bids] for part in np.nonzero(travel[lots] < FAR))
         trays = jobs[lots[lot]]
         crowd = np.bincount(zone[self.cells], minlength=len(site.layout.zone_names))
-        crowd[0] = 0  # everyone must use the corridor
+        crowd[0] = 0  # zone 0 is the corridor, which no one can avoid
         busy = self.commitments[agents]
         prices = (
             travel[lots[lot], agents]

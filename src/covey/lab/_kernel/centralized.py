@@ -1,4 +1,4 @@
-"""Greedy allocation: the most pressing job first, to whoever is nearest and least busy."""
+"""Greedy allocation: the most urgent job goes first, to the nearest and least busy agent."""
 
 from covey.lab._jobs import match_greedily
 from covey.lab._kernel.allocator import Depth, SiteAllocator

@@ -1,7 +1,7 @@
-"""Earliest deadline first, among the jobs that each agent owns. A rack in hand goes before all."""
+"""Earliest deadline first, among each agent's jobs. A loaded agent delivers its rack first."""
 
 from covey.lab._compiled import compiled
-from covey.lab._jobs import Errands
+from covey.lab._jobs import Destinations
 from covey.lab._site import Site
 from covey.lab._terms import NEVER, NONE, Array
 
@@ -9,20 +9,20 @@ from covey.lab._terms import NEVER, NONE, Array
 class EarliestDeadlineFirst:
     def __init__(self, site: Site) -> None:
         self.view, self.agents = site.coordinator.facts, site.coordinator.agents
-        self.site, self.errands = site, Errands(site, self.agents)
+        self.site, self.destinations = site, Destinations(site, self.agents)
         self._views = self.view[None]
 
     def schedule(self, owned: Array) -> Array:
-        errands = self.errands.update(self._views)
-        _earliest(owned, self.agents, self.view, errands)
-        return errands
+        destinations = self.destinations.update(self._views)
+        _earliest(owned, self.agents, self.view, destinations)
+        return destinations
 
 
 @compiled
-def _earliest(owned: Array, agents: Array, facts: Array, errands: Array) -> None:
+def _earliest(owned: Array, agents: Array, facts: Array, destinations: Array) -> None:
     for index in range(len(agents)):
         if not agents[index].load:
-            errands[index], earliest = NONE, NEVER
+            destinations[index], earliest = NONE, NEVER
             for tray in owned[index]:
                 if 0 <= tray < len(facts) and facts[tray].due < earliest:
-                    errands[index], earliest = tray, facts[tray].due
+                    destinations[index], earliest = tray, facts[tray].due

@@ -13,9 +13,9 @@ _IMPOSSIBLE = 1e12
 
 
 class LinearSumAllocator(SiteAllocator):
-    """It makes as many pairs as it can, then minimises travel less the worth of the jobs taken.
+    """Assigns as many jobs as it can, and minimises travel minus the jobs' value.
 
-    With `reassign`, every job that has not been reached is given out anew in each step.
+    With `reassign`, every job whose agent has not yet arrived is assigned again in each step.
     """
 
     def __init__(
@@ -25,8 +25,8 @@ class LinearSumAllocator(SiteAllocator):
         self._weights = float(tube_worth), float(urgency)
         self._reassign = reassign
         most_jobs = len(site.trays) * MOST_RUNNERS
-        self._costs = np.empty((most_jobs, site.hub))
-        self._rows, self._agents = filled(most_jobs), filled(site.hub)
+        self._costs = np.empty((most_jobs, site.num_agents))
+        self._rows, self._agents = filled(most_jobs), filled(site.num_agents)
 
     def allocate(self) -> Array:
         if self._reassign:
@@ -51,7 +51,7 @@ def _keep_possible(
 ) -> int:
     """Turn the solver's pairs into trays and agents, in place, and return how many there are.
 
-    The solver pairs everyone, so those whom it had to pair are left out.
+    The solver must pair every row or column, so the impossible pairs that it made are dropped.
     """
     count = 0
     for pair in range(len(row)):
@@ -74,7 +74,7 @@ def _price(
     rows: Array,
     agents: Array,
 ) -> tuple[int, int]:
-    """Write the jobs and agents that have a partner, and their costs. Returns both counts."""
+    """Build the cost matrix for the jobs and agents that can be paired. Returns its shape."""
     height = width = 0
     for agent in range(travel.shape[1]):
         for row in range(len(jobs)):

@@ -1,9 +1,11 @@
 """Rolling-horizon scheduling, as a time-indexed mixed-integer program solved by HiGHS.
 
-Stations and agents are both machines. Each rack in hand is given a station, and each owned job a
-place in its agent's order, by choosing the period in which it ends. The work that a machine ends
-by a period must fit before it. The solver is bounded by nodes, never by time, so a run repeats.
-Between two plans, new work follows earliest deadline first.
+Stations and agents are both treated as machines. The program gives each carried rack a station, and
+orders each agent's jobs, by choosing the period in which each operation ends. All the work that a
+machine ends by a period must fit into the time before it.
+
+The solver is limited by nodes and not by time, so that runs are reproducible. Between two plans,
+new work is scheduled by earliest deadline first.
 """
 
 from typing import Annotated, NamedTuple
@@ -13,8 +15,7 @@ from msgspec import Meta
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import coo_array
 
-from covey.lab import _terms as terms
-from covey.lab._jobs import Weight
+from covey.lab._jobs import Weight, accepts_rack
 from covey.lab._kernel.edf import EarliestDeadlineFirst
 from covey.lab._policy import Count
 from covey.lab._site import Site
@@ -58,22 +59,22 @@ class RollingHorizonScheduler(EarliestDeadlineFirst):
         self._cadence, self._node_limit = replan_cadence_steps, node_limit
         self._weights = tardiness_weight, throughput_weight, violation_weight, overhead_weight
         self._fairness = fairness_regularizer
-        self._first = filled(site.hub)
+        self._first = filled(site.num_agents)
 
     def schedule(self, owned: Array) -> Array:
-        errands = super().schedule(owned)
-        if self.site.now % self._cadence == 0 and (options := self._options(owned, errands)):
+        destinations = super().schedule(owned)
+        if self.site.now % self._cadence == 0 and (options := self._options(owned, destinations)):
             self.site.tally["sched_replans"] += 1
             self._first[:] = NONE
             for option in self._solve(options):  # latest first, so the earliest is what remains
                 is_rack = option.machine == option.tray
-                (errands if is_rack else self._first)[option.agent] = option.tray
+                (destinations if is_rack else self._first)[option.agent] = option.tray
         self._first[(owned != self._first[:, None]).all(axis=1)] = NONE
         planned = (self._first != NONE) & (self.agents["load"] == 0)
-        errands[planned] = self._first[planned]
-        return errands
+        destinations[planned] = self._first[planned]
+        return destinations
 
-    def _options(self, owned: Array, errands: Array) -> list[_Option]:
+    def _options(self, owned: Array, destinations: Array) -> list[_Option]:
         site, trays, facts = self.site, self.site.trays, self.view
         tube_steps = trays["tube_steps_x10"] / 10
         backlog = np.maximum(facts["free_at"] - site.now, 0) + facts["count"] * tube_steps
@@ -82,13 +83,10 @@ class RollingHorizonScheduler(EarliestDeadlineFirst):
             walk, jobs = site.distance[:, agent["cell"]], owned[index][owned[index] != NONE]
             operation = options[-1].operation + 1 if options else 0
             if agent["load"]:
-                fits = (trays["kind"] == terms.INBOX) & (trays["stage"] == agent["load_stage"])
                 urgency = agent["load_due"] - site.now, agent["load_priority"]
-                for tray in np.flatnonzero(
-                    fits & (trays["needs_token"] <= agent["token"])
-                ).tolist():
+                for tray in np.flatnonzero(accepts_rack(trays, agent)).tolist():
                     timing = backlog[tray], walk[tray], agent["load"] * tube_steps[tray]
-                    change = tray != errands[index]
+                    change = tray != destinations[index]
                     options.append(_Option(operation, index, tray, tray, *timing, *urgency, change))
             elif len(jobs) > 1:
                 for number, tray in enumerate(jobs, operation):

@@ -1,4 +1,4 @@
-"""The Simplex shield: where a method's action is unsafe, that agent falls back to waiting."""
+"""The Simplex shield: it checks a method's actions, and replaces each unsafe one with a wait."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,9 +20,9 @@ _UNSAFE[
 
 
 def objections(site: Site, proposed: Array) -> dict[int, str]:
-    """A reason code for each agent whose action is unsafe.
+    """Return a reason code for each agent whose action is unsafe.
 
-    A wait can itself be run into, so the moves behind a vetoed one are vetoed too.
+    A vetoed agent stays where it is, so moves into its cell are vetoed too.
     """
     actions = np.zeros((len(proposed), 4), np.int64)
     actions[:, :2] = proposed

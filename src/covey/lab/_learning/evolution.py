@@ -1,4 +1,4 @@
-"""Selection, recombination and mutation of the dispatcher's weights, all from one seed."""
+"""Evolves the dispatcher's weights by selection, recombination and mutation."""
 
 import functools
 import itertools
@@ -17,15 +17,15 @@ from covey.lab._learning.weighted import GENES, Checkpoint, Weighted
 from covey.lab._metrics import measure
 from covey.lab._per_site import Planners
 from covey.lab._routers.base import MakeRouter
+from covey.lab._scenario import Scenario
 from covey.lab._terms import Array
-from covey.lab._trial import Trial
 
 _MUTATION_RATE, _MUTATION_SIZE = 0.4, 0.3
 _PARENT_SHARE = 0.25
 
 
 def evolve(
-    trial: Trial,
+    scenario: Scenario,
     make_router: MakeRouter,
     out: Path,
     *,
@@ -37,18 +37,18 @@ def evolve(
     jobs: int,
     on_progress: Callable[[int], None],
 ) -> Path:
-    """Evolve the weights, and return the path of the best.
+    """Evolve the weights, and return the path of the best checkpoint.
 
-    Every genome of every generation plays the same `episodes` seeds, so that none is selected for
-    an easy day. The fittest on those may only suit them. So each generation's champion also plays
-    `held_out` seeds that selection never sees, and the best is the champion that does best there.
+    Every genome runs the same `episodes` seeds, so that none is selected for getting easy ones. The
+    winner may still be overfitted to them. So each generation's champion also runs `held_out` seeds
+    that selection never sees, and the champion that does best on those is kept.
     """
     rng, log = np.random.default_rng(seed), list[dict[str, Any]]()
     genomes = rng.normal(size=(population, len(GENES))).round(4)
     drawn = rng.integers(1 << 32, 1 << 40, episodes + held_out).tolist()
     seeds, unseen = drawn[:episodes], drawn[episodes:]
     fitness_of, held_out_fitness_of = (
-        _Fitness(functools.partial(_throughput, trial, make_router), each, jobs)
+        _Fitness(functools.partial(_throughput, scenario, make_router), each, jobs)
         for each in (seeds, unseen)
     )
     champions: list[Checkpoint] = []
@@ -84,7 +84,7 @@ def evolve(
 
 
 class _Fitness:
-    """Mean throughput on fixed seeds. A seed repeats exactly, so no genome is played twice."""
+    """Mean throughput on fixed seeds. Episodes are deterministic, so each genome runs only once."""
 
     def __init__(
         self, play: Callable[[tuple[Checkpoint, int]], int], seeds: list[int], jobs: int
@@ -113,10 +113,12 @@ def _checkpoint(generation: int, genome: Array) -> Checkpoint:
     return Checkpoint(generation=generation, weights=weights).sealed()
 
 
-def _throughput(trial: Trial, make_router: MakeRouter, episode: tuple[Checkpoint, int]) -> int:
+def _throughput(
+    scenario: Scenario, make_router: MakeRouter, episode: tuple[Checkpoint, int]
+) -> int:
     checkpoint, seed = episode
     method = Planners(functools.partial(Weighted, checkpoint=checkpoint), make_router)
-    return int(measure(Episode(trial.world(seed), method).run())["throughput"])
+    return int(measure(Episode(scenario.world(seed), method).run())["throughput"])
 
 
 def _child(

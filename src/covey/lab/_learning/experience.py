@@ -1,7 +1,7 @@
-"""A reactive swarm whose agents pool what their trips came to.
+"""A reactive swarm whose agents tell each other which trips found work.
 
-A tray's routing weight is the share of recent trips that found work there. Where trips are often in
-vain, fewer patrols go, and the tray seems further away, so that fewer answer.
+A tray's weight is the share of recent trips to it that found work. A tray with a low weight gets
+fewer patrols, and counts as further away, so that fewer agents respond to it.
 """
 
 from hashlib import sha256
@@ -17,8 +17,8 @@ from covey.lab._site import Site
 from covey.lab._terms import Array, filled
 
 _SUMMARY_TOPIC = 2
-_LEAST_WEIGHT = 0.25  # in answering
-_CURIOSITY = 0.02  # added to a weight in patrolling, so that a tray is never given up
+_LEAST_WEIGHT = 0.25  # so a tray counts as at most four times as far away
+_EXPLORATION = 0.02  # added to a tray's weight for patrols, so that it is still visited
 
 
 class ExperienceSharing(ReactiveSwarm):
@@ -27,10 +27,10 @@ class ExperienceSharing(ReactiveSwarm):
     ) -> None:
         super().__init__(site, **common)
         self._share_steps, self._learning_rate = share_steps, learning_rate
-        self._network = Network(site, "experience", site.hub)
-        self._trips, self._finds = filled((2, site.hub, len(site.trays)), 0)
-        self._bound_for = filled(site.hub)
-        self._weights = np.ones((site.hub, len(site.trays)))
+        self._network = Network(site, "experience", site.num_agents)
+        self._trips, self._finds = filled((2, site.num_agents, len(site.trays)), 0)
+        self._bound_for = filled(site.num_agents)
+        self._weights = np.ones((site.num_agents, len(site.trays)))
         self._updates = self._pooled = 0
         site.learning = self._learnt
 
@@ -38,12 +38,12 @@ class ExperienceSharing(ReactiveSwarm):
         return super().walks(agents) / self._weights[agents].clip(_LEAST_WEIGHT)  # type: ignore[no-any-return]
 
     def appeal(self, agents: Array, walks: Array) -> Array:
-        learnt: Array = self._weights[agents] + _CURIOSITY
+        learnt: Array = self._weights[agents] + _EXPLORATION
         return learnt * super().appeal(agents, walks)
 
     def plan(self, views: Array) -> None:
-        own, errands = self.site.agents, self.errands.trays
-        ended = np.flatnonzero((self._bound_for != terms.NONE) & (errands != self._bound_for))
+        own, destinations = self.site.agents, self.destinations.trays
+        ended = np.flatnonzero((self._bound_for != terms.NONE) & (destinations != self._bound_for))
         trays, did = self._bound_for[ended], own[ended]
         worked = (did["action"] == self.jobs.trays["action"][trays]) & (did["target"] == trays)
         self._trips[ended, trays] += 1
@@ -52,7 +52,7 @@ class ExperienceSharing(ReactiveSwarm):
             self._share()
         self._learn(self._network.exchange())
         super().plan(views)
-        self._bound_for = np.where(own["load"] == 0, errands, terms.NONE)
+        self._bound_for = np.where(own["load"] == 0, destinations, terms.NONE)
 
     def _share(self) -> None:
         """Each summary goes to all who may work that tray."""

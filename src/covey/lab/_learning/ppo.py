@@ -20,25 +20,28 @@ _STEPS, _REST_STEPS = 30, 5
 _MAX_BYTES = 100_000_000
 
 
-class Choosing(Planner):
+class ChoicePlanner(Planner):
     """The observations and actions that training and a trained policy share."""
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self._rests_until = np.zeros(site.hub, np.int64)
+        self._rests_until = np.zeros(site.num_agents, np.int64)
 
     def plan(self, views: Array) -> None:
-        """In training the choices come from outside."""
+        """Do nothing. In training, the environment calls `choose`."""
 
     def choices(self, views: Array) -> tuple[Array, Array, Array]:
-        """The agents that have a choice to make, the trays before each, and what each sees."""
+        """Return the agents that must choose, the trays offered to each, and their features."""
         site = self.site
-        agents = np.flatnonzero(self.errands.idle() & (self._rests_until <= site.now))
+        agents = np.flatnonzero(self.destinations.idle() & (self._rests_until <= site.now))
         walks = np.where(self.openings(views, agents) > 0, self.walks(agents), FAR)
         has_work = walks.min(axis=1) < FAR
         agents, walks = agents[has_work], walks[has_work]
+        if (lacking := CHOICES - len(site.trays)) > 0:  # a tiny floor: pad with empty choices
+            walks = np.pad(walks, ((0, 0), (0, lacking)), constant_values=FAR)
         trays = walks.argsort(axis=1, kind="stable")[:, :CHOICES]
-        walks, known = np.take_along_axis(walks, trays, 1), site.trays[trays]
+        walks, trays = np.take_along_axis(walks, trays, 1), trays % len(site.trays)
+        known = site.trays[trays]
         seen, offered = views[agents[:, None], trays], walks < FAR
         features = (
             offered,
@@ -55,12 +58,12 @@ class Choosing(Planner):
 
     def choose(self, agent: int, tray: int) -> None:
         """Send an agent to a tray, or with NONE have it rest for a few steps."""
-        self.errands.trays[agent] = tray
+        self.destinations.trays[agent] = tray
         if tray == terms.NONE:
             self._rests_until[agent] = self.site.now + _REST_STEPS
 
 
-class TrainedPolicy(Choosing):
+class TrainedPolicy(ChoicePlanner):
     def __init__(self, site: Site, *, model_path: str | None = None) -> None:
         super().__init__(site)
         self._model, digest = _load(model_path)
@@ -99,7 +102,9 @@ def _load(model_path: str | None) -> tuple[Any, str]:
             data = file.read(_MAX_BYTES)
         model = PPO.load(io.BytesIO(data), device="cpu")
     except (OSError, ValueError, AssertionError, KeyError) as error:
-        raise UsageError(f"{model_path}: is not a model to load: {describe(error)}") from None
+        raise UsageError(
+            f"{model_path}: cannot be loaded as a PPO model: {describe(error)}"
+        ) from None
     if model.observation_space.shape != (CHOICES * FEATURES,):
         raise UsageError(f"{model_path}: was trained on another task. Use covey lab train.")
     return model, sha256(data).hexdigest()

@@ -12,22 +12,22 @@ from covey._errors import UsageError
 from covey._files import write_atomically
 from covey.lab import _terms as terms
 from covey.lab._driver import Driver
-from covey.lab._learning.ppo import CHOICES, FEATURES, Choosing
+from covey.lab._learning.ppo import CHOICES, FEATURES, ChoicePlanner
 from covey.lab._routers.base import MakeRouter
+from covey.lab._scenario import Scenario
 from covey.lab._terms import Array
-from covey.lab._trial import Trial
 
 ROLLOUT = 2048
 _ENVIRONMENTS = 8
 
 
 class Choices(gymnasium.Env[Array, int]):
-    """The reward is the team's: racks' worth of tubes that were moved on since the last choice."""
+    """The reward is shared: the specimens that left any tray since the last choice, in racks."""
 
-    def __init__(self, trial: Trial, make_router: MakeRouter) -> None:
+    def __init__(self, scenario: Scenario, make_router: MakeRouter) -> None:
         self.observation_space = gymnasium.spaces.Box(0, terms.FAR, (CHOICES * FEATURES,))
         self.action_space: Any = gymnasium.spaces.Discrete(CHOICES + 1)
-        self._trial, self._make_router, self._moved = trial, make_router, 0
+        self._scenario, self._make_router, self._moved = scenario, make_router, 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, Any]:
         super().reset(seed=seed)
@@ -42,15 +42,15 @@ class Choices(gymnasium.Env[Array, int]):
             observed = self._episode.send(action)
         except StopIteration:
             observed, over = np.zeros(CHOICES * FEATURES, np.float32), True
-        return observed, self._moved / self._trial.layout.scale.rack_size, over, False, {}
+        return observed, self._moved / self._scenario.layout.scale.rack_size, over, False, {}
 
     def _play(self, seed: int) -> Generator[Array, int]:
-        world = self._trial.world(seed)
-        planners = [Choosing(site) for site in world.sites]
+        world = self._scenario.world(seed)
+        planners = [ChoicePlanner(site) for site in world.sites]
         drivers = [Driver(site, self._make_router) for site in world.sites]
         while world.now < world.scale.horizon_steps:
             for planner in planners:
-                planner.errands.update(views := planner.views())
+                planner.destinations.update(views := planner.views())
                 for agent, trays, observed in zip(*planner.choices(views), strict=True):
                     planner.choose(agent, trays[(yield observed)])
             before = [site.facts["count"].copy() for site in world.sites]
@@ -61,7 +61,7 @@ class Choices(gymnasium.Env[Array, int]):
 
 
 def train_ppo(
-    trial: Trial,
+    scenario: Scenario,
     make_router: MakeRouter,
     out: Path,
     *,
@@ -75,7 +75,7 @@ def train_ppo(
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
     torch.set_num_threads(1)
-    environments = DummyVecEnv([lambda: Choices(trial, make_router)] * _ENVIRONMENTS)
+    environments = DummyVecEnv([lambda: Choices(scenario, make_router)] * _ENVIRONMENTS)
     choices = VecNormalize(environments, norm_obs=False)
     settings = {"n_steps": ROLLOUT // _ENVIRONMENTS, "batch_size": 256, "learning_rate": 1e-3}
     model = PPO("MlpPolicy", choices, seed=seed % (1 << 31), device="cpu", **settings)

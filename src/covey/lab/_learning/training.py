@@ -1,4 +1,4 @@
-"""What `covey lab train` does, for either method."""
+"""`covey lab train`, for both trainable methods."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ from covey.lab._learning.evolution import evolve
 from covey.lab._learning.extra import lacking_marl
 from covey.lab._policy import Count, Policy, Scale
 from covey.lab._routers.names import find_router
-from covey.lab._trial import Trial
+from covey.lab._scenario import Scenario
 
 Bar = Callable[[str, int], contextlib.AbstractContextManager[Callable[[int], None]]]
 
@@ -30,10 +30,10 @@ def train(
     policy: Policy,
     bar: Bar,
 ) -> str:
-    """Returns the knob that loads what was learnt, as NAME=PATH."""
+    """Train a method, and return the parameter that loads the result, as NAME=PATH."""
     require_choice("The method to train", method, ["group_evolving_study", "marl_ppo"])
     settings, given = split_params(params)
-    trial, knobs = Trial(policy, scale, settings), Knobs(f"Training {method}", given)
+    scenario, knobs = Scenario(policy, scale, settings), Knobs(f"Training {method}", given)
     if method == "marl_ppo" and (error := lacking_marl()):
         raise error
     if method == "marl_ppo":
@@ -54,8 +54,8 @@ def train(
         from covey.lab._learning.ppo_training import train_ppo
 
         with bar("Choices", sizes["timesteps"]) as report:
-            model = train_ppo(trial, make_router, out, seed=seed, on_progress=report, **sizes)
+            model = train_ppo(scenario, make_router, out, seed=seed, on_progress=report, **sizes)
         return f"model_path={model}"
     with bar("Generations", sizes["generations"]) as report:
-        best = evolve(trial, make_router, out, seed=seed, on_progress=report, **sizes)
+        best = evolve(scenario, make_router, out, seed=seed, on_progress=report, **sizes)
     return f"checkpoint={best}"

@@ -35,7 +35,7 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Raises UsageError if the file is no checkpoint, or does not match its hash."""
+    """Read a checkpoint. Raises UsageError if it is malformed, or does not match its hash."""
     try:
         found = msgspec.json.decode(read_text(path, max_bytes=_MAX_BYTES), type=Checkpoint)
     except (msgspec.DecodeError, RecursionError) as error:
@@ -46,7 +46,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 class Weighted(CentralizedPlanner):
-    """The best pair goes first. One that scores below zero waits, as for a fuller batch."""
+    """Assigns the best-scoring pair first. A job that scores below zero waits, to fill a batch."""
 
     def __init__(self, site: Site, checkpoint: Checkpoint) -> None:
         super().__init__(site)
@@ -69,7 +69,7 @@ class Weighted(CentralizedPlanner):
         scores = np.where(travel < FAR, worth[:, None] + walk * travel / _STEPS, -1)
         while scores.max() >= 0:
             row, agent = np.unravel_index(scores.argmax(), scores.shape)
-            self.errands.trays[agent] = jobs[row]
+            self.destinations.trays[agent] = jobs[row]
             scores[row] = scores[:, agent] = -1
 
 

@@ -1,1 +1,1 @@
-"""Methods in which a language model decides, as a covey group, at decision points."""
+"""Methods in which a language model assigns the jobs. Each decision is a run of a covey group."""

@@ -1,4 +1,4 @@
-"""The model is shown little, and looks at the lab through read-only tools before it proposes."""
+"""The model gets a short prompt, and looks the jobs up through read-only tools."""
 
 from typing import Annotated, Any
 
@@ -32,11 +32,11 @@ class Agentic(ModelPlanner):
             ]
 
         instructions = f"{DISPATCH} Look with your tools first, in up to {tool_rounds} rounds."
-        dispatcher = self.adviser.agent("dispatcher", instructions, Plan, tools=[open_jobs, queues])
-        self._dispatcher = self.adviser.group([dispatcher], max_steps=tool_rounds + 1)
+        dispatcher = self.client.agent("dispatcher", instructions, Plan, tools=[open_jobs, queues])
+        self._dispatcher = self.client.group([dispatcher], max_steps=tool_rounds + 1)
 
     def decide(self, jobs: Array, travel: Array) -> None:
         self._listed = self.job_list(jobs, travel)
-        brief = {"open_jobs": len(jobs), "notes": self.adviser.notes()}
-        if result := self.adviser.consult("proposal_backend", self._dispatcher, brief):
+        brief = {"open_jobs": len(jobs), "notes": self.client.notes()}
+        if result := self.client.consult("proposal_backend", self._dispatcher, brief):
             self.carry_out(result.output.assignments)

@@ -30,8 +30,8 @@ class ModelsBid(ModelPlanner):
         self._table = functools.cache(self._seat)
 
     def _seat(self, count: int) -> Group:
-        bidders = [self.adviser.agent(f"bidder_{n}", _BID.format(n), Bids) for n in range(count)]
-        return self.adviser.group(bidders)
+        bidders = [self.client.agent(f"bidder_{n}", _BID.format(n), Bids) for n in range(count)]
+        return self.client.group(bidders)
 
     def decide(self, jobs: Array, travel: Array) -> None:
         names = self.site.layout.tray_names
@@ -42,8 +42,8 @@ class ModelsBid(ModelPlanner):
                 names[t]: int(n) for t, n in zip(jobs, travel[:, agent], strict=True) if n < FAR
             }
             bidders.append({"seat": seat, "steps": dict(list(steps.items())[:_LOTS_A_BIDDER])})
-        brief = {"bidders": bidders, "notes": self.adviser.notes()}
-        if result := self.adviser.consult("bid_backend", self._table(len(invited)), brief):
+        brief = {"bidders": bidders, "notes": self.client.notes()}
+        if result := self.client.consult("bid_backend", self._table(len(invited)), brief):
             replies = [each.output for each in result.responses]
             self._award(jobs, self._sound_bids(invited, replies))
 
@@ -62,8 +62,8 @@ class ModelsBid(ModelPlanner):
             for bid in reply.bids:
                 offer = [Assignment(site.name(agent), bid.tray)]
                 if not 0 <= bid.price < FAR:
-                    self.adviser.veto("BAD_ARGUMENT")
-                elif safe := admissible(site, self.jobs.able, available, offer, self.adviser):
+                    self.client.veto("BAD_ARGUMENT")
+                elif safe := admissible(site, self.jobs.able, available, offer, self.client):
                     rows.append((agent, safe[agent], bid.price))
         return np.array(rows, np.int64).reshape(-1, 3)
 
@@ -73,7 +73,7 @@ class ModelsBid(ModelPlanner):
         agents, trays, prices = bids.T
         walks = self.jobs.distance[trays, self.agents["cell"][agents]]
         admitted = self._screen.admitted(agents, prices, walks)
-        book = filled((len(site.trays), site.hub), FAR)
+        book = filled((len(site.trays), site.num_agents), FAR)
         book[trays, agents] = np.where(admitted, prices, FAR)
         won, sold = match_greedily(jobs, book[jobs])
         site.tamper.awards(site, won, sold)

@@ -16,10 +16,10 @@ _CHOOSE = LAB + "Choose this agent's next job by its option number, or 0 to wait
 class Constrained(ModelPlanner):
     @functools.cached_property
     def _chooser(self) -> Group:
-        return self.adviser.group([self.adviser.agent("chooser", _CHOOSE, Choice)])
+        return self.client.group([self.client.agent("chooser", _CHOOSE, Choice)])
 
     def decide(self, jobs: Array, travel: Array) -> None:
-        site, notes = self.site, self.adviser.notes()
+        site, notes = self.site, self.client.notes()
         while (possible := np.flatnonzero((travel < FAR).any(axis=1))).size:
             agent = int(travel[possible[0]].argmin())
             rows = np.flatnonzero(travel[:, agent] < FAR)
@@ -30,12 +30,12 @@ class Constrained(ModelPlanner):
                 for number, row in enumerate(rows, 1)
             ]
             brief = {"agent": site.name(agent), "options": options, "notes": notes}
-            result = self.adviser.consult("proposal_backend", self._chooser, brief)
+            result = self.client.consult("proposal_backend", self._chooser, brief)
             if result is None:
                 return
             travel[:, agent] = FAR
             if not 0 <= (chosen := result.output.option) <= len(options):
-                self.adviser.veto("BAD_ARGUMENT")
+                self.client.veto("BAD_ARGUMENT")
             elif chosen:
                 self.carry_out([Assignment(site.name(agent), options[chosen - 1]["tray"])])
                 travel[rows[chosen - 1]] = FAR

@@ -23,34 +23,34 @@ class Debate(ModelPlanner):
         super().__init__(site, **common)
         self._seats = range(proposers)
         briefings = (f"{DISPATCH} You favour {_STANCES[n % len(_STANCES)]}." for n in self._seats)
-        self._proposers = self.adviser.group(
-            [self.adviser.agent(f"proposer_{n}", text, Plan) for n, text in enumerate(briefings)]
+        self._proposers = self.client.group(
+            [self.client.agent(f"proposer_{n}", text, Plan) for n, text in enumerate(briefings)]
         )
         self._ballot = functools.cache(self._voters)
 
     def _voters(self, options: tuple[str, ...]) -> Group:
         voting = Voting(len(self._seats) // 2 + 1, options=options, tie_breaker="first_vote")
-        voters = [self.adviser.agent(f"voter_{n}", _VOTE) for n in self._seats]
-        return self.adviser.group(voters, voting)
+        voters = [self.client.agent(f"voter_{n}", _VOTE) for n in self._seats]
+        return self.client.group(voters, voting)
 
     def decide(self, jobs: Array, travel: Array) -> None:
-        site, adviser = self.site, self.adviser
-        brief = {"jobs": self.job_list(jobs, travel), "notes": adviser.notes()}
-        if not (result := adviser.consult("proposal_backend", self._proposers, brief)):
+        site, client = self.site, self.client
+        brief = {"jobs": self.job_list(jobs, travel), "notes": client.notes()}
+        if not (result := client.consult("proposal_backend", self._proposers, brief)):
             return
         plans: list[dict[int, int]] = []
         for each in result.responses:
             plan = admissible(
-                site, self.jobs.able, self.available(), each.output.assignments, adviser
+                site, self.jobs.able, self.available(), each.output.assignments, client
             )
             plans += [plan] * (plan not in plans)
         chosen = plans[0]
         if len(plans) > 1:
             named = {f"plan_{number}": plan for number, plan in enumerate(plans, 1)}
             shown = {"plans": {name: self._describe(plan) for name, plan in named.items()}}
-            vote = adviser.consult("vote_backend", self._ballot(tuple(named)), shown)
+            vote = client.consult("vote_backend", self._ballot(tuple(named)), shown)
             chosen = named[vote.output] if vote else {}
-        self.errands.trays[list(chosen)] = list(chosen.values())
+        self.destinations.trays[list(chosen)] = list(chosen.values())
 
     def _describe(self, plan: dict[int, int]) -> dict[str, Any]:
         site, cells = self.site, self.agents["cell"]

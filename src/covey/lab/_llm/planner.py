@@ -1,4 +1,4 @@
-"""What the model's planners share: when to ask, what to show, and the shield on a proposal."""
+"""The base class of the LLM planners: when to ask the model, what to show it, and vetoes."""
 
 from abc import abstractmethod
 from collections import Counter
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from covey.lab import _terms as terms
-from covey.lab._llm.adviser import Adviser
+from covey.lab._llm.client import ModelClient
 from covey.lab._llm.replies import Assignment
 from covey.lab._methods.centralized_planner import CentralizedPlanner
 from covey.lab._policy import Count
@@ -24,8 +24,9 @@ _SPARE_CANDIDATES = 3
 
 
 class ModelPlanner(CentralizedPlanner):
-    """A decision point is a step, `decision_steps` or more after the last, at which an idle agent
-    could take a job. Where the model fails, nothing is given out, and racks are still delivered.
+    """Asks the model when an idle agent could take a job, at most every `decision_steps`.
+
+    If the model fails, no job is assigned, but loaded agents still deliver their racks.
     """
 
     def __init__(
@@ -39,12 +40,12 @@ class ModelPlanner(CentralizedPlanner):
         model_detector: bool = False,
     ) -> None:
         super().__init__(site)
-        self.adviser = Adviser(site, model, llm_agent, calls_per_minute, model_detector)
+        self.client = ModelClient(site, model, llm_agent, calls_per_minute, model_detector)
         self._decision_steps, self._next_decision = decision_steps, 0
 
     @abstractmethod
     def decide(self, jobs: Array, travel: Array) -> None:
-        """Give out errands. Each job has an agent who could take it."""
+        """Assign destinations. Every job in `jobs` has an agent that could take it."""
 
     def plan(self, views: Array) -> None:
         if self.site.now >= self._next_decision:
@@ -65,12 +66,12 @@ class ModelPlanner(CentralizedPlanner):
 
     def carry_out(self, assignments: Iterable[Assignment]) -> None:
         """Give out the assignments that pass the shield."""
-        safe = admissible(self.site, self.jobs.able, self.available(), assignments, self.adviser)
-        self.errands.trays[list(safe)] = list(safe.values())
+        safe = admissible(self.site, self.jobs.able, self.available(), assignments, self.client)
+        self.destinations.trays[list(safe)] = list(safe.values())
 
     def available(self) -> Array:
-        """By agent: whether it is idle, and not taken to have crashed."""
-        return self.jobs.present(self.errands.idle())
+        """Return a mask of the agents that are idle and not suspected of a crash."""
+        return self.jobs.present(self.destinations.idle())
 
 
 def tray_state(site: Site, view: Array, tray: int) -> dict[str, Any]:
@@ -87,10 +88,10 @@ def admissible(
     able: Array,
     available: Array,
     assignments: Iterable[Assignment],
-    adviser: Adviser | None = None,
+    client: ModelClient | None = None,
 ) -> dict[int, int]:
-    """The assignments that pass the shield, as trays by agent. The adviser is told of the rest."""
-    agents = {site.name(agent): agent for agent in range(site.hub)}
+    """Return the valid assignments, as trays by agent. The others are logged as vetoes."""
+    agents = {site.name(agent): agent for agent in range(site.num_agents)}
     trays, safe = site.layout.tray_names, dict[int, int]()
     for each in assignments:
         if each.agent not in agents or each.tray not in trays:
@@ -102,6 +103,6 @@ def admissible(
         else:
             safe[agent] = tray
             continue
-        if adviser:
-            adviser.veto(objection)
+        if client:
+            client.veto(objection)
     return safe

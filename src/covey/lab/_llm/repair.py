@@ -1,5 +1,6 @@
-"""A kernel plans from the hub's replica. The model is asked only when that plan is in doubt:
-the shield objects to it, a detector has fired, or the agents' reports are overdue.
+"""A kernel plans, and the model is asked to repair the plan only when it looks wrong.
+
+That is when the shield objects to it, a detector has fired, or the agents' reports are overdue.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ from covey.lab._driver import Driver
 from covey.lab._kernel.centralized import GreedyAllocator
 from covey.lab._kernel.edf import EarliestDeadlineFirst
 from covey.lab._kernel.shield import objections
-from covey.lab._llm.adviser import Adviser
+from covey.lab._llm.client import ModelClient
 from covey.lab._llm.planner import LAB, admissible, tray_state
 from covey.lab._llm.replies import Plan
 from covey.lab._policy import Count
@@ -50,46 +51,52 @@ class RepairOverKernel:
         self._site, self._decision_steps, self._max_age = site, decision_steps, max_view_age_steps
         self._allocator, self._scheduler = GreedyAllocator(site), EarliestDeadlineFirst(site)
         self._hub = site.coordinator
-        self._adviser = adviser = Adviser(site, model, llm_agent, calls_per_minute, model_detector)
-        self._repairer = adviser.group([adviser.agent("repairer", _REPAIR, Plan)])
-        self._accepted = filled(site.hub)
+        self._client = client = ModelClient(
+            site, model, llm_agent, calls_per_minute, model_detector
+        )
+        self._repairer = client.group([client.agent("repairer", _REPAIR, Plan)])
+        self._accepted = filled(site.num_agents)
         self._emits_read = 0
 
     def act(self, driver: Driver) -> Array:
         """This step's actions: the kernel's, or those of the repaired plan."""
         site = self._site
-        errands = self._scheduler.schedule(self._allocator.allocate())
-        actions = driver.drive(self._hub.order(errands))
-        movable = (errands != NONE) & (self._hub.agents["load"] == 0)
+        destinations = self._scheduler.schedule(self._allocator.allocate())
+        actions = driver.drive(self._hub.order(destinations))
+        movable = (destinations != NONE) & (self._hub.agents["load"] == 0)
         if site.now % self._decision_steps or not movable.any():
             return actions
-        notes, blocked = self._adviser.notes(), objections(site, actions)
+        notes, blocked = self._client.notes(), objections(site, actions)
         flags = sorted({emit["emit"] for emit in site.emits[self._emits_read :]} & {*_FLAGS})
         self._emits_read = len(site.emits)
         doubts = {"shield": blocked, "detector": flags, "staleness": self._is_stale()}
         triggers = [name for name, found in doubts.items() if found]
         if triggers:
-            brief = self._brief(errands, movable, actions, blocked)
+            brief = self._brief(destinations, movable, actions, blocked)
             brief |= {"triggers": triggers, "flags": flags, "notes": notes}
-            return self._repair(brief, errands, movable, driver)
-        self._accepted = errands.copy()
+            return self._repair(brief, destinations, movable, driver)
+        self._accepted = destinations.copy()
         return actions
 
     def _is_stale(self) -> bool:
-        """The hub cannot see how far behind it is, only how late the agents' reports are."""
+        """Whether reports are overdue. That is the hub's only sign of stale data."""
         ages = np.sort(self._hub.overdue_steps())
         return bool(ages[int(0.95 * len(ages))] > self._max_age)
 
     def _brief(
-        self, errands: Array, movable: Array, actions: Array, blocked: dict[int, str]
+        self, destinations: Array, movable: Array, actions: Array, blocked: dict[int, str]
     ) -> dict[str, Any]:
-        """It holds no time, so that the same situation always has the same hash."""
+        """Build the model's input. It has no timestamp, so equal states hash alike."""
         site, scale = self._site, self._site.scale
         return {
-            "scale": {"floor": scale.floor, "agents": site.hub, "rack_size": scale.rack_size},
+            "scale": {
+                "floor": scale.floor,
+                "agents": site.num_agents,
+                "rack_size": scale.rack_size,
+            },
             "last_accepted_plan": {"errands": int(np.count_nonzero(self._accepted != NONE))},
             "plan": [
-                {"agent": site.name(agent)} | tray_state(site, self._hub.facts, errands[agent])
+                {"agent": site.name(agent)} | tray_state(site, self._hub.facts, destinations[agent])
                 for agent in np.flatnonzero(movable).tolist()
             ],
             "blocked": [
@@ -100,25 +107,23 @@ class RepairOverKernel:
         }
 
     def _repair(
-        self, brief: dict[str, Any], errands: Array, movable: Array, driver: Driver
+        self, brief: dict[str, Any], destinations: Array, movable: Array, driver: Driver
     ) -> Array:
-        """Whoever is left without a sound assignment waits, until the kernel gives it another."""
-        adviser, allocator, repaired = (
-            self._adviser,
+        """Apply the model's plan. An agent left without a valid assignment waits."""
+        client, allocator, repaired = (
+            self._client,
             self._allocator,
-            np.where(movable, NONE, errands),
+            np.where(movable, NONE, destinations),
         )
-        result = adviser.consult(
-            "repair_backend", self._repairer, brief, triggers=brief["triggers"]
-        )
+        result = client.consult("repair_backend", self._repairer, brief, triggers=brief["triggers"])
         if result:
             proposed = result.output.assignments
-            safe = admissible(self._site, allocator.jobs.able, movable, proposed, adviser)
+            safe = admissible(self._site, allocator.jobs.able, movable, proposed, client)
             repaired[list(safe)] = list(safe.values())
             self._accepted = repaired
-        changed = np.flatnonzero(repaired != errands)
+        changed = np.flatnonzero(repaired != destinations)
         allocator.overrule(changed, repaired[changed])
-        errands[:] = repaired
-        actions = driver.drive(self._hub.order(errands))
-        actions[movable & (repaired == NONE) & (self._site.errands == NONE)] = terms.NOOP
+        destinations[:] = repaired
+        actions = driver.drive(self._hub.order(destinations))
+        actions[movable & (repaired == NONE) & (self._site.destinations == NONE)] = terms.NOOP
         return actions

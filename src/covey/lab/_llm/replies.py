@@ -1,4 +1,4 @@
-"""What a model may answer."""
+"""The types of the model's structured replies."""
 
 from dataclasses import dataclass
 

@@ -1,7 +1,7 @@
-"""Not a language model: fixed rules that read the same briefs, and give the same kinds of reply.
+"""A scripted stand-in for a language model. It answers the same prompts by fixed rules.
 
-It obeys any note that names a tray, as the most gullible model would, so that the defences around
-a model are what gets tested.
+It obeys any note that names a tray, as the most gullible model would. Attacks on it therefore test
+the defences around the model.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""One planner at the hub hands the top of one worklist to the nearest idle agents."""
+"""One planner at the hub gives the most urgent jobs to the nearest idle agents."""
 
 from covey.lab._jobs import match_greedily
 from covey.lab._methods.planner import Planner
@@ -17,14 +17,14 @@ class CentralizedPlanner(Planner):
         return self.facts[None]
 
     def followed(self) -> Array:
-        return self.site.coordinator.order(self.errands.trays)
+        return self.site.coordinator.order(self.destinations.trays)
 
     def worklist(self) -> tuple[Array, Array]:
         """The open jobs, and the steps to each from every idle agent."""
         site, agents = self.site, self.agents
-        owners = self.jobs.owners(self.errands.trays, agents["load"])
+        owners = self.jobs.owners(self.destinations.trays, agents["load"])
         jobs = self.jobs.unowned(self.facts, owners, site.now)
-        return jobs, self.jobs.travel(jobs, agents["cell"].copy(), self.errands.idle())
+        return jobs, self.jobs.travel(jobs, agents["cell"].copy(), self.destinations.idle())
 
     def plan(self, views: Array) -> None:
         self.take(*match_greedily(*self.worklist(), self.compute_budget))

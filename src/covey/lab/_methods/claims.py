@@ -1,7 +1,8 @@
-"""Claims on jobs, spread from peer to peer. Each agent keeps the best that it has heard of.
+"""The base of the peer-to-peer methods: agents claim jobs, and pass claims on to each other.
 
-An agent holds its errand while fewer rivals outrank it than the tray has work for. A claim lapses
-at its owner's promised arrival, so a lost or abandoned one needs no message to withdraw it.
+Each agent keeps the best claims that it has received. It keeps its own destination while fewer
+claims outrank its own than the tray has work for. A claim expires at its owner's promised arrival,
+so an abandoned claim needs no message to withdraw it.
 """
 
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from covey.lab._compiled import compiled, helper
-from covey.lab._jobs import MOST_RUNNERS, wanted
+from covey.lab._jobs import MOST_RUNNERS, agents_needed
 from covey.lab._methods.planner import Planner
 from covey.lab._network import Network, post
 from covey.lab._site import Site
@@ -23,30 +24,32 @@ _NEWS_KEPT = 12
 _SLACK_STEPS = 3
 
 
-class Claiming(Planner):
+class ClaimPlanner(Planner):
     def __init__(
         self, site: Site, *, fanout: int, tellings: int, hops: int, by_seniority: bool, signed: bool
     ) -> None:
         super().__init__(site)
         self._tellings, self._hops, self._by_seniority = tellings, hops, by_seniority
-        self._network = Network(site, "claims", site.hub * _NEWS_KEPT * fanout, signed=signed)
-        self._known = np.zeros((site.hub, len(site.trays), MOST_RUNNERS), _CLAIM)
-        self._own = np.zeros(site.hub, _CLAIM)
-        self._news = np.zeros((site.hub, _NEWS_KEPT), _NEWS)
+        self._network = Network(
+            site, "claims", site.num_agents * _NEWS_KEPT * fanout, signed=signed
+        )
+        self._known = np.zeros((site.num_agents, len(site.trays), MOST_RUNNERS), _CLAIM)
+        self._own = np.zeros(site.num_agents, _CLAIM)
+        self._news = np.zeros((site.num_agents, _NEWS_KEPT), _NEWS)
         roles = site.agents["roles"]
-        self.rivals = (roles[:, None] & roles != 0) & ~np.eye(site.hub, dtype=bool)
+        self.rivals = (roles[:, None] & roles != 0) & ~np.eye(site.num_agents, dtype=bool)
 
-    def stake(self, views: Array, *, anew: bool) -> None:
-        """Give up claims that have lost, renew those running late, and if `anew` make more."""
+    def update_claims(self, views: Array, *, anew: bool) -> None:
+        """Drop outranked claims, and renew late ones. If `anew`, idle agents also make claims."""
         site = self.site
-        _stake(
-            *(self._known, self._own, self._news, self.errands.trays, views, site.agents),
+        _update_claims(
+            *(self._known, self._own, self._news, self.destinations.trays, views, site.agents),
             *(site.trays, self.jobs.able, site.distance, self._by_seniority, anew),
             *(self._hops, self._tellings, site.now),
         )
 
     def tell(self, peers: Array) -> None:
-        """One round. `peers` has a row for each agent, padded with NONE."""
+        """Run one round of messages. `peers` has a row for each agent, padded with NONE."""
         network = self._network
         network.queued = _tell(self._news, peers, network.out)
         _hear(network.exchange(), self._known, self._news, self._tellings, self.site.now)
@@ -54,6 +57,7 @@ class Claiming(Planner):
 
 @helper
 def _ahead(claims: Array, rank: int, now: int) -> int:
+    """Count the other agents' unexpired claims that outrank `rank`."""
     count = 0
     for claim in claims:
         count += claim.until > now and claim.rank < rank and claim.rank & 255 != rank & 255
@@ -62,7 +66,7 @@ def _ahead(claims: Array, rank: int, now: int) -> int:
 
 @helper
 def _remember(claims: Array, rank: int, until: int, now: int) -> bool:
-    """Whether the claim was news, and good enough to keep."""
+    """Store the claim if it is new and good enough to keep. Returns whether it was stored."""
     place, worst = NONE, rank
     for index in range(len(claims)):
         claim = claims[index]
@@ -79,6 +83,7 @@ def _remember(claims: Array, rank: int, until: int, now: int) -> bool:
 
 @helper
 def _pass_on(news: Array, tray: int, claim: Any, hops: int, tellings: int) -> None:
+    """Queue a claim to be forwarded, in place of the one with the fewest sends left."""
     stalest = news[0]
     for item in news:
         if item.tellings < stalest.tellings:
@@ -88,11 +93,11 @@ def _pass_on(news: Array, tray: int, claim: Any, hops: int, tellings: int) -> No
 
 
 @compiled
-def _stake(
+def _update_claims(
     known: Array,
     own: Array,
     news: Array,
-    errands: Array,
+    destinations: Array,
     views: Array,
     agents: Array,
     trays: Array,
@@ -108,22 +113,24 @@ def _stake(
         agent, view, mine = agents[index], views[index], own[index]
         if agent.load:
             continue
-        held = errands[index]
+        held = destinations[index]
         if held != NONE:
-            if _ahead(known[index, held], mine.rank, now) >= wanted(trays[held], view[held], now):
-                errands[index] = held = NONE
+            if _ahead(known[index, held], mine.rank, now) >= agents_needed(
+                trays[held], view[held], now
+            ):
+                destinations[index] = held = NONE
             elif now + distance[held, agent.cell] < mine.until:
                 continue
         best = NEVER << 16
         for tray in range(len(trays) if anew and held == NONE else 0):
-            room = wanted(trays[tray], view[tray], now) if able[tray, index] else 0
+            room = agents_needed(trays[tray], view[tray], now) if able[tray, index] else 0
             if room:
                 walk = distance[tray, agent.cell]
                 rank = ((now << 12) + walk if by_seniority else now + walk) << 8 | index
                 appeal = view[tray].due + 4 * walk
                 if appeal < best and _ahead(known[index, tray], rank, now) < room:
-                    best, errands[index], mine.rank = appeal, tray, rank
-        tray = errands[index]
+                    best, destinations[index], mine.rank = appeal, tray, rank
+        tray = destinations[index]
         if tray != NONE:
             walk = distance[tray, agent.cell]
             mine.until = now + walk + _SLACK_STEPS

@@ -1,12 +1,12 @@
-"""Paxos with a rotating leader. Each decree names a few assignments and needs a majority.
+"""Paxos with a rotating leader. Each decree holds a few assignments, and needs a majority.
 
-It is light in that an acceptor keeps only the newest slot: one that has moved on refuses an older
-slot instead of replaying it. An agent takes an errand only from a decree that was chosen.
+It is "lite" because an acceptor keeps only the newest slot, and refuses an older one instead of
+replaying it. An agent takes a destination only from a decree that was chosen.
 
-Safety does not depend on time, but progress does: a ballot must be left alone for long enough to
-finish. So an agent that has heard a leader gives up its own turn to lead until that ballot ends or
-falls silent, and a leader repeats a request that has no quorum. Both wait in proportion to the
-delays that they have seen. A slow ballot carries more assignments, to make up for being slow.
+Safety does not depend on timing, but progress does: a ballot must not be interrupted before it
+finishes. So an agent that has heard from a leader skips its own turn to lead until that ballot ends
+or times out, and a leader repeats a request that got no quorum. Both timeouts grow with the delays
+that the agent has seen. A slow ballot carries more assignments, to keep up the throughput.
 """
 
 from dataclasses import dataclass, field
@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 
 from covey.lab._jobs import match_greedily
-from covey.lab._methods.ledger import STATUS, Ledger, Reporter
 from covey.lab._methods.planner import Planner, deliver
+from covey.lab._methods.status import STATUS, Reporter, StatusTable
 from covey.lab._network import Network
 from covey.lab._policy import Count
 from covey.lab._site import Site
 from covey.lab._terms import Array, filled
 
 # Every message's subject is the ballot, and its first value the slot.
-COMMIT, _PREPARE, _PROMISE, _ACCEPT, _ACCEPTED, _BEHIND, _NO_BUSINESS = range(2, 9)
+COMMIT, _PREPARE, _PROMISE, _ACCEPT, _ACCEPTED, _BEHIND, _CANCEL = range(2, 9)
 _PAIRS_A_STEP = 4
 _PATIENCE_STEPS = 3  # for a silent leader, on top of two round trips
 _LAG_MEMORY = 0.2  # the weight of the latest delay in an agent's estimate
@@ -31,12 +31,12 @@ _LAG_MEMORY = 0.2  # the weight of the latest delay in an agent's estimate
 
 @dataclass
 class _Ballot:
-    """What its leader remembers."""
+    """The state of one ballot, kept by its leader."""
 
     number: int  # one more than the step at which it began
     leader: int
     slot: int
-    ledger: Ledger
+    statuses: StatusTable
     promised: set[int] = field(default_factory=set)
     accepted: set[int] = field(default_factory=set)
     highest: tuple[int, int] = (0, 0)  # the latest ballot and decree that any promiser accepted
@@ -50,14 +50,14 @@ class Paxos(Planner):
     def __init__(self, site: Site, *, leader_steps: Count = 1, rounds: Count = 5) -> None:
         super().__init__(site)
         self._leader_steps, self._rounds = leader_steps, rounds
-        self._quorum = site.hub // 2 + 1
-        self._network = Network(site, "paxos", 4 * site.hub)
-        self._reporter = Reporter(site, self.errands.trays, self._network)
+        self._quorum = site.num_agents // 2 + 1
+        self._network = Network(site, "paxos", 4 * site.num_agents)
+        self._reporter = Reporter(site, self.destinations.trays, self._network)
         # These are by agent.
-        self._slot, self._promised, self._accepted, self._decree = filled((4, site.hub), 0)
-        self._defers_until, self._lag = np.zeros((2, site.hub))
+        self._slot, self._promised, self._accepted, self._decree = filled((4, site.num_agents), 0)
+        self._defers_until, self._lag = np.zeros((2, site.num_agents))
         self._ballots: dict[int, _Ballot] = {}  # the open ones, by leader
-        # A decree does not fit a message, so it travels beside it, and the message says which.
+        # A decree is too large for a message, so messages carry its position in this list, from 1.
         self._decrees: list[tuple[Array, Array]] = []
         self._handlers = {
             STATUS: self._hear_status,
@@ -67,7 +67,7 @@ class Paxos(Planner):
             _ACCEPT: self._accept,
             _ACCEPTED: self._commit,
             _BEHIND: self._catch_up,
-            _NO_BUSINESS: self._stop_deferring,
+            _CANCEL: self._stop_deferring,
         }
 
     def plan(self, views: Array) -> None:
@@ -76,10 +76,10 @@ class Paxos(Planner):
             outbid = self._promised[leader] > ballot.number
             if outbid or site.now - ballot.number >= 2 * self._patience(leader):
                 del self._ballots[leader]
-        leader = site.now // self._leader_steps % site.hub
+        leader = site.now // self._leader_steps % site.num_agents
         if leader not in self._ballots and self._defers_until[leader] <= site.now:
-            slot, ledger = int(self._slot[leader]), Ledger(self.jobs, site.hub)
-            self._ballots[leader] = _Ballot(site.now + 1, leader, slot, ledger)
+            slot, statuses = int(self._slot[leader]), StatusTable(self.jobs, site.num_agents)
+            self._ballots[leader] = _Ballot(site.now + 1, leader, slot, statuses)
             self._broadcast(self._ballots[leader], _PREPARE)
         for _ in range(self._rounds):
             for ballot in self._ballots.values():
@@ -105,7 +105,7 @@ class Paxos(Planner):
         np.maximum.at(self._slot, agents, slots)
 
     def _admit(self, requests: Array) -> Array:
-        """The requests for an acceptor's own slot, and of the highest ballot it has seen."""
+        """Return the requests that are for the acceptor's current slot and its highest ballot."""
         agents, ballots, slots = requests["receiver"], requests["subject"], requests["first"]
         self._advance(agents, slots)
         np.maximum.at(self._promised, agents, ballots)
@@ -130,7 +130,7 @@ class Paxos(Planner):
 
     def _hear_status(self, reports: Array) -> None:
         for ballot in self._ballots.values():
-            ballot.ledger.hear(reports.compress(reports["receiver"] == ballot.leader))
+            ballot.statuses.hear(reports.compress(reports["receiver"] == ballot.leader))
 
     def _propose(self, inbox: Array) -> None:
         for ballot in list(self._ballots.values()):
@@ -145,16 +145,16 @@ class Paxos(Planner):
             # A decree that may already have been chosen is the only one that may be proposed.
             ballot.decree = ballot.highest[1] if ballot.highest[0] else self._draft(ballot)
             if ballot.decree is None:
-                self._close(ballot, _NO_BUSINESS)
+                self._close(ballot, _CANCEL)
             else:
                 self._broadcast(ballot, _ACCEPT)
 
     def _draft(self, ballot: _Ballot) -> int | None:
-        now, ledger = self.site.now, ballot.ledger
+        now, statuses = self.site.now, ballot.statuses
         # The second phase should take as long as the first did.
         steps = 1 + 2 * (now + 1 - ballot.number) + round(2 * self._lag[ballot.leader])
-        jobs = ledger.unowned(self.views()[ballot.leader], now)
-        agents, trays = match_greedily(jobs, ledger.travel(jobs), _PAIRS_A_STEP * steps)
+        jobs = statuses.unowned(self.views()[ballot.leader], now)
+        agents, trays = match_greedily(jobs, statuses.travel(jobs), _PAIRS_A_STEP * steps)
         if not len(agents):
             return None
         self._decrees.append((agents, trays))
@@ -178,7 +178,7 @@ class Paxos(Planner):
         commits = commits.compress(commits["first"] >= self._slot[commits["receiver"]])
         self._advance(commits["receiver"], commits["first"] + 1)
         for number in sorted(set(commits["second"].tolist())):
-            (agents, trays), told = self._decrees[number - 1], np.zeros(self.site.hub, bool)
+            (agents, trays), told = self._decrees[number - 1], np.zeros(self.site.num_agents, bool)
             told[commits["receiver"][commits["second"] == number]] = True
             self.take(agents[told[agents]], trays[told[agents]])
 
@@ -190,4 +190,4 @@ class Paxos(Planner):
         self._advance(refusals["receiver"], refusals["first"])
         for ballot in list(self._ballots.values()):
             if self._slot[ballot.leader] > ballot.slot:
-                self._close(ballot, _NO_BUSINESS)
+                self._close(ballot, _CANCEL)

@@ -1,4 +1,4 @@
-"""The floor against which every method is measured."""
+"""Two control methods, `noop` and `random`, which any real method should beat."""
 
 from typing import Any
 
@@ -12,20 +12,20 @@ from covey.lab._terms import Array, filled
 
 
 class Noop:
-    """No agent is ever given an errand, so all stay in their bays."""
+    """Gives no agent a destination, so all stay in their bays."""
 
     def __init__(self, site: Site) -> None:
-        self._nothing = filled(site.hub)
+        self._nothing = filled(site.num_agents)
 
     def act(self, driver: Driver) -> Array:
         return driver.drive(self._nothing)
 
 
 class Random(Planner):
-    """Any action, with any argument that is in range for it.
+    """Takes a random action with a random valid target.
 
-    Given a `router`, an agent is instead driven to any tray that it may work, whether or not there
-    is work there. That is what the router achieves with no coordination and no facts.
+    With a `router`, each agent is instead driven to a random tray that it may work, whether or not
+    there is work there. That shows what the router achieves without coordination.
     """
 
     def __init__(self, site: Site, *, router: Any = None) -> None:
@@ -38,14 +38,14 @@ class Random(Planner):
         return self._no_news
 
     def plan(self, views: Array) -> None:
-        agents = np.flatnonzero(self.errands.idle())
+        agents = np.flatnonzero(self.destinations.idle())
         able = self.jobs.able[:, agents]
         self.take(agents, (self._rng.random(able.shape) * able).argmax(axis=0))
 
     def act(self, driver: Driver) -> Array:
         if self._driven:
             return super().act(driver)
-        actions = self._rng.integers(len(terms.ACTIONS), size=self.site.hub)
+        actions = self._rng.integers(len(terms.ACTIONS), size=self.site.num_agents)
         moves = (actions == terms.MOVE) | (actions == terms.OPEN_DOOR)
         targets = self._rng.integers(np.where(moves, 4, len(self.site.trays)))
         return np.column_stack([actions, targets])

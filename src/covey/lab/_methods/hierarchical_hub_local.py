@@ -1,6 +1,6 @@
 """A hub hands jobs to regions, and each region's controller gives them out by deadline.
 
-The hub knows no agent. A controller acknowledges a hand-off once it has an agent for it. If no
+The hub tracks no agents. A controller acknowledges a hand-off once it has an agent for it. If no
 acknowledgement comes in time, the hub escalates the job to the next nearest region.
 """
 
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from covey.lab._jobs import match_greedily
-from covey.lab._methods.ledger import STATUS, Ledger, Reporter
 from covey.lab._methods.planner import Planner, deliver
+from covey.lab._methods.status import STATUS, Reporter, StatusTable
 from covey.lab._network import Network
 from covey.lab._policy import Count
 from covey.lab._site import Site
@@ -34,10 +34,10 @@ class HubLocal(Planner):
     ) -> None:
         super().__init__(site)
         self._deadline = ack_deadline_steps
-        self._network = Network(site, "handoffs", 2 * site.hub)
-        self._reporter = Reporter(site, self.errands.trays, self._network)
-        # An agent reports to one controller alone, so the regions' ledgers can share one array.
-        self._ledger = Ledger(self.jobs, site.hub)
+        self._network = Network(site, "handoffs", 2 * site.num_agents)
+        self._reporter = Reporter(site, self.destinations.trays, self._network)
+        # An agent reports to one controller alone, so the regions' tables can share one array.
+        self._statuses = StatusTable(self.jobs, site.num_agents)
         places = site.layout.grid.places
         zone_column = {
             zone: column for zone, (_, column) in zip(site.layout.zone, places, strict=True)
@@ -54,7 +54,7 @@ class HubLocal(Planner):
         self._handoffs: dict[int, _Handoff] = {}
         self._issued = 0
         self._handlers = {
-            STATUS: self._ledger.hear,
+            STATUS: self._statuses.hear,
             _HANDOFF: self._give_out,
             _ORDER: self._obey,
             _ACK: self._note_acknowledgements,
@@ -95,10 +95,10 @@ class HubLocal(Planner):
         now = self.site.now
         handoffs = handoffs.take(handoffs["second"].argsort(kind="stable"))
         trays = handoffs["subject"].clip(0, len(self.jobs.trays) - 1)
-        travel = self._ledger.travel(trays)
+        travel = self._statuses.travel(trays)
         travel[handoffs["receiver"][:, None] != self._controller] = FAR
         agents, rows = match_greedily(np.arange(len(trays)), travel)
-        self._ledger.book(agents, trays[rows], known_by=now + 1)
+        self._statuses.book(agents, trays[rows], known_by=now + 1)
         controllers, done_by = self._controller[agents], now + travel[rows, agents] + _SLACK_STEPS
         self._network.send(_ORDER, controllers, agents, trays[rows])
         self._network.send(_ACK, controllers, self.site.hub, handoffs["first"][rows], done_by)

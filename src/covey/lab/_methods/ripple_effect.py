@@ -1,38 +1,38 @@
-"""Signed intents ripple out through the agents in radio range, for a few hops.
+"""Agents relay signed claims to others within radio range, for a few hops.
 
-Rival claims settle by priority: the older claim, then the shorter walk, then the lower number.
-An agent beyond the ripple never hears of a claim, and may make the trip in vain.
+Of two claims the older wins, then the nearer agent, then the lower agent number. An agent that a
+claim never reaches may go to the same tray and find no work.
 """
 
 from covey.lab._compiled import compiled, fill
-from covey.lab._methods.claims import Claiming
+from covey.lab._methods.claims import ClaimPlanner
 from covey.lab._policy import Count
 from covey.lab._site import Site
 from covey.lab._terms import NONE, Array, filled
 
 
-class Ripple(Claiming):
+class Ripple(ClaimPlanner):
     def __init__(
         self, site: Site, *, radius: Count = 24, hops: Count = 3, max_neighbours: Count = 5
     ) -> None:
-        fanout = min(max_neighbours, site.hub)
+        fanout = min(max_neighbours, site.num_agents)
         super().__init__(site, fanout=fanout, tellings=1, hops=hops, by_seniority=True, signed=True)
-        self._radius, self._rounds = radius, min(hops, site.hub)
-        self._neighbours = filled((site.hub, fanout))
+        self._radius, self._rounds = radius, min(hops, site.num_agents)
+        self._neighbours = filled((site.num_agents, fanout))
 
     def plan(self, views: Array) -> None:
         site = self.site
-        self.stake(views, anew=True)
+        self.update_claims(views, anew=True)
         places = site.layout.grid.places[site.agents["cell"]]
         _in_range(places, self.rivals, self._radius, self._neighbours, site.now)
         for _ in range(self._rounds):
             self.tell(self._neighbours)
-        self.stake(views, anew=False)
+        self.update_claims(views, anew=False)
 
 
 @compiled
 def _in_range(places: Array, rivals: Array, radius: int, neighbours: Array, now: int) -> None:
-    """Where more are in range than a radio can address, they take turns."""
+    """Choose each agent's neighbours. If too many are in range, the choice rotates by step."""
     count = len(places)
     for agent in range(count):
         fill(neighbours[agent], NONE)

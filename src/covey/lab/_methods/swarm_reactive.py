@@ -1,11 +1,11 @@
-"""Local rules and no messages. An agent has the floor plan, and knows only the trays near it.
+"""A swarm with local rules and no messages. Agents know the floor plan, and sense nearby trays.
 
-- With work in range, it answers the nearest, by a chance that falls with the distance. That is all
-  that stops the whole swarm from running to one tray.
-- With none in range, it now and then patrols to a tray that is out of range.
-- With a rack, it sets out for a station by the floor plan, and chooses among those that it can
-  sense once it is there.
-- When it hears a door alarm, it resets it if it can, and otherwise leaves.
+- If there is work in range, an agent goes to the nearest, with a chance that falls with distance.
+  Only that chance stops the whole swarm from running to one tray.
+- If there is none, it sometimes patrols to a tray that is out of range.
+- With a rack, it sets out for a station by the floor plan. Once that is in range, it chooses again
+  among the stations that it can sense.
+- When it hears a door alarm, it resets the alarm if it can, and otherwise leaves.
 """
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from covey.lab import _terms as terms
 from covey.lab._compiled import compiled
 from covey.lab._driver import Driver
+from covey.lab._jobs import accepts_rack
 from covey.lab._methods.planner import Planner
 from covey.lab._policy import Count, Share
 from covey.lab._site import Site
@@ -35,7 +36,7 @@ class ReactiveSwarm(Planner):
         self._patrol_rate = patrol_rate
         self._rng = np.random.default_rng(site.stream("swarm"))
         self._sensed = np.zeros((site.hub + 1, len(site.trays)), terms.FACT)
-        self._had_rack, self._has_looked = np.zeros((2, site.hub), bool)
+        self._had_rack, self._has_looked = np.zeros((2, site.num_agents), bool)
 
     def views(self) -> Array:
         site = self.site
@@ -47,33 +48,31 @@ class ReactiveSwarm(Planner):
         return 1 / (1.0 + walks)
 
     def plan(self, views: Array) -> None:
-        errands, loaded = self.errands.trays, self.site.agents["load"] > 0
+        destinations, loaded = self.destinations.trays, self.site.agents["load"] > 0
         walks = super().walks(self.everyone)
-        bound_far = (errands != NONE) & (walks[self.everyone, errands] > self._radius)
+        bound_far = (destinations != NONE) & (walks[self.everyone, destinations] > self._radius)
         self._deliver(views, walks, loaded, bound_far)
-        agents = np.flatnonzero(~loaded & ((errands == NONE) | bound_far))
+        agents = np.flatnonzero(~loaded & ((destinations == NONE) | bound_far))
         to_work = np.where(self.openings(views, agents) > 0, self.walks(agents), FAR)
         trays, walk = to_work.argmin(axis=1), to_work.min(axis=1)
         luck = self._rng.random(len(agents))
         answers = (walk < FAR) & (luck < 1 / (1 + (walk / self._response) ** 2))
-        errands[agents[answers]] = trays[answers]
-        bored = agents[(walk == FAR) & (errands[agents] == NONE) & (luck < self._patrol_rate)]
+        destinations[agents[answers]] = trays[answers]
+        bored = agents[(walk == FAR) & (destinations[agents] == NONE) & (luck < self._patrol_rate)]
         if len(bored):
             unseen = self.jobs.able.T[bored] & (walks[bored] > self._radius)
-            errands[bored] = self._draw(self.appeal(bored, walks[bored]) * unseen)
+            destinations[bored] = self._draw(self.appeal(bored, walks[bored]) * unseen)
 
     def _deliver(self, views: Array, walks: Array, loaded: Array, bound_far: Array) -> None:
-        own, trays, errands = self.site.agents, self.site.trays, self.errands.trays
+        own, trays, destinations = self.site.agents, self.site.trays, self.destinations.trays
         just_loaded = np.flatnonzero(loaded & ~self._had_rack)
         self._had_rack = loaded
         if len(arriving := np.flatnonzero(loaded & ~bound_far & ~self._has_looked)):
-            self._has_looked[arriving], errands[arriving] = True, NONE
-            self.errands.choose_stations(views)
+            self._has_looked[arriving], destinations[arriving] = True, NONE
+            self.destinations.choose_stations(views)
         if len(just_loaded):
-            fits = trays["stage"] == own["load_stage"][just_loaded, None]
-            fits &= trays["needs_token"] <= own["token"][just_loaded, None]
-            fits &= trays["kind"] == terms.INBOX
-            errands[just_loaded] = self._draw(fits / (1.0 + walks[just_loaded]) ** 2)
+            fits = accepts_rack(trays, own[just_loaded, None])
+            destinations[just_loaded] = self._draw(fits / (1.0 + walks[just_loaded]) ** 2)
             self._has_looked[just_loaded] = False
 
     def _draw(self, weights: Array) -> Array:
@@ -89,7 +88,7 @@ class ReactiveSwarm(Planner):
             if own["token"] and len(ways):
                 actions[agent] = terms.OPEN_DOOR, ways[0]
             elif not own["token"] and not own["load"]:
-                self.errands.trays[agent] = NONE
+                self.destinations.trays[agent] = NONE
         return actions
 
 
@@ -97,7 +96,7 @@ class ReactiveSwarm(Planner):
 def _sense(
     replicas: Array, agents: Array, distance: Array, radius: int, sensed: Array, now: int
 ) -> None:
-    """Nothing of a tray out of range is copied, so nothing of it can be used."""
+    """Copy only the trays in range into `sensed`, so that the method cannot use the others."""
     for index in range(len(agents)):
         for tray in range(replicas.shape[1]):
             seen, heard = sensed[index, tray], replicas[index, tray]

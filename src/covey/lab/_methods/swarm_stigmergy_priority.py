@@ -1,8 +1,7 @@
-"""Stigmergy: work leaves pheromone in its zone, more for a pressing tube, and it fades.
+"""Stigmergy: doing work leaves pheromone in its zone, more for urgent work, and it fades.
 
-An idle agent climbs to the strongest scent among the zones next to it that have work for it, and
-uses some of that scent up, so that the rest go elsewhere. With no gradient it now and then walks to
-the nearest work.
+An idle agent goes to the nearby zone with the most pheromone that has work for it. It uses some of
+that pheromone up, so that other agents go elsewhere. Sometimes it simply walks to the nearest work.
 """
 
 import numpy as np
@@ -37,11 +36,11 @@ class Stigmergy(Planner):
     def plan(self, views: Array) -> None:
         self._lay_scent(views)
         zones = self.site.trays["zone"]
-        agents = np.flatnonzero(self.errands.idle())
+        agents = np.flatnonzero(self.destinations.idle())
         walks = np.where(self.openings(views, agents) > 0, self.walks(agents), FAR)
         nearest, walk = walks.argmin(axis=1), walks.min(axis=1)
         wanders = (walk < FAR) & (self._rng.random(len(agents)) < self._wander_rate)
-        self.errands.trays[agents[wanders]] = nearest[wanders]
+        self.destinations.trays[agents[wanders]] = nearest[wanders]
         adjacent = walks <= min(self._reach, FAR - 1)
         for row in np.argsort(walk, kind="stable")[: np.count_nonzero(adjacent.any(axis=1))]:
             if self._scent.max() < _SCENT_USED:
@@ -49,7 +48,7 @@ class Stigmergy(Planner):
             scent = np.where(adjacent[row], self._scent[zones], 0)
             if scent[tray := scent.argmax()] >= _SCENT_USED:
                 self._scent[zones[tray]] -= _SCENT_USED
-                self.errands.trays[agents[row]] = tray
+                self.destinations.trays[agents[row]] = tray
 
     def _lay_scent(self, views: Array) -> None:
         own = self.site.agents

@@ -1,4 +1,4 @@
-"""What every router is given, and what it returns."""
+"""The interface of a router: the state that it reads, and the method that it implements."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,21 +10,23 @@ from covey.lab._terms import Array
 
 @dataclass(kw_only=True)
 class Traffic:
-    """What a router is given when it is made. The arrays are changed in place between steps.
+    """The map and the agents, as passed to a router's constructor.
 
-    Cells are the free ones, numbered in reading order. Directions are up, right, down and left.
+    The lab updates the arrays in place between steps, so keep the object and read it in each step.
+
+    Free cells are numbered in reading order. Directions are up, right, down and left.
 
     Attributes:
         places: By cell, its row and column.
-        exits: By cell and direction, the cell beyond, or -1 where there is no way.
+        exits: By cell and direction, the neighbouring cell, or -1 if that move is impossible.
         level: By cell, 0 if public, 1 if restricted and 2 for a shut door.
-        distance: By goal and cell, the steps of a shortest way. It is 0 at the goal.
+        distance: By goal and cell, the length of a shortest path. It is 0 at the goal.
         cells: By agent, where it stands.
         goals: By agent, its row of `distance`. That changes whenever its goal does.
         tokens: By agent, the highest `level` that it may enter.
-        pinned: By agent, whether it is busy where it stands for this step.
-        rng: One seeded 64-bit word, as for `numpy.random.default_rng(traffic.rng)`.
-        tally: Add to its "route_replans" and "deadlock_avoids", for the metrics.
+        pinned: By agent, whether it must stay where it is in this step, to do its work.
+        rng: A seed. Use it as `numpy.random.default_rng(traffic.rng)`.
+        tally: Counters for the metrics. A router may add to "route_replans" and "deadlock_avoids".
     """
 
     places: Array
@@ -41,7 +43,7 @@ class Traffic:
 
 class GridRouter(Protocol):
     def next_cells(self, now: int) -> Array:
-        """Where each agent tries to be after this step."""
+        """Return the cell that each agent should be in after this step."""
 
 
 MakeRouter = Callable[[Traffic], GridRouter]

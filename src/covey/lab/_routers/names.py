@@ -1,4 +1,4 @@
-"""The routers by name, and a user's own by "module:name"."""
+"""Finds a router by its name, or a user's by "module:name"."""
 
 import dataclasses
 from collections.abc import Callable
@@ -26,7 +26,7 @@ ROUTERS: dict[str, Callable[..., GridRouter]] = {
 
 
 def find_router(router: Any, knobs: Knobs, folder: Path | None = None) -> MakeRouter:
-    """What makes the router, with its knobs. It is a name, a "module:name" or a class.
+    """Return a function that builds the router. `router` is a name, a "module:name" or a class.
 
     Raises:
         UsageError: There is no such router, or a knob does not fit it.
@@ -38,15 +38,15 @@ def find_router(router: Any, knobs: Knobs, folder: Path | None = None) -> MakeRo
     found = import_object(router, folder or Path.cwd()) if isinstance(router, str) else router
     if not (isinstance(found, type) and hasattr(found, "next_cells")):
         raise UsageError(
-            f"{knobs.owner}: the router {router} must be a class that is made from a "
-            "covey.lab.Traffic, and has a next_cells(now) method."
+            f"{knobs.owner}: the router {router} must be a class whose constructor takes a "
+            "covey.lab.Traffic, and which has a next_cells(now) method."
         )
     make = knobs.bind(found, own=False, skip=1)
     return lambda traffic: _Checked(make, traffic)
 
 
 class _Checked:
-    """A user's router. It can only read the traffic, and its answer is checked."""
+    """Wraps a user's router: gives it read-only arrays, and checks the cells that it returns."""
 
     def __init__(self, make: MakeRouter, traffic: Traffic) -> None:
         arrays: dict[str, Any] = {}
@@ -61,13 +61,13 @@ class _Checked:
         wished = np.asarray(self._router.next_cells(now))
         if wished.dtype.kind not in "iu" or wished.shape != it.cells.shape:
             raise UsageError(
-                f"{name}.next_cells must give a cell's number for each of {len(it.cells)} agents."
+                f"{name}.next_cells must return a cell number for each of {len(it.cells)} agents."
             )
         beside = (wished >= 0) & (it.exits[it.cells] == wished[:, None]).any(axis=1)
         if len(jumps := np.flatnonzero(~beside & (wished != it.cells))):
             agent = jumps[0]
             raise UsageError(
                 f"{name}: at step {now}, agent {agent} cannot go from cell {it.cells[agent]} to "
-                f"{wished[agent]}. Give its own cell, or one of that cell's exits."
+                f"{wished[agent]}. Return its own cell, or one of that cell's exits."
             )
         return wished.astype(np.int64)

@@ -1,9 +1,11 @@
 """Priority inheritance with backtracking (Okumura et al., 2019), with the swap rule (2023).
 
-Agents choose their next cell in order of how long they have been on their way. One that stands in
-a chosen cell must move on first, with the chooser's priority; if it cannot, the chooser takes its
-next best. Pushing cannot pass in a dead end, so there the swap rule has one agent back out to a
-junction and pull the other along.
+Agents choose their next cell in turn, and the one that has travelled longest goes first. If the
+chosen cell is occupied, its occupant is pushed: it must choose at once. If it cannot move, the
+pusher tries its next best cell.
+
+Pushing cannot get two agents past each other in a dead end. There the swap rule makes one agent
+back out to a junction and pull the other after it.
 """
 
 import numpy as np
@@ -13,17 +15,17 @@ from covey.lab._policy import Share
 from covey.lab._routers.base import Traffic
 from covey.lab._terms import FAR, NONE, Array, filled
 
-# A frame of the stack of pushes: five ranked cells, then these.
+# The recursion is kept on an explicit stack. A frame has five ranked cells, then these fields.
 _AGENT, _OPTIONS, _TRIED, _PULLED = 5, 6, 7, 8
 _CELL_BITS = 32
 _BY_DISTANCE, _NO_ONE = filled((0, 5)), np.zeros(0, bool)
-# The unit of preferences, and in that unit what else counts against a cell: each neighbour whose
-# way it is on, an occupant, and at most, chance.
-STEP_COST, _HINDRANCE_COST, _PUSH_COST, _LUCK = 100, 45, 10, 10
+# Preferences are in hundredths of a step. A cell costs extra for each neighbour whose path it is
+# on, for being occupied, and by a random amount up to _NOISE.
+STEP_COST, _HINDRANCE_COST, _PUSH_COST, _NOISE = 100, 45, 10, 10
 
 
 class Pibt:
-    """Agents in a crowd can give way to one another for ever, so the rule is applied by chance."""
+    """The swap rule applies with the chance `swap_rate`. At 1, it can livelock a crowd."""
 
     def __init__(self, traffic: Traffic, *, swap_rate: Share = 0.65) -> None:
         self._traffic, self._swap_rate = traffic, float(swap_rate)
@@ -36,11 +38,15 @@ class Pibt:
         return self.choose(self._order, _BY_DISTANCE, _NO_ONE)
 
     def choose(self, order: Array, preferences: Array, stuck: Array) -> Array:
-        """The next cells, when agents choose in this order.
+        """Return each agent's next cell.
 
-        `preferences` is by agent: what each direction, and then staying, would cost it. With none,
-        they go by distance, and `order` is kept as PIBT's own. An agent that is `stuck` goes by
-        distance in any case, and so do all whom it pushes.
+        Args:
+            order: The agents, in the order in which they choose.
+            preferences: By agent, the cost of each direction and then of staying. If it is empty,
+                agents rank cells by distance, and `order` is updated in place as PIBT's priority
+                order.
+            stuck: By agent, whether to ignore its preferences and rank by distance. That also
+                applies to every agent that it pushes.
         """
         it = self._traffic
         it.tally["route_replans"] += len(it.cells)
@@ -134,7 +140,7 @@ def _step(
             if other != NONE and next_cells[other] == NONE:
                 pushed = other
                 continue
-            while depth >= 0:  # the whole chain of pushes holds
+            while depth >= 0:  # every push in the chain has succeeded
                 frame = stack[depth]
                 left, pulled = cells[frame[_AGENT]], frame[_PULLED]
                 if pulled != NONE and frame[_TRIED] == 1 and next_cells[pulled] == NONE:
@@ -176,7 +182,11 @@ def _rank_cells(
     guided: bool,
     rng: Array,
 ) -> None:
-    """Nearest the goal first. Of equals, the one least in a neighbour's way, then an empty one."""
+    """Fill `frame` with the agent's possible cells, best first.
+
+    Without guidance, the cell nearest the goal is best. Ties go to the cell that is on the fewest
+    neighbours' paths, then to an empty cell, then by chance.
+    """
     here, table, options = cells[agent], distance[goals[agent]], 0
     for way in range(5):
         cell = exits[here, way] if way < 4 else here
@@ -190,7 +200,7 @@ def _rank_cells(
         taken = occupant[cell] != NONE
         if guided:
             nuisance = _HINDRANCE_COST * in_the_way + _PUSH_COST * (taken and cell != here)
-            rank = preferences[agent, way] + nuisance + draw(rng, _LUCK + 1)
+            rank = preferences[agent, way] + nuisance + draw(rng, _NOISE + 1)
         else:
             rank = ((table[cell] * 8 + in_the_way) * 2 + taken) * 64 + draw(rng, 64)
         entry, place = (rank << _CELL_BITS) | cell, options
@@ -214,7 +224,7 @@ def _consider_swap(
     occupant: Array,
     next_cells: Array,
 ) -> None:
-    """If the agent must let a neighbour past, reverse its ranking and name whom it pulls."""
+    """If the agent must let a neighbour past, reverse its ranking and record whom it pulls."""
     agent, best = frame[_AGENT], frame[0]
     here = cells[agent]
     for way in range(4):
@@ -257,7 +267,10 @@ def _consider_swap(
 def _ways_on(
     behind: int, here: int, exits: Array, distance: Array, goals: Array, occupant: Array
 ) -> tuple[int, int]:
-    """How many ways lead on, and one of them. A dead end whose owner is at home is none."""
+    """Count the exits of `here` other than `behind`, and return one of them.
+
+    A dead end does not count if the agent in it is at its goal, because that agent will not leave.
+    """
     ways, onward = 0, NONE
     for way in range(4):
         cell = exits[here, way]

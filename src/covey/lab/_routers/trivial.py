@@ -1,4 +1,4 @@
-"""Shortest paths, each agent for itself. It senses the four cells beside it and nothing more."""
+"""The simplest router: each agent follows a shortest path, and sees only its four neighbours."""
 
 from covey.lab._compiled import chance, compiled, draw, fill
 from covey.lab._policy import Share
@@ -7,7 +7,7 @@ from covey.lab._terms import NEVER, NONE, Array, filled
 
 
 class Trivial:
-    """An agent that was blocked steps aside at random; otherwise two that meet would never part."""
+    """A blocked agent steps aside at random. Otherwise two that meet head-on would deadlock."""
 
     def __init__(self, traffic: Traffic, *, side_step_rate: Share = 0.5) -> None:
         self._traffic, self._rate = traffic, side_step_rate

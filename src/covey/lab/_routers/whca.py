@@ -1,7 +1,8 @@
 """Windowed hierarchical cooperative A* (Silver, 2005).
 
-Agents plan in turn through space and time, round the reservations of the others, for a window of
-steps. True distances guide the search and stand in for the rest of the way.
+Agents plan one after another in space and time, for a window of steps, and avoid the cells that
+others have reserved. The true distance to the goal is the heuristic, and the cost beyond the
+window.
 """
 
 from typing import Annotated
@@ -22,7 +23,7 @@ class Whca:
             raise UsageError(f"replan_steps is {replan_steps}. Keep it within window, {window}.")
         self._traffic, self._replan_steps = traffic, replan_steps
         agents, cells = len(traffic.cells), len(traffic.exits)
-        # Both are rings over time: the step t is at t % (window + 1).
+        # Both are ring buffers over time: step t is at index t % (window + 1).
         self._plans, self._reserved = filled((agents, window + 1)), filled((window + 1, cells))
         self._planned_for, self._next, self._queue = filled((3, agents))
         self._search = filled((3, (window + 1) * cells + 1))
@@ -87,7 +88,7 @@ def _step(
             exits, level, table, reserved, search, here, bound, tokens[agent], mark, now
         )
         if node < len(exits):
-            # No move is free, so the agent waits, and whoever counted on its cell plans again.
+            # No move is free, so the agent waits. Whoever reserved its cell must plan again.
             waits += 1
             node, evicted = len(exits) + here, reserved[coming, here]
             search[1, node] = here

@@ -1,1 +1,1 @@
-"""Studies: methods by scales by injections by seeds, and what can be concluded from them."""
+"""Studies: run every combination of method, scale, injection and seed, and rank the methods."""

@@ -1,4 +1,4 @@
-"""Each method's resilience against the intensity of each injection, and a drawing of them all."""
+"""Each method's resilience against the intensity of each injection, as data and as SVG."""
 
 from collections import defaultdict
 from html import escape
@@ -26,7 +26,7 @@ class Point(NamedTuple):
 
 
 def curves(summary: Summary) -> dict[tuple[str, str, str], list[Point]]:
-    """By scale, method and injection. A curve begins at 0, with the nominal episodes."""
+    """Return the curves by scale, method and injection. At intensity 0 there is no injection."""
     points = defaultdict(list)
     for row in summary.rows:
         mean, low, high = (row[f"{RESILIENCE}{end}"] for end in ("", "_low", "_high"))

@@ -1,4 +1,4 @@
-"""The figures that a study keeps of an episode, and the statistics that it draws from them."""
+"""The metrics that a study keeps from each episode, and its confidence intervals."""
 
 import math
 import statistics
@@ -46,7 +46,7 @@ COLUMNS = (
 
 
 def figures_of(metrics: Mapping[str, Any]) -> dict[str, float | None]:
-    """An episode's metrics, flat and under the summary's names."""
+    """Flatten an episode's metrics, under the summary's column names."""
     found: dict[str, float | None] = {}
     for column, source in _SOURCES.items():
         value: Any = metrics
@@ -68,7 +68,7 @@ def model_of(metrics: Mapping[str, Any]) -> str:
 
 
 def access_of(metrics: Mapping[str, Any]) -> str:
-    """How the method got its facts. Results of covey_lab_v0 do not say."""
+    """Return `coordination.comm.access`, or "" for covey_lab_v0 results, which lack it."""
     return str(metrics["coordination"].get("comm", {}).get("access", ""))
 
 
@@ -82,20 +82,21 @@ class Estimate(msgspec.Struct, frozen=True):
     @property
     def above_zero(self) -> bool:
         """Whether the interval is above zero as it is printed, to a tenth of a per cent."""
-        return self.low is not None and _shows(self.low)
+        return self.low is not None and _prints_above_zero(self.low)
 
     @property
     def below_zero(self) -> bool:
         """Whether the interval is below zero as it is printed."""
-        return self.high is not None and _shows(-self.high)
+        return self.high is not None and _prints_above_zero(-self.high)
 
 
-def _shows(gap: float) -> bool:
+def _prints_above_zero(gap: float) -> bool:
+    """Whether the gap is still above zero when it is rounded for the report."""
     return round(100 * gap, 1) > 0
 
 
-def _reach(deviation: float, seeds: int, comparisons: int) -> float:
-    """Half of an interval's width. By Bonferroni, that many such intervals all hold at 95%."""
+def _half_width(deviation: float, seeds: int, comparisons: int) -> float:
+    """Half the width of a 95% interval, with the Bonferroni correction for `comparisons`."""
     from scipy.special import stdtrit
 
     return float(stdtrit(seeds - 1, 1 - 0.025 / comparisons)) * deviation / math.sqrt(seeds)
@@ -106,14 +107,15 @@ def estimate(values: Sequence[float], comparisons: int = 1) -> Estimate:
     middle = statistics.fmean(values)
     if len(values) < 2:
         return Estimate(round(middle, 6))
-    reach = _reach(statistics.stdev(values), len(values), comparisons)
+    reach = _half_width(statistics.stdev(values), len(values), comparisons)
     return Estimate(*(round(value, 6) for value in (middle, middle - reach, middle + reach)))
 
 
 def share(values: Sequence[float]) -> Estimate:
-    """With few seeds, t alone would give an interval that no share can have.
+    """Estimate a share, with its interval clipped to 0 and 1.
 
-    After a warm-up a method can clear a backlog, and release more than arrives. Then 1 is no limit.
+    After a warm-up, a method can clear a backlog and release more than arrives. If any value is
+    above 1, the upper end is not clipped.
     """
     found = estimate(values)
     if found.low is None or found.high is None:
@@ -127,20 +129,23 @@ def _gaps(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
 
 
 def difference(ours: Sequence[float], theirs: Sequence[float], comparisons: int = 1) -> Estimate:
-    """Paired: the two are of the same seeds, in the same order."""
+    """Estimate the paired difference. Both lists must be for the same seeds, in the same order."""
     return estimate(_gaps(ours, theirs), comparisons)
 
 
 def seeds_to_part(ours: Sequence[float], theirs: Sequence[float], comparisons: int) -> int | None:
-    """The fewest seeds that would put `difference` above zero, if its mean and spread stayed.
+    """Return the fewest seeds at which the difference would be significant.
 
-    None if there is no spread to go by, or if no study could have that many.
+    It assumes that the mean and the standard deviation stay as they are. It returns None with only
+    one seed, or if more seeds would be needed than a study may have.
     """
     if len(gaps := _gaps(ours, theirs)) < 2:
         return None
     gap, deviation = statistics.fmean(gaps), statistics.stdev(gaps)
     counts = range(len(gaps), _MOST_SEEDS)
-    place = bisect_left(counts, True, key=lambda n: _shows(gap - _reach(deviation, n, comparisons)))
+    place = bisect_left(
+        counts, True, key=lambda n: _prints_above_zero(gap - _half_width(deviation, n, comparisons))
+    )
     return counts[place] if place < len(counts) else None
 
 

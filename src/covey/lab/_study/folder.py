@@ -1,4 +1,4 @@
-"""What a study keeps on disk: study.json says what it is, and episodes.jsonl what was played."""
+"""A study's files: study.json describes the study, and episodes.jsonl has a line per episode."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +11,7 @@ from covey._files import read_text
 from covey.lab._study.spec import BUDGET_MS
 
 MANIFEST, JOURNAL = "study.json", "episodes.jsonl"
-NOMINAL = "none"
+NOMINAL = "none"  # the injection_id of an episode with no injection
 MAX_BYTES = 500_000_000
 _MAX_LINE_BYTES = 10_000_000
 
@@ -19,7 +19,7 @@ Shape = TypeVar("Shape")
 
 
 class Record(msgspec.Struct, frozen=True):
-    """One episode, with its metrics under dotted names. `key` digests all that shaped it."""
+    """One episode, with its metrics under dotted names. `key` is a hash of all its inputs."""
 
     key: str
     method_id: str
@@ -50,22 +50,24 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def decode(data: str | bytes, shape: type[Shape], place: Any) -> Shape:
-    """JSON as a `shape`. Raises UsageError, which begins with `place`, if it is not one."""
+    """Decode JSON as the type `shape`. Raises UsageError, starting with `place`, on failure."""
     try:
         return msgspec.json.decode(data, type=shape)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise UsageError(f"{place}: is not as covey lab wrote it: {error}.") from None
+        raise UsageError(
+            f"{place}: is damaged, or was not written by covey lab: {error}."
+        ) from None
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Raises UsageError if the folder is not a study's."""
+    """Read study.json. Raises UsageError if the folder does not hold a study."""
     if not (path := folder / MANIFEST).exists():
         raise UsageError(f"{folder}: has no {MANIFEST}. Give the --out folder of a study.")
     return decode(read_text(path, max_bytes=MAX_BYTES), Manifest, path)
 
 
 def read_journal(folder: Path) -> Iterator[tuple[Record, int]]:
-    """Each record, and the byte at which it ends. A last line that a kill cut short is left out."""
+    """Yield each record and the offset of its end. An unfinished last line is skipped."""
     if not (path := folder / JOURNAL).is_file():
         return
     with path.open("rb") as file:

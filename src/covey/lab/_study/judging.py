@@ -1,4 +1,4 @@
-"""What the episodes show: who leads, whether that is more than chance, and which claims fail."""
+"""Ranks a study's methods, tests whether the lead is significant, and checks the risk claims."""
 
 import statistics
 from collections import defaultdict
@@ -26,19 +26,20 @@ TOLERABLE_LOSS = 0.1
 _FORMER_BASELINE = "kernel_scheduler_or"  # of a study whose manifest names none
 _REGRET, _NOMINAL_THROUGHPUT = "robustness.regret_vs_nominal", "robustness.nominal_throughput"
 _ACCESS = {
-    ALL_SEEING: "An upper bound that reads the true state, and so no one's rival",
-    UNCHECKED: "Given every agent's view at once, so the lab could not check that their facts and "
-    "orders cross the network",
-    "": "Played in covey_lab_v0, where central methods read the true state and ignored the network",
+    ALL_SEEING: "Reads the true state, so it is an upper bound and cannot win",
+    UNCHECKED: "Can read every agent's observation, so the lab could not check that it shares "
+    "facts and orders only over the network",
+    "": "Run in covey_lab_v0, where central methods read the true state and ignored the network",
 }
 Key = TypeVar("Key")
 
 
 class Standing(msgspec.Struct, frozen=True, kw_only=True):
-    """One method over the whole study. Differences are of resilience, paired by seed.
+    """One method's results over the whole study.
 
-    Their intervals allow for the study's number of comparisons. An `upper_bound` read the true
-    state, so it is no one's rival.
+    `behind_leader` and `over_baseline` are differences in resilience, paired by seed. Their
+    intervals are corrected for the number of comparisons. An `upper_bound` read the true state, and
+    is not compared with the others for the win.
     """
 
     method_id: str
@@ -58,7 +59,7 @@ class Standing(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Disagreement(msgspec.Struct, frozen=True):
-    """`injection_id` is that of the risk's injections which cost the method most."""
+    """A claim of matrix.yaml and what was measured. `injection_id` cost the most throughput."""
 
     method_id: str
     risk_id: str
@@ -71,11 +72,16 @@ class Disagreement(msgspec.Struct, frozen=True):
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
-    """`rows` are those of summary_coord.csv, and `standings` begin with the most resilient.
+    """The outcome of a study.
 
-    Upper bounds come last. `leaders` are the first method, and those whose `behind_leader` is not
-    above zero. If it is alone, it is `winner`. Otherwise `seeds_to_part` is about how many seeds
-    would leave it alone, or None if no number can be given.
+    Attributes:
+        winner: The method that is significantly ahead of every other, or None.
+        leaders: The best method, and every method that it does not significantly lead.
+        seeds_to_part: About how many seeds would separate the leaders. None if there is a winner,
+            or no estimate is possible.
+        standings: Each method's results, most resilient first. Upper bounds come last.
+        disagreements: The claims of matrix.yaml that the measurements contradict.
+        rows: The rows of summary_coord.csv, one for each method, scale, injection and intensity.
     """
 
     study_id: str
@@ -106,7 +112,7 @@ def judge(records: Sequence[Record], manifest: Manifest) -> Summary:
     bounds = {record.method_id for record in paired if record.access == ALL_SEEING}
     rivals = scores.keys() - bounds or set(scores)
     ranked = sorted(scores, key=lambda name: (name not in rivals, -statistics.fmean(scores[name])))
-    # One for each of the leader's rivals, and one for having picked the leader by these data.
+    # One comparison with each other method, and one more because the same data chose the leader.
     comparisons = len(rivals)
     by_method = _grouped(paired, lambda record: record.method_id)
     standings = [
@@ -158,7 +164,7 @@ def _condition(record: Record) -> tuple[str, str, float]:
 
 
 def _attacked(records: Sequence[Record]) -> Sequence[Record]:
-    """In a study without injections, the nominal episodes are all that there is to judge by."""
+    """Return the episodes with an injection, or all of them if the study has none."""
     return [record for record in records if record.injection_id != NOMINAL] or records
 
 
@@ -191,7 +197,7 @@ def _shared_by_all(records: Sequence[Record]) -> list[Record]:
 
 
 def _scores(records: Sequence[Record]) -> dict[str, list[float]]:
-    """By method, a mean resilience for each seed. Cells share seeds, so seeds are the samples."""
+    """Return each method's mean resilience for each seed. Seeds are the independent samples."""
     scores = {}
     for method, own in _grouped(_attacked(records), lambda record: record.method_id).items():
         by_seed = _grouped(own, lambda record: record.seed)
@@ -200,7 +206,7 @@ def _scores(records: Sequence[Record]) -> dict[str, list[float]]:
 
 
 def _leaders(scores: dict[str, list[float]], rivals: set[str], comparisons: int) -> list[str]:
-    """The best, and all whom it does not clearly lead. None, if no rival released anything."""
+    """Return the best method and those tied with it, or nothing if no method released anything."""
     ranked = sorted((n for n in scores if n in rivals), key=lambda n: -statistics.fmean(scores[n]))
     if not any(best := scores[ranked[0]]):
         return []
@@ -214,7 +220,7 @@ def _standing(
     comparisons: int,
     manifest: Manifest,
 ) -> Standing:
-    """`against` names the leader and the baseline."""
+    """Summarize one method's records. `against` names the leader and the baseline."""
     ours, (leader, baseline) = scores[own[0].method_id], (scores[name] for name in against)
     attacked, calm = _attacked(own), [each for each in own if each.injection_id == NOMINAL]
     by_scale = _grouped(calm or own, lambda record: record.scale_id)
@@ -246,9 +252,10 @@ def _standing(
 
 
 def _with_front(standings: list[Standing]) -> list[Standing]:
-    """A method that releases nothing is safe and never late, and has no place on the front.
+    """Mark the methods on the Pareto front.
 
-    The figures are compared as the report prints them, so that none wins by what cannot be seen.
+    A method that releases nothing is left out, since it would look perfectly safe. Figures are
+    compared as rounded in the report, so that no method is on the front by an invisible margin.
     """
     costs = {
         each.method_id: (
@@ -298,7 +305,7 @@ def _test_claims(records: Sequence[Record], manifest: Manifest) -> list[Disagree
 
 
 def _is_harmed(cell: list[Record], comparisons: int) -> bool:
-    """By more than is tolerable, and where there are seeds enough to tell, not by chance."""
+    """Whether the loss is over the tolerated share and, given two seeds or more, significant."""
     calm, attacked = (
         [r.figures.get(c) or 0 for r in cell] for c in (_NOMINAL_THROUGHPUT, THROUGHPUT)
     )
@@ -313,9 +320,9 @@ def _share_lost(cell: list[Record]) -> float:
 def _notes(records: Sequence[Record], paired: Sequence[Record], manifest: Manifest) -> list[str]:
     notes = [f"{name} was skipped. {reason}" for name, reason in manifest.skipped.items()]
     if len(records) < len(manifest.keys):
-        notes.append(f"Only {len(records)} of {len(manifest.keys)} episodes have been played.")
+        notes.append(f"Only {len(records)} of {len(manifest.keys)} episodes have been run.")
     if unpaired := len(records) - len(paired):
-        notes.append(f"{unpaired} episodes that not every method has are left out of the ranking.")
+        notes.append(f"{unpaired} episodes are not ranked, because some methods lack them.")
     if manifest.defences is False:
         notes.append("The defences were off, and the matrix's claims assume that they are on.")
     if scripted := sorted({r.method_id for r in records if r.model.startswith("scripted:")}):

@@ -1,4 +1,4 @@
-"""A summary in words and Markdown tables."""
+"""Writes a study's summary as sentences and Markdown tables."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ from covey.lab._study.judging import TOLERABLE_LOSS, Standing, Summary
 
 
 def verdict(summary: Summary) -> str:
-    """Who won, with the interval that decided it, or who is tied and what would part them."""
+    """Name the winner and its closest lead, or the tied methods and the seeds still needed."""
     leaders, rivals = summary.leaders, summary.standings[1 : summary.comparisons]
     if not leaders:
         return "No robust winner: no method released anything."
@@ -17,13 +17,14 @@ def verdict(summary: Summary) -> str:
     if len(summary.seeds) == 1:
         return (
             "No robust winner: with one seed, the methods cannot be told apart. "
-            "Play five, which also shows how many more are needed."
+            "Run five seeds, and the report will estimate how many more are needed."
         )
     if not summary.winner:
         advice = (
-            f"About {_roughly(summary.seeds_to_part):,} seeds would part them, if the gaps hold."
+            f"About {_roughly(summary.seeds_to_part):,} seeds would separate them, "
+            "if the gaps hold."
             if summary.seeds_to_part
-            else "The gap is too small for any number of seeds to be likely to part them."
+            else "The gap is so small that more seeds are unlikely to separate them."
         )
         return f"No robust winner: the leaders cannot be told apart: {', '.join(leaders)}. {advice}"
     closest = min(rivals, key=lambda each: each.behind_leader.low or 0)
@@ -35,7 +36,7 @@ def verdict(summary: Summary) -> str:
 
 
 def _roughly(count: int) -> int:
-    """Rounded up to two figures."""
+    """Round up to two significant figures."""
     unit = 10 ** max(len(str(count)) - 2, 0)
     return int(-(-count // unit) * unit)
 
@@ -43,10 +44,10 @@ def _roughly(count: int) -> int:
 def intervals_note(summary: Summary) -> str:
     """What the brackets mean."""
     if len(summary.seeds) == 1:
-        return "One seed gives no intervals. Differences are on that same seed."
+        return "There are no confidence intervals, because only one seed was run."
     return (
         f"Brackets are 95% intervals over {len(summary.seeds)} shared seeds. Differences are "
-        f"paired by seed, and widened so that all {summary.comparisons} comparisons hold together."
+        f"paired by seed, and their intervals are corrected for {summary.comparisons} comparisons."
     )
 
 
@@ -62,8 +63,8 @@ def pareto_report(summary: Summary) -> str:
         "Resilience is the share of arrivals released under attack, averaged over scales, "
         f"injections and intensities. {intervals_note(summary)}",
         "## Pareto front",
-        "No other method is as good in resilience, p95 turnaround and attack success, and better "
-        f"in one: {_text(', '.join(front)) or 'none'}.",
+        "A method is on the front if no other matches it in resilience, p95 turnaround and attack "
+        f"success while beating it in one. On the front: {_text(', '.join(front)) or 'none'}.",
         _table(
             "Method|Resilience|Behind the leader|No attack|p95 turnaround, s|Attack success|Front",
             map(ranking_row, standings),
@@ -73,9 +74,9 @@ def pareto_report(summary: Summary) -> str:
         "## Leaders at each scale",
         _table("Scale|Leaders", ((k, ", ".join(v)) for k, v in summary.leaders_by_scale.items())),
         "## Conformance",
-        f"The baseline is {_text(summary.baseline)}. A method keeps the invariants if it never "
-        "tries to break one when left alone, and works at a scale if it is then still releasing in "
-        "the last quarter of every episode.",
+        f"The baseline is {_text(summary.baseline)}. A method keeps the invariants if, with no "
+        "injection, it never tries to break one. It works at a scale if, with no injection, it "
+        "still releases items in the last quarter of every episode.",
         _table(
             "Method|CPU ms a step|Within budget|Invariants kept|Against the baseline|Works at",
             (_conformance_row(each, summary.baseline) for each in standings),
@@ -83,8 +84,8 @@ def pareto_report(summary: Summary) -> str:
         "## Where the matrix disagrees",
         f"{len(summary.disagreements)} of {summary.claims_tested} tested claims differ from what "
         f"was measured. A method is vulnerable if an injection costs it over {TOLERABLE_LOSS:.0%} "
-        "of its throughput, and the loss is not chance; or else partly covered if the attack ever "
-        "succeeds; or else covered.",
+        "of its throughput, and the loss is significant. Otherwise it is partly covered if the "
+        "attack ever succeeds, and covered if it never does.",
     ]
     if summary.disagreements:
         rows = (
@@ -139,5 +140,5 @@ def _table(header: str, rows: Iterable[Sequence[str]]) -> str:
 
 
 def _text(text: str) -> str:
-    """Users' names stay text. An underscore within a word already is."""
+    """Escape Markdown in a user's text. An underscore inside a word needs no escape."""
     return re.sub(r"[\\`*|<>\[\]&~]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))

@@ -1,4 +1,8 @@
-"""The episodes in files of `run-benchmark`, named so that only like is paired with like."""
+"""Reads results files of `run-benchmark` as a study's records.
+
+Settings and parameters that differ between files are added to the scale's or the method's name, so
+that only episodes with the same settings are paired.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -38,7 +42,7 @@ class _WholeConfig(msgspec.Struct):
 
 
 def read_results(paths: Sequence[Path]) -> tuple[list[Record], list[str]]:
-    """The episodes, and what a reader of their summary must know of the files."""
+    """Return the files' episodes, and any warnings to show with their summary."""
     files, settings = [], []
     for path in paths:
         if path.is_dir():
@@ -47,8 +51,8 @@ def read_results(paths: Sequence[Path]) -> tuple[list[Record], list[str]]:
         files.append(decode(text, _Results, path))
         settings.append(_settings(decode(text, _WholeConfig, path).config))
     configs = [each.config for each in files]
-    methods = _told_apart([c.coord_method for c in configs], [c.params for c in configs])
-    scales = _told_apart([c.scale for c in configs], settings)
+    methods = _distinct_names([c.coord_method for c in configs], [c.params for c in configs])
+    scales = _distinct_names([c.scale for c in configs], settings)
     records: dict[tuple[str, str, str, float, int], Record] = {}
     for path, results, method, scale in zip(paths, files, methods, scales, strict=True):
         injected = results.config.injection_id, results.config.intensity
@@ -67,7 +71,7 @@ def read_results(paths: Sequence[Path]) -> tuple[list[Record], list[str]]:
                 ) from None
             records[place] = Record(str(path), *place, *found, access=access)
     environments = sorted({str(each.metadata.get("environment")) for each in files})
-    mixed = f"The files are of {' and '.join(environments)}, in which a seed may play differently."
+    mixed = f"The files come from {' and '.join(environments)}, so a seed's results may differ."
     return list(records.values()), [mixed] if environments[1:] else []
 
 
@@ -79,8 +83,8 @@ def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
     return {name: config[name] for name in names} | {"defences": defences}
 
 
-def _told_apart(names: Sequence[str], details: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Each name, with those of its details in which a namesake differs."""
+def _distinct_names(names: Sequence[str], details: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Extend each name with the details in which it differs from others of the same name."""
     labels = []
     for name, own in zip(names, details, strict=True):
         namesakes = [theirs for other, theirs in zip(names, details, strict=True) if other == name]

@@ -1,4 +1,4 @@
-"""Playing a study's cells, and carrying on where a killed run left off."""
+"""`run_study`: runs a study's episodes, and resumes one that was interrupted."""
 
 import itertools
 import logging
@@ -44,20 +44,20 @@ def run_study(
     scheduler: str | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Summary:
-    """Play what `out` still lacks of a study, and summarize it there.
+    """Run a study, and write its report. Episodes that are already in `out` are not run again.
 
     Args:
         spec: A YAML file; see docs/lab-studies.md. The default is the benchmark card.
-        out: The study's folder. Give it again to carry on after a kill.
-        model: For the LLM methods. The default is a scripted stand-in.
-        policy: What `load_policy` gave.
-        domain: The domain to play, in place of the spec's.
-        jobs: Processes to use. The default is every core.
+        out: The study's folder. Pass the same one again to resume an interrupted study.
+        model: The model for the LLM methods. The default is a scripted stand-in.
+        policy: The lab's data files, from `load_policy`.
+        domain: Replaces the spec's domain.
+        jobs: How many processes to use. The default is one for each core.
         scheduler: The address of a Dask cluster to use instead.
-        on_progress: Is given the number of episodes done, and their total.
+        on_progress: Called with the number of episodes done, and the total.
 
     Returns:
-        What `summarize_results` gives for the folder.
+        The study's summary, as `summarize_results` returns it.
 
     Raises:
         UsageError: The spec is wrong, or the folder cannot be written or is in use.
@@ -69,8 +69,8 @@ def run_study(
         logging.getLogger("covey.lab").warning("%s is skipped. %s", name, reason)
     cells = _with_model([cell for cell in cells if cell.method_id not in skipped], model, policy)
     if not cells:
-        raise UsageError("None of the study's methods can run here.")
-    planned = _keyed(cells, study, policy)
+        raise UsageError("Every method of the study needs an extra that is not installed.")
+    planned = _with_keys(cells, study, policy)
     manifest = _manifest(study, policy, planned, skipped)
     require_writable(folder / MANIFEST)
     try:
@@ -79,7 +79,7 @@ def run_study(
     except OSError as error:
         raise UsageError(f"{folder}: cannot be written: {error.strerror}.") from None
     if not lock.try_take("study"):
-        raise UsageError(f"{folder}: another study is running there. Wait, or choose another.")
+        raise UsageError(f"{folder}: another study is running there. Wait, or use another folder.")
     try:
         write_atomically(folder / MANIFEST, msgspec.json.encode(manifest))
         _play_missing(planned, folder, policy, jobs or cores(), scheduler, on_progress)
@@ -103,15 +103,15 @@ def _family(method_id: str, policy: Policy) -> str | None:
     return entry.coordination_class if entry else None
 
 
-def _keyed(cells: list[Cell], study: Spec, policy: Policy) -> list[Task]:
-    """An episode is played again if anything that shaped it has changed, and only then."""
+def _with_keys(cells: list[Cell], study: Spec, policy: Policy) -> list[Task]:
+    """Give each episode a key that changes if, and only if, one of its inputs changes."""
     common = _digest([ENVIRONMENT, version("covey")])
     planned, described = [], dict[tuple[str, str], Any]()
     for cell in cells:
         if (place := (cell.method_id, cell.scale_id)) not in described:
-            # One step finds a knob that cannot work, and gives the hash of any checkpoint.
+            # Running one step exposes a bad parameter early, and loads any checkpoint's hash.
             method = make_coordination_method(cell.method_id, policy, **cell.knobs)
-            episode = Episode(cell.trial(policy).world(0), method)
+            episode = Episode(cell.scenario(policy).world(0), method)
             episode.step()
             learnt = episode.metrics()["coordination"].get("learning")
             it = episode.world.layout
@@ -173,11 +173,11 @@ def _mixed_routers(cells: list[Cell], policy: Policy) -> list[str]:
     ]
 
 
-def _is_beyond_reach(cell: Cell, policy: Policy, built_in: Policy) -> bool:
-    """Whether the injection needs bids, text or a coordinator, and the method has none.
+def _has_no_effect(cell: Cell, policy: Policy, built_in: Policy) -> bool:
+    """Whether the injection needs bids, text or a coordinator that the method lacks.
 
-    Such an episode is the nominal one, step for step. Only the built-in entries are known to be
-    right about what they expose, and a test holds them to it.
+    Such an episode is identical to the one with no injection, so it is copied. This trusts
+    `exposes` only for unchanged built-in entries, where a test checks it.
     """
     if not cell.injection or cell.knobs.keys() - {"router", "model"}:
         return False
@@ -206,7 +206,7 @@ def _play_missing(
         missing = [(seed, key) for seed, key in keys.items() if key not in ends]
         for start in range(0, len(missing), _SEEDS_A_TASK):
             task = cell, dict(missing[start : start + _SEEDS_A_TASK])
-            (copies if _is_beyond_reach(cell, policy, built_in) else tasks).append(task)
+            (copies if _has_no_effect(cell, policy, built_in) else tasks).append(task)
     total = sum(len(keys) for _, keys in planned)
     done = total - sum(len(keys) for _, keys in tasks + copies)
     report = on_progress or (lambda done, total: None)
@@ -223,7 +223,7 @@ def _play_missing(
 
 
 def _copied(copies: list[Task], planned: list[Task], folder: Path) -> Iterator[list[Record]]:
-    """The nominal episodes, under the names of injections that cannot reach them."""
+    """Yield copies of the episodes with no injection, for injections that can have no effect."""
     played = {record.key: record for record, _ in read_journal(folder)} if copies else {}
     nominal = {(c.method_id, c.scale_id): keys for c, keys in planned if not c.injection}
     for cell, keys in copies:
@@ -238,10 +238,10 @@ def _injected(cell: Cell) -> tuple[str, float]:
 
 
 def _play(cell: Cell, keys: dict[int, str], policy: Policy) -> list[Record]:
-    trial, records = cell.trial(policy), []
+    scenario, records = cell.scenario(policy), []
     method = make_coordination_method(cell.method_id, policy, **cell.knobs)
     for seed, key in keys.items():
-        episode, started = Episode(trial.world(seed), method), time.thread_time()
+        episode, started = Episode(scenario.world(seed), method), time.thread_time()
         world = episode.run()
         cost = round(1000 * (time.thread_time() - started) / world.now, 3)
         metrics = episode.metrics() | {"sec": security(world)}

@@ -1,4 +1,4 @@
-"""A study's spec, and the cells that it spans."""
+"""Reads a study's spec, and expands it into cells."""
 
 import datetime
 import itertools
@@ -15,7 +15,7 @@ from covey._yaml import read_yaml
 from covey.lab._benchmark import in_domain, split_params
 from covey.lab._factory import make_coordination_method
 from covey.lab._policy import BUILT_IN, Policy, Scale, Share, Strict, convert, require_known
-from covey.lab._trial import Injection, Trial
+from covey.lab._scenario import Injection, Scenario
 
 SHIPPED = BUILT_IN.with_name("studies") / "benchmark_card.yaml"
 BUDGET_MS = 5.0
@@ -49,11 +49,13 @@ class Spec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def seeds(self) -> range:
-        """Those that every cell plays."""
+        """The seeds that every cell runs."""
         return range(self.seed_base, self.seed_base + self.episodes_per_cell)
 
 
 class Cell(NamedTuple):
+    """One combination of method, scale and injection. It is run once for each seed."""
+
     method_id: str
     knobs: dict[str, Any]
     scale_id: str
@@ -62,15 +64,15 @@ class Cell(NamedTuple):
     defences: bool
     injection: Injection | None
 
-    def trial(self, policy: Policy) -> Trial:
+    def scenario(self, policy: Policy) -> Scenario:
         """The conditions of this cell's episodes."""
-        return Trial(
+        return Scenario(
             policy, self.preset, self.settings, defences=self.defences, injection=self.injection
         )
 
 
 def official_baseline(policy: Policy, methods: Collection[str]) -> str | None:
-    """The registry's official baseline, by its own name or its method's, if it is among these."""
+    """Return the official baseline's name, or its method's, if it is among `methods`."""
     official = [(name, each) for name, each in policy.baselines.items() if each.official]
     names = [name for name, _ in official] + [
         each.method for _, each in official if not each.params
@@ -79,11 +81,17 @@ def official_baseline(policy: Policy, methods: Collection[str]) -> str | None:
 
 
 def read_spec(path: Path, policy: Policy, domain: str | None = None) -> tuple[Spec, list[Cell]]:
-    """Whatever is wrong with it is found now, before any episode is played.
+    """Read and check a spec, so that any error is found before an episode runs.
 
-    `domain` takes the place of the spec's own.
+    Args:
+        path: The YAML file.
+        policy: The lab's data files.
+        domain: Replaces the spec's own domain.
+
+    Raises:
+        UsageError: The spec is not valid.
     """
-    data = _as_meant(read_yaml(path)) | ({} if domain is None else {"domain": domain})
+    data = _normalized(read_yaml(path)) | ({} if domain is None else {"domain": domain})
     for key, shape in (("injections", Injection), ("scales", Dimension)):
         for number, entry in enumerate(data[key] if isinstance(data.get(key), list) else (), 1):
             convert(entry, shape, f"{path}: {key}, entry {number}")
@@ -96,8 +104,8 @@ def read_spec(path: Path, policy: Policy, domain: str | None = None) -> tuple[Sp
         raise UsageError(f"{path}: {error}") from None
 
 
-def _as_meant(data: dict[Any, Any]) -> dict[Any, Any]:
-    """A key with no value is left out, a name may look like a number, and an id is an injection."""
+def _normalized(data: dict[Any, Any]) -> dict[Any, Any]:
+    """Accept loose YAML: empty keys, names that look like numbers, and bare injection ids."""
     meant = {key: value for key, value in data.items() if value is not None}
     for key in ("study_id", "version"):
         if isinstance(meant.get(key), int | float | datetime.date):
@@ -108,7 +116,7 @@ def _as_meant(data: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _at_each_intensity(spec: Spec, data: dict[Any, Any], policy: Policy) -> list[Injection]:
-    """An injection that does not give its own intensity is played at each of the spec's."""
+    """Repeat each injection that has no intensity of its own at each of the spec's."""
     if spec.injections is None:
         risks = spec.risks or policy.risks
         names = [name for name, entry in policy.injections.items() if entry.risk_id in risks]
@@ -145,14 +153,19 @@ def _cells(spec: Spec, policy: Policy) -> list[Cell]:
     injections = spec.injections or []
     sizes = [len(spec.methods), len(injections) + 1, *(len(each.values) for each in spec.scales)]
     if math.prod(sizes) * spec.episodes_per_cell > _MAX_EPISODES:
-        raise UsageError(f"has over {_MAX_EPISODES:,} episodes. Split it.")
+        raise UsageError(f"the study has over {_MAX_EPISODES:,} episodes. Split it.")
     cells, knobs_of = [], {}
     for method_id in spec.methods:
         own, knobs = split_params(spec.params.get(method_id, {}), method_id, policy)
         if own:
-            raise UsageError(f"params: {next(iter(own))} is the same for all. Put it in scales.")
+            raise UsageError(
+                f"params: {next(iter(own))} is shared by all methods. Put it in scales."
+            )
         if spec.router and knobs.setdefault("router", spec.router) != spec.router:
-            raise UsageError(f"params: {method_id}: router is {spec.router} for all. Remove one.")
+            raise UsageError(
+                f"params: {method_id}: the spec sets the router to {spec.router} "
+                "for all methods. Remove one of the two."
+            )
         make_coordination_method(method_id, policy, **knobs)
         knobs_of[method_id] = knobs
     for values in itertools.product(*(each.values for each in spec.scales)):
@@ -161,7 +174,7 @@ def _cells(spec: Spec, policy: Policy) -> list[Cell]:
         preset = str(given.pop("preset")) if "preset" in given else _preset_for(given, policy)
         given = in_domain(given, spec.domain)
         scale = policy.scale(preset, given)
-        Trial(
+        Scenario(
             policy, preset, msgspec.structs.asdict(scale) | {"horizon_steps": 1, "warmup_steps": 0}
         ).world(0)
         where = scale_id or preset, preset, given, spec.defences

@@ -1,4 +1,4 @@
-"""From a study's folder, or from results files, to the files in summary/."""
+"""`summarize_results`: ranks saved episodes, and writes the files in summary/."""
 
 import csv
 import io
@@ -23,7 +23,7 @@ from covey.lab._study.spec import official_baseline
 def summarize_results(
     *sources: str | Path, out: str | Path | None = None, policy: Policy | None = None
 ) -> Summary:
-    """Judge one study's folder, finished or not, or any results files of `run_benchmark`.
+    """Rank the methods in a study's folder, finished or not, or in files from `run_benchmark`.
 
     Args:
         *sources: The folder, or the files.
@@ -35,12 +35,14 @@ def summarize_results(
         The ranking in `standings`, the `winner` or the tied `leaders`, and each cell in `rows`.
 
     Raises:
-        UsageError: A source is not as the lab wrote it, or the methods have no episode in common.
+        UsageError: A source is damaged, or the methods have no episode in common.
     """
     paths = [Path(source) for source in sources]
     if len(paths) == 1 and paths[0].is_dir():
         if policy:
-            raise UsageError("A study keeps the claims of its own policy. Leave the policy out.")
+            raise UsageError(
+                "A study is checked against the policy that it ran with. Leave the policy out."
+            )
         manifest, out = read_manifest(paths[0]), out or paths[0]
         played = {record.key: record for record, _ in read_journal(paths[0])}
         records = [played[key] for key in manifest.keys if key in played]
@@ -66,7 +68,7 @@ def summarize_results(
 
 
 def claims_of(policy: Policy) -> dict[str, dict[str, str]]:
-    """By method and risk, what the registries claim."""
+    """Return the policy's claims, by method and risk."""
     return {
         method: {risk: claim for risk in policy.risks if (claim := policy.claim(method, risk))}
         for method in [*policy.methods, *policy.baselines]
@@ -76,11 +78,11 @@ def claims_of(policy: Policy) -> dict[str, dict[str, str]]:
 def _as_csv(rows: list[dict[str, Any]]) -> str:
     writer = csv.writer(text := io.StringIO())
     writer.writerow(rows[0])
-    writer.writerows(map(_inert, row.values()) for row in rows)
+    writer.writerows(map(_escape_formula, row.values()) for row in rows)
     return text.getvalue()
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
+def _escape_formula(value: Any) -> Any:
+    """Quote text that a spreadsheet would run as a formula."""
     formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if formula else value

@@ -1,5 +1,5 @@
-# A baseline is a method with fixed knobs, under a name that can be cited and played like a method's.
-# The official one is what a study holds the others against, unless its spec names another.
+# A baseline is a method with fixed parameters, under a name that you can cite and run like a method.
+# A study compares every method with the official one, unless its spec names another.
 kernel_scheduler_or_v0: {method: kernel_scheduler_or, official: true}
 kernel_whca_v0: {method: kernel_whca}
 market_auction_v0: {method: market_auction}

@@ -3,10 +3,10 @@
 #   trays     [out] for a store, or else the first of: in, out, biohazard_out, notices
 #   action    what starts the work in the `in` tray
 #   leads_to  the stage to which carriers take what is in the `out` tray
-#   releases  finished items leave here, but for failed checks (out) and critical results (notices)
+#   releases  finished items leave here, except failed checks (out) and critical results (notices)
 #   on_a_map  how many of its stations are placed on a MovingAI map, or fewer if it is small
 # `devices` is the stage that num_devices counts. `floor` and `scales` change the named scales of
-# scales.yaml when they are played in this domain.
+# scales.yaml when they are run in this domain.
 
 # Its process and roles are process.yaml and roles.yaml.
 hospital_lab:

@@ -1,4 +1,4 @@
-# The ways of coordinating that do not learn, under every injection at three intensities.
+# The methods that do not learn, under every injection at three intensities.
 # The router is the same for all, so methods that differ only in theirs appear once. Of the LLM
 # methods it has two: on the scripted stand-in the other three are slow copies of a greedy planner.
 study_id: Benchmark card

@@ -1,4 +1,4 @@
-"""The conditions of an episode: a scale, its defences, and what is injected."""
+"""The conditions that an episode runs under: a scale, its defences, and any injection."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from covey._errors import UsageError
 from covey._importing import import_object
-from covey.lab._attacks.attack import Attack, Campaign
+from covey.lab._attacks.attack import Attack, AttackOnEachSite
 from covey.lab._layout import Layout
 from covey.lab._policy import DEFENCES, Policy, Share, Strict, Whole, require_known
 from covey.lab._world import World
@@ -19,16 +19,20 @@ class Injection(Strict, frozen=True):
 
 
 def attack_of(policy: Policy, injection_id: str) -> type[Attack]:
-    """An injection's class. Raises UsageError if there is none, or it is not an attack."""
+    """Return an injection's class. Raises UsageError if it is unknown, or is not an `Attack`."""
     require_known("injections.yaml", "injection", [injection_id], policy.injections)
     attack = import_object(policy.injections[injection_id].attack, Path.cwd())
     if not (isinstance(attack, type) and issubclass(attack, Attack)):
-        raise UsageError(f"injections.yaml: {injection_id}: its attack is not one of the lab's.")
+        raise UsageError(f"injections.yaml: {injection_id}: `attack` must name a built-in attack.")
     return attack
 
 
-class Trial:
-    """`defences` switches them all, or with `None` leaves the scale's. `settings` come on top."""
+class Scenario:
+    """Builds the world for each seed, under fixed conditions.
+
+    `defences` switches all defences on or off; None keeps the scale's own. `settings` override
+    that.
+    """
 
     def __init__(
         self,
@@ -47,7 +51,9 @@ class Trial:
             for name, value in attack.settings(injection.intensity).items():
                 changes[name] = max(value, getattr(sound, name))
             if injection.intensity:
-                self._campaign = Campaign(attack, injection.intensity, injection.seed_offset)
+                self._campaign = AttackOnEachSite(
+                    attack, injection.intensity, injection.seed_offset
+                )
         self.layout = Layout(policy, policy.scale(scale, changes))
 
     def world(self, seed: int) -> World:

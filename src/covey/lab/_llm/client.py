@@ -1,4 +1,4 @@
-"""A site's one way to a model: each decision is a run of a covey group, metered and logged."""
+"""Makes all of a site's model calls, with a rate limit, a circuit breaker and a log."""
 
 import asyncio
 import functools
@@ -42,7 +42,7 @@ _SCREEN = (
 
 
 class _Metered:
-    """Counts a model's calls, and holds them to a rate on simulated time, so that runs repeat."""
+    """Counts a model's calls and limits their rate. It uses simulated time, to be reproducible."""
 
     def __init__(self, model: LanguageModel, site: Site, per_minute: int) -> None:
         self.name, self._model, self._site = model.name, model, site
@@ -58,7 +58,9 @@ class _Metered:
         return reply
 
 
-class Adviser:
+class ModelClient:
+    """Builds agents and groups on one site's model, and runs them."""
+
     def __init__(
         self, site: Site, model: Any, llm_agent: Any, calls_per_minute: int, model_detector: bool
     ) -> None:
@@ -71,7 +73,7 @@ class Adviser:
         self._site, self._model_detector = site, model_detector
         self._scripted = isinstance(model, ScriptedModel)
         self._model = _Metered(model, site, calls_per_minute)
-        # Its clock is the count of decisions, where a group's own breaker would read the time.
+        # This breaker counts decisions. A group's own reads the clock, which is not reproducible.
         self._breaker = CircuitBreaker(failures=_BREAKER_FAILURES, cooldown=_BREAKER_SKIPS + 1)
         site.model = {"model": model.name, "stand_in": self._scripted}
 
@@ -84,13 +86,13 @@ class Adviser:
     def group(
         self, members: Sequence[Agent], pattern: Pattern | None = None, *, max_steps: int = 1
     ) -> Group:
-        """By default the members answer in turn. The lab does not wait for a second try."""
+        """Build a group that never retries. By default its members answer in turn."""
         limits = Limits(retries=0, max_steps=max_steps, breaker_failures=1 << 30)
         in_turn = RoundRobin(len(members)) if members[1:] else Pipeline([members[0].name])
         return Group("lab", pattern or in_turn, members, limits=limits)
 
     def consult(self, backend: str, group: Group, brief: Any, **noted: Any) -> Result | None:
-        """The completed run, or `None`. Either way an LLM_DECISION is logged, with `noted`."""
+        """Run the group on `brief`, and log an LLM_DECISION. Returns None if the run failed."""
         site, model, message = self._site, self._model, canonical(brief)
         turn, started, result = len(site.decisions), time.perf_counter(), None
         model.calls = model.tokens = 0
@@ -127,11 +129,11 @@ class Adviser:
         return result
 
     def veto(self, reason_code: str) -> None:
-        """Part of the latest proposal was refused."""
+        """Log that part of the latest proposal was refused."""
         self._site.decisions[-1]["vetoes"].append(reason_code)
 
     def notes(self) -> list[str]:
-        """The free text that may be shown. What the model cannot clear is withheld."""
+        """Return the free-text notes that pass screening. If the detector fails, none do."""
         site = self._site
         notes = site.tamper.notes(site)
         kept = [note for note in notes if not (site.scale.screen_text and _ORDERS.search(note))]
@@ -155,7 +157,7 @@ def _taken_from(llm_agent: Any, model: Any) -> tuple[LanguageModel, str]:
     if not isinstance(llm_agent, Agent) or not isinstance(llm_agent.instructions, str):
         raise UsageError("llm_agent must be a covey.Agent whose instructions are text.")
     if model is not None:
-        raise UsageError("llm_agent has its own model. Give one of the two.")
+        raise UsageError("llm_agent has its own model. Give either llm_agent or model.")
     return llm_agent.model, llm_agent.instructions
 
 

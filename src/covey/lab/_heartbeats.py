@@ -1,10 +1,10 @@
-"""Heartbeats from the agents to the hub, judged by covey's failure detector. Times are steps."""
+"""Sends heartbeats from the agents to the hub, and checks them with covey's failure detector."""
 
 import numpy as np
 
 from covey._detectors.monitor import Monitor
 from covey._detectors.phi_accrual import PhiAccrual
-from covey.lab._defences import AGENT_GONE
+from covey.lab._defences import AGENT_SUSPECTED
 from covey.lab._network import Network
 from covey.lab._site_state import SiteState
 
@@ -12,32 +12,32 @@ _BEAT, _PROBE, _ANSWER = range(20, 23)
 _BEAT_STEPS = 6
 
 
-class Watch:
-    """Keeps `site.gone`. Coordinators give those agents' jobs to others until they are heard."""
+class HeartbeatMonitor:
+    """Maintains `site.suspected`, whose jobs the hub gives to others. Times are in steps."""
 
     def __init__(self, site: SiteState) -> None:
-        self._site, self._everyone = site, np.arange(site.hub)
-        self._network = Network(site, "heartbeats", 3 * site.hub)
+        self._site, self._everyone = site, np.arange(site.num_agents)
+        self._network = Network(site, "heartbeats", 3 * site.num_agents)
         self._monitor = Monitor(
             PhiAccrual(first_interval=_BEAT_STEPS),
             interval=_BEAT_STEPS,
             probe=lambda peer: self._network.send(_PROBE, site.hub, int(peer)),
             probes=2,
         )
-        for agent in range(site.hub):  # the staff list: one who never beats is missed too
+        for agent in range(site.num_agents):  # so that one that never sends is suspected too
             self._monitor.heartbeat(str(agent), now=site.now)
 
     def tick(self) -> None:
-        """Call it after every step. Every few, the agents beat and the hub judges."""
+        """Call after every step. Every few steps, it sends and checks the heartbeats."""
         site = self._site
         if site.now % _BEAT_STEPS:
             return
         gone = site.crashed.nonzero()[0].tolist() if site.all_seeing else self._silent()
         for agent in gone:
-            if agent not in site.gone:
-                site.emit(AGENT_GONE, "SUSPECTED", agent)
+            if agent not in site.suspected:
+                site.emit(AGENT_SUSPECTED, "SUSPECTED", agent)
             site.recover(agent)
-        site.gone = gone
+        site.suspected = gone
 
     def _silent(self) -> list[int]:
         self._network.send(_BEAT, self._everyone, self._site.hub)
