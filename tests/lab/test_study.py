@@ -72,22 +72,37 @@ def test_no_method_is_on_the_front_by_a_difference_that_is_not_printed(tmp_path)
         assert {each.method_id for each in standings if each.on_pareto_front} == front
 
 
+NEVER_ENDS = """
+import threading
+
+from covey.lab import CoordinationMethod
+
+class Hang(CoordinationMethod):
+    def propose_actions(self, obs, infos, t):
+        if t:  # a study tries the first step of every method before it begins
+            threading.Event().wait()
+        return {}
+"""
+
+
 @pytest.mark.slow
 def test_a_killed_study_resumes_and_plays_nothing_twice(whole, tmp_path):
-    longer = SPEC.replace("planner]", "planner, kernel_scheduler_or, llm_constrained]")
+    # The last method hangs, so the study is still running whenever it is killed.
+    (tmp_path / "never_ends.py").write_text(NEVER_ENDS)
+    longer = SPEC.replace("planner]", "planner, 'never_ends:Hang']")
     (tmp_path / "spec.yaml").write_text(longer, encoding="utf-8")
     journal = tmp_path / "out" / "episodes.jsonl"
     arguments = ["lab", "run-coordination-study", "--spec=spec.yaml", "--out=out", "--jobs=1"]
     with subprocess.Popen([*COVEY, *arguments], cwd=tmp_path) as process:
         try:
-            wait_until(lambda: journal.exists() and journal.read_bytes().count(b"\n") >= 4, 150)
+            wait_until(lambda: journal.exists() and journal.read_bytes().count(b"\n") >= 4, 900)
             with pytest.raises(UsageError, match="another study is running"):
                 study(tmp_path)
         finally:
             process.kill()
     kept = b"".join(journal.read_bytes().splitlines(keepends=True)[:3])
     journal.write_bytes(kept + b'{"key":"cut sh')
-    assert "Only 3 of 16 episodes have been run." in summarize_results(tmp_path / "out").notes
+    assert "Only 3 of 12 episodes have been run." in summarize_results(tmp_path / "out").notes
 
     progress, saved_on_windows = [], "\ufeff" + SPEC.replace("\n", "\r\n")
     resumed = study(tmp_path, saved_on_windows, on_progress=lambda *done: progress.append(done))
