@@ -108,7 +108,8 @@ def test_three_failed_cells_do_not_run_a_slow_one_again_and_leave_nothing(analys
     )
     assert (runs, log.read_text()) == (["x"], "xx")
     last = result.trace.calls("run_cell")[-1].tool_call.output
-    assert last["text"].startswith("(np.float64(40.0), 10, [7, 1, 2], 'kept') True")
+    shown = last["text"].replace("np.float64(40.0)", "40.0")  # as numpy 1 prints it
+    assert shown.startswith("(40.0, 10, [7, 1, 2], 'kept') True")
     assert last["plots"] == 1
     # The final run, from the top, shows the same as the kernel from the checkpoint did.
     assert "Warning" not in result.output
