@@ -36,7 +36,7 @@ def test_the_python_runs(page, tmp_path):
     assert ran.returncode == 0, ran.stderr
 
 
-def test_the_readme_s_simulation_prints_what_it_shows(tmp_path):
+def test_the_readmes_simulation_prints_what_it_shows(tmp_path):
     page = ROOT / "README.md"
     (tmp_path / "desk.py").write_text(blocks(page, "python")[0])
     [line] = [block for block in blocks(page, "sh") if "--unprotected" in block]

@@ -66,7 +66,7 @@ def test_two_customers_of_the_support_desk_never_see_each_others_data(tmp_path, 
     assert b"4242-" not in b"".join(path.read_bytes() for path in tmp_path.glob(".covey/*.db"))
 
 
-def test_in_the_shop_only_staff_can_approve_a_customer_s_refund(tmp_path, monkeypatch):
+def test_in_the_shop_only_staff_can_approve_a_customers_refund(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shop = runpy.run_path(str(EXAMPLES / "fastapi_shop" / "shop.py"))
     approve = "/agents/runs/@customer-1:1/approve?wait=true"

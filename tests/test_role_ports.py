@@ -148,7 +148,7 @@ def test_a_resumed_run_rebuilds_its_state_without_asking_again():
         ({"observe": "tools:look"}, "must be a function"),
     ],
 )
-def test_a_slip_in_the_declaration_is_named(changes, message):
+def test_a_mistake_in_the_declaration_is_named(changes, message):
     with pytest.raises(covey.UsageError, match=message):
         desk(**changes)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import released
 from samples import ENDINGS, carry_on, sample
-from support import COVEY, covey_command, wait_until
+from support import COVEY, covey_command, covey_in_process, wait_until
 
 import covey
 from covey._runtime import FORMAT_VERSION, group_spec
@@ -135,12 +135,13 @@ def test_a_source_goes_on_from_its_cursor(store, tmp_path):
             server.terminate()
     assert released.ledger() == [*before, "line 3", "line 4"]
     waiting = ["runs", "list", "--group", "feed", "--status", "waiting", "--store", store]
-    assert "killed line" in covey_command(*waiting).stdout
+    assert "killed line" in covey_in_process(*waiting).stdout
 
 
+# For each number that it reads, a fork opens the store and is killed at that SQL statement.
 KILLED_IN_THE_UPGRADE = """
-import asyncio, os, sqlite3, sys, covey
-left, connect = int(sys.argv[2]), sqlite3.connect
+import os, sqlite3, sys, covey
+connect = sqlite3.connect
 def count(statement):
     global left
     if (left := left - 1) == 0:
@@ -150,16 +151,23 @@ def traced(*arguments, **options):
     return db
 sqlite3.connect = traced
 echo = covey.agent(lambda ctx, message: message, name="a")
-covey.Group("g", covey.RoundRobin(), [echo], store=sys.argv[1]).memory.blocks()
+for left in map(int, sys.stdin):
+    if os.fork() == 0:
+        covey.Group("g", covey.RoundRobin(), [echo], store=sys.argv[1]).memory.blocks()
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
 
 
 def test_a_kill_anywhere_in_the_upgrade_leaves_the_old_format_whole(store):
     before, kills = dump(store), 0
-    while dump(store)[0] == 1:
-        assert dump(store) == before
-        command = [sys.executable, "-c", KILLED_IN_THE_UPGRADE, store, str(kills := kills + 1)]
-        assert subprocess.run(command).returncode == -signal.SIGKILL
+    command = [sys.executable, "-c", KILLED_IN_THE_UPGRADE, store]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as opener:
+        while dump(store)[0] == 1:
+            assert dump(store) == before
+            print(kills := kills + 1, file=opener.stdin, flush=True)
+            assert int(opener.stdout.readline()) == -signal.SIGKILL
     assert kills > 20
 
 

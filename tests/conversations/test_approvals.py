@@ -156,7 +156,7 @@ group = covey.Group("g", covey.Pipeline(["clerk"]), [clerk], store="s.db")
 """
 
 
-def test_the_command_edits_and_signs(tmp_path):
+def test_the_approve_command_edits_arguments_and_records_who_approved(tmp_path):
     (tmp_path / "desk.py").write_text(MODULE)
 
     def command(*arguments):

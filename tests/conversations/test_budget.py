@@ -76,7 +76,7 @@ def test_a_long_result_is_shortened_for_the_model_and_whole_in_the_record():
     assert [len(e.tool_call.output) for e in result.trace.events if e.tool_call] == [1_000_000]
 
 
-def test_results_give_way_before_turns():
+def test_tool_results_are_shortened_before_turns_are_dropped():
     heard = []
     group = Group("g", Pipeline(["a"]), [reader(heard)], limits=Limits(max_context_tokens=2000))
     run(chat(group, [f"Message {n}: 900" for n in range(9)]))

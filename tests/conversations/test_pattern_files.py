@@ -64,7 +64,7 @@ def rule(tool, rule_type, more=""):
     ],
     ids=range(12),
 )
-def test_a_tool_rule_acts(load, rules, asked, made):
+def test_a_tool_rule_is_enforced(load, rules, asked, made):
     script = [*("Done." if name == "." else call(name) for name in asked), "Done."]
     result = run(load(rules, ScriptedModel(script, delay=1)).run("go"))
     calls = "".join(e.tool_call.name for e in result.trace.events if e.tool_call)
@@ -88,7 +88,7 @@ def test_consent_is_an_approval_and_binds_that_agent_alone(load):
     ],
     ids=range(5),
 )
-def test_a_wrong_rule_is_placed(load, wrong, said):
+def test_a_wrong_rule_is_refused_with_its_place(load, wrong, said):
     with pytest.raises(covey.UsageError, match=f"keeper.toml.*{said}"):
         load(wrong, ScriptedModel([]))
 

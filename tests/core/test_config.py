@@ -80,7 +80,7 @@ def test_a_file_runs_however_it_was_saved(load, tmp_path, content):
         ("[model]", "runtime.temporal = 'host'\n[model]", "must look like"),
     ],
 )
-def test_a_slip_is_named_with_its_place_and_fix(load, old, new, said):
+def test_a_mistake_is_named_with_its_place_and_fix(load, old, new, said):
     with pytest.raises(covey.UsageError) as error:
         load(FILE.replace(old, new))
     assert "covey.toml" in str(error.value)

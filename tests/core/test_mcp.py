@@ -128,7 +128,7 @@ def results_in(heard):
     return [message.text for message in heard[-1].messages if message.role == "tool"]
 
 
-def test_an_error_is_an_answer_and_the_same_call_after_it_is_in_doubt(on, shop):
+def test_a_tool_error_reaches_the_model_and_repeating_that_call_waits_for_a_person(on, shop):
     heard = []
     replies = [call("price", item=7), call("price", item="air")]
     replies += [call("order", item=item) for item in ("air", "tea", "air")]
@@ -213,7 +213,7 @@ def test_one_server_serves_all_runs_until_it_is_dropped(shop):
     wait_until(lambda: (gc.collect(), not psutil.pid_exists(int(pid)))[1])
 
 
-def test_a_server_that_is_down_fails_only_its_agent_and_is_named_with_its_own_words(on):
+def test_a_server_that_cannot_start_fails_only_its_agent_and_its_error_is_quoted(on):
     broken = covey.MCPServer([sys.executable, "-c", "raise SystemExit('no database')"])
     members = [scripted("faq", "9 to 5"), scripted("tech", "ok", tools=[broken])]
     result = on.answer(covey.Pipeline(["faq", "tech"]), members)
@@ -263,7 +263,7 @@ anyio.run(main)
 """
 
 
-def test_each_dialect_is_read_by_its_own_rules():
+def test_each_json_schema_draft_is_validated_by_its_own_rules():
     fitting = {"pair": [1], "above": 2, "letters": "żółć", "elsewhere": 1}
     unfitting = {"pair": [1, 2], "above": 1, "letters": 5}
     calls = [call(name, self=each) for name, each in (*fitting.items(), *unfitting.items())]

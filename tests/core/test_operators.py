@@ -63,7 +63,7 @@ def test_a_second_answer_does_not_go_to_the_next_request(store):
     assert run(group.approve("r")).output == "paid paid"  # as released: without an id
 
 
-def test_of_many_answers_at_once_one_counts(store):
+def test_concurrent_approvals_of_one_request_do_not_approve_the_next(store):
     paid = []
 
     async def main():
@@ -230,7 +230,7 @@ def test_a_hedge_makes_one_effect_wherever_it_is_stopped(spare_starts, stopped_a
 
 
 @pytest.mark.parametrize("refused", ["a", "b", "c"])
-def test_a_fan_out_that_is_retried_after_a_clean_refusal_needs_nobody(refused):
+def test_a_fan_out_that_is_retried_after_not_done_waits_for_no_person(refused):
     paid, refusals = [], [refused]
 
     @covey.tool(side_effecting=True)
@@ -274,7 +274,7 @@ group = covey.Group("g", covey.Pipeline(["clerk"]), [clerk], limits=limits, stor
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.slow
-def test_a_signal_gives_an_effect_its_grace(tmp_path, stop):
+def test_a_signal_lets_a_running_side_effect_finish(tmp_path, stop):
     (tmp_path / "slow.py").write_text(SLOW_PAYMENT)
     command = ["run", "slow:group", "4111", "--run-id", "r"]
     with subprocess.Popen([*COVEY, *command], cwd=tmp_path, stdout=subprocess.DEVNULL) as process:

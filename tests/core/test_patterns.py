@@ -210,7 +210,7 @@ class TestVoting:
         group = on.group(Voting(2, tie_breaker="random"), [says("a", "x"), says("b", "y")])
         assert until_all(on, group, lambda result: result.output, {"x", "y"})
 
-    def test_expertise_weighs(self, on):
+    def test_votes_are_weighted_by_expertise(self, on):
         members = [says("a", "x"), says("b", "y", capabilities=["tax"])]
         assert on.answer(Voting(2, weight_by_expertise=True), members, "A tax matter").output == "y"
 
@@ -251,7 +251,7 @@ class TestDynamic:
         boss = Member(scripted("boss", call("choose", members=["bo"])), role="supervisor")
         assert on.answer(Dynamic("supervisor"), [*self.members, boss]).output == "bo(go)"
 
-    def test_nobody_is_not_the_first_member(self, on):
+    def test_choosing_nobody_fails_or_uses_the_fallback(self, on):
         members = [*self.members, Member(scripted("boss", "nobody"), role="supervisor")]
         assert on.answer(Dynamic("supervisor"), members).error.code == "NO_MEMBER"
         assert on.answer(Dynamic("supervisor", fallback="bo"), members).output == "bo(go)"

@@ -167,7 +167,7 @@ def test_a_real_model_streams_and_follows_a_schema():
 
 
 @every_provider
-def test_a_refusal_is_final_and_paid_for(name):
+def test_a_model_refusal_is_not_retried_and_its_tokens_count(name):
     with ModelServer({"text": "The first half", "finish": "content_filter"}) as server:
         result = streamed(Agent("a", model=model(server, name)))[1]
     assert "content filter" in result.error.message
@@ -210,7 +210,7 @@ def test_a_final_error_is_not_retried_and_says_what_to_do(name, status, code, sa
     assert (error.code, len(server.requests)) == (expected, 1)
 
 
-def test_an_overflow_that_is_reported_inside_the_stream_is_one_too():
+def test_a_context_overflow_inside_the_stream_is_recognised():
     refusal = {"error": {"message": "The prompt is greater than the context length"}}
     with ModelServer({"chunks": [refusal]}) as server:
         error = streamed(Agent("a", model=model(server, "openai:m")))[1].error

@@ -183,7 +183,7 @@ def test_an_idempotent_call_in_doubt_is_repeated_with_the_same_key():
     assert paid == [paid[0]] * 2
 
 
-def test_not_done_is_a_plain_failure():
+def test_a_tool_that_raises_not_done_fails_with_no_doubt():
     pay, paid = payments([covey.NotDone("declined")])
     result = run(Group("g", RETRY, [payer(pay)]).run("go"))
     assert (result.status, result.failures[0].code, len(paid)) == ("completed", "NOT_DONE", 2)

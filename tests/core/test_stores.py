@@ -84,12 +84,12 @@ def test_only_one_of_many_answers_to_a_request_is_accepted(store):
     assert (outcomes, ledger) == ({"Result": 1, "UsageError": 7}, {"1": 1})
 
 
-def test_a_conversation_s_runs_take_turns(store):
+def test_a_conversations_runs_take_turns(store):
     runs = asyncio.run(at_once(desk(store).run("count", conversation="c") for _ in range(12)))
     assert sorted(run.output for run in runs) == list(range(12))
 
 
-def test_within_a_process_a_conversation_s_runs_go_in_the_order_they_came(store):
+def test_within_a_process_a_conversations_runs_go_in_the_order_they_came(store):
     group = desk(store)
     runs = asyncio.run(at_once(group.run("count", conversation="c") for _ in range(20)))
     assert [run.output for run in runs] == list(range(20))
@@ -248,7 +248,7 @@ def test_tables_that_were_dropped_are_not_a_new_store(postgres):
     assert ledger == {"1": 1}
 
 
-def test_another_program_s_tables_and_a_newer_format_are_left_alone(postgres):
+def test_another_programs_tables_and_a_newer_format_are_left_alone(postgres):
     asyncio.run(desk(url := postgres.empty_store()).run("hi"))
     postgres.sql("UPDATE covey.store SET format = 99")
     assert "newer covey" in covey_in_process("runs", "list", "--store", url).stderr

@@ -44,7 +44,7 @@ def test_a_group_is_a_model(client):
     assert (chunks[-1].choices[0].finish_reason, last.usage) == ("stop", whole.usage)
 
 
-def test_history_is_the_client_s_unless_it_names_a_conversation(client):
+def test_history_is_the_clients_unless_it_names_a_conversation(client):
     earlier = [{"role": "user", "content": "I am Zoë"}, {"role": "assistant", "content": "Hi"}]
     assert "user: I am Zoë\n\nassistant: Hi" in said(chat(client, "Who?", earlier=earlier))
     chat(client, "one", metadata={"conversation": "chat-1"})
@@ -52,7 +52,7 @@ def test_history_is_the_client_s_unless_it_names_a_conversation(client):
     assert said(chat(client, "recall", earlier=earlier, extra_headers=named)) == "one|done one"
 
 
-def test_the_client_s_retries_run_nothing_twice(server, client):
+def test_the_clients_retries_run_nothing_twice(server, client):
     key = {"Idempotency-Key": "k1"}
     assert len({chat(client, "keyed", extra_headers=key).id for _ in range(2)}) == 1
     before = server.noted("break")
@@ -61,7 +61,7 @@ def test_the_client_s_retries_run_nothing_twice(server, client):
     assert (server.noted("keyed"), server.noted("break")) == (1, before + 1)
 
 
-def test_what_is_no_answer_is_an_error(server, client):
+def test_a_wait_a_failure_and_a_bad_request_are_openai_errors(server, client):
     with pytest.raises(openai.ConflictError, match="needs approval") as waiting:
         chat(client, "pay")
     run_id = waiting.value.response.headers["Covey-Run-Id"]

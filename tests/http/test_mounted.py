@@ -212,7 +212,7 @@ def test_openai_and_a2a_keep_callers_apart_too(site):
     assert "hello Cy" in rpc(site("cy"), "SendMessage", **answer).text
 
 
-def test_a_refused_repeat_does_not_name_another_caller_s_run():
+def test_a_refused_repeat_does_not_name_another_callers_run():
     once = covey.Contract(at_most_once={"wire": {"arguments": [], "scope": "store"}}, enforce=True)
     with mounted(covey.Group("desk", covey.RoundRobin(), [clerk], contract=once)) as site:
         start(site("ann"), "wire", run_id="private")
@@ -254,7 +254,7 @@ def test_a_caller_who_has_taken_their_places_cannot_keep_an_operator_out(site):
     assert answered.json()["output"] == "paid"
 
 
-def test_a_fork_s_record_names_the_operator_who_made_it(tmp_path):
+def test_a_forks_record_names_the_operator_who_made_it(tmp_path):
     with mounted(desk(store := tmp_path / "state.db")) as site:
         start(site("ann"), "hi", run_id="r")
         assert site("dana").post("/runs/@ann:r/fork?wait=true", json={"run_id": "f"}).is_success

@@ -156,7 +156,7 @@ def test_a_webhook_is_tried_again_with_the_same_key():
         (trigger("custom", evaluator="nobody"), '"nobody" is not among the evaluators'),
     ],
 )
-def test_a_slip_in_a_trigger_is_named(given, said):
+def test_a_mistake_in_a_trigger_is_named(given, said):
     with pytest.raises(covey.UsageError, match=said):
         run(watcher(given)[0].watch())
 

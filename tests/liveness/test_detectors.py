@@ -97,7 +97,7 @@ def test_a_suspicion_is_confirmed_by_probes():
     assert probed.count("dead") == 2
 
 
-def test_an_observer_that_was_paused_convicts_nobody_on_waking():
+def test_an_observer_that_was_paused_suspects_nobody_on_waking():
     monitor = Monitor(FixedTimeout(timeout=5), interval=1)
     monitor.heartbeat("p", now=0)
     monitor.check(now=1)

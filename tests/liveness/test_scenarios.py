@@ -35,7 +35,7 @@ def test_the_shipped_scenarios_pass(name):
 
 
 @pytest.mark.parametrize("name", ["loss", "heavy_tails", "changing_pace"])
-def test_without_probes_they_do_not(name):
+def test_the_shipped_scenarios_fail_without_probes(name):
     assert failed(run_scenario(name, probes=0)) == ["accuracy"]
 
 
@@ -81,7 +81,7 @@ def test_a_detector_plugs_in_by_entry_point(tmp_path):
         ("loss:\u00a00\npeers: [{name: a}]", "no-break spaces"),
     ],
 )
-def test_a_slip_in_a_scenario_is_named(tmp_path, text, said):
+def test_a_mistake_in_a_scenario_is_named(tmp_path, text, said):
     (tmp_path / "s.yaml").write_text(text)
     with pytest.raises(covey.UsageError, match=said):
         run_scenario(tmp_path / "s.yaml")

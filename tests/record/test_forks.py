@@ -4,7 +4,7 @@ import json
 
 import pytest
 from model_server import ModelServer
-from support import Own, covey_command, run, says, scripted
+from support import Own, covey_command, covey_in_process, run, says, scripted
 
 import covey
 from covey._runtime import service_of
@@ -202,20 +202,21 @@ def test_the_commands_show_an_old_prompt_and_fork_under_a_new_one(tmp_path):
         first, *_, last = body["messages"]
         return {"text": first["content"]} if last["role"] == "tool" else {"calls": [("refund", {})]}
 
-    def covey_(*arguments):
-        done = covey_command(*arguments, cwd=tmp_path)
+    def command(*arguments, call=covey_in_process):
+        done = call(*arguments, cwd=tmp_path)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout) if "--json" in arguments else done.stdout
 
     (tmp_path / "desk.py").write_text(CODE)
     with ModelServer(reply) as server:
         (tmp_path / "covey.toml").write_text(FILE.format("Old rules.", server.url))
-        covey_("run", "desk", "Refund it", "--run-id", "p")
+        command("run", "desk", "Refund it", "--run-id", "p", call=covey_command)
         (tmp_path / "covey.toml").write_text(FILE.format("New rules.", server.url))
-        assert "New rules." in covey_("runs", "fork", "p", "--run-id", "f", "--json")["output"]
-    calls = covey_("runs", "show", "p", "--json")["model_calls"]
+        forked = command("runs", "fork", "p", "--run-id", "f", "--json", call=covey_command)
+    assert "New rules." in forked["output"]
+    calls = command("runs", "show", "p", "--json")["model_calls"]
     assert [each["instructions"][:10] for each in calls] == ["Old rules."] * 2
     assert (tmp_path / "ledger").read_text() == "refund\n"
-    assert "clerk's instructions changed" in covey_("runs", "show", "f")
-    [fork] = covey_("runs", "list", "--search", "NEW refund", "--json")
+    assert "clerk's instructions changed" in command("runs", "show", "f")
+    [fork] = command("runs", "list", "--search", "NEW refund", "--json")
     assert (fork["run_id"], fork["forked_from"], fork["cost"]) == ("f", "p", None)

@@ -233,7 +233,7 @@ def test_one_conversation_takes_its_runs_in_turn_and_two_do_not():
     assert (report("ann").passed, report(["ann", "bo"]).passed) == (True, False)
 
 
-def test_a_run_that_needs_the_one_before_it_is_no_leftover():
+def test_a_run_that_depends_on_the_one_before_it_is_no_finding():
     async def desk(ctx, order):
         if order == "ship" and await ctx.get_state("order") != "placed":
             ctx.abort("there is no such order")
@@ -268,7 +268,7 @@ def test_a_second_run_may_be_refused_as_a_duplicate():
         ("x", {"exhaustive": 1, "faults": ["model"]}, "test nothing"),
     ],
 )
-def test_a_slip_is_refused(message, options, said):
+def test_a_mistake_is_refused(message, options, said):
     with pytest.raises(UsageError, match=said):
         simulate(retried(checker.function), message, **options)
 

@@ -258,7 +258,7 @@ SLIPS = {
 
 
 @pytest.mark.parametrize("name", SLIPS)
-def test_a_slip_is_caught_on_a_path_that_only_a_fault_opens(name):
+def test_a_mistake_is_caught_on_a_path_that_only_a_fault_opens(name):
     slip, instead = SLIPS[name]
 
     async def clerk(ctx, message):

@@ -204,7 +204,7 @@ def test_chance_from_outside_the_context_is_noticed():
         ({"seeds": 0}, "seeds must be"),
     ],
 )
-def test_a_slip_is_refused(options, said):
+def test_a_mistake_is_refused(options, said):
     with pytest.raises(covey.UsageError, match=said):
         simulate(desk("abort"), MESSAGE, **options)
 

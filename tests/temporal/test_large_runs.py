@@ -130,7 +130,7 @@ def test_shared_data_outlives_more_than_50_mb_of_writes(on):
     assert on.answer(Own(write), [covey.agent(write, name="a")]).output == "9"
 
 
-def test_the_namespace_comes_from_temporal_s_variable(temporal_address, monkeypatch):
+def test_the_namespace_comes_from_temporals_variable(temporal_address, monkeypatch):
     command = ["temporal", "operator", "namespace", "create", "-n", "other"]
     subprocess.run([*command, "--address", temporal_address], check=True, capture_output=True)
     monkeypatch.setenv("TEMPORAL_NAMESPACE", "other")

@@ -129,7 +129,7 @@ def test_the_stream_has_the_same_events(on):
     assert there[-2].response.output == there[-1].result.output == Verdict("low")
 
 
-def test_what_cannot_work_there_is_refused(on):
+def test_deps_and_forget_are_refused_on_temporal(on):
     group = on.group(ALONE, [says("a")])
     with pytest.raises(covey.UsageError, match="covey worker --deps"):
         asyncio.run(group.run("go", deps=object()))
