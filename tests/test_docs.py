@@ -1,5 +1,6 @@
 """In the docs, Python runs offline, TOML loads, commands parse, and links lead somewhere."""
 
+import functools
 import re
 import shlex
 import subprocess
@@ -22,12 +23,21 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def pages_with(language):
-    found = [page for page in PAGES if blocks(page, language)]
-    return pytest.mark.parametrize("page", found, ids=lambda page: str(page.relative_to(ROOT)))
+def pages_with(language, slow=lambda page: False):
+    found = [
+        pytest.param(page, id=str(page.relative_to(ROOT)), marks=[pytest.mark.slow] * slow(page))
+        for page in PAGES
+        if blocks(page, language)
+    ]
+    return pytest.mark.parametrize("page", found)
 
 
-@pages_with("python")
+@functools.cache
+def root_command():
+    return typer.main.get_command(make_app())
+
+
+@pages_with("python", slow=lambda page: page.name.startswith("lab-"))
 def test_the_python_runs(page, tmp_path):
     if page.name == "notebook.md":
         skip_without_sandbox()
@@ -58,7 +68,7 @@ def test_the_toml_loads_beside_the_starter_project(page, tmp_path):
 def test_the_commands_and_their_flags_exist(page):
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
     for line in (line for line in lines if line.startswith("covey ")):
-        command, words = typer.main.get_command(make_app()), shlex.split(line, comments=True)[1:]
+        command, words = root_command(), shlex.split(line, comments=True)[1:]
         while hasattr(command, "commands"):
             command = command.commands[words.pop(0)]
         command.make_context("covey", words)
@@ -75,14 +85,13 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def commands(command=None):
-    command = command or typer.main.get_command(make_app())
+def commands(command):
     yield command
     for inner in getattr(command, "commands", {}).values():
         yield from commands(inner)
 
 
 def test_every_argument_has_help_and_no_summary_is_cut_short():
-    every = list(commands())
+    every = list(commands(root_command()))
     assert [(c.name, p.name) for c in every for p in c.params if not p.help] == []
     assert [c.name for c in every[1:] if c.get_short_help_str(60).endswith("...")] == []

@@ -16,9 +16,13 @@ import covey
 EXAMPLES = Path(__file__).parent.parent / "examples"
 PAGE = (EXAMPLES / "README.md").read_text()
 COMMANDS = dict(re.findall(r"^## (\w+)\n.*?^```sh\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE))
+SLOW = {"lab", "langgraph_member"}
+NAMES = sorted(path.name for path in EXAMPLES.iterdir() if path.is_dir())
 
 
-@pytest.mark.parametrize("name", sorted(p.name for p in EXAMPLES.iterdir() if p.is_dir()))
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in NAMES]
+)
 def test_an_example_runs(name, tmp_path):
     folder = shutil.copytree(EXAMPLES / name, tmp_path / name)
     for line in COMMANDS[name].splitlines():

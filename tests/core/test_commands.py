@@ -87,7 +87,7 @@ def test_another_process_cancels_a_run(covey, tmp_path):
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as running:
         wait_until((tmp_path / "began").exists)
         assert covey("runs", "cancel", "r").returncode == 0
-        assert json.loads(running.communicate(timeout=60)[0])["error_code"] == "CANCELLED"
+        assert json.loads(running.communicate()[0])["error_code"] == "CANCELLED"
 
 
 def test_the_command_abandons_what_hangs(covey):

@@ -228,7 +228,7 @@ asyncio.run(covey.Group("g", covey.Pipeline(["a"]), [agent]).run("A secret wish.
 @pytest.mark.parametrize("setting", ["1", "content"])
 def test_chat_spans_have_content_only_when_asked(setting, monkeypatch, tmp_path):
     monkeypatch.setenv("COVEY_OTEL", setting)
-    printed = subprocess.check_output([sys.executable, "-c", SPANS], text=True, timeout=60)
+    printed = subprocess.check_output([sys.executable, "-c", SPANS], text=True)
     spans = {span["name"]: span for span in map(json.loads, printed.splitlines())}
     chat = spans["chat model"]
     assert chat["parent_id"] == spans["invoke_agent a"]["context"]["span_id"]

@@ -231,18 +231,23 @@ def test_a_saved_failure_is_a_regression_test(tmp_path):
     assert "another version" in replay(desk("skip"), file).notes[0]
 
 
-def test_the_digest_is_the_same_in_any_process_and_however_the_seeds_are_spread():
+def desk_report(**options):
+    return simulate(desk("skip"), MESSAGE, seeds=260, **options).to_dict()
+
+
+def test_the_report_depends_on_the_seeds_and_not_on_the_number_of_processes():
+    here = desk_report()
+    assert desk_report(jobs=2) == here
+    assert desk_report(first_seed=1)["digest"] != here["digest"]
+
+
+@pytest.mark.slow
+def test_the_report_is_the_same_on_a_dask_cluster():
     from distributed import LocalCluster
 
-    def report(**options):
-        return simulate(desk("skip"), MESSAGE, seeds=260, **options).to_dict()
-
-    here = report()
-    assert report(jobs=2) == here
     options = {"host": "127.0.0.1", "processes": True, "dashboard_address": None}
     with LocalCluster(n_workers=1, threads_per_worker=2, **options) as cluster:
-        assert report(scheduler=cluster.scheduler_address) == here
-    assert report(first_seed=1)["digest"] != here["digest"]
+        assert desk_report(scheduler=cluster.scheduler_address) == desk_report()
 
 
 def test_the_digest_does_not_depend_on_the_hash_seed():

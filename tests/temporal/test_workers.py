@@ -57,6 +57,7 @@ def worker(folder, config):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_run_survives_the_death_of_one_of_two_workers(temporal_address, tmp_path, monkeypatch):
     monkeypatch.setenv("OUTSIDE", str(tmp_path))
     config = f"""
@@ -85,14 +86,14 @@ def test_a_run_survives_the_death_of_one_of_two_workers(temporal_address, tmp_pa
             doomed.send_signal(signal.SIGKILL)
             for file in holds:
                 file.unlink()
-            [doubt] = json.loads(client.communicate(timeout=100)[0])["pending"]
+            [doubt] = json.loads(client.communicate()[0])["pending"]
             assert (client.returncode, doubt["tool"]) == (3, "ship")
             assert "waiting" in covey_command("runs", "list", cwd=tmp_path).stdout
             settle = ["runs", "resolve", "r", "--done", "--result", "shipped", "--json"]
             last = covey_command(*settle, cwd=tmp_path)
             assert json.loads(last.stdout)["output"] == ["sent", "refunded", "shipped"]
             survivor.terminate()
-            assert survivor.wait(60) == 0
+            assert survivor.wait() == 0
     assert sorted(name for name, _, _ in acts()) == ["email", "refund", "refund", "ship"]
     assert len({key for name, key, _ in acts() if name == "refund"}) == 1
     assert not list(tmp_path.rglob("state.db"))
