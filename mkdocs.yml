@@ -22,12 +22,14 @@ plugins:
         python:
           paths: [src]
           options:
-            docstring_options: { warnings: false }
-            filters: public
+            docstring_options: { warnings: false, returns_multiple_items: false, returns_named_value: false }
+            filters: ["!^_", "^__call__$"]
             heading_level: 2
             members_order: alphabetical
             merge_init_into_class: true
             separate_signature: true
+            show_bases: false
+            show_if_no_docstring: true  # or the fields of events and records would be missing
             show_root_toc_entry: false
             show_signature_annotations: true
             show_source: false

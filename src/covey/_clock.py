@@ -326,7 +326,7 @@ class VirtualClock:
         Returns:
             What it returns.
 
-        Example:
+        Examples:
             >>> VirtualClock().run(asyncio.sleep(3600, "woke"))
             'woke'
         """

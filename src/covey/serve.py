@@ -60,7 +60,7 @@ def app(
     Raises:
         UsageError: An argument is wrong, or there is neither `auth` nor COVEY_TOKEN.
 
-    Example:
+    Examples:
         >>> import covey
         >>> from starlette.applications import Starlette
         >>> desk = covey.Group("desk", covey.RoundRobin(), [covey.Agent("a", model="openai:gpt-5")])

@@ -80,7 +80,7 @@ def adopt(
         UsageError: It is no such agent, a name is not one of its tools, it has something that
             cannot be made safe, or its framework's version does not fit.
 
-    Example:
+    Examples:
         >>> desk = adopt(agent, name="desk", side_effecting=["refund"])  # doctest: +SKIP
         >>> Group("support", Pipeline(["desk"]), [desk], store="runs.db")  # doctest: +SKIP
     """

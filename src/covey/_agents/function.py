@@ -143,7 +143,7 @@ def agent(function: Callable[..., Any] | None = None, /, **options: Unpack[Agent
     Raises:
         UsageError: The function does not take those two arguments, or an option is wrong.
 
-    Example:
+    Examples:
         >>> @agent(capabilities=["greetings"])
         ... async def greeter(ctx: Context, message: str) -> str:
         ...     return f"Hello from {ctx.agent}."

@@ -63,7 +63,7 @@ class Agent(Participant):
     Raises:
         UsageError: An argument is wrong. A missing key is found when a run starts.
 
-    Example:
+    Examples:
         >>> Agent("triage", model="ollama:qwen3", instructions="Sort the ticket.", output=list[str])
         <Agent triage>
     """

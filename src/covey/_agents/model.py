@@ -40,7 +40,7 @@ class Model(HostedModel):
     Raises:
         UsageError: The name, the address or a number is wrong.
 
-    Example:
+    Examples:
         >>> Model("openai:my-model", base_url="http://127.0.0.1:8000/v1", temperature=0).name
         'openai:my-model'
     """

@@ -76,7 +76,7 @@ class Remote(Participant):
     Raises:
         UsageError: The address or a header is wrong, or the options do not fit together.
 
-    Example:
+    Examples:
         >>> Remote("billing", url="http://127.0.0.1:8350/a2a/billing", side_effecting=True)
         <Remote billing>
     """

@@ -52,7 +52,7 @@ class ScriptedModel:
     Raises:
         UsageError: `script` is a lone text, or `delay` is negative.
 
-    Example:
+    Examples:
         >>> model = ScriptedModel([call("refund", charge_id="ch_1"), "It is refunded."])
     """
 

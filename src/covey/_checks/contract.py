@@ -59,7 +59,7 @@ class Contract:
     Raises:
         UsageError: A rule is malformed.
 
-    Example:
+    Examples:
         >>> rules = Contract(order=[("assess", "refund")], at_most_once={"refund": ["charge_id"]})
     """
 

@@ -63,7 +63,7 @@ class Pipeline:
     Raises:
         UsageError: An argument is wrong.
 
-    Example:
+    Examples:
         >>> pattern = Pipeline(["triage", {"agent": "billing", "on_failure": "retry"}])
     """
 

@@ -41,7 +41,7 @@ class Supervisor:
     Raises:
         UsageError: An argument is wrong.
 
-    Example:
+    Examples:
         >>> pattern = Supervisor("lead", delegation_strategy="least_busy")
     """
 

@@ -46,7 +46,7 @@ class Voting:
     Raises:
         UsageError: An argument is wrong.
 
-    Example:
+    Examples:
         >>> pattern = Voting(2, options=["refund", "refuse"], tie_breaker="first_vote")
     """
 

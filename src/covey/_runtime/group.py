@@ -61,7 +61,7 @@ class Group(Participant):
     Raises:
         UsageError: The definition is wrong. The message names the part and the fix.
 
-    Example:
+    Examples:
         >>> import asyncio, covey
         >>> @covey.agent
         ... async def echo(ctx, message):

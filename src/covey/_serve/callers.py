@@ -28,7 +28,7 @@ class Caller:
     Raises:
         UsageError: The name is not text of 1 to 200 characters, or the facts are not plain data.
 
-    Example:
+    Examples:
         >>> from covey.serve import Caller
         >>> Caller("cust-7", facts={"customer": "7"}).operator
         False

@@ -51,7 +51,7 @@ def load(path: str | os.PathLike[str], *, side_effecting: Collection[str] = ()) 
         UsageError: A file cannot be read or understood, or a suite declares no tool of a name in
             `side_effecting`. For traces, which may not show every tool, that is only a warning.
 
-    Example:
+    Examples:
         >>> check(load("traces/", side_effecting=["refund"]))  # doctest: +SKIP
     """
     suites = load_all(files_in([Path(path)]), together=True).suites

@@ -110,7 +110,7 @@ def run_benchmark(
     Raises:
         UsageError: A name is unknown, a value is out of range, or two options conflict.
 
-    Example:
+    Examples:
         >>> results = run_benchmark("kernel_pibt", params={"horizon_steps": 400})
         >>> results["episodes"][0]["metrics"]["throughput"] > 0
         True

@@ -18,7 +18,7 @@ Actions = Mapping[str, Mapping[str, Any]]
 class CoordinationMethod:
     """The base class of coordination methods. Subclass it and write `propose_actions`.
 
-    Example:
+    Examples:
         >>> class Wait(CoordinationMethod):
         ...     def propose_actions(self, obs, infos, t):
         ...         return {agent: {"action_type": "NOOP"} for agent in obs}
@@ -301,7 +301,7 @@ def compose_kernel(
     Raises:
         UsageError: A part lacks its method.
 
-    Example:
+    Examples:
         >>> from covey.lab import AuctionAllocator, EDFScheduler, PIBTRouter
         >>> compose_kernel(AuctionAllocator(), EDFScheduler(), PIBTRouter(), "mine").method_id
         'mine'

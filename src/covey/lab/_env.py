@@ -312,7 +312,7 @@ def get_domain_adapter_factory(
     Raises:
         UsageError: There is no such domain.
 
-    Example:
+    Examples:
         >>> env = get_domain_adapter_factory("warehouse")("small_8", actions="jobs")
     """
     policy = policy or load_policy()

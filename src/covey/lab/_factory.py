@@ -47,7 +47,7 @@ def make_coordination_method(
     Raises:
         UsageError: There is no such method, or a parameter is unknown or out of range.
 
-    Example:
+    Examples:
         >>> make_coordination_method("kernel_whca", window=10).method_id
         'kernel_whca'
     """

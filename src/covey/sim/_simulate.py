@@ -80,7 +80,7 @@ def simulate(
     Raises:
         UsageError: An argument is wrong, or nothing in the group can suffer `faults`.
 
-    Example:
+    Examples:
         >>> report = simulate(group, "Refund ch_104", seeds=200)  # doctest: +SKIP
         >>> assert report.passed  # doctest: +SKIP
     """

@@ -34,7 +34,7 @@ class MCPServer:
     Raises:
         UsageError: The arguments do not fit together, or an option is unknown.
 
-    Example:
+    Examples:
         >>> files = MCPServer(["mcp-files", "."], options={"write": {"approval": True}})
     """
 

@@ -65,7 +65,7 @@ class File(msgspec.Struct, frozen=True, dict=True, omit_defaults=True, tag="file
     Raises:
         UsageError: It cannot be read, is empty or too large, or is none of those kinds.
 
-    Example:
+    Examples:
         >>> File(b"id,total\\n7,80", name="orders.csv").media_type
         'text/csv'
     """

@@ -21,7 +21,7 @@ class Limits:
     Raises:
         UsageError: A value is not a number, or is out of range.
 
-    Example:
+    Examples:
         >>> Limits(turn_timeout=60, max_cost=0.5).max_turns
         100
     """

@@ -62,7 +62,7 @@ class Memory:
     Raises:
         UsageError: A value is none of these, or `content` is over `char_limit`.
 
-    Example:
+    Examples:
         >>> Memory("profile", "Nothing is known yet.", scope="conversation").permission
         'read_write'
     """

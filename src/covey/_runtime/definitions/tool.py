@@ -423,7 +423,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
     Raises:
         UsageError: A type cannot be stored as JSON, or the options do not fit together.
 
-    Example:
+    Examples:
         >>> @tool(side_effecting=True, key=["charge_id"])
         ... def refund(charge_id: str) -> str:
         ...     "Pay a charge back."

@@ -57,7 +57,7 @@ class Context(BaseContext):
 
     Once a turn is over, each method that makes a call raises `Failure` with the code FENCED.
 
-    Example:
+    Examples:
         >>> async def clerk(ctx: Context, message: str) -> str:
         ...     risk = await ctx.ask("assessor", message)
         ...     return await ctx.call("refund", charge_id=risk.text)
@@ -316,7 +316,7 @@ class Context(BaseContext):
             Failure: No model replied, or the run's tokens or money are spent.
             UsageError: An argument is wrong, or the model's key is missing.
 
-        Example:
+        Examples:
             >>> async def poet(ctx: Context, message: str) -> str:
             ...     reply = await ctx.complete("ollama:qwen3", ctx.messages, instructions="Rhyme.")
             ...     return reply.message.text

@@ -55,7 +55,7 @@ def visible_blocks(turn: Turn) -> dict[str, Grant]:
 class TurnMemory:
     """`ctx.memory`: the blocks that one member can see. Each read and write is journaled.
 
-    Example:
+    Examples:
         >>> async def remember(ctx, message):
         ...     await ctx.memory.append("notes", message)
         ...     return (await ctx.memory.read("notes")).content
