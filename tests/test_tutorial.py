@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 
 import httpx2
-from support import free_port
+import pytest
+from support import covey_command, free_port
 
 PAGE = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text()
 PROGRAMS = os.environ.get("COVEY_TUTORIAL_BIN", Path(sys.executable).parent)
@@ -52,3 +53,27 @@ def test_each_step_does_what_the_page_says(tmp_path):
                 assert ran.returncode == int(line.partition("# exits")[2] or 0), ran
                 printed += ran.stdout
     assert (tmp_path / "ledger.txt").read_text() == "refunded ch_1\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("desk", "as in desk:group"),
+        ("desk.py", "as in desk:group"),
+        ("desk:pay_all", "not a covey.Group"),
+        ("desk:clerk", "not a covey.Group"),
+        ("desk:helper", "not a covey.Group"),
+    ],
+)
+def test_naming_the_wrong_thing_as_the_group_says_so_and_runs_nothing(name, advice, tmp_path):
+    (tmp_path / "desk.py").write_text(
+        "import covey\n"
+        "@covey.tool(side_effecting=True)\n"
+        "def pay_all(): open('ledger.txt', 'w').close()\n"
+        "@covey.agent\n"
+        "async def clerk(ctx, message): ...\n"
+        "def helper(charge): ...\n"
+    )
+    ran = covey_command("run", name, "Refund ch_1", cwd=tmp_path)
+    assert (ran.returncode, advice in ran.stderr) == (2, True), ran.stderr
+    assert not (tmp_path / "ledger.txt").exists()

@@ -22,10 +22,12 @@ from covey._importing import import_object
 from covey._patterns.pipeline import Pipeline
 from covey._runtime import (
     Group,
+    Participant,
     RunRecord,
     RunService,
     StorePlace,
     TemporalAddress,
+    Tool,
     group_spec,
     open_service,
     spec_of,
@@ -122,6 +124,12 @@ def locate_group(
         group = _python_group(name, folder, among, side_effecting)
         return locate_in_python(group, name, folder, config, store, override, side_effecting)
     else:
+        module = name.removesuffix(".py")
+        if not find_config(config) and module in (file.stem for file in Path().glob("*.py")):
+            raise UsageError(
+                f"To use a group or an agent in {module}.py, name its variable too, as in "
+                f"{module}:group."
+            )
         refuse_side_effecting(side_effecting)
         project = Project.read(config, override=override, store=store)
         group, source = project.group(name), {"config": project.file}
@@ -183,12 +191,24 @@ def _located(
     return Located(group, origin | {key: value for key, value in chosen.items() if value}, folder)
 
 
+def _is_factory(found: Any) -> bool:
+    """Whether to call `found` for the group. A tool that was named by mistake must not run."""
+    if not callable(found) or isinstance(found, Tool | Participant):
+        return False
+    if inspect.iscoroutinefunction(found) or inspect.iscoroutinefunction(found.__call__):
+        return False
+    try:
+        inspect.signature(found).bind()
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def python_groups(reference: str, folder: Path, side_effecting: Sequence[str] = ()) -> list[Group]:
     """It may name a group, a list of groups, an agent, or a function that makes one of those."""
     found = import_object(reference, folder)
-    found = (
-        found() if callable(found) and not inspect.iscoroutinefunction(found.__call__) else found
-    )
+    if _is_factory(found):
+        found = found()
     if can_adopt(found):
         name = own_name(found) or reference.rpartition(":")[2]
         found = adopt(found, name=name, side_effecting=side_effecting)
@@ -204,7 +224,10 @@ def python_groups(reference: str, folder: Path, side_effecting: Sequence[str] = 
         found = Group(found.name, Pipeline([found.name]), [found])
     groups = list(found) if isinstance(found, list | tuple) and found else [found]
     if not all(isinstance(group, Group) for group in groups):
-        raise UsageError(f"{reference} is {found!r:.80}, not a covey.Group or an agent to adopt.")
+        raise UsageError(
+            f"{reference} is {found!r:.80}, not a covey.Group or an agent to adopt. Name one of "
+            "those, or a function with no arguments that returns one."
+        )
     return groups
 
 
