@@ -4,7 +4,7 @@ from enum import StrEnum
 
 
 class ErrorCode(StrEnum):
-    """Every code that covey gives a `Failure`, or the server a refusal.
+    """Every error code that covey uses, in a `Failure` or an HTTP error.
 
     A code is a string, so `failure.code == ErrorCode.TIMEOUT` and `failure.code == "TIMEOUT"` are
     the same test. Your own code may use any other string.

@@ -14,8 +14,8 @@ class UsageError(CoveyError):
 class Failure(CoveyError):
     """A member, a tool, a model or the whole run failed.
 
-    This is the only error type that crosses a `Context`, so that a failure read back from the
-    journal looks the same as a live one.
+    Calls through a `Context` report every failure as this type, so that a failure read back from
+    the journal looks the same as a live one.
 
     Args:
         message: What happened, for people. Its wording may change.

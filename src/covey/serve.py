@@ -42,8 +42,8 @@ def app(
 
     Args:
         groups: What to serve. They must have the same store.
-        auth: Gives the `Caller` of Starlette's request, or `None` for a 401. It may be async.
-            Whoever sends COVEY_TOKEN is an operator, without it being asked.
+        auth: Takes Starlette's request, and returns its `Caller`, or `None` for a 401. It may be
+            async. Whoever sends COVEY_TOKEN is an operator, and skips this function.
         deps: `ctx.deps` in every run.
         on_wait: A function or a webhook's URL that gets a `Wait` when a run begins to wait for a
             person. It is tried again until it succeeds, and may get one twice.

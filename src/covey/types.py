@@ -1,4 +1,4 @@
-"""The types that stand in covey's public signatures, for annotations and `isinstance`."""
+"""The types that appear in covey's public signatures, for annotations and `isinstance`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -43,22 +43,23 @@ _CODE_FENCE = re.compile(r"\A```(?:json)?\s*(.*?)\s*```\Z", re.DOTALL)
 
 @stored_as("Agent")
 class Agent(Participant):
-    """An agent driven by a language model. It uses nothing but the public `Context`.
+    """An agent driven by a language model.
 
     Args:
         name: What patterns and other members call it.
         model: "provider:name", a `Model`, a `ScriptedModel`, or any `LanguageModel`.
-        instructions: Its system prompt, or a function of `ctx` that gives it at each turn.
-        description: What a leader or a selector is told of it.
-        tools: All that it may call: tools, plain functions and MCP servers.
+        instructions: Its system prompt, or a function that takes `ctx` and returns it for each
+            turn.
+        description: Shown to a leader or a selector that chooses among members.
+        tools: What it may call: tools, plain functions and MCP servers.
         capabilities: What it is good at.
-        output: The type of its answers. A reply that does not fit goes back to the model.
+        output: The type of its answers. The model is asked again if its reply does not match.
         fallback_models: Tried in turn when `model` fails.
-        max_messages: Its window of history, in place of `Limits.max_messages`.
-        memory: Its own blocks. With any block in sight, it is also given the memory tools.
-        summarize: Keep a summary of the turns that leave its window. `True` uses its own model.
-        history: A function of `(ctx, messages)` that gives the messages to send, in place of
-            covey's budget. Like `instructions`, it may be async, and is run again on resume.
+        max_messages: How many messages of history it sees. Overrides `Limits.max_messages`.
+        memory: Its own memory blocks. If it can see any block, it also gets the memory tools.
+        summarize: Summarize old turns when they no longer fit. `True` uses its own model.
+        history: A function that takes `(ctx, messages)` and returns the messages to send, in place
+            of covey's budget. Like `instructions`, it may be async, and is run again on resume.
 
     Raises:
         UsageError: An argument is wrong. A missing key is found when a run starts.

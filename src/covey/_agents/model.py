@@ -29,8 +29,8 @@ class Model(HostedModel):
         name: "provider:name". Any name that pydantic-ai takes will do.
         base_url: Where it is served. With this, "openai" is any server with chat completions.
         api_key_env: The environment variable with the key, in place of the provider's usual one.
-        temperature: As the provider takes it.
-        max_tokens: The most that one reply may have.
+        temperature: Passed to the provider.
+        max_tokens: The most tokens in one reply.
         input_price: US dollars for a million tokens. The well-known models' are built in.
         output_price: Likewise. Give both prices or neither.
         cached_input_price: For input read from the provider's cache. Left out, it is the same
@@ -98,7 +98,7 @@ class Model(HostedModel):
         yield self
 
     async def complete(self, request: ModelRequest, on_chunk: OnChunk) -> ModelReply:
-        """Make one try at one reply. In an agent, use `ctx.complete`, which journals it.
+        """Request one reply, without retrying. In an agent, use `ctx.complete`, which journals it.
 
         Args:
             request: The instructions, messages and tools.

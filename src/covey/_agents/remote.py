@@ -67,10 +67,10 @@ class Remote(Participant):
         name: What patterns and other members call it.
         url: Its card is at `url`/.well-known/agent-card.json.
         headers: Sent with each request. `$NAME` in a value is read from the environment.
-        description: What a leader or a selector is told of it.
+        description: Shown to a leader or a selector that chooses among members.
         capabilities: What it is good at.
-        side_effecting: Its jobs change the world. One whose end is unknown then goes to a person,
-            and not to another member.
+        side_effecting: Its jobs change the world. A job with an unknown outcome then goes to a
+            person, and not to another member.
         idempotent: It runs a message id only once, as `covey serve` does.
 
     Raises:

@@ -49,7 +49,7 @@ class Contract:
     """Your rules for a correct run, such as "check the risk before you refund".
 
     Args:
-        required: Tools that a completed run must have called with success.
+        required: Tools that a completed run must have called successfully.
         order: Each is `(before, after)` or `(before, after, [arguments that must match])`.
         at_most_once: Maps a tool to the arguments that identify one use, or to
             `{"arguments": [...], "scope": ...}` with the scope "run", "conversation" or "store".

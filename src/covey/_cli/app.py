@@ -41,7 +41,7 @@ def _options(
 ) -> None:
     """Groups of agents that survive hangs, loops and crashes.
 
-    Exit 0: all well. 1: a run failed, or a check found something. 2: bad usage or input.
+    Exit 0: success. 1: a run failed, or a check found something. 2: bad usage or input.
     3: a run is waiting for a person.
     """
     handler = logging.StreamHandler()

@@ -33,7 +33,7 @@ class ContractNet:
     """The highest bid gets the job. If the winner is suspected or fails, the next bid does.
 
     A bid is from 0, which declines, to 1. A member with a model is asked for one, with its own
-    tools withheld. Any other bids by how its capabilities match the job.
+    tools withheld. Other members bid according to how well their capabilities match the job.
 
     Args:
         bids: Gives a member a fixed bid instead, or a function from the job to a bid.
@@ -62,13 +62,13 @@ class ContractNet:
                 _checked(name, given)
 
     def validate(self, members: Sequence[Member]) -> None:
-        """Check the pattern against its group, when that is made.
+        """Check the pattern against its group, when the group is created.
 
         Args:
             members: The group's members.
 
         Raises:
-            UsageError: `bids` names no member.
+            UsageError: A name in `bids` is not a member.
         """
         for name in self.bids:
             require_member(name, members)

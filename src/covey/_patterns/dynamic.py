@@ -15,7 +15,7 @@ from covey._stored_names import stored_as
 @stored_as("Dynamic")
 @dataclasses.dataclass
 class Dynamic:
-    """`@all`, `@name` anywhere, or an opening `name:` addresses members. Else a selector picks.
+    """A selector picks who answers, unless the message has `@all`, `@name` or a leading `name:`.
 
     Args:
         selector: "capability", "random", "load_balancing", "supervisor", or an async function of
@@ -36,13 +36,13 @@ class Dynamic:
         self._select = make_selector(self.selector, self.selector_config or {})
 
     def validate(self, members: Sequence[Member]) -> None:
-        """Check the pattern against its group, when that is made.
+        """Check the pattern against its group, when the group is created.
 
         Args:
             members: The group's members.
 
         Raises:
-            UsageError: `fallback` is no member, or "supervisor" finds none with that role.
+            UsageError: `fallback` is not a member, or "supervisor" finds none with that role.
         """
         if self.fallback:
             require_member(self.fallback, members)

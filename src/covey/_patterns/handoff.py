@@ -28,13 +28,13 @@ class Handoff:
     start: str
 
     def validate(self, members: Sequence[Member]) -> None:
-        """Check the pattern against its group, when that is made.
+        """Check the pattern against its group, when the group is created.
 
         Args:
             members: The group's members.
 
         Raises:
-            UsageError: `start` is no member.
+            UsageError: `start` is not a member.
         """
         require_member(self.start, members)
 

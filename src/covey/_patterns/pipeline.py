@@ -84,7 +84,7 @@ class Pipeline:
         for stage in self._stages:
             own_count = stage.max_attempts != self.max_attempts and stage.on_failure != "retry"
             if own_count or (self.max_attempts != Pipeline.max_attempts and not retried):
-                raise UsageError('max_attempts counts only with on_failure = "retry".')
+                raise UsageError('max_attempts applies only with on_failure = "retry".')
             unused = stage.on_failure != "fallback" and stage.fallback != self.fallback
             if unused or (self.fallback and all(s.on_failure != "fallback" for s in self._stages)):
                 raise UsageError('A fallback is asked only with on_failure = "fallback".')
@@ -106,13 +106,13 @@ class Pipeline:
         return _Stage(**{**stage, **own})
 
     def validate(self, members: Sequence[Member]) -> None:
-        """Check the pattern against its group, when that is made.
+        """Check the pattern against its group, when the group is created.
 
         Args:
             members: The group's members.
 
         Raises:
-            UsageError: A stage names no member.
+            UsageError: A stage is not a member.
         """
         for stage in self._stages:
             for name in stage.members:

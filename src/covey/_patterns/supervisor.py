@@ -60,13 +60,13 @@ class Supervisor:
         require_choice("fallback_behavior", self.fallback_behavior, get_args(Fallback))
 
     def validate(self, members: Sequence[Member]) -> None:
-        """Check the pattern against its group, when that is made.
+        """Check the pattern against its group, when the group is created.
 
         Args:
             members: The group's members.
 
         Raises:
-            UsageError: The leader is no member, or is remote.
+            UsageError: The leader is not a member, or is remote.
         """
         require_member(self.leader, members)
         if any(m.name == self.leader and m.is_remote for m in members):

@@ -76,13 +76,13 @@ class Voting:
             raise UsageError("options must differ in more than letter case and punctuation.")
 
     def validate(self, members: Sequence[Member]) -> None:
-        """Check the pattern against its group, when that is made.
+        """Check the pattern against its group, when the group is created.
 
         Args:
             members: The group's members.
 
         Raises:
-            UsageError: `tie_breaker_agent` is no member.
+            UsageError: `tie_breaker_agent` is not a member.
         """
         if self.tie_breaker_agent:
             require_member(self.tie_breaker_agent, members)

@@ -42,17 +42,17 @@ class Group(Participant):
     """Members, and the pattern by which they answer a message. A group can be a member of another.
 
     Args:
-        name: What its runs and its data are kept under.
+        name: The name under which its runs and data are stored.
         pattern: Who is asked what, such as `Pipeline([...])`.
         members: Agents and groups. Wrap one in `Member` to give it a role.
-        description: What a leader or a selector is told of it.
+        description: Shown to a leader or a selector that chooses among members.
         capabilities: What it is good at.
         contract: What a correct run is.
-        limits: The bounds on one run. Left out in a group that is a member, the outer group's hold.
+        limits: The bounds on one run. A nested group uses the outer group's by default.
         liveness: If set, a member that shows no sign of life loses its turn before its deadline.
         memory: Blocks that every member sees.
         input_guardrails: Functions of `(ctx, text)`, sync or async, that check each message in
-            turn. Each gives the text to use, or `None` to leave it, or calls `ctx.abort`.
+            turn. Each returns the text to use, or `None` to leave it, or calls `ctx.abort`.
         output_guardrails: Likewise, for the answer. With any, only checked text is streamed.
         store: Where runs are kept: a SQLite file, or "postgresql://host/database". Left out, they
             are kept in memory. A group that is a member uses the outer group's.
@@ -135,15 +135,17 @@ class Group(Participant):
         """Answer a message.
 
         If this is cancelled, a side effect under way gets `Limits.grace` to finish, and the run can
-        be resumed. While the store is locked or full, the run waits, and no member's time is spent.
+        be resumed. While the store is locked or full, the run waits, which does not count against
+        deadlines.
 
         Args:
             message: What to answer. At most 4,000,000 characters.
-            run_id: The same id again resumes the run, or gives the result that it came to.
-            conversation: Whose history this is. Its runs take turns. Left out, none is kept.
+            run_id: A name for the run. Passing it again resumes the run, or returns its result.
+            conversation: Runs with the same conversation share a history, and run one at a time.
+                Without it, no history is kept.
             files: Up to 20 images, PDFs and texts that go with the message.
-            facts: Trusted data, journaled, which tools see without the model's help.
-            deps: Live objects for tools. They are not journaled, so give them again to resume.
+            facts: Trusted data that tools read from `ctx.facts`. It is recorded.
+            deps: Live objects for tools. They are not journaled, so pass them again to resume.
             allow_changed: Resume even though the group's definition is no longer the same.
 
         Returns:
@@ -168,7 +170,7 @@ class Group(Participant):
         deps: Any = None,
         allow_changed: bool = False,
     ) -> AsyncGenerator[GroupEvent]:
-        """Answer a message, and give the run's events as they come.
+        """Answer a message, and yield the run's events as they happen.
 
         Args:
             message: As for `run`.
@@ -206,7 +208,7 @@ class Group(Participant):
         running.result()
 
     async def resume(self, run_id: str, *, deps: Any = None, allow_changed: bool = False) -> Result:
-        """Carry on with a run that was interrupted or is waiting, or try a failed one again.
+        """Resume a run that was interrupted or is waiting, or retry a failed one.
 
         Args:
             run_id: Which run.
@@ -232,9 +234,9 @@ class Group(Participant):
 
         Args:
             parent: The run to start from, however it ended.
-            at: An event's id. All before it is kept, and it is done afresh, with the model's reply
+            at: An event's id. Everything before it is reused. It runs again, as does the model call
                 that chose it. Left out, steps are kept until the first whose input has changed.
-            run_id: The fork's own id. The same again resumes it, or gives its result.
+            run_id: The fork's own id. Passing the same id again resumes it, or returns its result.
             deps: As for `run`.
 
         Returns:
@@ -262,10 +264,10 @@ class Group(Participant):
 
         Args:
             run_id: Which run.
-            request: The `Pending.id` that was shown. Give it: without it, an answer that comes late
-                goes to whatever the run waits for by then.
+            request: The `Pending.id` that was shown. Without it, a late answer goes to whatever the
+                run waits for by then.
             arguments: New values for some of the call's arguments. The edited call is validated
-                and held to the contract again, and its model is told.
+                and checked against the contract again, and the model sees the change.
             by: Who approves, for the record.
             deps: As for `run`.
             allow_changed: As for `run`.
@@ -326,8 +328,8 @@ class Group(Participant):
             run_id: Which run.
             request: As for `approve`.
             answer: The answer to a question.
-            done: Whether a call in doubt happened. One that did not is made now.
-            result: What a call that was done returns to its agent.
+            done: Whether a call in doubt happened. If False, it runs now.
+            result: With `done=True`, the result that the agent gets.
             by: As for `approve`.
             deps: As for `run`.
             allow_changed: As for `run`.
@@ -336,7 +338,7 @@ class Group(Participant):
             How the run ended this time.
 
         Raises:
-            UsageError: Not just one of `answer` and `done` is given, or as for `approve`.
+            UsageError: Both or neither of `answer` and `done` are given, or as for `approve`.
         """
         given = Answer.resolve(request, answer, done, result, by)
         return await self._answer(run_id, given, deps, allow_changed)
@@ -354,7 +356,7 @@ class Group(Participant):
         return record
 
     async def cancel(self, run_id: str) -> Result:
-        """End a run for good, wherever it is running. It starts no side effect after this.
+        """End a run permanently, wherever it is running. It starts no side effect after this.
 
         Args:
             run_id: Which run.
@@ -370,7 +372,7 @@ class Group(Participant):
         return await self.result(run_id)
 
     async def result(self, run_id: str) -> Result:
-        """Read what a run has come to, without running it.
+        """Read a run's current result, without running it.
 
         Args:
             run_id: Which run.
@@ -386,11 +388,11 @@ class Group(Participant):
         return stored.result(spec)
 
     async def history(self, conversation: str, *, latest: int | None = None) -> list[Message]:
-        """Read a conversation as its customer had it.
+        """Read a conversation's messages, as its user saw them.
 
         Args:
             conversation: Its name.
-            latest: Give only this many of its last messages.
+            latest: Return only this many of its last messages.
 
         Returns:
             The user's messages and the group's answers, oldest first. Where a run waited, failed or
@@ -405,7 +407,7 @@ class Group(Participant):
         return await service_of(self).apply(ReadTranscript(self.name, conversation, latest))
 
     async def read_file(self, file: File) -> bytes:
-        """Get from the store the bytes of a file that a history or a result names.
+        """Read the bytes of a file in a history or a result from the store.
 
         Args:
             file: The file.
@@ -427,7 +429,7 @@ class Group(Participant):
         return GroupMemory(service_of(self), [spec, *spec.everyone.values()])
 
     def pause_member(self, name: str) -> None:
-        """Have runs that start from now on, in any process, take a member for inactive.
+        """Leave a member out of the runs that start from now on, in any process.
 
         Args:
             name: The member's name.
@@ -457,14 +459,14 @@ class Group(Participant):
         blocking(service_of(self).apply(SetPaused(self.name, name, paused)))
 
     def report_metric(self, name: str, value: float) -> None:
-        """Give the latest value of a metric, for a `Sleeptime` group's triggers.
+        """Report the latest value of a metric, for a `Sleeptime` group's triggers.
 
         Args:
             name: The metric, as a `threshold_exceeded` trigger names it.
             value: A finite number.
 
         Raises:
-            UsageError: It is no such number, or no trigger reads that metric.
+            UsageError: The value is not a finite number, or no trigger reads that metric.
         """
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
         if not (is_number and math.isfinite(value)):
@@ -498,7 +500,7 @@ class Group(Participant):
             conversation: Its name.
 
         Returns:
-            How much was removed, and which lasting blocks may still hold some of it.
+            How much was removed, and which shared memory blocks may still hold some of it.
 
         Raises:
             UsageError: One of its runs is running, or the group is on Temporal.
@@ -542,7 +544,7 @@ def _request(
     allow_changed: bool,
 ) -> RunRequest:
     if message is None:
-        raise UsageError("message must be text. To carry on with a run, use resume(run_id).")
+        raise UsageError("message must be text. To continue a run, use resume(run_id).")
     return RunRequest(
         message=message,
         run_id=run_id,

@@ -36,8 +36,8 @@ class GroupMemory:
         """List every block.
 
         Args:
-            conversation: Whose copies, of the blocks that each conversation has its own of.
-            facts: Whose copies, of those with a scope such as "fact:customer".
+            conversation: Selects the copies of blocks with the scope "conversation".
+            facts: Selects the copies of blocks with a scope such as "fact:customer".
 
         Returns:
             The blocks, archival ones without their content.
@@ -57,9 +57,9 @@ class GroupMemory:
 
         Args:
             label: Which block.
-            owner: Whose, if two blocks have that label.
-            conversation: Whose copy, if each conversation has its own.
-            facts: Whose copy, if its scope is a fact: `{"customer": "7"}`.
+            owner: The block's owner, if two blocks have that label.
+            conversation: Selects the copy, if the block's scope is "conversation".
+            facts: Selects the copy, if the block's scope is a fact: `{"customer": "7"}`.
 
         Returns:
             The block, with all of its content.
@@ -80,11 +80,11 @@ class GroupMemory:
         conversation: str | None = None,
         facts: Mapping[str, Any] | None = None,
     ) -> int:
-        """Put text in a block, whatever agents may do with it.
+        """Write to a block, regardless of its permission.
 
         Args:
             label: Which block.
-            text: What it is to hold.
+            text: The new content.
             append: Add it as an entry at the end, and keep what is there.
             owner: As for `read`.
             conversation: As for `read`.
@@ -154,7 +154,7 @@ class GroupMemory:
         self._apply(op.Share(grant, to))
 
     def unshare(self, label: str, to: str, *, owner: str | None = None) -> None:
-        """Take back what `share` gave.
+        """Undo `share`.
 
         Args:
             label: Which block.

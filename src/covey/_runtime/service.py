@@ -155,7 +155,7 @@ class RunRequest:
             what = changes_between(opening.outline, group.outline)
             raise UsageError(
                 f'The definition of "{group.name}" has changed since run "{record.id}" began'
-                f"{what and f': {what}'}. To resume it all the same, keeping what it has done, "
+                f"{what and f': {what}'}. To resume it anyway, keeping what it has done, "
                 "pass --allow-changed (in Python, allow_changed=True)."
             )
 
@@ -223,7 +223,7 @@ class Answer(NamedTuple):
         if request.has_expired(_clock.now()):
             raise UsageError(
                 f'Request {request.id} of run "{record.id}" has expired (approval_timeout), which '
-                "denies it. Resume the run, so that its agent is told."
+                "denies it. Resume the run, so that its agent sees the denial."
             )
         return Resolved(request.id, self.yes, value, by, arguments, at=_clock.now())
 
@@ -249,7 +249,7 @@ class Answer(NamedTuple):
         fitting = [p for p in pending if p.kind in self.kinds and self.request in (None, p.id)]
         if len(fitting) == 1:
             return fitting[0]
-        problem = "Say which request you mean" if fitting else "That fits none of its requests"
+        problem = "Say which request you mean" if fitting else "That answer fits no request"
         if self.request is not None and all(each.id != self.request for each in pending):
             problem += f': "{self.request:.40}" has been answered already, or is not one of them'
         listed = "".join(f"\n  {p.id}  {p.text} ({_HOW_TO_ANSWER[p.kind]})" for p in pending)

@@ -35,7 +35,7 @@ class Wait(msgspec.Struct, frozen=True):
         run_id: The run's full id, as an operator names it.
         group: Its group's name.
         conversation: Its conversation, if it has one.
-        caller: The name of the `Caller` whose run it is, if it is one's.
+        caller: The name of the `Caller` who owns the run, if any.
         pending: What it waits for.
     """
 

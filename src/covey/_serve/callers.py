@@ -18,7 +18,7 @@ _PREFIX = re.compile("@([^:]+):")
 
 @dataclasses.dataclass(frozen=True)
 class Caller:
-    """Whom an `auth` function has recognised.
+    """A user whom an `auth` function has authenticated.
 
     Args:
         name: The same at every request, and never given to anyone else: a customer's id, say.

@@ -65,9 +65,9 @@ class App:
         """Answer a request, or the lifespan events of a server that runs this app by itself.
 
         Args:
-            scope: As ASGI has it.
-            receive: As ASGI has it.
-            send: As ASGI has it.
+            scope: As in the ASGI specification.
+            receive: As in the ASGI specification.
+            send: As in the ASGI specification.
         """
         if scope["type"] == "lifespan":
             return await Router(lifespan=self.lifespan).lifespan(scope, receive, send)
@@ -90,7 +90,7 @@ class App:
             application: Not used. It lets this be given as `FastAPI(lifespan=...)`.
 
         Yields:
-            Nothing. The server is at work meanwhile.
+            Nothing. The server runs until the block exits.
 
         Raises:
             StoreError: The store cannot be opened.

@@ -72,7 +72,7 @@ class Served:
             if (group.store, temporal_address(group)) != (first.store, temporal_address(first)):
                 raise UsageError(
                     f'The groups "{first.name}" and "{group.name}" keep their runs in different '
-                    "places. Give them the same store, or serve them apart."
+                    "places. Give them the same store, or serve them separately."
                 )
             if temporal_address(group) and isinstance(group.pattern, Sleeptime):
                 raise UsageError(f'group "{group.name}": a timer needs a store, not Temporal.')

@@ -110,7 +110,7 @@ class Fakes:
             if agent.models and isinstance(agent.models[0], ScriptedModel)
         }
         if not isinstance(fakes, Mapping):
-            raise UsageError("fakes maps tools and agents, or their names, to what stands in.")
+            raise UsageError("fakes maps tools and agents, or their names, to their fakes.")
         self.faked = [self._add_fake(group, original, fake) for original, fake in fakes.items()]
 
     def tools_of(self, agent: MemberSpec) -> Mapping[str, AnyTool]:

@@ -27,7 +27,7 @@ _STAND_INS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Finding:
-    """One bug, cut to the fewest faults that give it. `count` runs met it."""
+    """One bug, shrunk to the fewest faults that reproduce it. `count` runs hit it."""
 
     seed: int
     check: str
@@ -44,7 +44,7 @@ class Finding:
 
     @property
     def misbehaviour(self) -> bool:
-        """Whether it takes a model that misbehaves. If not, the coordination is at fault."""
+        """Whether it needs a misbehaving model. If not, the coordination is at fault."""
         return any(fault.name in MISBEHAVIOUR for fault in self.faults)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -121,13 +121,13 @@ class Report:
 
     group: str
     seeds: int
-    """How many runs the rates are of: the seeds, or without any, the sets of faults."""
+    """The number of runs behind the rates: seeds, or fault sets if there were no seeds."""
     digest: str
     """The same whenever the same group, seeds and version are run, wherever that is."""
     failures: list[Finding]
     completed: int
     errors: dict[str, int]
-    """How many runs failed, by error code. That alone is no bug."""
+    """How many runs failed, by error code. That alone is not a bug."""
     needed_person: int
     """How many runs left a call in doubt for a person to settle."""
     mean_seconds: float

@@ -57,14 +57,15 @@ def simulate(
         budget: The most sets that `exhaustive` may try. Left out, 100,000.
         min_completed: Fail if a smaller share of the runs complete, from 0 to 1. Runs that the
             person denied or cancelled do not count. It also tries every single fault.
-        may_repeat: The names of tools, state and memory blocks that a retry may rightly use again,
-            such as a booking that is undone between the tries, or a count of attempts.
+        may_repeat: The names of tools, state and memory blocks that a retry is allowed to use
+            again, such as a booking that is undone between the tries, or a count of attempts.
         unprotected: Run it as it would run without covey. The only faults are crashes, and after
             each the run starts again from the top, with nothing stored.
         fakes: Maps a tool to a function of its arguments or to a result; an agent to a script, as
             for `ScriptedModel`; and any other member to a function of `message`. A name may
             stand for its tool or member.
-        from_run: A recorded run, which answers where there is no fake, and gives the message.
+        from_run: The id of a recorded run. It supplies the message, and any answer that has no
+            fake.
         faults: The names in `FAULTS`, or kinds such as "tool", to draw from. Left out, all.
         facts: As for `Group.run`.
         deps: As for `Group.run`.
@@ -75,7 +76,7 @@ def simulate(
         progress: Called with the number of runs made.
 
     Returns:
-        The failures, each cut to the fewest faults, and what was never reached.
+        The failures, each shrunk to the fewest faults, and what was never reached.
 
     Raises:
         UsageError: An argument is wrong, or nothing in the group can suffer `faults`.
@@ -139,7 +140,7 @@ def simulate(
         search.require_completed(min_completed)
     if faults and not search.has_place_for(names):
         raise UsageError(
-            f"Nothing in this group can suffer the faults {', '.join(faults)}, so the seeds "
+            f"Nothing in this group is affected by the faults {', '.join(faults)}, so the seeds "
             "test nothing. Choose others."
         )
     return search.report(names)
@@ -182,7 +183,7 @@ def replay(
     """Run one saved failure again, with exactly its faults.
 
     Args:
-        group: The group that failed, or its repair.
+        group: The group that failed, or a fixed version of it.
         path: The file that `Finding.save` wrote.
         fakes: The same as when it was found.
         deps: As for `Group.run`.
@@ -191,7 +192,8 @@ def replay(
         A report of that one run.
 
     Raises:
-        UsageError: The file is no replay, is of another group, or needs fakes that are missing.
+        UsageError: The file is not a replay, belongs to another group, or needs fakes that are
+            missing.
     """
     file = ReplayFile.read(Path(path))
     _require_group(group)
@@ -230,4 +232,7 @@ def replay(
 
 def _require_group(group: object) -> None:
     if not isinstance(group, Group):
-        raise UsageError(f"A simulation takes a covey.Group, not {group!r:.80}.")
+        raise UsageError(
+            f"A simulation takes a covey.Group, not {group!r:.80}. To simulate one agent, "
+            'use covey.Group("name", covey.RoundRobin(), [agent]).'
+        )

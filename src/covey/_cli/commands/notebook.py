@@ -98,7 +98,7 @@ def notebook(
         out = finished_name(continue_from)  # an unfinished one gets the name that it was to have
     found = locate_group(NOTEBOOK, config, store_path(config, store), model, base_url)
     if any(each.agent.model.name == NO_MODEL for each in found.group.members):  # type: ignore[attr-defined]
-        raise UsageError("Name a model: --model provider:name, or [model] in covey.toml.")
+        raise UsageError("Name a model: --model provider:name, or `model` in covey.toml.")
     facts = make_facts(
         *(data or [], goal, out),
         continue_from=continue_from,

@@ -69,7 +69,8 @@ def sim(
     may_repeat: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="A tool, state or memory block that a retry may rightly use twice."
+            metavar="NAME",
+            help="A tool, state or memory block that a retry is allowed to use twice.",
         ),
     ] = None,
     side_effecting: SideEffectingOption = None,

@@ -51,7 +51,7 @@ class Step(msgspec.Struct, frozen=True):
 
 
 class Explanation(msgspec.Struct, frozen=True):
-    """`log_likelihood` is natural, and minus infinity if the fitted runs never took some step."""
+    """A run's likelihood. The natural log is minus infinity if no fitted run took some step."""
 
     log_likelihood: float
     least_likely: Step | None

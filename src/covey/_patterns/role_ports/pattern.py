@@ -75,7 +75,7 @@ class State:
 @stored_as("RolePorts")
 @dataclasses.dataclass
 class RolePorts:
-    """In each state a role acts, through whichever able member is bound to it then.
+    """A state machine. Each state names a role, and a member in that role takes an action.
 
     A choice is a name, names with probabilities, or a function of the state that returns either.
     docs/role-ports.md has examples.
@@ -89,11 +89,11 @@ class RolePorts:
         fail: The states in which it fails, with the code "STOPPED".
         automatic: For each state in which no role acts, a choice of next state.
         answer: The role whose last `text` is the output, or a function of the state.
-        setup: Gives `state.data`. An async context manager is held for the run.
-        observe: From the state to the member's message.
-        attach: From the state to the files that go with it. A member whose model takes none is
-            asked without, from then on.
-        features: From the state to a few labels, for `fit`.
+        setup: Returns `state.data`. An async context manager stays open for the run.
+        observe: Takes the state, and returns the member's message.
+        attach: Takes the state, and returns files to attach. Once a member's model has refused
+            files, it is sent no more.
+        features: Takes the state, and returns a few labels, for `fit`.
         max_steps: The bound on steps.
 
     Raises:
@@ -199,7 +199,7 @@ class RolePorts:
             message: What the group was asked.
 
         Returns:
-            What `answer` names or gives.
+            The output that `answer` selects.
 
         Raises:
             Failure: "STOPPED" in a `fail` state, "MAX_STEPS", "BAD_REPLY" if a role keeps taking

@@ -89,7 +89,7 @@ class Sleeptime:
             matcher: A regular expression, which ignores case, or a function of a message.
 
         Raises:
-            UsageError: `matcher` is async, or no valid expression.
+            UsageError: `matcher` is async, or an invalid expression.
         """
         if inspect.iscoroutinefunction(matcher):
             raise UsageError(f'the pattern "{name}" cannot be async. Use a custom evaluator.')
@@ -98,7 +98,7 @@ class Sleeptime:
                 re.compile(matcher)
             except (re.error, TypeError) as error:
                 raise UsageError(
-                    f'the pattern "{name}" is no regular expression: {error}.'
+                    f'the pattern "{name}" is not a valid regular expression: {error}.'
                 ) from None
         self._triggers.patterns[name] = matcher
 
@@ -107,23 +107,24 @@ class Sleeptime:
 
         Args:
             name: What a trigger calls it.
-            evaluator: Returns the reason to fire, or nothing. One reason fires once in a row.
+            evaluator: Returns the reason to fire, or nothing. Repeating the last reason does not
+                fire.
 
         Raises:
-            UsageError: `evaluator` is no function.
+            UsageError: `evaluator` is not a function.
         """
         if not callable(evaluator):
             raise UsageError(f'the evaluator "{name}" must be a function.')
         self._triggers.evaluators[name] = evaluator
 
     def validate(self, members: Sequence[Member]) -> None:
-        """Check the pattern against its group, when that is made.
+        """Check the pattern against its group, when the group is created.
 
         Args:
             members: The group's members.
 
         Raises:
-            UsageError: `intervention_agent` is no member.
+            UsageError: `intervention_agent` is not a member.
         """
         if self.intervention_agent is not None:
             require_member(self.intervention_agent, members)

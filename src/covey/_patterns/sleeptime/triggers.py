@@ -123,7 +123,9 @@ def _allow(given: Mapping[str, Any], known: Sequence[str]) -> None:
 
 def _condition(given: Any) -> tuple[str, dict[str, Any]]:
     if not isinstance(given, Mapping):
-        raise UsageError('add, say, condition = { type = "time_elapsed", duration = 5400 }.')
+        raise UsageError(
+            'add a condition, such as condition = { type = "time_elapsed", duration = 5400 }.'
+        )
     settings = dict(given)
     kind = settings.pop("type", "")
     kind = "threshold_exceeded" if kind == "metric_threshold" else kind

@@ -54,9 +54,9 @@ class File(msgspec.Struct, frozen=True, dict=True, omit_defaults=True, tag="file
 
     Args:
         source: Its path, or its bytes. At most 20,000,000 of them.
-        media_type: PNG, JPEG, GIF, WebP and PDF are told by their first bytes. Anything else must
-            be text in UTF-8, and this says which kind, such as "text/csv".
-        name: What models and people are told that it is called. By default, the path's last part.
+        media_type: PNG, JPEG, GIF, WebP and PDF are detected from their first bytes. Anything else
+            must be text in UTF-8, and this says which kind, such as "text/csv".
+        name: The name that models and people see. By default, the path's last part.
 
     Attributes:
         sha256: The hash of its bytes, under which it is stored once.

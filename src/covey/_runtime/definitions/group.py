@@ -68,7 +68,10 @@ class GroupSpec(MemberSpec):
             if contract and any(map(is_async, contract.checks)):
                 raise UsageError("contract: a check only reads the trace. Write it without async.")
             if not isinstance(members, Sequence) or not members:
-                raise UsageError("members must be a list with at least one agent.")
+                raise UsageError(
+                    "members must be a list with at least one agent, as in "
+                    "Group(name, pattern, [agent])."
+                )
             self.input_guardrails = _as_guardrails("input_guardrails", input_guardrails)
             self.output_guardrails = _as_guardrails("output_guardrails", output_guardrails)
             self.members = tuple(m if isinstance(m, Member) else Member(m) for m in members)

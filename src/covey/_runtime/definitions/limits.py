@@ -39,7 +39,7 @@ class Limits:
     max_steps: int = 25
     """Model replies in one turn."""
     max_messages: int = 40
-    """The window of history that an agent is shown."""
+    """How many messages of history an agent sees."""
     retries: int = 3
     """Further tries after a model's error or unusable reply, or an idempotent call in doubt."""
     grace: float = 1
@@ -49,16 +49,16 @@ class Limits:
     requests_per_minute: float | None = None
     """For each model, over all of the group's runs in this process."""
     breaker_failures: int = 5
-    """Errors in a row after which a model is left alone for `breaker_cooldown`."""
+    """Errors in a row after which a model is not called for `breaker_cooldown`."""
     breaker_cooldown: float = 30
     queue_timeout: float = 3600
     """How long a message may wait for the runs ahead of it in its conversation."""
     approval_timeout: float | None = None
     """How long a call may wait for approval. After that it is denied."""
     max_context_tokens: int | None = None
-    """The most that an `Agent` sends in one request, if that is less than its model's window."""
+    """The most tokens that an `Agent` sends in one request. The model's window also applies."""
     max_result_tokens: int = 10_000
-    """The most that a model is shown of one tool's result. The record keeps all of it."""
+    """The most tokens that a model sees of one tool's result. The record keeps all of it."""
 
     def __post_init__(self) -> None:
         for name in ("turn_timeout", "model_timeout", "breaker_cooldown", "queue_timeout"):

@@ -131,7 +131,7 @@ class Participant(NotATool):
 
     Attributes:
         name: What patterns and other members call it.
-        description: What a leader or a selector is told of it.
+        description: Shown to a leader or a selector that chooses among members.
         capabilities: What it is good at.
     """
 
@@ -164,7 +164,7 @@ class Member:
         active: If false, it is never asked.
 
     Raises:
-        UsageError: `agent` is no agent, or `role` and `domain` do not fit together.
+        UsageError: `agent` is not an agent, or `role` and `domain` do not fit together.
     """
 
     def __init__(

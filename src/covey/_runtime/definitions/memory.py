@@ -51,13 +51,15 @@ class Memory:
         label: Its name: up to 64 letters, digits, "_" and "-".
         content: What it holds until it is first written.
         permission: read_only, partner, human, append, read_write or admin.
-        memory_type: "core" and "working" blocks stand in the prompt; "archival" ones are searched.
-        description: What a model is told that it is for.
+        memory_type: "core" and "working" blocks are put in the prompt; "archival" ones are
+            searched.
+        description: Tells the model what the block is for.
         char_limit: By default 5,000, or 10,000,000 if archival.
         scope: With "conversation", each conversation has a copy of its own. With "fact:customer",
-            each value of the fact "customer" has, and a run without that fact sees nobody's.
+            each value of the fact "customer" has a copy, and a run without that fact gets a
+            temporary one.
         shared: All agents that declare this label as shared have one block between them.
-        access: In a group's block, another permission for single members, by name.
+        access: In a group's block, overrides `permission` for members, by name.
 
     Raises:
         UsageError: A value is none of these, or `content` is over `char_limit`.

@@ -14,7 +14,7 @@ from covey._runtime.definitions.tool import AnyTool
 
 
 class ToolRequest(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A model's wish to call a tool. `arguments` is JSON as the model wrote it, broken or not."""
+    """A tool call that a model asked for. `arguments` is its raw JSON, which may be broken."""
 
     name: str
     arguments: str = "{}"
@@ -46,7 +46,7 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     error_code: str | None = None
     """For a tool's result that `failed`, the code of the failure."""
     provider_data: dict[str, Any] | None = None
-    """Of a model's reply: who wrote it and in what order, so that it goes back as it came."""
+    """A reply's provider and the order of its parts, so it can be sent back unchanged."""
     files: tuple[File, ...] = ()
     """What came with a user's message or a tool's result."""
 
@@ -171,7 +171,7 @@ class LanguageModel(Protocol):
         """How the record and error messages name it."""
 
     async def complete(self, request: ModelRequest, on_chunk: OnChunk) -> ModelReply:
-        """Make one try at one reply.
+        """Request one reply, without retrying.
 
         Args:
             request: The instructions, messages and tools.

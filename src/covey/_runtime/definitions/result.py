@@ -129,7 +129,7 @@ class Result:
         error: Why it failed, if it did.
         pending: What it waits for. A cancelled or unfinished run lists its calls in doubt.
         violations: The rules of the contract that it broke.
-        responses: Every answer by a member, in the order they came, but for private ones and
+        responses: Every answer by a member, in order, except private ones and
             drafts that an output guardrail had yet to check.
         failures: Every turn that failed, also those that the pattern recovered from.
         usage: What each agent used.

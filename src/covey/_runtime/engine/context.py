@@ -48,11 +48,11 @@ _NOTHING_LENT: Mapping[str, AnyTool] = MappingProxyType({})
 
 
 class Context(BaseContext):
-    """Given to patterns, agents and tools.
+    """The `ctx` argument of patterns, function agents and tools.
 
-    Patterns and agents are run again when a run is resumed or simulated, so they must get
-    everything that could differ from here, and leave I/O to tools. A tool's body is recorded
-    whole: it may read the properties and report `progress`, and nothing more. What it reads is the
+    Patterns and agents are run again when a run is resumed or simulated, so they must get the time,
+    random numbers and answers through this object, and leave I/O to tools. A tool call is recorded
+    as one step, so a tool may only read the properties and report `progress`. What it reads is the
     same on every back end.
 
     Once a turn is over, each method that makes a call raises `Failure` with the code FENCED.
@@ -86,7 +86,7 @@ class Context(BaseContext):
 
     @property
     def conversation(self) -> str | None:
-        """Whose history the run is part of, if anyone's."""
+        """The name of the run's conversation, or None."""
         return self._info.run.conversation
 
     @property
@@ -106,12 +106,12 @@ class Context(BaseContext):
 
     @property
     def instructions(self) -> str:
-        """What the pattern added to this turn's message, if anything."""
+        """The instructions that the pattern added for this turn, if any."""
         return self._info.options.instructions
 
     @property
     def history(self) -> list[Message]:
-        """What this member may see of what came before its message, oldest first."""
+        """The earlier messages that this member can see, oldest first."""
         return view(self._info)
 
     @property
@@ -121,7 +121,7 @@ class Context(BaseContext):
 
     @property
     def window(self) -> HistoryWindow:
-        """The conversation since this member last cut it, and the means to cut it again."""
+        """The history since this member last cut it, with a method to cut it again."""
         return HistoryWindow(self._live_turn())
 
     @property
@@ -166,7 +166,7 @@ class Context(BaseContext):
 
     @property
     def own_tools(self) -> bool:
-        """False if the asker wants this member to talk and not to act."""
+        """False if the asker has withheld this member's own tools for this turn."""
         return self._info.options.own_tools
 
     @property
@@ -176,7 +176,7 @@ class Context(BaseContext):
 
     @property
     def cancelled(self) -> bool:
-        """Whether the turn has been given up, so that a tool still at work may as well stop.
+        """Whether the turn was cancelled, so that a tool that is still running can stop.
 
         It stays false if only the process is stopping, since a resumed run wants the work again.
         It is not seen from a Temporal worker, where the call itself is cancelled.
@@ -213,10 +213,11 @@ class Context(BaseContext):
         """Give a member of this group a turn.
 
         Args:
-            member: Who, or their name.
+            member: The member, or its name.
             message: What to answer.
-            task: Asks with one name are attempts at one task, and share its side effects. Left
-                out, asking the same member or the same message after a failure is another attempt.
+            task: Names the task. Asks with the same name are attempts at one task, and do not
+                repeat each other's side effects. Without it, an ask that follows a failure is
+                another attempt if it has the same member or the same message.
             timeout: A deadline for the whole turn, in place of `Limits.turn_timeout`.
             instructions: Added to the member's own, for this turn.
             tools: Added to the member's own, for this turn. A `pure` tool lent this way is pattern
@@ -228,7 +229,7 @@ class Context(BaseContext):
                 has not asked for `liveness`.
             private: It sees only this message and `seen`. Nothing of the turn is streamed, or
                 kept in the history or in `Result.responses`. For reviewers and classifiers.
-            files: To go with this message. The run's own go with the group's message.
+            files: Files to attach. The run's own files accompany the group's message.
 
         Returns:
             Its answer.
@@ -306,7 +307,7 @@ class Context(BaseContext):
             output: A type or a JSON Schema. The model is asked for JSON that fits it; the reply
                 is not checked.
             stream: If false, nobody who follows the run is shown the reply.
-            label: Tells this request from others on resume. It is needed only in parallel tasks
+            label: Identifies this request on resume. It is needed only in parallel tasks
                 that `gather` and `race` did not start, such as another framework's.
 
         Returns:
@@ -355,12 +356,12 @@ class Context(BaseContext):
             reply: The `message` of a reply from `complete`.
             helpers: `pure` tools that the model may call beside `ctx.tools`. They are the agent's
                 own code: they are replayed, and may use their `Context` in full.
-            around: For a loop that runs its tools itself. It is given each call and `make`, in
-                that call's branch, and gives the result. `await make(call)` makes the call, and
-                gives its result and the tool's whole value.
+            around: For a loop that runs its tools itself. It is called with each call and `make`,
+                in that call's branch, and returns the result. `await make(call)` runs the call, and
+                returns its result message and the tool's full value.
 
         Returns:
-            What to add to the messages: the reply, repaired where a provider would refuse it back,
+            What to add to the messages: the reply, repaired if a provider would reject it,
             and a result for each call.
 
         Raises:
@@ -438,7 +439,7 @@ class Context(BaseContext):
         return self.decide(self._live_turn().run.clock.wall_time)
 
     def random(self) -> float:
-        """Draw a number.
+        """Return a random number.
 
         Returns:
             From 0 up to 1. A replay gets the same.
@@ -446,7 +447,7 @@ class Context(BaseContext):
         return self.decide(self._live_turn().run.executor.random.random)
 
     def choice(self, options: Sequence[T]) -> T:
-        """Draw one of several things.
+        """Pick one of several things at random.
 
         Args:
             options: At least one.
@@ -478,7 +479,7 @@ class Context(BaseContext):
 
         Args:
             name: Which value.
-            default: What to give if it was never written.
+            default: What to return if it was never written.
             scope: "group" for all conversations, or "conversation" for this one.
 
         Returns:
@@ -487,7 +488,7 @@ class Context(BaseContext):
         return (await state.read(self._live_turn(), name, scope, default))[1]
 
     async def set_state(self, name: str, value: Any, *, scope: StateScope = "group") -> None:
-        """Write a value, whatever it was. To change one that was read, use `update_state`.
+        """Overwrite a value. To change one that was read, use `update_state`.
 
         Args:
             name: Which value.
@@ -511,7 +512,8 @@ class Context(BaseContext):
 
         Args:
             name: Which value.
-            change: Gives the new value for the old. If another run wrote first, it is called again.
+            change: Takes the old value and returns the new one. If another run wrote first, it is
+                called again.
             default: The old value, if it was never written.
             scope: As for `get_state`.
 
@@ -544,7 +546,7 @@ class Context(BaseContext):
         return str(answer.value)
 
     def progress(self, note: str = "") -> None:
-        """Say that the work is moving. It counts as a heartbeat, and may be called from a thread.
+        """Report progress. It counts as a heartbeat, and may be called from a thread.
 
         Args:
             note: A line for the stream. It is not recorded.
@@ -562,8 +564,8 @@ class Context(BaseContext):
         """Fail the group's work on this message, in a way that no member can catch.
 
         Args:
-            message: Why, for people.
-            code: Why, for programs.
+            message: The reason, as text for people.
+            code: The error code.
 
         Raises:
             Failure: Always.

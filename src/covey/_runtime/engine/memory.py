@@ -104,7 +104,7 @@ class TurnMemory:
 
         Args:
             labels: Which blocks.
-            latest: Of an archival block, give only this many of its latest entries.
+            latest: Of an archival block, return only this many of its latest entries.
 
         Returns:
             The blocks, in the order given.
@@ -126,7 +126,7 @@ class TurnMemory:
         Args:
             query: The words. They are never read as a query language.
             label: One block to search. Left out, all.
-            limit: The most passages to give.
+            limit: The most passages to return.
 
         Returns:
             The passages, the best first.
@@ -175,7 +175,7 @@ class TurnMemory:
         return await self._write(label, "replace", text, old, revision)
 
     async def delete(self, label: str, *, revision: int) -> int:
-        """Empty a block, unless someone else has written first. It takes the permission "admin".
+        """Empty a block, unless someone else has written first. It needs the permission "admin".
 
         Args:
             label: Which block.
@@ -195,7 +195,8 @@ class TurnMemory:
 
         Args:
             label: Which block.
-            change: Gives the new content for the old. If another wrote first, it is called again.
+            change: Takes the old content and returns the new. If another wrote first, it is called
+                again.
 
         Returns:
             The block's new revision.

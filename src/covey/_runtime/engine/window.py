@@ -30,7 +30,7 @@ class HistoryWindow:
 
     Attributes:
         earlier: The history since the member's last cut, oldest first.
-        current: What it is to answer now. The two together are ready for `complete`.
+        current: The message to answer now. The two together are ready for `complete`.
         max_messages: How many messages of history it is meant to use.
         note: What it kept with its last cut, or `None`.
     """

@@ -188,7 +188,8 @@ class Forgotten(msgspec.Struct, frozen=True):
     Attributes:
         runs: How many runs.
         messages: How many stored messages.
-        review: The lasting blocks that were rewritten since, and so may still hold some of it.
+        review: The shared memory blocks that were rewritten since, and so may still hold some of
+            it.
     """
 
     runs: int

@@ -210,7 +210,7 @@ def resolve(
 
 
 def cancel(run_id: RunArgument, config: ConfigOption = None, store: StoreOption = None) -> None:
-    """End a run for good, wherever it is running."""
+    """End a run permanently, wherever it is running."""
     opened = open_runs(config, store)
     blocking(opened.cancel(run_id))
     say(f"Run {run_id} is cancelled.")

@@ -33,7 +33,7 @@ def copy_store(source: Path, target: PostgresAddress) -> int:
     file = open_file(source, give_up)
     with file.locks.all_taken() as alone, contextlib.closing(Connection(target)) as db:
         if not alone:
-            raise UsageError(f"{source}: a run or a server is at work in it. Stop that first.")
+            raise UsageError(f"{source}: a run or a server is using it. Stop that first.")
         prepare(db, target)
         db.script(f"{LOCK_WHOLE_STORE}; SET LOCAL idle_in_transaction_session_timeout = 0")
         file.transaction(lambda old: _copy(old, db, target), writes=False, synced=False, give_up=0)
