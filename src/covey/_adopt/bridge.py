@@ -269,6 +269,8 @@ class Bridge:
                 label=label,
             )
             said, mark = reply.message, digest(label, 4)
+            for text in (said.text, *(call.arguments for call in said.calls)):
+                self._requests.note_given(text)
             if said.calls and NATIVE not in (said.provider_data or ()):
                 # A stand-in uses its ids again, and frameworks take that for a repeated call.
                 calls = (replace(c, id=f"{c.id}_{mark}_{n}") for n, c in enumerate(said.calls))
@@ -297,7 +299,7 @@ class Bridge:
         """
         if self._is_stopping:
             await self._never()
-        slot, place = self._slot_for(name, call_id), None
+        slot, place = self._slot_for(name, call_id, arguments), None
         if slot is None:  # the agent's own code makes the call, or makes it a second time
             call = ToolRequest(name, as_text(arguments or {}), call_id or "call")
             slot, place = self._open_batch("", [call]).slots[0], where()
@@ -305,12 +307,18 @@ class Bridge:
         slot.fill(_Arrival(arguments, body, place, contextvars.copy_context(), result))
         return await result
 
-    def _slot_for(self, name: str, call_id: str | None) -> _Slot | None:
-        for batch in reversed(self._batches):
-            for slot in () if batch.task.done() else batch.slots:
-                if (slot.call.name, slot.call.id) == (name, call_id) and slot.content is None:
-                    return slot
-        return None
+    def _slot_for(
+        self, name: str, call_id: str | None, arguments: Mapping[str, Any] | None
+    ) -> _Slot | None:
+        slots = [
+            slot
+            for batch in reversed(self._batches)
+            for slot in (() if batch.task.done() else batch.slots)
+            if (slot.call.name, slot.call.id) == (name, call_id) and slot.content is None
+        ]
+        if len(slots) > 1:  # some providers give calls the same id
+            slots.sort(key=lambda slot: json_object(slot.call.arguments) != arguments)
+        return slots[0] if slots else None
 
     def _open_batch(
         self, text: str, calls: Sequence[ToolRequest], mark: str | None = None
@@ -368,6 +376,7 @@ class Bridge:
             # framework may be holding them back until this one returns.
             self._start(self._stop_waiting())
             raise
+        self._requests.note_given(result.message.text)
         if not arrival.result.done():
             arrival.result.set_result(result)
         if result.native is not None:  # later turns are shown its words alone

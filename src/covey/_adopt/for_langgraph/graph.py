@@ -21,6 +21,7 @@ from covey._adopt.adapter import Adapter, FoundTool
 from covey._adopt.bridge import Bridge
 from covey._adopt.for_langgraph.blocking import run_blocking
 from covey._adopt.for_langgraph.models import as_langchains, journaled_model, name_of
+from covey._adopt.for_langgraph.place import VISITS, Visits
 from covey._adopt.for_langgraph.rewiring import rewired
 from covey._adopt.for_langgraph.tools import INTERRUPTS, journaled_tool
 from covey._adopt.for_langgraph.tripwire import Tripwire
@@ -91,7 +92,8 @@ class LangGraph(Adapter):
     async def run(self, bridge: Bridge) -> Any:
         ctx = bridge.ctx
         self._lend(bridge)
-        config: Any = {"callbacks": [Tripwire(bridge)]}
+        VISITS.set(visits := Visits())
+        config: Any = {"callbacks": [Tripwire(bridge), visits]}
         with tracing_context(enabled=False) if is_virtual() else contextlib.nullcontext():
             state = await self._graph.ainvoke(self._input(bridge), config, context=ctx.deps)
         if not isinstance(state, dict):
