@@ -244,6 +244,34 @@ ENCODED = base64.b64encode(PICTURE).decode()
 URL = f"data:image/png;base64,{ENCODED}"
 
 
+def on_responses_api(kind, url, tools):
+    """Chat completions take no image in a result."""
+    if kind == "pydantic_ai":
+        provider = OpenAIProvider(url, api_key="none")
+        return pydantic_ai.Agent(OpenAIResponsesModel("gpt-4o", provider=provider), tools=tools)
+    if kind == "langgraph":
+        return create_agent(chat_model(url).model_copy(update={"use_responses_api": True}), tools)
+    return DESKS["handoff"](url, tools).handoffs[0]
+
+
+@pytest.mark.parametrize("kind", ["pydantic_ai", "langgraph", "openai_agents"])
+def test_an_image_from_a_lent_tool_is_shown_also_after_a_resume(kind, server, bank):
+    @covey.tool
+    async def scan() -> covey.File:
+        return covey.File(PICTURE, media_type="image/png")
+
+    class Lending:
+        async def run(self, ctx, message):
+            return await ctx.ask("desk", message, tools=[scan])
+
+    server.replies[:] = [{"calls": [("scan", {})]}, {"calls": [("refund", CHARGE)]}, {"text": "Ok"}]
+    agent = on_responses_api(kind, server.url, bank.tools())
+    group = covey.Group("g", Lending(), [covey.adopt(agent, name="desk", options=APPROVAL)])
+    assert approved(group).text == "Ok"
+    shown = [f'"image_url": "{URL}"' in json.dumps(sent) for sent in server.requests]
+    assert shown == [False, True, True]
+
+
 def rich_result(kind):
     if kind == "pydantic_ai":
         picture = pydantic_ai.BinaryContent(PICTURE, media_type="image/png")
@@ -260,15 +288,7 @@ def test_the_text_of_a_rich_result_is_bounded_and_its_image_stays_whole(kind, se
         """Look."""
         return rich_result(kind)
 
-    # All use the Responses API, since chat completions take no image in a result.
-    if kind == "pydantic_ai":
-        provider = OpenAIProvider(server.url, api_key="none")
-        agent = pydantic_ai.Agent(OpenAIResponsesModel("gpt-4o", provider=provider), tools=[look])
-    elif kind == "langgraph":
-        model = chat_model(server.url).model_copy(update={"use_responses_api": True})
-        agent = create_agent(model, [look])
-    else:
-        agent = DESKS["handoff"](server.url, [look]).handoffs[0]
+    agent = on_responses_api(kind, server.url, [look])
     server.replies[:] = [{"calls": [("look", {})]}, {"text": "Seen"}]
     member = covey.adopt(agent, name="desk")
     limits = covey.Limits(max_result_tokens=500)

@@ -157,7 +157,12 @@ def _with_lent(agent: Agent[Any]) -> Agent[Any]:
 def _lent(tool: AnyTool) -> FunctionTool:
     async def invoke(context: ToolContext[Any], _: str) -> Any:
         bridge = CURRENT_BRIDGE.get()
-        return (await bridge.call_tool(tool.name, context.tool_call_id, None, None)).message.text
+        told = (await bridge.call_tool(tool.name, context.tool_call_id, None, None)).message
+        if not told.files:
+            return told.text
+        parts = (_file_part(file) for file in told.files)
+        files = ({**part, "type": part["type"].removeprefix("input_")} for part in parts)
+        return [{"type": "text", "text": told.text}, *files]
 
     return FunctionTool(tool.name, tool.description, tool.schema, invoke, strict_json_schema=False)
 

@@ -369,6 +369,9 @@ class _Toolset(WrapperToolset[Any]):
         result = await bridge.call_tool(name, ctx.tool_call_id, given, None if is_lent else body)
         if result.message.failed:
             raise exceptions.ToolFailed(result.message.text)
+        if files := result.message.files:  # only a lent tool gives these
+            media = [wire.BinaryContent(file.data, media_type=file.media_type) for file in files]
+            return wire.ToolReturn(result.message.text, content=media)
         if result.native is None:
             return result.for_model
         (rich,) = _RICH_RESULT.validate_json(pydantic_core.to_json([result.native]))

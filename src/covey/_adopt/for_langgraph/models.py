@@ -200,9 +200,14 @@ def _as_langchains(message: Message, id: str) -> wire.BaseMessage:
         return wire.ToolMessage(
             text, id=id, tool_call_id=message.call_id, name=message.tool, status=status
         )
-    blocks: list[Any] = [{"type": "text", "text": text}]
+    return wire.HumanMessage(with_files(message) if message.files else text, id=id)
+
+
+def with_files(message: Message) -> list[Any]:
+    """Its text and its files, as content blocks."""
+    blocks: list[Any] = [{"type": "text", "text": message.text}]
     for file in message.files:
         kind = "image" if file.media_type.startswith("image/") else "file"
         data = base64.b64encode(file.data).decode()
         blocks.append({"type": kind, "base64": data, "mime_type": file.media_type})
-    return wire.HumanMessage(blocks if message.files else text, id=id)
+    return blocks

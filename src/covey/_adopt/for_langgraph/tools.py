@@ -16,6 +16,7 @@ from langgraph.types import Command
 
 from covey._adopt.bridge import CURRENT_BRIDGE, Bridge
 from covey._adopt.for_langgraph.blocking import run_blocking, wait_for
+from covey._adopt.for_langgraph.models import with_files
 from covey._adopt.for_langgraph.place import current_place
 from covey._adopt.for_langgraph.rewiring import as_subclass
 from covey._adopt.tools import native_result
@@ -72,7 +73,7 @@ def journaled_tool(tool: BaseTool) -> Any:
                 raise Failure(result.message.text, result.message.error_code or "TOOL_ERROR")
             return value
         return wire.ToolMessage(
-            as_text(value),
+            with_files(result.message) if result.message.files else as_text(value),
             id=result.id,  # a recorded `Command` may name it
             tool_call_id=tool_call_id,
             name=tool.name,
