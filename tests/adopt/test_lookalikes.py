@@ -189,3 +189,31 @@ def test_branches_whose_provider_gives_every_call_the_same_id(server, refund, ma
     server.replies[:] = [script]
     notes, _ = finish(one_node(pay, Notes), todo := ["ann", "bob", "cy"])
     assert (sorted(made), notes) == (todo, [f"{x}: paid {x}" for x in todo])
+
+
+@pytest.mark.parametrize("differs", ["model", "user", "image", "tools", "schema"])
+def test_requests_with_the_same_words_that_differ_in_something_else(differs, server, refund):
+    model, order = chat_model(server.url), ["first", "second"]
+
+    def ask(word):
+        image = {"type": "image_url", "image_url": {"url": f"https://example.com/{word}.png"}}
+        schema = {"title": word, "type": "object", "properties": {}}
+        form = {"type": "json_schema", "json_schema": {"name": word, "schema": schema}}
+        asked = {
+            "model": model.bind(model=word),
+            "user": model.bind(user=word),
+            "tools": model.bind_tools([{"name": word, "description": "", "parameters": schema}]),
+            "schema": model.bind(response_format=form),
+        }.get(differs, model)
+        content = [{"type": "text", "text": "Judge"}, *[image] * (differs == "image")]
+        return asked.ainvoke([("user", content)])
+
+    async def judge(_):
+        order.reverse()
+        replies = await asyncio.gather(*map(ask, order))
+        await refund.ainvoke({"charge": "ch_1"})
+        return {"notes": [f"{a}: {b.text}" for a, b in zip(order, replies, strict=True)]}
+
+    server.replies[:] = [lambda body: {"text": json.dumps({"is": "first" in json.dumps(body)})}]
+    notes, _ = finish(one_node(judge, Notes))
+    assert (notes, len(server.requests)) == (['first: {"is": true}', 'second: {"is": false}'], 2)

@@ -234,6 +234,7 @@ class Bridge:
         ways_out: Sequence[AnyTool] = (),
         schema: dict[str, Any] | None = None,
         place: Place | None = None,
+        particulars: str = "",
     ) -> ModelReply:
         """One journaled reply. It may be a stand-in's, with no `NATIVE` form.
 
@@ -244,6 +245,7 @@ class Bridge:
             ways_out: The hand-offs and output tools that it offers.
             schema: What the reply's text must fit.
             place: Where in the agent it comes from, if the agent can make several at once.
+            particulars: What tells it from another request there that has the same words.
         """
         await self._close_batches(messages, side_by_side=place is not None)
         if self._is_stopping:
@@ -257,7 +259,7 @@ class Bridge:
                 raise Failure(reason, "MAX_STEPS", ctx.agent)
             label = str(number)
             if place is not None:
-                request = model_request(place, instructions, messages)
+                request = model_request(place, instructions, messages, particulars)
                 listed, first = await self._requests.find_or_add(request)
                 label = f"{listed} {first.likeness[0]}"
             reply = await ctx.complete(

@@ -73,11 +73,14 @@ class _Gap(NamedTuple):
     is_other_branch: bool
 
 
-def model_request(place: Place, instructions: str, messages: Sequence[Message]) -> Request:
+def model_request(
+    place: Place, instructions: str, messages: Sequence[Message], particulars: str
+) -> Request:
+    """`particulars` is what shapes the reply beside the words, such as the model and images."""
     # Replies and results come from the journal, so only the other texts need the slow search.
     written = "\n".join([instructions, *(m.text for m in messages if m.role == "user")])
     rest = (m.text + "".join(c.arguments for c in m.calls) for m in messages if m.role != "user")
-    recorded = _digest("\n".join(rest))
+    recorded = _digest("\n".join([particulars, *rest]))
     words, marks = _words_and_marks(written)
     texts = recorded + written, recorded + words, place.branch
     return Request(*place, [_digest(text) for text in texts], marks)

@@ -1,6 +1,7 @@
 """Lets a graph's plain functions wait for the bridge: in threads, or in simulation greenlets."""
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Coroutine
@@ -56,4 +57,5 @@ def wait_for(bridge: Bridge, call: Coroutine[Any, Any, T]) -> T:
             "it called invoke() on the event loop, where nothing can wait. In an async function, "
             "use `await ....ainvoke()`; elsewhere, make that code a node of its own"
         )
-    return asyncio.run_coroutine_threadsafe(bridge.until_over(call), bridge.loop).result()
+    with contextlib.closing(call):  # it never begins, if the loop is shutting down
+        return asyncio.run_coroutine_threadsafe(bridge.until_over(call), bridge.loop).result()

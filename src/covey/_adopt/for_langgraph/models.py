@@ -100,8 +100,14 @@ async def _reply(
         return ModelReply(_said(said, {NATIVE: native}), usage, reason in ("length", "max_tokens"))
 
     system = [str(each.text) for each in messages if isinstance(each, wire.SystemMessage)]
+    theirs = TheirModel(name, None, send, {**settings, **options})
+    schema = _schema_in(options.get("response_format"))
+    # The text of any other setting may hold an object's address.
+    plain = sorted(
+        pair for pair in theirs.settings.items() if isinstance(pair[1], str | int | float)
+    )
     reply = await bridge.reply(
-        TheirModel(name, None, send, {**settings, **options}),
+        theirs,
         list(_in_coveys_terms(messages)),
         instructions="\n\n".join(system),
         tools=list(offered),
@@ -110,10 +116,20 @@ async def _reply(
             for each, tool in offered.items()
             if each not in bridge.tools and each not in bridge.own_tools
         ],
-        schema=_schema_in(options.get("response_format")),
+        schema=schema,
         place=current_place(),
+        particulars=repr([name, plain, sorted(offered), schema, *_attachments(messages)]),
     )
     return live or _message_of(reply)
+
+
+def _attachments(messages: Sequence[wire.BaseMessage]) -> Iterator[Any]:
+    """The blocks of the user's messages that are not text. LangChain makes up their ids."""
+    for message in messages:
+        if isinstance(message, wire.HumanMessage) and isinstance(message.content, list):
+            for block in message.content:
+                if isinstance(block, dict) and block.get("type") != "text":
+                    yield {**block, "id": None}
 
 
 def _offered(bridge: Bridge, tools: Sequence[Any]) -> dict[str, dict[str, Any]]:
