@@ -247,6 +247,25 @@ def test_text_is_streamed_and_the_conversation_goes_on(desk, server):
     assert all(text in sent for text in (RULES, ASK, ANSWER, '"low"', "Thanks"))
 
 
+def test_roles_alternate_after_another_member_and_after_a_failed_run(make, server, bank):
+    @covey.agent
+    async def first(ctx, message):
+        return "It is a duplicate."
+
+    member = covey.adopt(make(server.url, bank.tools()), name="desk")
+    group = covey.Group("g", covey.Pipeline(["first", "desk"]), [first, member])
+    server.replies[:] = [{"status": 401}, {"text": "Done"}]
+
+    async def talk():
+        return [await group.run(text, conversation="c") for text in (ASK, "Try again")]
+
+    failed, second = asyncio.run(talk())
+    assert (failed.status, second.text) == ("failed", "Done")
+    body = server.requests[-1]
+    (said,) = (each for each in body.get("messages") or body["input"] if each["role"] == "user")
+    assert all(text in said["content"] for text in (ASK, "It is a duplicate.", "Try again"))
+
+
 def test_a_file_reaches_the_model(desk, server):
     server.replies[:] = [{"text": "A receipt."}]
     scan = covey.File(b"\x89PNG\r\n\x1a\n", media_type="image/png")

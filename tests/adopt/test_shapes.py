@@ -6,6 +6,8 @@ import json
 import socket
 import sys
 import time
+import types
+import typing
 
 import pytest
 from adopt.desks import (
@@ -116,6 +118,28 @@ def test_a_model_that_covey_cannot_find_is_stopped_before_it_is_asked(server, ca
     error = asyncio.run(group_of(one_node(node)).run(ASK)).error
     assert 'the node "only" used a model' in error.message and not server.requests
     assert not caplog.records
+
+
+def test_a_model_that_is_read_from_a_module_is_refused_with_the_fix(server):
+    config = types.ModuleType("config")
+    config.llm = chat_model(server.url)
+    graph = one_node(lambda state: {"messages": [config.llm.invoke(state["messages"])]})
+    error = asyncio.run(group_of(graph).run(ASK)).error
+    assert "from config import llm" in error.message and not server.requests
+
+
+def test_a_graph_without_messages_takes_its_input_from_an_earlier_member():
+    class State(typing.TypedDict):
+        amount: int
+
+    @covey.agent
+    async def first(ctx, message):
+        return {"amount": 40}
+
+    graph = one_node(lambda state: {"amount": state["amount"] * 2}, State)
+    members = [first, covey.adopt(graph, name="second")]
+    result = asyncio.run(covey.Group("g", covey.Pipeline(["first", "second"]), members).run(ASK))
+    assert result.output == {"amount": 80}
 
 
 def test_a_models_own_callbacks_hear_its_tokens_and_only_when_it_is_really_asked(server, bank):
@@ -237,6 +261,26 @@ def test_context_its_own_approval_and_its_wording_of_errors_in_the_sdk(server, b
     assert result.text == str(["Sorry, Ada", "charge_id='ch_1' amount=80", "Refunded 80"])
 
 
+def test_a_typed_answer_keeps_its_type_after_a_handoff_from_an_untyped_agent(server, bank):
+    billing = DESKS["openai_agents"](server.url, bank.tools(), Receipt)
+    triage = agents.Agent("triage", model=sdk_model(server.url), handoffs=[billing])
+    group = group_of(triage, options=APPROVAL)
+    assert approved(group).output == Receipt(charge_id="ch_1", amount=80)
+    assert covey.sim.simulate(group, ASK, seeds=3).passed
+    server.replies[:] = [{"text": "Hello"}]
+    assert asyncio.run(group.run("Hi")).output == "Hello"
+
+
+def test_an_input_guardrail_of_the_sdk_is_given_the_text(server):
+    @agents.input_guardrail
+    def no_refunds(context, agent, given):
+        return agents.GuardrailFunctionOutput(None, tripwire_triggered="Refund" in given)
+
+    server.replies[:] = [{"text": "Hello"}]
+    agent = agents.Agent("desk", model=sdk_model(server.url), input_guardrails=[no_refunds])
+    assert "Tripwire" in str(asyncio.run(group_of(agent).run(ASK)).error)
+
+
 # Results that are more than text
 
 LONG, PICTURE = "line " * 50_000 + "the end", b"\x89PNG\r\n\x1a\n" + bytes(50_000)
@@ -314,7 +358,7 @@ def refusals():
     search = [pydantic_ai.capabilities.WebSearch()]
     prefixed = [pydantic_ai.FunctionToolset(tools).prefixed("bank")]
     return [
-        (desk, {"side_effecting": ["refnd"]}, 'Did you mean "refund"'),
+        (desk, {"side_effecting": ["refnd"]}, 'not one of its tools. Did you mean "refund"'),
         (desk, {"side_effecting": "refund"}, "list"),
         (desk, {"options": {"refnd": {}}}, 'Did you mean "refund"'),
         (desk, {"options": {"refund": True}}, "options is by tool"),

@@ -1,10 +1,12 @@
 """What an adapter for one framework provides."""
 
 import abc
+import functools
 import importlib
+import operator
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, get_origin
 
 from covey._adopt.bridge import Bridge
 from covey._errors import UsageError
@@ -61,6 +63,12 @@ class Adapter(abc.ABC):
 
 def _adapt_imported(kind: type[Adapter], module: str, attribute: str) -> Adapter:
     return kind(getattr(importlib.import_module(module), attribute))
+
+
+def any_of(kinds: Sequence[Any]) -> Any:
+    """Their union, or `Any` if one is not a type, such as a function that makes the output."""
+    are_types = all(isinstance(kind, type) or get_origin(kind) for kind in kinds)
+    return functools.reduce(operator.or_, kinds) if kinds and are_types else Any
 
 
 def provider_runs(tool: str) -> UsageError:

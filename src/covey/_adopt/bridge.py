@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from covey._adopt.matching import Place, RequestList, model_request, tool_request
 from covey._adopt.models import NATIVE, TheirModel
 from covey._adopt.tools import BODY, NATIVE_RESULT, Body, as_the_tool_gets_them, json_object
+from covey._agents.prompt import alternating
 from covey._errors import Failure
 from covey._runtime import (
     AnyTool,
@@ -111,15 +112,21 @@ class Bridge:
     """Adapters call `reply` and `call_tool`, from any task that their `run` has started.
 
     Attributes:
+        message: The turn's message, just as it was sent.
+        messages: The conversation and then that message, with roles that alternate.
         instructions: What the pattern wants added to the agent's own, for this turn.
         lent: The tools that the pattern lends it for this turn.
     """
 
-    def __init__(self, ctx: Context, own_tools: Mapping[str, AnyTool], output: Any) -> None:
+    def __init__(
+        self, ctx: Context, message: str, own_tools: Mapping[str, AnyTool], output: Any
+    ) -> None:
         self.ctx = ctx
         self.own_tools = own_tools
         self.tools = {tool.name: tool for tool in ctx.tools}
         self.lent = [tool for name, tool in self.tools.items() if own_tools.get(name) is not tool]
+        self.message = message
+        self.messages = alternating(ctx.messages)
         self.instructions = ctx.instructions
         self.asked_schema: dict[str, Any] | None = None
         if ctx.output_type not in (output, str, Any):

@@ -38,7 +38,7 @@ from agents.tool import (
 from agents.tool_context import ToolContext
 from openai.types.responses import Response, ResponseOutputItem
 
-from covey._adopt.adapter import Adapter, FoundTool, provider_runs
+from covey._adopt.adapter import Adapter, FoundTool, any_of, provider_runs
 from covey._adopt.bridge import CURRENT_BRIDGE, Bridge
 from covey._adopt.models import NATIVE, TheirModel, priced
 from covey._adopt.tools import json_object, native_result, way_out
@@ -73,9 +73,8 @@ class OpenAIAgents(Adapter):
         self._originals: dict[str, FunctionTool] = {}
         self._clones: dict[int, tuple[Agent[Any], Agent[Any]]] = {}
         self._first = self._clone(agent)
-        outputs = {original.output_type or str for original, _ in self._clones.values()}
-        if len(outputs) == 1 and not isinstance(agent.output_type, AgentOutputSchemaBase):
-            self.output = outputs.pop()
+        # Whichever agent has the conversation last gives the answer.
+        self.output = any_of([each.output_type or str for each, _ in self._clones.values()])
 
     def _clone(self, agent: Agent[Any]) -> Agent[Any]:
         if id(agent) in self._clones:
@@ -131,9 +130,12 @@ class OpenAIAgents(Adapter):
     async def run(self, bridge: Bridge) -> Any:
         ctx = bridge.ctx
         config = RunConfig(model_provider=_Provider(), tracing_disabled=is_virtual())
+        items = list(_as_items(bridge.messages))
+        # A guardrail that looks for a word in its input would find none in a list of items.
+        is_one_text = len(items) == 1 and isinstance(items[0].get("content"), str)
         result = await Runner.run(
             _with_lent(self._first),
-            list(_as_items(ctx.messages)),
+            items[0]["content"] if is_one_text else items,
             context=ctx.deps,
             max_turns=ctx.limits.max_steps + 1,
             run_config=config,

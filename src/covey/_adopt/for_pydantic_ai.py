@@ -32,7 +32,7 @@ from pydantic_ai.toolsets import (
 )
 from pydantic_ai.usage import RequestUsage
 
-from covey._adopt.adapter import Adapter, FoundTool, provider_runs
+from covey._adopt.adapter import Adapter, FoundTool, any_of, provider_runs
 from covey._adopt.bridge import Bridge
 from covey._adopt.models import NATIVE, TheirModel
 from covey._adopt.tools import json_object, native_result, way_out
@@ -68,7 +68,7 @@ class PydanticAI(Adapter):
         self.description = agent.description or ""
         model = agent.model
         self.model_name = model.model_id if isinstance(model, Model) else str(model)
-        self.output = _type_of(agent.output_type)
+        self.output = any_of(list(_output_kinds(agent.output_type)))
         if native := _run_by_provider(agent.root_capability.get_native_tools()):
             raise provider_runs(native)
         for toolset in agent.toolsets:
@@ -97,7 +97,7 @@ class PydanticAI(Adapter):
 
     async def run(self, bridge: Bridge) -> Any:
         agent, ctx = self.agent, bridge.ctx
-        *history, last = to_wire(ctx.messages, "", self._without_client)
+        *history, last = to_wire(bridge.messages, "", self._without_client)
         *earlier, prompt = last.parts
         if earlier:
             history.append(wire.ModelRequest(typing.cast(Any, earlier)))
@@ -169,13 +169,6 @@ def _deferred(tool: str) -> str:
         f"{tool} deferred its call, which covey cannot resume. To have a person approve it, give "
         'adopt options={"tool": {"approval": True}}'
     )
-
-
-def _type_of(spec: Any) -> Any:
-    """`Any`, where the output comes from a function."""
-    kinds = list(_output_kinds(spec))
-    are_types = all(isinstance(kind, type) or typing.get_origin(kind) for kind in kinds)
-    return functools.reduce(operator.or_, kinds) if kinds and are_types else Any
 
 
 def _output_kinds(spec: Any) -> Iterator[Any]:

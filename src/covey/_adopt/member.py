@@ -146,7 +146,9 @@ def _tools_of(
     for where, names in (("side_effecting", effects), ("options", options)):
         for unknown in (each for each in names if each not in adapter.tools):
             known = suggest(unknown, adapter.tools) if adapter.tools else "covey found none in it."
-            raise UsageError(f'{name}: {where} names "{unknown}", which is no tool of its. {known}')
+            raise UsageError(
+                f'{name}: {where} names "{unknown}", which is not one of its tools. {known}'
+            )
     tools = []
     for tool, found in adapter.tools.items():
         given: ToolOptions = {"side_effecting": True} if tool in effects else {}
@@ -201,7 +203,7 @@ class Adopted(Participant):
     async def _respond(self, ctx: Context, message: str) -> Any:
         spec = spec_of(self)
         _clock.THREADS_IN_PLACE.set(True)
-        bridge = Bridge(ctx, spec.tools, spec.output.annotation)
+        bridge = Bridge(ctx, message, spec.tools, spec.output.annotation)
         answer = await bridge.play(self._adapter.run)
         if bridge.asked_schema is not None and isinstance(answer, str):
             try:

@@ -107,10 +107,9 @@ class LangGraph(Adapter):
         return state
 
     def _input(self, bridge: Bridge) -> Any:
-        messages = bridge.ctx.messages
         if "messages" in self._graph.channels:
-            return {"messages": list(as_langchains(messages))}
-        if (given := json_object(messages[-1].text)) is None:
+            return {"messages": list(as_langchains(bridge.messages))}
+        if (given := json_object(bridge.message)) is None:
             bridge.refuse(
                 "the graph's state has no \"messages\", so its message must be the graph's input "
                 "as a JSON object"

@@ -24,7 +24,8 @@ class Tripwire(BaseCallbackHandler):
             self._bridge.fail(
                 f'the node "{node}" used {what} that covey did not find in the graph, so it would '
                 "be called again on resume. Make it outside the node, and let the node name it "
-                "as a global, in a closure or as an attribute of self"
+                "as a global, in a closure or as an attribute of self. If it is in another module, "
+                "import it by name: `from config import llm`, not `config.llm`"
             )
             raise asyncio.CancelledError  # LangChain would log any `Exception`, and retry
 
