@@ -251,9 +251,10 @@ def test_tables_that_were_dropped_are_not_a_new_store(postgres):
 def test_another_programs_tables_and_a_newer_format_are_left_alone(postgres):
     asyncio.run(desk(url := postgres.empty_store()).run("hi"))
     postgres.sql("UPDATE covey.store SET format = 99")
-    assert "newer covey" in covey_in_process("runs", "list", "--store", url).stderr
+    # The format is read when a process first opens the store, and this one may still have it open.
+    assert "newer covey" in covey_command("runs", "list", "--store", url).stderr
     postgres.sql("DROP TABLE covey.store")
-    assert "another program's" in covey_in_process("runs", "list", "--store", url).stderr
+    assert "another program's" in covey_command("runs", "list", "--store", url).stderr
 
 
 @pytest.mark.parametrize(
