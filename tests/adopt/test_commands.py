@@ -62,6 +62,18 @@ def test_with_no_key_the_fault_is_found_and_replayed_in_another_process(
 
 
 @pytest.mark.slow
+def test_a_simulation_and_its_replay_are_given_deps(tmp_path):
+    write(tmp_path, "pydantic_ai")
+    with (tmp_path / "desk.py").open("a") as module:
+        module.write("agent.instructions(lambda ctx: ctx.deps['shop'])\nDEPS = {'shop': 'Toys'}\n")
+    options = [*EFFECT, "--unprotected", "--seeds", "10", "--json", "--deps", "desk:DEPS"]
+    found = covey_command("sim", "desk:agent", "Refund ch_1", *options, cwd=tmp_path)
+    (failure,) = json.loads(found.stdout)["failures"]
+    again = covey_command(*shlex.split(failure["replay_command"])[1:], cwd=tmp_path)
+    assert failure["check"] == "double_effect" and "double_effect" in again.stdout
+
+
+@pytest.mark.slow
 def test_seeds_give_the_same_runs_in_other_processes(server, tmp_path):
     write(tmp_path, "langgraph")
     command = ["sim", "desk:agent", "Refund ch_1", *EFFECT, "--seeds", "20", "--json", "--jobs"]

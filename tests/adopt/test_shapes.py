@@ -271,6 +271,16 @@ def test_a_typed_answer_keeps_its_type_after_a_handoff_from_an_untyped_agent(ser
     assert asyncio.run(group.run("Hi")).output == "Hello"
 
 
+@pytest.mark.parametrize("kind", ["pydantic_ai", "openai_agents", "create_agent"])
+def test_a_typed_answer_is_streamed_once(kind, server, bank):
+    async def streamed():
+        group = group_of(DESKS[kind](server.url, bank.tools(), Receipt))
+        events = [event async for event in group.stream(ASK)]
+        return "".join(event.text for event in events if isinstance(event, covey.events.TextChunk))
+
+    assert json.loads(asyncio.run(streamed())) == {"charge_id": "ch_1", "amount": 80}
+
+
 def test_an_input_guardrail_of_the_sdk_is_given_the_text(server):
     @agents.input_guardrail
     def no_refunds(context, agent, given):

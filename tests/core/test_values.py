@@ -11,6 +11,8 @@ import inspect
 import itertools
 import json
 import math
+import subprocess
+import sys
 import uuid
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -466,3 +468,63 @@ def test_two_classes_with_one_name_keep_their_own_schemas():
     schema = covey.tool(swap).schema
     names = [each["items"]["$ref"].rpartition("/")[2] for each in schema["properties"].values()]
     assert [schema["$defs"][name]["required"] for name in names] == [["a"], ["b"]]
+
+
+WITH_SETS = """
+import asyncio, dataclasses, enum, typing, covey, msgspec, pydantic
+
+WORDS = frozenset(["north", "south", "east", "west", "up"])
+Way = enum.Enum("Way", sorted(WORDS))
+
+class Model(pydantic.BaseModel, frozen=True):
+    tags: frozenset[str] = frozenset()
+    to: str = ""
+
+    @pydantic.computed_field
+    def is_up(self) -> bool:
+        return bool(self.tags & {"up"})
+
+class Outer(pydantic.BaseModel):
+    ways: set[Way]
+    inner: list[Model]
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    tags: frozenset[str]
+
+class Struct(msgspec.Struct, frozen=True):
+    tags: frozenset[str]
+
+VALUES = [
+    (Model, Model(tags=frozenset(), to="a")),
+    (Model, Model(tags=WORDS)),
+    (Outer, Outer(ways=set(Way), inner=[Model(tags=WORDS)])),
+    (Struct, Struct(WORDS)),
+    (set[Record], {Record(WORDS - {word}) for word in WORDS}),
+    (dict[int, set[str]], {1: set(WORDS)}),
+    (list[str], WORDS),
+]
+for declared, value in VALUES:
+    for kind in (declared, typing.Any):
+        @covey.tool(side_effecting=True)
+        def send(ctx: covey.Context, what: kind) -> str:
+            return ctx.idempotency_key
+
+        @covey.agent(tools=[send])
+        async def a(ctx, message) -> tuple[str, kind]:
+            return await ctx.call(send, what=value), value
+
+        group = covey.Group("g", covey.Pipeline(["a"]), [a])
+        result = asyncio.run(group.run("go", run_id="r"))
+        assert result.status == "completed", result.error
+        print(result.text, covey.sim.simulate(group, "go", seeds=2).digest)
+"""
+
+
+def test_a_value_with_a_set_has_one_key_and_one_record_in_every_process():
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", WITH_SETS], env={"PYTHONHASHSEED": seed})
+        for seed in "12"
+    )
+    assert first.splitlines() == second.splitlines()
+    assert first.count(b'["east","north","south","up","west"]') == 10

@@ -195,6 +195,7 @@ class Adopted(Participant):
             settings=self._settings,
         )
         spec.not_on_temporal = _NOT_ON_TEMPORAL
+        spec.answers_with_reply = False  # an output tool or a graph's last node may give it
         super().__init__(spec)
 
     def _settings(self) -> list[Any]:

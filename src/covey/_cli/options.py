@@ -47,7 +47,7 @@ DepsOption = Annotated[
     typer.Option(
         "--deps",
         metavar="MODULE:NAME",
-        help="The object that tools get as ctx.deps, or a function that makes it.",
+        help="The object that agents and tools get as ctx.deps, or a function that makes it.",
     ),
 ]
 FactOption = Annotated[

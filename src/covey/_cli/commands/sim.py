@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from covey._cli.locating import locate_group, without_needing_keys
+from covey._cli.locating import locate_group, make_deps, without_needing_keys
 from covey._cli.options import (
     ConfigOption,
+    DepsOption,
     FactOption,
     GroupArgument,
     SideEffectingOption,
@@ -85,6 +86,7 @@ def sim(
             metavar="MODULE:NAME", help="A dict that maps tools and agents to your fakes of them."
         ),
     ] = None,
+    deps: DepsOption = None,
     from_run: Annotated[
         str | None,
         typer.Option(
@@ -137,16 +139,17 @@ def sim(
     if replay and (any(of_a_search) or is_tuned or has_seeds or (answer, jobs) != ("yes", 1)):
         raise UsageError(
             "A replay is one run, and its file holds its own message, facts and faults. Of the "
-            "options, it takes only --fakes, --side-effecting, --config, --store, --junit, --html "
-            "and --json."
+            "options, it takes only --fakes, --deps, --side-effecting, --config, --store, --junit, "
+            "--html and --json."
         )
     if out:
         require_writable(out / "replay.json")
     with stdout_reserved(as_json), without_needing_keys():
         found = locate_group(group, config, store, side_effecting=side_effecting or ())
         given = import_object(fakes, found.folder) if fakes else None
+        live = make_deps(deps, found.folder)
         if replay:
-            report = simulator.replay(found.group, replay, fakes=given)
+            report = simulator.replay(found.group, replay, fakes=given, deps=live)
         else:
             sets = budget or DEFAULT_BUDGET if exhaustive else 0
             total = (seeds or 0) + sets or DEFAULT_SEEDS
@@ -163,6 +166,7 @@ def sim(
                     may_repeat=may_repeat or (),
                     unprotected=unprotected,
                     fakes=given,
+                    deps=live,
                     from_run=from_run,
                     faults=fault or None,
                     facts=read_facts(fact),
@@ -177,7 +181,7 @@ def sim(
     store_file = found.group.store if isinstance(found.group.store, Path) else DEFAULT_STORE
     folder = out or store_file.parent / "sim"
     files = [] if replay else [shown(file) for file in report.save_failures(folder.absolute())]
-    flags = {"--fakes": fakes, "--config": config, "--store": store}
+    flags = {"--fakes": fakes, "--deps": deps, "--config": config, "--store": store}
     same = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
     same += [word for tool in side_effecting or () for word in ("--side-effecting", tool)]
     commands = [shlex.join(["covey", "sim", group, "--replay", file, *same]) for file in files]

@@ -23,6 +23,7 @@ from covey._runtime.definitions import plain
 from covey._runtime.definitions.files import File, files_in
 from covey._runtime.definitions.plain import TypeMismatch as TypeMismatch
 from covey._runtime.definitions.plain import as_text as as_text
+from covey._runtime.definitions.set_order import with_sorted_sets
 from covey._runtime.definitions.snapshots import NoSnapshot, Snapshots
 
 _PYDANTIC_MODULES = ("pydantic", "annotated_types")
@@ -106,6 +107,7 @@ class Codec:
                 if self._adapter is not None:
                     return self._adapter.validate_python(given)
                 return self._convert(given)
+        given = with_sorted_sets(given)
         text = plain.encode(given)
         data = plain.with_non_finite(given, text)
         with _as_mismatch():
@@ -128,14 +130,15 @@ class Codec:
 
     def pack(self, value: Any, *, in_order: bool = False) -> Stored:
         """Store a value that is known to be valid. Raises `TypeMismatch` if JSON cannot hold it."""
+        shown = with_sorted_sets(value)
         try:
-            text = plain.encode(value, in_order)
+            text = plain.encode(shown, in_order)
         except TypeMismatch:
             if self._adapter is None:
                 raise
             with _as_mismatch():  # the annotation may bring a serializer
-                text = self._adapter.dump_json(value, by_alias=True, warnings=False)
-        non_finite = plain.with_non_finite(value, text)
+                text = self._adapter.dump_json(shown, by_alias=True, warnings=False)
+        non_finite = plain.with_non_finite(shown, text)
         if non_finite is not None:
             text = plain.encode(plain.spell_infinity(non_finite), in_order)
         exact = None
@@ -151,7 +154,7 @@ class Codec:
             return value
         if self is not ANY or type(value) is Stored:
             return self.store(value, in_order=in_order).data
-        text = plain.encode(value, in_order)
+        text = plain.encode(with_sorted_sets(value), in_order)
         try:
             return plain.decode(text)
         except msgspec.ValidationError as error:

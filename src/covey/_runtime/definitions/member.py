@@ -76,6 +76,8 @@ class MemberSpec:
         self.max_messages = max_messages
         self.remote = remote
         self.is_remote = remote is not None
+        # Whether its answer is always its model's last reply, which listeners have already heard.
+        self.answers_with_reply = bool(models)
         # The rules for its own calls, beside those of the groups that it is in.
         self.contract: Contract | None = None
         # Why a group with this member cannot run on Temporal, if it cannot.

@@ -131,7 +131,10 @@ class Snapshots:
             return {"dict": {key: self.take(item) for key, item in value.items()}}
         if self._find(name := _name_of(kind)) is not kind:
             raise NoSnapshot
-        return {"class": name, "value": self.take(self._way_for(kind).parts(value))}
+        parts = self.take(self._way_for(kind).parts(value))
+        if isinstance(value, set | frozenset):  # its own order differs between processes
+            parts.sort(key=repr)
+        return {"class": name, "value": parts}
 
     def restore(self, snapshot: Any) -> Any:
         """Raises `NoSnapshot`."""
@@ -159,7 +162,7 @@ class Snapshots:
         if isinstance(owner, type):
             return owner
         # A subclass made inside a function, or a script's class now that it is imported.
-        pending = [kind for kind in self._classes.values() if _fields_of(kind) is not None]
+        pending = [kind for kind in self._classes.values() if fields_of(kind) is not None]
         while pending:
             if (kind := pending.pop()).__qualname__ == path:
                 return kind
@@ -184,7 +187,7 @@ def _name_of(kind: type) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _way_for(kind: type) -> _Kind | None:
-    if (fields := _fields_of(kind)) is not None:
+    if (fields := fields_of(kind)) is not None:
         parts = functools.partial(_record_parts, fields)
         return _Kind(kind, parts, functools.partial(_make_record, fields))
     if hasattr(kind, "get_secret_value"):
@@ -196,7 +199,7 @@ def _way_for(kind: type) -> _Kind | None:
     return next((way for way in _KINDS if issubclass(kind, way.classes)), None)
 
 
-def _fields_of(kind: Any) -> tuple[str, ...] | None:
+def fields_of(kind: Any) -> tuple[str, ...] | None:
     """The attributes of a record: a model, a dataclass, a struct or an attrs class."""
     if hasattr(kind, "__pydantic_root_model__"):
         return (*kind.model_fields, *_PYDANTIC_STATE)

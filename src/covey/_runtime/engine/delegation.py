@@ -14,6 +14,7 @@ from covey._errors import Failure, UsageError, suggest
 from covey._runtime.definitions import events
 from covey._runtime.definitions.codec import ANY, TEXT, Codec, Stored, TypeMismatch, as_text
 from covey._runtime.definitions.member import Member, MemberSpec, Respond, spec_of
+from covey._runtime.definitions.plain import read_json
 from covey._runtime.definitions.result import Action, Response, Revised
 from covey._runtime.definitions.signature import exact_of
 from covey._runtime.definitions.tool import LeavingTool
@@ -241,8 +242,15 @@ def _response(run: RunState, answered: Answered, wanted: Codec | None) -> Respon
 
 
 def _was_streamed(child: Turn, response: Response) -> bool:
-    info = child.info
-    return info.is_pattern or bool(info.agent.models) or child.last_reply == response.text
+    info, said = child.info, child.last_reply
+    if info.is_pattern or info.agent.answers_with_reply:
+        return True
+    if said is None:
+        return False
+    try:
+        return said == response.text or read_json(said) == read_json(response.text)
+    except (msgspec.DecodeError, RecursionError):
+        return False
 
 
 def _require_unicode(message: str) -> None:
