@@ -12,6 +12,7 @@ from support import Own
 
 import covey
 from covey._temporal import budget
+from covey.testing import ScriptedModel, call
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 ledger = Counter()
@@ -77,11 +78,20 @@ def test_a_long_history_goes_on_in_new_executions_with_no_call_repeated(on, monk
 
 
 def test_a_history_of_more_than_50_mb_completes(on):
-    async def respond(ctx, message):
-        await ctx.call(pay, order=1)
-        return sum([len(await ctx.call(page, number=n, size=740_000)) for n in range(72)])
+    # The history has every request whole, and the journal has each page once. A journal of 50 MB
+    # would test the machine: Temporal stops a workflow that computes for two seconds.
+    sent = []
 
-    assert (run_and_read(on, respond).output, set(ledger.values())) == (53_280_000, {1})
+    def script(request):
+        sent.append(sum(len(message.text) for message in request.messages))
+        return call("pay", order=len(sent)) if len(sent) < 72 else "done"
+
+    clerk = covey.Agent("clerk", model=ScriptedModel(script), tools=[pay])
+    limits = covey.Limits(turn_timeout=600, max_steps=100, max_tokens=10**8)
+    group = on.group(covey.Pipeline(["clerk"]), [clerk], limits=limits)
+    result = on.run(group, group.run("x" * 740_000))
+    assert (result.output, len(sent), sum(sent) > 53_000_000) == ("done", 72, True)
+    assert (len(ledger), set(ledger.values())) == (71, {1})
 
 
 def test_a_journal_that_cannot_be_handed_on_fails_its_run_cleanly(on):
@@ -123,11 +133,16 @@ def test_what_no_payload_can_hold_fails_the_run_with_its_effects_known(on, what)
 
 def test_shared_data_outlives_more_than_50_mb_of_writes(on):
     async def write(ctx, message):
-        for n in range(60):
-            await ctx.set_state("text", str(n % 10) * 1_000_000)
-        return (await ctx.get_state("text"))[0]
+        before = await ctx.get_state("text") or "-"
+        for _ in range(4):
+            await ctx.set_state("text", message * 1_000_000)
+        return before[0]
 
-    assert on.answer(Own(write), [covey.agent(write, name="a")]).output == "9"
+    async def one_by_one():
+        return "".join([(await group.run(letter)).output for letter in "abcdefghijklmno"])
+
+    group = on.group(Own(write), [covey.agent(write, name="a")])
+    assert on.run(group, one_by_one()) == "-abcdefghijklmn"
 
 
 def test_the_namespace_comes_from_temporals_variable(temporal_address, monkeypatch):
