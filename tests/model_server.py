@@ -32,6 +32,9 @@ def require(condition, complaint):
 class ModelServer(ThreadingHTTPServer):
     daemon_threads = True
 
+    # With the default of 5, a busy machine resets some of many connections that come at once.
+    request_queue_size = 1024
+
     def __init__(self, *replies):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.replies = list(replies)
