@@ -156,6 +156,13 @@ def test_a_models_own_callbacks_hear_its_tokens_and_only_when_it_is_really_asked
     assert ("".join(heard), result.total_usage.tokens > 0) == ("One moment. Paid.", True)
 
 
+def test_a_request_that_nobody_listens_to_skips_langchains_callbacks(server, bank, monkeypatch):
+    """The cost of a step in docs/benchmarks.md relies on it."""
+    group = group_of(DESKS["create_agent"](server.url, bank.tools()))
+    monkeypatch.setattr(BaseChatModel, "astream", None)
+    assert asyncio.run(group.run(ASK)).status == "completed"
+
+
 def test_a_model_that_requires_a_finish_signal_still_refuses_a_stream_without_one(server):
     model = chat_model(server.url)
     model.require_finish_signal = True

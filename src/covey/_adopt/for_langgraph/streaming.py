@@ -12,6 +12,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessageChunk, BaseMessage, message_chunk_to_message
 from langchain_core.runnables import RunnableConfig
 
+from covey._adopt.for_langgraph.place import Visits
 from covey._adopt.for_langgraph.tripwire import Tripwire
 from covey._runtime import ModelError, OnChunk
 
@@ -49,7 +50,7 @@ def _is_plain(
 ) -> bool:
     listeners = getattr(config["callbacks"], "handlers", [None])
     return (
-        all(isinstance(each, Tripwire) for each in listeners)
+        all(isinstance(each, Tripwire | Visits) for each in listeners)
         and all(isinstance(each.content, str) for each in messages)
         and not any(getattr(model, name, True) for name in _NOT_PLAIN)
         and not any(name.endswith("structured_output_format") for name in options)
