@@ -78,7 +78,7 @@ def test_a_long_history_goes_on_in_new_executions_with_no_call_repeated(on, monk
 
 
 def test_a_history_of_more_than_50_mb_completes(on):
-    # The history has every request whole, and the journal has each page once. A journal of 50 MB
+    # The history has every request whole, and the journal has each text once. A journal of 50 MB
     # would test the machine: Temporal stops a workflow that computes for two seconds.
     sent = []
 
