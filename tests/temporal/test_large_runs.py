@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import subprocess
+import time
 from collections import Counter
 
 import pytest
@@ -113,6 +114,26 @@ def test_a_fan_out_of_more_than_4_mb_goes_out_and_comes_back(on):
         return "".join(await ctx.gather(*calls))
 
     assert (len(run_and_read(on, respond).output), ledger["upload"]) == (4_500_000, 10)
+
+
+@pytest.mark.parametrize("pause", [3, 0.01], ids=["in-one-long-call", "in-many-short-calls"])
+def test_a_run_is_read_whole_after_temporal_has_interrupted_its_replay(on, pause):
+    replays_to_hold_up = []
+
+    async def respond(ctx, message):
+        # Too much to hand to a new execution, so this code is replayed for a reader.
+        await ctx.gather(*(ctx.call(page, number=n, size=740_000, noisy=True) for n in range(5)))
+        if replays_to_hold_up and replays_to_hold_up.pop():
+            while True:
+                time.sleep(pause)
+        return await ctx.call(pay, order=1)
+
+    group = group_of(on, respond)
+    on.run(group, group.run("go", run_id="r"))
+    replays_to_hold_up.append(True)
+    result = on.run(group, group.result("r"))
+    assert (result.status, result.output, replays_to_hold_up) == ("completed", "paid", [])
+    assert set(ledger.values()) == {1}
 
 
 @pytest.mark.parametrize("what", ["call", "state", "answer"])

@@ -8,7 +8,7 @@ import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 from temporalio.api.enums.v1 import TaskQueueType
@@ -19,7 +19,6 @@ from temporalio.client import (
     Client,
     WithStartWorkflowOperation,
     WorkflowHandle,
-    WorkflowQueryFailedError,
     WorkflowUpdateFailedError,
 )
 from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
@@ -50,13 +49,13 @@ from covey._runtime import (
 )
 from covey._runtime import operations as op
 from covey._temporal import shared_state, wire
+from covey._temporal.queries import query
 from covey._temporal.workflow import RunWorkflow
 
 T = TypeVar("T")
 
 _WORKER_PATIENCE = 10
 _QUERY_TIMEOUT = timedelta(seconds=20)
-_QUERY_TRIES = 5
 _QUICK_POLL, _SLOW_POLL = 0.02, 0.25
 # For all of a caller's runs together. Each poll takes a worker's time from the runs themselves.
 _POLLS_A_SECOND = 20
@@ -340,13 +339,14 @@ class TemporalRunService(RunService):
 async def _read_page(
     handle: WorkflowHandle[Any, Any], rows_read: int, events_read: int | None, *, is_large: bool
 ) -> wire.View:
+    ask = functools.partial(query, handle, timeout=_QUERY_TIMEOUT)
     if not is_large:
-        view = wire.decode(await _query(handle, "view", rows_read, events_read), wire.View)
+        view = wire.decode(await ask("view", rows_read, events_read), wire.View)
         if not view.in_parts:
             return view
     data, digest = b"", ""
     while True:
-        sent = await _query(handle, "view_part", rows_read, events_read, len(data))
+        sent = await ask("view_part", rows_read, events_read, len(data))
         part = wire.decode(sent, wire.ViewPart)
         if data and part.digest != digest:  # the run has moved on meanwhile
             data = b""
@@ -355,19 +355,6 @@ async def _read_page(
         if part.is_last:
             view = wire.decode(zlib.decompress(data), wire.View)
             return msgspec.structs.replace(view, in_parts=True)
-
-
-async def _query(handle: WorkflowHandle[Any, Any], query: str, *arguments: Any) -> bytes:
-    """A busy worker may run out of time as it replays a large run, and succeed the next time."""
-    ask = functools.partial(
-        handle.query, query, args=arguments, result_type=bytes, rpc_timeout=_QUERY_TIMEOUT
-    )
-    for _ in range(_QUERY_TRIES):
-        try:
-            return cast(bytes, await ask())
-        except WorkflowQueryFailedError as error:
-            reason = str(error)
-    raise StoreError(f'The workers cannot read the workflow "{handle.id}": {reason}')
 
 
 def _refuse(feature: str) -> NoReturn:

@@ -16,6 +16,7 @@ from covey._runtime import MemoryStorage
 from covey._runtime import operations as op
 from covey._temporal import wire
 from covey._temporal.budget import limits_apply
+from covey._temporal.queries import query
 
 # A history must stay short, so after so many writes or bytes a workflow starts anew.
 WRITES_IN_A_HISTORY = 500
@@ -110,8 +111,7 @@ async def send(client: Client, task_queue: str, sent: wire.SentOperation) -> byt
     workflow_id, data = f"{task_queue}/{sent.workflow}", wire.encode(sent)
     if sent.id is None:
         try:
-            handle = client.get_workflow_handle(workflow_id)
-            return await handle.query(SharedStateWorkflow.read, data)
+            return await query(client.get_workflow_handle(workflow_id), "read", data)
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise

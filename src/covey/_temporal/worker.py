@@ -6,12 +6,13 @@ from collections.abc import AsyncIterator, Sequence
 from datetime import timedelta
 from typing import Any
 
-from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+from temporalio.worker import Worker
 
 from covey._runtime import Group, LocalExecutor, TemporalAddress, group_spec
 from covey._temporal import wire
 from covey._temporal.activities import Activities
 from covey._temporal.executor import WorkerGroup
+from covey._temporal.runner import Runner
 from covey._temporal.service import connect
 from covey._temporal.shared_state import SharedStateWorkflow
 from covey._temporal.workflow import WORKER_GROUPS, RunWorkflow
@@ -26,8 +27,8 @@ async def working(
 ) -> AsyncIterator[None]:
     client = await connect(place)
     options: dict[str, Any] = {
-        # Patterns and agents already keep covey's rule that all else goes through the Context.
-        "workflow_runner": UnsandboxedWorkflowRunner(),
+        "workflow_runner": Runner(),
+        "unsandboxed_workflow_runner": Runner(),
         "sticky_queue_schedule_to_start_timeout": timedelta(seconds=2),
         "graceful_shutdown_timeout": _GRACE,
     }
