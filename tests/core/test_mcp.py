@@ -7,12 +7,14 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 from support import free_port, scripted, wait_until
 
 import covey
+from covey._agents.mcp import session
 from covey.testing import call
 
 SERVER = r"""
@@ -170,6 +172,18 @@ def test_a_server_that_is_restarted_in_mid_run_is_reached_again(on, any_shop):
     assert on.answer(covey.Pipeline(["a"]), [agent]).output == "done"
     assert results_in(heard) == ["ordered", "restarted", "ordered"]
     assert (any_shop.lines("orders"), len(any_shop.lines("starts"))) == (items, 2)
+
+
+def test_a_server_that_died_before_a_call_leaves_no_doubt_though_its_exit_is_unread(shop):
+    def kill_unnoticed() -> None:
+        # As on a busy machine: the sessions' thread gets the exit and the next call together.
+        session._sessions().loop.call_soon_threadsafe(time.sleep, 1)
+        shop.kill()
+
+    replies = call("kill_unnoticed"), call("order", item="jam"), "done"
+    agent = scripted("a", *replies, tools=[shop.server(), kill_unnoticed])
+    result = asyncio.run(covey.Group("g", covey.Pipeline(["a"]), [agent]).run("go"))
+    assert (result.status, shop.lines("orders")) == ("completed", ["jam"])
 
 
 def test_a_server_that_dies_during_a_side_effect_leaves_it_in_doubt(any_shop):

@@ -25,6 +25,8 @@ _START_SECONDS = 60
 _STOP_SECONDS = 5
 _MAX_PAGES = 100
 _MAX_LOG_BYTES = 1_000_000
+# Turns of the loop in which the end of a pipe reaches the SDK's stream, with room to spare.
+_TURNS_TO_READ_AN_EXIT = 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -184,6 +186,10 @@ class _Sessions:
         """A call is sent again, in a new session, only if that cannot do anything twice."""
         from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
+        if address.url is None and not is_repeatable:
+            # A call to a process that is dead already, but not yet known to be, would be in doubt.
+            for _ in range(_TURNS_TO_READ_AN_EXIT):
+                await asyncio.sleep(0)
         is_first_try = True
         while True:
             connection = await self.connection(address)
