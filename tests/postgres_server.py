@@ -5,11 +5,12 @@ import itertools
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
 from pathlib import Path
+
+from support import free_port
 
 PASSWORD = "s3cret-pw"
 
@@ -31,8 +32,7 @@ class PostgresServer:
         (self._folder / "password").write_text(PASSWORD)
         if self._as:
             shutil.chown(self._folder, "nobody")
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = free_port()
         command = [self._programs / "initdb", "-D", self._folder / "data", "-U", "covey", "-N"]
         command += ["-A", "password", "--pwfile", self._folder / "password", "-E", "UTF8"]
         subprocess.run([*command, "--no-locale"], check=True, capture_output=True, **self._as)

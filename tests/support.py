@@ -142,8 +142,18 @@ class Own:
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """A port that stays free until a server that is slow to start takes it.
+
+    It is below those that the system gives out by itself. Its UDP twin is held until this process
+    ends, which tells other test processes that it is spoken for.
+    """
+    for port in range(20_000 + os.getpid() % 10_000, 32_768):
+        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as claim:
+            claim.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+            claim.detach()
+            return port
+    raise AssertionError("no port is free")
 
 
 def wait_until(condition, seconds=120):
