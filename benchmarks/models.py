@@ -19,6 +19,9 @@ import tempfile
 import time
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from ports import free_port
+
 RUNS, WARM_UP, ROUNDS, STEPS = 40, 3, 5, 4
 AT_ONCE = 1000
 MODEL = "gpt-5.5"
@@ -174,12 +177,6 @@ def started(*arguments, port=None, **options):
             yield process
         finally:
             process.kill()
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def compare_steps(folder):

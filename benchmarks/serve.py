@@ -21,6 +21,9 @@ from pathlib import Path
 
 import psutil
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from ports import free_port
+
 REPLY = "The parcel left on Monday."
 SCRIPTED = f'{{ provider = "scripted", replies = ["{REPLY}"], delay = 1 }}'
 OVER_HTTP = '{{ provider = "openai", model = "stand-in", base_url = "http://127.0.0.1:{}/v1" }}'
@@ -92,8 +95,7 @@ def start_run(port, run_id, *, wait):
 @contextlib.asynccontextmanager
 async def serving(folder, model):
     """With no `model`, the peer."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [str(Path(__file__).absolute()), "langgraph", str(port)]
     if model:
         Path(folder, "covey.toml").write_text(FILE.format(model))

@@ -8,8 +8,9 @@ import subprocess
 import time
 
 import pytest
+from ports import free_port
 from postgres_server import PostgresServer, find_programs
-from support import free_port, wait_until
+from support import wait_until
 
 import covey
 from covey._runtime import temporal_address as temporal_address_of

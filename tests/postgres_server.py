@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from support import free_port
+from ports import free_port
 
 PASSWORD = "s3cret-pw"
 

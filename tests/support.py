@@ -7,7 +7,6 @@ import gc
 import io
 import logging
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -139,21 +138,6 @@ class Own:
 
     async def run(self, ctx, message):
         return await self.function(ctx, message)
-
-
-def free_port():
-    """A port that stays free until a server that is slow to start takes it.
-
-    It is below those that the system gives out by itself. Its UDP twin is held until this process
-    ends, which tells other test processes that it is spoken for.
-    """
-    for port in range(20_000 + os.getpid() % 10_000, 32_768):
-        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as claim:
-            claim.bind(("127.0.0.1", port))
-            socket.create_server(("127.0.0.1", port)).close()
-            claim.detach()
-            return port
-    raise AssertionError("no port is free")
 
 
 def wait_until(condition, seconds=120):

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import httpx2
 import pytest
-from support import covey_command, free_port
+from ports import free_port
+from support import covey_command
 
 PAGE = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text()
 PROGRAMS = os.environ.get("COVEY_TUTORIAL_BIN", Path(sys.executable).parent)

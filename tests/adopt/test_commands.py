@@ -8,7 +8,8 @@ import sys
 import urllib.request
 
 import pytest
-from support import covey_command, free_port, wait_until
+from ports import free_port
+from support import covey_command, wait_until
 
 REFUND = '''
 import os, signal

@@ -11,7 +11,8 @@ import time
 
 import psutil
 import pytest
-from support import free_port, scripted, wait_until
+from ports import free_port
+from support import scripted, wait_until
 
 import covey
 from covey._agents.mcp import session

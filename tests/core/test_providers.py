@@ -16,7 +16,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from model_server import ModelServer
-from support import free_port
+from ports import free_port
 
 import covey
 from covey import Agent, Group, Limits, Model, Pipeline, events

@@ -11,8 +11,9 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from ports import free_port
 from postgres_server import PASSWORD
-from support import Own, covey_command, covey_in_process, free_port, says
+from support import Own, covey_command, covey_in_process, says
 
 import covey
 from covey._config.project import Project

@@ -14,8 +14,9 @@ from a2a.server.agent_execution import AgentExecutor
 from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes, create_rest_routes
 from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
+from ports import free_port
 from starlette.applications import Starlette
-from support import alone, free_port, says, wait_until
+from support import alone, says, wait_until
 
 import covey
 

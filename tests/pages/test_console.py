@@ -9,7 +9,8 @@ import httpx2
 import pytest
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
-from support import COVEY, free_port, wait_until
+from ports import free_port
+from support import COVEY, wait_until
 
 TOKEN = "t" * 32
 MARKUP = '<img src=x onerror="alert(1)">'

@@ -7,7 +7,8 @@ import signal
 import subprocess
 
 import pytest
-from support import COVEY, covey_command, free_port, wait_until
+from ports import free_port
+from support import COVEY, covey_command, wait_until
 
 CODE = """
 import asyncio, os
